@@ -1,0 +1,76 @@
+"""Envs written for the old `gym` package, seen through gymnasium's API."""
+
+import inspect
+from typing import Any
+
+import gymnasium
+from gymnasium.spaces import Dict, Tuple
+
+from rlkit.adapters import spaces
+
+
+def is_current(env_class: type) -> bool:
+    return issubclass(env_class, gymnasium.Env) and _takes_seed(env_class.reset, inspect.Parameter.VAR_KEYWORD)
+
+
+def as_gymnasium(env: Any) -> Any:
+    return env if is_current(type(env)) else OldGymEnv(env)
+
+
+def _takes_seed(reset: Any, or_kind: Any = None) -> bool:
+    parameters = inspect.signature(reset).parameters.values()
+    return any(parameter.name == "seed" or parameter.kind is or_kind for parameter in parameters)
+
+
+class OldGymEnv(gymnasium.Env[Any, Any]):
+    """Takes `reset` with or without seed and info, and `step` with four or five values."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self.observation_space = spaces.from_json(spaces.to_json(env.observation_space, "observation_space"))
+        self.action_space = spaces.from_json(spaces.to_json(env.action_space, "action_space"))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._env, name)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        env, keywords = self._env, {}
+        if seed is not None:
+            super().reset(seed=seed)
+            if hasattr(env.action_space, "seed"):
+                env.action_space.seed(int(self.np_random.integers(2**31)))
+            # Old wrappers pass any keyword on, so the innermost env must take it as well.
+            inner = getattr(env, "unwrapped", env)
+            if _takes_seed(inner.reset) and _takes_seed(env.reset, inspect.Parameter.VAR_KEYWORD):
+                keywords["seed"] = seed
+            elif isinstance(env, gymnasium.Env) and not hasattr(env, "seed"):
+                gymnasium.Env.reset(env, seed=seed)
+            elif callable(getattr(env, "seed", None)):
+                env.seed(seed)
+        result = env.reset(**keywords)
+        return result if self._has_info(result) else (result, {})
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        result = self._env.step(action)
+        if len(result) == 5:
+            observation, reward, terminated, truncated, info = result
+        else:
+            observation, reward, done, info = result
+            info = info or {}
+            truncated = done and info.get("TimeLimit.truncated", False)
+            terminated = done and not truncated
+        return observation, reward, bool(terminated), bool(truncated), info
+
+    def close(self) -> None:
+        if hasattr(self._env, "close"):
+            self._env.close()
+
+    def _has_info(self, result: Any) -> bool:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            return False
+        # An observation can itself be a pair that ends in a dict.
+        space = self.observation_space
+        last = space[1] if isinstance(space, Tuple) and len(space) == 2 else None
+        return not (isinstance(last, Dict) and set(last.keys()) == set(map(str, result[1])))

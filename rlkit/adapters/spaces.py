@@ -1,0 +1,110 @@
+"""The spaces that rlkit takes: checking them, walking them and storing them as JSON."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+from rlkit.errors import UsageError
+
+ACTION_KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Box")
+OBSERVATION_KINDS = (*ACTION_KINDS, "Dict", "Tuple")
+
+
+def to_json(space: Any, path: str, kinds: tuple[str, ...] = OBSERVATION_KINDS) -> dict[str, Any]:
+    """Describe a space of gymnasium or of old gym, or refuse it by name."""
+    # By name, because old gym's classes are not gymnasium's.
+    kind = next((base.__name__ for base in type(space).__mro__ if base.__name__ in kinds), None)
+    if kind is None:
+        raise UsageError(
+            f"rlkit cannot take the {type(space).__name__} space at {path}: {space}. "
+            f"Wrap the env so that it uses {', '.join(kinds)}."
+        )
+    if kind == "Dict":
+        fields = [[str(key), to_json(part, f"{path}[{key!r}]")] for key, part in space.spaces.items()]
+        return {"kind": kind, "fields": fields}
+    if kind == "Tuple":
+        return {"kind": kind, "parts": [to_json(part, f"{path}[{i}]") for i, part in enumerate(space.spaces)]}
+    data = {"kind": kind, "dtype": np.dtype(space.dtype).name, "shape": [int(size) for size in space.shape]}
+    if kind == "Box":
+        return data | {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
+    if kind == "MultiBinary":
+        return data
+    sizes = space.n if kind == "Discrete" else space.nvec
+    start = np.broadcast_to(getattr(space, "start", 0), space.shape)
+    return data | {"sizes": np.asarray(sizes).tolist(), "start": start.tolist()}
+
+
+def from_json(data: dict[str, Any]) -> Space[Any]:
+    kind = data["kind"]
+    if kind == "Dict":
+        return Dict([(key, from_json(part)) for key, part in data["fields"]])
+    if kind == "Tuple":
+        return Tuple([from_json(part) for part in data["parts"]])
+    dtype, shape = np.dtype(data["dtype"]).type, tuple(data["shape"])
+    if kind == "Box":
+        low, high = (np.resize(np.array(data[bound], dtype), shape) for bound in ("low", "high"))
+        return Box(low, high, shape, dtype)
+    if kind == "MultiBinary":
+        return MultiBinary(shape[0] if len(shape) == 1 else shape)
+    if kind == "Discrete":
+        return Discrete(data["sizes"], start=data["start"], dtype=dtype)
+    return MultiDiscrete(data["sizes"], dtype=dtype, start=data["start"])
+
+
+def _bound_to_json(bound: Any) -> list[Any]:
+    """Flat, and one value if all are equal. JSON has no infinity, so that is a string."""
+    values = np.ravel(bound)
+    values = values[:1] if (values == values[:1]).all() else values
+    return [value if np.isfinite(value) else str(value) for value in values.tolist()]
+
+
+def children(space: Space[Any]) -> list[tuple[Any, Space[Any]]] | None:
+    """The keys and parts of a Dict or Tuple. None for any other space."""
+    if isinstance(space, Dict):
+        return list(space.spaces.items())
+    return list(enumerate(space.spaces)) if isinstance(space, Tuple) else None
+
+
+def leaf_spaces(space: Space[Any]) -> Iterator[Space[Any]]:
+    """In the order of the leaves of an observation's tree."""
+    parts = children(space)
+    if parts is None:
+        yield space
+    for _, part in parts or ():
+        yield from leaf_spaces(part)
+
+
+def nest(space: Space[Any], leaves: Iterator[Any]) -> Any:
+    """`leaves` in plain dicts and tuples, nested as `space` is."""
+    parts = children(space)
+    if parts is None:
+        return next(leaves)
+    values = {key: nest(part, leaves) for key, part in parts}
+    return values if isinstance(space, Dict) else tuple(values.values())
+
+
+def example(space: Space[Any]) -> Any:
+    """Zeros with the shapes and dtypes of `space`."""
+    return nest(space, (np.zeros(leaf.shape or (), leaf.dtype) for leaf in leaf_spaces(space)))
+
+
+def choices(space: Space[Any]) -> tuple[Any, Any] | None:
+    """The number of values and the first value of each part of a discrete space. None for a Box."""
+    if isinstance(space, Discrete):
+        return np.array(space.n, np.int64), np.array(space.start, np.int64)
+    if isinstance(space, MultiDiscrete):
+        return space.nvec.astype(np.int64), space.start.astype(np.int64)
+    if isinstance(space, MultiBinary):
+        return np.full(space.shape, 2), np.zeros(space.shape, np.int64)
+    return None
+
+
+def outline(space: Space[Any]) -> str:
+    """The space in brief, without a Box's bounds. Spaces with one outline fit the same model."""
+    if isinstance(space, Dict):
+        return f"Dict({', '.join(f'{key}: {outline(part)}' for key, part in space.spaces.items())})"
+    if isinstance(space, Tuple):
+        return f"Tuple({', '.join(map(outline, space.spaces))})"
+    return f"Box({space.shape}, {space.dtype})" if isinstance(space, Box) else " ".join(str(space).split())

@@ -1,0 +1,70 @@
+"""All that an agent needs to know of an env."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Space
+
+from rlkit.adapters import spaces
+from rlkit.adapters.masks import MaskSource, mask_sizes
+from rlkit.errors import UsageError
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    observation_space: Space[Any]
+    """What the agent sees: the env's own space, less the key that holds the mask."""
+    action_space: Space[Any]
+    mask_source: MaskSource | None = None
+    """Where the env gives its masks. None if it has none."""
+
+    @classmethod
+    def of(cls, env: Any, mask_source: MaskSource | None) -> "EnvSpec":
+        observation_space = env.observation_space
+        if mask_source and mask_source.place == "observation" and len(observation_space.spaces) > 1:
+            observation_space = Dict([item for item in observation_space.items() if item[0] != mask_source.key])
+        # The round trip refuses what we cannot take, and leaves plain spaces that can be pickled.
+        spec = cls.from_json(cls(observation_space, env.action_space, mask_source).to_json())
+        if not any(np.prod(leaf.shape or ()) for leaf in spaces.leaf_spaces(spec.observation_space)):
+            raise UsageError(f"The observation space {spec.observation_space} holds no values.")
+        return spec
+
+    @property
+    def mask_size(self) -> int:
+        """The length of a flat mask, or 0 without masks."""
+        return sum(mask_sizes(self.action_space)) if self.mask_source else 0
+
+    def difference(self, other: "EnvSpec") -> str | None:
+        """Why an agent built for this spec cannot act in `other`, or None if it can."""
+        mine, theirs = spaces.outline(self.observation_space), spaces.outline(other.observation_space)
+        if mine != theirs:
+            return f"observations are {theirs}, not {mine}"
+        if self.action_space != other.action_space:
+            return f"actions are {other.action_space}, not {self.action_space}"
+        if self.mask_source and not other.mask_source:
+            return f"there are no masks, which were expected from {self.mask_source}"
+        return None
+
+    def summary(self) -> dict[str, str]:
+        masks = f"from {self.mask_source}" if self.mask_source else "none"
+        takes_masks = not isinstance(self.action_space, Box)
+        if not self.mask_source and takes_masks and "mask" in dict(spaces.children(self.observation_space) or ()):
+            masks += " (if observation['mask'] is an action mask, pass mask_key='mask' or --mask-key mask)"
+        observations = spaces.outline(self.observation_space)
+        return {"observations": observations, "actions": str(self.action_space), "masks": masks}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "observation_space": spaces.to_json(self.observation_space, "observation_space"),
+            "action_space": spaces.to_json(self.action_space, "action_space", spaces.ACTION_KINDS),
+            "mask_source": asdict(self.mask_source) if self.mask_source else None,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "EnvSpec":
+        return cls(
+            spaces.from_json(data["observation_space"]),
+            spaces.from_json(data["action_space"]),
+            MaskSource(**data["mask_source"]) if data["mask_source"] else None,
+        )

@@ -1,0 +1,127 @@
+"""Checking what an env returns, and shaping the actions that it gets.
+
+These run at every step, so each has a short way out for a value that is already as it should be.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from gymnasium.spaces import Box, Discrete, Space
+
+from rlkit.adapters import spaces
+from rlkit.buffers import Array
+from rlkit.errors import UsageError
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+# Up to this many values, Python sums them faster than numpy is called.
+_FEW = 48
+
+
+def observation_reader(space: Space[Any], path: str = "observation") -> Callable[[Any], Any]:
+    """A function that checks a raw observation and gives what a buffer's row can be assigned."""
+    parts = spaces.children(space)
+    if parts is None:
+        return _leaf_reader(space, path)
+    readers = [(key, observation_reader(part, f"{path}[{key!r}]")) for key, part in parts]
+
+    def read(value: Any) -> dict[str, Any]:
+        return {str(key): read_part(_field(value, key, path)) for key, read_part in readers}
+
+    return read
+
+
+def _field(value: Any, key: str | int, path: str) -> Any:
+    try:
+        return value[key]
+    except (LookupError, TypeError):
+        # A spec's keys are strings, whatever the env's own are.
+        for own_key in value if isinstance(value, dict) else ():
+            if str(own_key) == key:
+                return value[own_key]
+        raise UsageError(f"{path} has no part {key!r}, which its space declares: {value!r:.200}") from None
+
+
+def _leaf_reader(space: Space[Any], path: str) -> Callable[[Any], Any]:
+    shape, dtype = space.shape or (), np.dtype(space.dtype)
+    choices = spaces.choices(space)
+
+    def convert(value: Any) -> Array:
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf":
+            raise UsageError(f"{path} must be numbers, not {value!r:.200}")
+        if array.shape != shape and array.squeeze().shape != tuple(size for size in shape if size != 1):
+            raise UsageError(f"{path} has shape {array.shape}, but its space declares {shape}")
+        array = array.reshape(shape)
+        if array.dtype.kind == "f" and not (np.abs(array) <= np.float32(FLOAT32_MAX)).all():
+            raise UsageError(f"{path} holds NaN, infinity or a value too large for float32: {array!r:.200}")
+        if choices and ((array < choices[1]) | (array >= choices[1] + choices[0])).any():
+            raise UsageError(f"{path} is {value!r:.200}, which is outside {space}")
+        converted = array.astype(dtype, copy=False)
+        if dtype.kind != "f" and converted is not array and (converted != array).any():
+            raise UsageError(f"{path} holds values that its space's {dtype} cannot: {array!r:.200}")
+        return converted
+
+    if isinstance(space, Discrete):
+        values = range(int(space.start), int(space.start) + int(space.n))
+        return lambda value: value if type(value) in (int, np.int64) and int(value) in values else convert(value)
+    if choices:
+        return convert
+    is_float, is_short = dtype.kind == "f", len(shape) == 1 and shape[0] <= _FEW
+
+    def read_box(value: Any) -> Any:
+        if type(value) is np.ndarray and value.shape == shape and value.dtype == dtype:
+            if not is_float or (is_short and math.hypot(*value.tolist()) < FLOAT32_MAX):
+                return value
+        return convert(value)
+
+    return read_box
+
+
+def read_reward(reward: Any) -> float:
+    """Any one finite number, such as a numpy scalar, an array of one value or a tensor."""
+    try:
+        value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError):
+        raise UsageError(f"the reward must be one number, not {reward!r:.200}") from None
+    if not abs(value) <= FLOAT32_MAX:
+        raise UsageError(f"the reward is {value}, but must be finite (in float32)")
+    return value
+
+
+def copy_info(info: dict[Any, Any]) -> dict[Any, Any]:
+    """A copy that the env cannot change later and that can leave its process."""
+    return {key: _copy_value(value) for key, value in info.items()}
+
+
+def _copy_value(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float | np.number):
+        return value
+    if type(value) is np.ndarray and value.dtype != object:
+        return value.copy()
+    if type(value) is dict:
+        return copy_info(value)
+    try:
+        return cloudpickle.loads(cloudpickle.dumps(value))
+    except Exception:
+        return repr(value)
+
+
+def stored_action_dtype(space: Space[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float32 if isinstance(space, Box) else np.int64)
+
+
+def actions_for_env(space: Space[Any]) -> Callable[[Array], list[Any]]:
+    """A function from N stored actions to N members of `space`, which the envs may keep or change."""
+    dtype = np.dtype(space.dtype)
+    if not isinstance(space, Box):
+        return lambda actions: list(actions.astype(dtype))
+
+    def clip(actions: Array) -> list[Any]:
+        rounded = actions if dtype.kind == "f" else np.rint(actions)
+        clipped = np.minimum(np.maximum(rounded, space.low), space.high).astype(dtype)
+        return [clipped[i, ...] for i in range(len(clipped))]  # "..." keeps a shape of () an array
+
+    return clip

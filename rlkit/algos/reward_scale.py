@@ -1,0 +1,34 @@
+"""Reward normalisation."""
+
+import math
+
+import numpy as np
+
+from rlkit.algos.returns import discounted_sums
+from rlkit.buffers import Array, Batch
+
+
+class RewardScale:
+    """Divides rewards by the root mean square of the discounted return, so that values stay near 1.
+
+    The standard deviation would be 0 where all returns are equal, and would call for clipping,
+    which changes the best policy.
+    """
+
+    def __init__(self, gamma: float) -> None:
+        self.gamma = gamma
+        self.sum_of_squares = 0.0
+        self.count = 0
+        self.running: Array = np.zeros(0)
+        """The discounted return so far in each column's episode."""
+
+    def __call__(self, batch: Batch) -> Array:
+        """Take the batch into the statistics, and give its scaled rewards."""
+        if len(self.running) != batch.reward.shape[1]:
+            self.running = np.zeros(batch.reward.shape[1])
+        ended = batch.terminated | batch.truncated
+        sums, self.running = discounted_sums(batch.reward, ended, batch.valid, self.gamma, self.running)
+        self.sum_of_squares += float(np.square(sums[batch.valid]).sum())
+        self.count += batch.steps
+        scale = math.sqrt(self.sum_of_squares / self.count) if self.sum_of_squares else 1.0
+        return (batch.reward / np.float64(scale)).astype(np.float32)

@@ -1,0 +1,49 @@
+"""Settings that change with the step count. They are data, so a config file can hold them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlkit import checks
+from rlkit.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Linear:
+    """From `start` to `end` over the first `steps` env steps, and `end` from then on."""
+
+    start: float
+    end: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "start", checks.number("a schedule's start", self.start))
+        object.__setattr__(self, "end", checks.number("a schedule's end", self.end))
+        object.__setattr__(self, "steps", checks.count("a schedule's steps", self.steps))
+
+    def __call__(self, steps: int) -> float:
+        return self.start + (self.end - self.start) * min(1.0, steps / self.steps)
+
+    def __str__(self) -> str:
+        return f"linear:{self.start!r}:{self.end!r}:{self.steps}"
+
+
+Schedule = float | Linear
+
+
+def as_schedule(name: str, value: Any) -> Schedule:
+    """A checked schedule, from itself or from its text."""
+    if not isinstance(value, str):
+        return value if isinstance(value, Linear) else checks.number(name, value)
+    try:
+        match value.split(":"):
+            case ["linear", start, end, steps]:
+                return Linear(float(start), float(end), float(steps))  # type: ignore[arg-type]
+            case [constant]:
+                return checks.number(name, float(constant))
+    except ValueError:
+        pass
+    raise UsageError(f"{name} must be a number of at least 0 or linear:START:END:STEPS, not {value!r}")
+
+
+def value_at(schedule: Schedule, steps: int) -> float:
+    return schedule(steps) if isinstance(schedule, Linear) else schedule

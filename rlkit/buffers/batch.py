@@ -1,0 +1,52 @@
+"""What a sampler hands to an algo."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlkit.buffers.tree import Array
+
+
+@dataclass(frozen=True)
+class Episode:
+    """An episode that ended."""
+
+    total_reward: float
+    length: int
+    info: dict[Any, Any]
+    """A copy of its last step's info."""
+    env: int
+    """Its env's index, which is its column in the batch."""
+    row: int
+    """The row of its last step."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """T rows from B envs, as numpy arrays that are borrowed until the next `collect`.
+
+    Row t + 1 holds the successor of row t, unless row t is terminated. So a truncated episode's
+    final observation keeps a row of its own, which is not valid, and the next episode follows it.
+    """
+
+    observation: Any
+    """[T + 1, B, ...]: an array, or a `Tree` for Dict and Tuple spaces."""
+    mask: Array | None
+    """[T + 1, B, M]: true where an action is legal. None for an env without masks."""
+    action: Array
+    """[T, B, ...], in the env's units. A Box action is stored before it is clipped."""
+    reward: Array
+    terminated: Array
+    truncated: Array
+    """Never set together with `terminated`, which outranks it."""
+    valid: Array
+    """[T, B]: true where the env really stepped."""
+    episodes: list[Episode] = field(default_factory=list)
+    lag: int = 0
+    """How many updates old the weights that acted are."""
+
+    @property
+    def steps(self) -> int:
+        """The real env steps in the batch."""
+        return int(np.count_nonzero(self.valid))

@@ -1,0 +1,104 @@
+"""Nested arrays that slice and assign as one."""
+
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Tree:
+    """Named arrays, or further trees, that share their leading dimensions.
+
+    A string picks a field, as does an attribute. Any other index goes to every leaf:
+    `tree[3, 1:]` is a tree of views, and `tree[3] = other` copies field by field.
+    A tuple's fields are named "0", "1" and so on, since a number would mean a row.
+    """
+
+    __slots__ = ("_fields",)
+
+    def __init__(self, fields: Any) -> None:
+        self._fields: dict[str, Any] = {
+            name: Tree(value) if isinstance(value, Mapping | tuple) else value
+            for name, value in _by_name(fields).items()
+        }
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            return self._fields[index]
+        return Tree({name: field[index] for name, field in self._fields.items()})
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, str):
+            self._fields[index][...] = value
+        elif isinstance(value, Tree | Mapping | tuple):
+            values = _by_name(value)
+            if values.keys() != self._fields.keys():
+                raise KeyError(f"cannot assign the fields {list(values)} to a tree of {list(self._fields)}")
+            for name, field in self._fields.items():
+                field[index] = values[name]
+        else:
+            for field in self._fields.values():
+                field[index] = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._fields:
+            raise AttributeError(f"this tree has no field {name!r}")
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __repr__(self) -> str:
+        fields = (f"{path}: {leaf.dtype}{list(leaf.shape)}" for path, leaf in named_leaves(self))
+        return f"Tree({', '.join(fields)})"
+
+    def keys(self) -> KeysView[str]:
+        return self._fields.keys()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._fields.items()
+
+    def torch(self) -> "Tree":
+        """The same memory as tensors."""
+        return Tree(map_leaves(torch.as_tensor, self))
+
+    def numpy(self) -> "Tree":
+        """The same memory as numpy arrays."""
+        return Tree(map_leaves(np.asarray, self))
+
+
+def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+    """`function` of each leaf, nested as `node` is. Here and below, a bare array is a tree too."""
+    if isinstance(node, Tree):
+        return Tree({name: map_leaves(function, field) for name, field in node.items()})
+    return function(node)
+
+
+def named_leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(node, Tree):
+        for name, field in node.items():
+            yield from named_leaves(field, f"{path}.{name}" if path else name)
+    else:
+        yield path, node
+
+
+def leaves(node: Any) -> list[Any]:
+    return [leaf for _, leaf in named_leaves(node)] if isinstance(node, Tree) else [node]
+
+
+def to_device(array: Array, device: torch.device) -> torch.Tensor:
+    """`array` as a tensor on `device`: no copy on the CPU, and images travel as bytes."""
+    if array.dtype.kind == "u" and array.dtype.itemsize > 1:
+        array = array.astype(np.int64)  # torch can do little with wide unsigned types
+    elif array.dtype == np.float64 and device.type != "cpu":
+        array = array.astype(np.float32)  # MPS has no float64
+    return torch.from_numpy(array).to(device)
+
+
+def _by_name(fields: Any) -> dict[str, Any]:
+    pairs = enumerate(fields) if isinstance(fields, tuple) else fields.items()
+    return {str(name): value for name, value in pairs}

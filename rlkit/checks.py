@@ -1,0 +1,65 @@
+"""Checks on settings, shared by the Python API and the command line."""
+
+import difflib
+import math
+from collections.abc import Callable, Collection, Iterable
+from numbers import Real
+from typing import Any
+
+from rlkit.errors import UsageError
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int. Whole floats pass, because people write 1e6."""
+    if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or value < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return math.floor(value)
+
+
+def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    """`value` as a finite float from `low` to `high`."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not math.isfinite(value) or not low <= value <= high:
+        span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise UsageError(f"{name} must be a finite number {span}, not {value!r}")
+    return float(value)
+
+
+def fraction(name: str, value: Any) -> float:
+    return number(name, value, high=1.0)
+
+
+def limit(name: str, value: Any) -> float:
+    """`value` as a float above 0, where infinity means no limit."""
+    if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value) or value <= 0:
+        raise UsageError(f"{name} must be a number above 0, or inf for no limit, not {value!r}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be true or false, not {value!r}")
+    return value
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise UsageError(f"{name} must be one of {', '.join(options)}, not {value!r}")
+    return value
+
+
+def known(what: str, names: Iterable[str], options: Collection[str]) -> None:
+    """Refuse the first of `names` that is not an option, offering the nearest one."""
+    for name in names:
+        if name not in options:
+            nearest = difflib.get_close_matches(name, options, n=1)
+            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(options)}."
+            raise UsageError(f"Unknown {what} {name!r}. {hint}")
+
+
+def fields(settings: Any, check: Callable[[str, Any], Any], *names: str) -> None:
+    """Check and convert fields of a frozen dataclass. None passes where it is the default."""
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None or getattr(type(settings), name) is not None:
+            object.__setattr__(settings, name, check(name, value))

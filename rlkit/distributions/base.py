@@ -1,0 +1,28 @@
+"""What an agent asks of a distribution."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+
+class Distribution(nn.Module, ABC):
+    """Turns a model's `size` outputs a row into an action, in the env's own shape and units."""
+
+    size: int
+
+    @abstractmethod
+    def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
+        """[rows, size] of the randomness that `sample` needs, so that it can be drawn ahead."""
+
+    @abstractmethod
+    def sample(
+        self, outputs: NDArray[Any], mask: NDArray[Any] | None, noise: NDArray[Any] | None
+    ) -> NDArray[Any]:
+        """One action for each of the N rows of `outputs`. Without noise, the likeliest one."""
+
+    @abstractmethod
+    def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probability of `action` and the entropy, each [N]."""

@@ -1,0 +1,80 @@
+"""One or several independent choices, each among its legal values."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from rlkit.distributions.base import Distribution
+
+# Low enough for a probability of exactly 0, yet finite, so that 0 * log 0 gives no NaN.
+_ILLEGAL_LOGIT = -1e20
+
+
+class Categorical(Distribution):
+    """Part i takes `sizes[i]` values from `start[i]` on. An action has the shape of `sizes`.
+
+    Logits and masks are flat: all the values of one part, then those of the next.
+    """
+
+    def __init__(self, sizes: ArrayLike, start: ArrayLike = 0) -> None:
+        super().__init__()
+        self.shape = np.shape(sizes)
+        counts = np.ravel(sizes).astype(np.int64)
+        self.size = int(counts.sum())
+        self._n_parts = len(counts)
+        self._start = np.broadcast_to(start, self.shape).astype(np.int64).ravel() if np.any(start) else None
+        # Parts of one size are worked on together: (size, their positions, their logits' columns).
+        self._groups: list[tuple[int, Any, Any]] = []
+        first_columns = np.cumsum(counts) - counts
+        for size in np.unique(counts).tolist():
+            parts = np.flatnonzero(counts == size)
+            self._groups.append((size, parts, (first_columns[parts, None] + np.arange(size)).ravel()))
+
+    def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
+        return generator.gumbel(size=(rows, self.size))
+
+    def sample(
+        self, outputs: NDArray[Any], mask: NDArray[Any] | None, noise: NDArray[Any] | None
+    ) -> NDArray[Any]:
+        scores = outputs if noise is None else outputs + noise
+        if mask is not None:
+            scores = np.where(mask, scores, -np.inf)
+        rows = len(scores)
+        action: NDArray[Any]
+        if len(self._groups) == 1:
+            action = scores.reshape(rows, self._n_parts, -1).argmax(2)
+        else:
+            action = np.empty((rows, self._n_parts), np.int64)
+            for size, parts, columns in self._groups:
+                action[:, parts] = scores[:, columns].reshape(rows, -1, size).argmax(2)
+        if self._start is not None:
+            action += self._start
+        return action.reshape(rows, *self.shape)
+
+    def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
+        logits = outputs.float()
+        if mask is not None:
+            logits = torch.where(mask, logits, _ILLEGAL_LOGIT)
+        chosen = action.reshape(len(action), self._n_parts).long()
+        if self._start is not None:
+            chosen = chosen - torch.as_tensor(self._start, device=chosen.device)
+        if len(self._groups) == 1:
+            return _score_equal_parts(logits, chosen)
+        log_probs, entropies = zip(
+            *(_score_equal_parts(logits[:, columns], chosen[:, parts]) for _, parts, columns in self._groups),
+            strict=True,
+        )
+        return torch.stack(log_probs).sum(0), torch.stack(entropies).sum(0)
+
+
+def _score_equal_parts(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """For `logits` [N, parts * size] and `chosen` [N, parts]."""
+    rows, parts = chosen.shape
+    # With the rows last, the softmax vectorises over them: ten times faster for a few actions.
+    logits = logits.t().reshape(parts, -1, rows).contiguous()
+    log_p = logits.log_softmax(1)
+    log_prob = log_p.gather(1, chosen.t().unsqueeze(1)).sum((0, 1))
+    return log_prob, -(logits.softmax(1) * log_p).sum((0, 1))

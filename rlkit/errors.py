@@ -1,0 +1,25 @@
+"""The errors that rlkit raises. Each message names the cause and, where there is one, the fix."""
+
+
+class RlkitError(Exception):
+    """Base of them all."""
+
+
+class UsageError(RlkitError, ValueError):
+    """A mistake in what was asked for: a setting, an id, a space, a path."""
+
+
+class NotEnoughMemoryError(RlkitError, MemoryError):
+    """Memory was refused before any of it was taken."""
+
+
+class EnvError(RlkitError, RuntimeError):
+    """An env raised, got stuck or returned something unusable."""
+
+
+class WorkerError(RlkitError, RuntimeError):
+    """A worker process died, or failed outside any env."""
+
+
+class NonFiniteError(RlkitError, FloatingPointError):
+    """A loss, a gradient or an action is NaN or infinite."""

@@ -1,0 +1,88 @@
+"""Running a policy for whole episodes."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlkit import checks, seeding
+from rlkit.adapters import EnvSource, values
+from rlkit.adapters.masks import DEFAULT_KEY
+from rlkit.adapters.source import EnvLike, reset_with_seed
+from rlkit.agents import Agent
+from rlkit.errors import EnvError, RlkitError, UsageError
+from rlkit.evaluation.policy import Policy
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Each episode's undiscounted return and length, in the order of their seeds."""
+
+    returns: list[float]
+    lengths: list[int]
+
+    @property
+    def return_mean(self) -> float:
+        return float(np.mean(self.returns))
+
+    @property
+    def return_std(self) -> float:
+        return float(np.std(self.returns))
+
+
+def evaluate(
+    policy: Policy | Agent,
+    env: EnvLike,
+    episodes: int = 100,
+    *,
+    seed: int = 0,
+    env_args: Mapping[str, Any] | None = None,
+    masks: bool = True,
+    stochastic: bool = False,
+    step_limit: int = 1_000_000,
+) -> Evaluation:
+    """Run `episodes` episodes to their ends, the i-th reset with `seed + i`, applying the env's masks.
+
+    An episode that passes `step_limit` is an error, since a greedy policy can walk in a circle for ever.
+    """
+    policy = policy if isinstance(policy, Policy) else Policy(policy)
+    episodes, seed = checks.count("episodes", episodes), checks.count("seed", seed, least=0)
+    trained_with = policy.spec.mask_source
+    has_own_key = trained_with is not None and trained_with.place != "method" and trained_with.key != DEFAULT_KEY
+    source = EnvSource(env, env_args, masks, trained_with.key if trained_with and has_own_key else None)
+    with seeding.GlobalStreams(seed).active():
+        instance = source.make()
+    results = []
+    with closing(instance):
+        for episode_seed in range(seed, seed + episodes):
+            with seeding.GlobalStreams(episode_seed).active():
+                results.append(_run_episode(policy, source, instance, episode_seed, stochastic, step_limit))
+    return Evaluation([total for total, _ in results], [length for _, length in results])
+
+
+def _run_episode(
+    policy: Policy, source: EnvSource, env: Any, seed: int, stochastic: bool, step_limit: int
+) -> tuple[float, int]:
+    observation, info = reset_with_seed(env, seed)
+    spec = source.spec_of(env, info)
+    if difference := policy.spec.difference(spec):
+        raise UsageError(f"The policy was trained on another kind of env: in {source.name}, {difference}.")
+    get_mask = spec.mask_source.getter(env) if spec.mask_source else lambda *_: None
+    policy.reset(seed)
+    total = 0.0
+    for step in range(1, step_limit + 1):
+        try:
+            action = policy.act(observation, get_mask(observation, info), stochastic=stochastic)
+            observation, reward, terminated, truncated, info = env.step(action)
+            total += values.read_reward(reward)
+        except Exception as error:
+            reason = error if isinstance(error, RlkitError) else f"{type(error).__name__}: {error}"
+            raise EnvError(f"{source.name} failed in step {step} of the episode with seed {seed}: {reason}") from error
+        if terminated or truncated:
+            return total, step
+    raise UsageError(
+        f"The episode of {source.name} with seed {seed} has not ended after {step_limit:,} steps. "
+        "Give the env a time limit, as with --env-args max_episode_steps=1000."
+    )

@@ -1,0 +1,51 @@
+"""An agent as a function from one raw observation to one action."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rlkit import seeding
+from rlkit.adapters import spaces, values
+from rlkit.adapters.masks import MaskReader
+from rlkit.agents import Agent
+from rlkit.buffers import allocate, leaves
+from rlkit.errors import UsageError
+from rlkit.system.resources import torch_threads
+
+
+class Policy:
+    """Acts with `agent`'s weights as they are at each call, and never changes them."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.agent, self.spec = agent, agent.spec
+        self._read_observation = values.observation_reader(self.spec.observation_space)
+        self._observation = allocate(spaces.example(self.spec.observation_space), (1,))
+        self._actions_for_env = values.actions_for_env(self.spec.action_space)
+        self._mask_reader = MaskReader(self.spec.action_space) if spaces.choices(self.spec.action_space) else None
+        self._generator = np.random.default_rng()
+
+    def reset(self, seed: int | None = None) -> None:
+        """Call at each episode's start. `seed` makes the stochastic actions that follow repeat."""
+        if seed is not None:
+            self._generator = seeding.generator(seed, seeding.Stream.ACTIONS)
+
+    def act(self, observation: Any, mask: Any = None, *, stochastic: bool = False) -> Any:
+        """An action for `env.step`: the likeliest legal one, or a sample if `stochastic`.
+
+        A policy trained with masks needs `mask`, unless the observation holds it.
+        """
+        source = self.spec.mask_source
+        if mask is None and source and source.place == "observation" and isinstance(observation, Mapping):
+            mask = observation.get(source.key)
+        if mask is None and source:
+            raise UsageError(f"This policy was trained with masks. Call act(observation, mask={source}).")
+        if mask is not None:
+            if self._mask_reader is None:
+                raise UsageError(f"Masks do not apply to {self.spec.action_space}.")
+            mask = self._mask_reader.read(mask)[None]
+        self._observation[0] = self._read_observation(observation)
+        noise = self.agent.noise(self._generator, 1).astype(np.float32) if stochastic else None
+        with torch_threads(self.agent.useful_threads):
+            action = self.agent.actor()(leaves(self._observation), mask, noise)
+        return self._actions_for_env(action)[0]

@@ -1,0 +1,129 @@
+"""One module for each leaf of an observation, from its stored form to what a network takes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
+from torch import Tensor, nn
+
+from rlkit.buffers import Array
+
+# The least height and width that the Nature CNN can take.
+_LEAST_IMAGE_SIDE = 36
+
+
+class Input(nn.Module):
+    """Values as float32, unchanged."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.shape = shape
+        self.size = math.prod(shape)
+
+    def forward(self, raw: Tensor) -> Tensor:
+        return raw.float()
+
+    def in_numpy(self) -> Callable[[Array], Array]:
+        """`forward` for arrays. It holds until the weights next change."""
+        return lambda raw: raw.astype(np.float32)
+
+
+class IndexInput(Input):
+    """Discrete values as int64, counted from 0."""
+
+    start: Tensor
+
+    def __init__(self, sizes: Any, start: Any) -> None:
+        super().__init__(np.shape(sizes))
+        self.sizes: list[int] = np.ravel(sizes).tolist()
+        self.register_buffer("start", torch.tensor(np.array(start, np.int64)), persistent=False)
+
+    def forward(self, raw: Tensor) -> Tensor:
+        return raw.long() - self.start
+
+    def in_numpy(self) -> Callable[[Array], Array]:
+        start = self.start.numpy()
+        return lambda raw: raw.astype(np.int64) - start
+
+
+class ImageInput(Input):
+    """Pixels divided by their largest bound. They are stored, and travel, in their own dtype."""
+
+    scale: Tensor
+
+    def __init__(self, space: Box) -> None:
+        super().__init__(space.shape)
+        bound = max(abs(float(space.low.min())), abs(float(space.high.max())))
+        self.register_buffer("scale", torch.tensor(1 / bound if 0 < bound < 2**16 else 1.0))
+
+    def forward(self, raw: Tensor) -> Tensor:
+        return raw * self.scale if raw.dtype == torch.uint8 else raw.float() * self.scale
+
+
+class NormalizedInput(Input):
+    """Values less their running mean, over their running spread. Unchanged until `observe` is called."""
+
+    CLIP = 10.0
+    LEAST_STD = 1e-6
+
+    mean: Tensor
+    std: Tensor
+    count: Tensor
+    limit: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("std", torch.ones(shape))
+        self.register_buffer("count", torch.tensor(0))
+        self.register_buffer("limit", torch.tensor(math.inf))
+
+    def forward(self, raw: Tensor) -> Tensor:
+        return ((raw.float() - self.mean) / self.std).clamp_(-self.limit, self.limit)
+
+    def in_numpy(self) -> Callable[[Array], Array]:
+        mean, std, high = self.mean.numpy(), self.std.numpy(), self.limit.numpy()
+        low = -high
+        return lambda raw: np.minimum(np.maximum((raw.astype(np.float32, copy=False) - mean) / std, low), high)
+
+    def observe(self, rows: Array) -> None:
+        """Merge these rows into the statistics (Chan's formula, in float64)."""
+        old_count, total = int(self.count), int(self.count) + len(rows)
+        mean, std = (buffer.numpy(force=True).astype(np.float64) for buffer in (self.mean, self.std))
+        rows = rows.astype(np.float64)
+        shift = rows.mean(0) - mean
+        squares = old_count * std**2 + len(rows) * rows.var(0) + shift**2 * old_count * len(rows) / total
+        self.mean.copy_(torch.as_tensor(mean + shift * len(rows) / total).float())
+        self.std.copy_(torch.as_tensor(np.maximum(np.sqrt(squares / total), self.LEAST_STD)).float())
+        self.count.fill_(total)
+        self.limit.fill_(self.CLIP)
+
+
+def input_for(space: Space[Any]) -> Input:
+    if isinstance(space, Discrete):
+        return IndexInput(space.n, space.start)
+    if isinstance(space, MultiDiscrete):
+        return IndexInput(space.nvec, space.start)
+    if not isinstance(space, Box) or space.dtype == bool:
+        return Input(space.shape or ())
+    # A large table of floats is more likely a list of features than a picture.
+    is_picture = len(space.shape) > 2 or space.dtype == np.uint8
+    layout = image_layout(space.shape) if is_picture else None
+    return ImageInput(space) if layout else NormalizedInput(space.shape)
+
+
+def image_layout(shape: tuple[int, ...]) -> tuple[int, int, int, bool] | None:
+    """Channels, height, width and whether colours come last; None for what is no image.
+
+    Leading dimensions, such as a stack of frames, count as channels.
+    """
+    if not 2 <= len(shape) <= 4:
+        return None
+    colours_last = len(shape) > 2 and shape[-1] < shape[-3]
+    height, width = shape[-3:-1] if colours_last else shape[-2:]
+    if min(height, width) < _LEAST_IMAGE_SIDE:
+        return None
+    return math.prod(shape) // (height * width), height, width, colours_last

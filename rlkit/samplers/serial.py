@@ -1,0 +1,46 @@
+"""Sampling in this process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse, stuck_for
+from rlkit.agents import Agent
+from rlkit.buffers import Episode
+from rlkit.errors import EnvError
+from rlkit.samplers.base import CLOSE_SECONDS, Sampler
+from rlkit.samplers.collector import Collector, Stop
+from rlkit.system.resources import torch_threads
+from rlkit.system.watchdog import watchdog
+
+
+class SerialSampler(Sampler):
+    """Steps every env in this process, where a debugger can reach it. See `Sampler` for the arguments."""
+
+    mode = "serial"
+
+    def _start(self) -> None:
+        self._pulse = Pulse(np.zeros(3, np.int64))
+        self._collector = Collector(self.source, range(self.n_envs), self.seed, self._pulse)
+        with self._watched(self.timeout):
+            spec = self._collector.probe()
+            self._collector.start(self._allocate(spec, shared=False), spec)
+
+    def _fill(self, agent: Agent, stop: Stop | None) -> list[Episode]:
+        with self._watched(self.timeout), torch_threads(agent.useful_threads):
+            return self._collector.collect(agent, stop)
+
+    def _shut_down(self) -> None:
+        with self._watched(min(self.timeout, CLOSE_SECONDS)):
+            self._collector.close()
+
+    @contextmanager
+    def _watched(self, timeout: float) -> Iterator[None]:
+        def check() -> Exception | None:
+            is_stuck = self._pulse.still_for() > timeout and self._pulse.place[1] is not Phase.IDLE
+            return EnvError(stuck_for(timeout)) if is_stuck else None
+
+        self._pulse.watch()
+        with watchdog(check, POLL_SECONDS):
+            yield

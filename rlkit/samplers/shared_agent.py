@@ -1,0 +1,72 @@
+"""An agent's copy in shared memory, for workers to act with."""
+
+import copy
+import itertools
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from rlkit.agents import Agent
+from rlkit.buffers import Array, Tree, allocate, leaves
+from rlkit.errors import UsageError
+
+
+def pickled(what: str, value: Any) -> Array:
+    """`value` as bytes for a shared tree. Lambdas and classes from a script or notebook work."""
+    try:
+        return np.frombuffer(cloudpickle.dumps(value), np.uint8)
+    except Exception as error:
+        raise UsageError(
+            f"{what} cannot be sent to the workers: {error}. Create what cannot be pickled "
+            "(files, locks, connections) inside it, on first use, or use SerialSampler."
+        ) from error
+
+
+def shared_copy(example: dict[str, Any]) -> Tree:
+    tree: Tree = allocate(example, (), shared=True)
+    tree[...] = example
+    return tree
+
+
+class SharedAgent:
+    """The pickled agent, which workers read once, and its weights, which they use in place."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+        # Plain bytes, because numpy lacks some of torch's dtypes.
+        weights = tuple(np.zeros(tensor.nbytes, np.uint8) for tensor in _tensors(agent))
+        self.tree = shared_copy({"pickle": pickled("The agent", _on_cpu(agent)), "weights": weights})
+        self._views = _views(self.tree, agent)
+
+    def fits(self, agent: Agent) -> bool:
+        shapes = [(tensor.shape, tensor.dtype) for tensor in _tensors(agent)]
+        return agent is self.agent and shapes == [(view.shape, view.dtype) for view in self._views]
+
+    def publish(self) -> None:
+        for view, tensor in zip(self._views, _tensors(self.agent), strict=True):
+            view.copy_(tensor.detach())
+
+    @staticmethod
+    def load(tree: Tree) -> Agent:
+        agent: Agent = cloudpickle.loads(tree.pickle.data)
+        for tensor, view in zip(_tensors(agent), _views(tree, agent), strict=True):
+            tensor.data = view
+        return agent
+
+
+def _on_cpu(agent: Agent) -> Agent:
+    # A CUDA tensor in the pickle would give every worker a CUDA context.
+    return agent if agent.device.type == "cpu" else copy.deepcopy(agent).cpu()
+
+
+def _tensors(agent: Agent) -> list[torch.Tensor]:
+    return list(itertools.chain(agent.parameters(), agent.buffers()))
+
+
+def _views(tree: Tree, agent: Agent) -> list[torch.Tensor]:
+    return [
+        torch.from_numpy(raw).view(like.dtype).view(like.shape) if raw.size else torch.empty_like(like, device="cpu")
+        for raw, like in zip(leaves(tree.weights), _tensors(agent), strict=True)
+    ]

@@ -1,0 +1,76 @@
+"""Independent random streams, all derived from one seed."""
+
+import random
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit import checks
+from rlkit.errors import UsageError
+
+
+class Stream(IntEnum):
+    """What a stream is for. The values are part of what a seed means, so they never change."""
+
+    ENV = 0
+    SPACES = 1
+    ACTIONS = 2
+    GLOBALS = 3
+    WEIGHTS = 4
+    MINIBATCHES = 5
+
+
+def resolve_seed(seed: int | None) -> int:
+    """The seed to use and record: the one given, or a fresh one."""
+    if seed is None:
+        return secrets.randbits(31)
+    seed = checks.count("seed", seed, least=0)
+    if seed >= 2**63:  # the most that TOML holds
+        raise UsageError(f"seed must be below 2**63, not {seed}")
+    return seed
+
+
+def derive_seeds(seed: int, stream: Stream, column: int = 0, count: int = 1) -> list[int]:
+    """Seeds for other libraries, of 31 bits because simulators in C often take a signed int."""
+    words = np.random.SeedSequence(seed, spawn_key=(stream, column)).generate_state(count)
+    return [int(word) >> 1 for word in words]
+
+
+def generator(seed: int, stream: Stream, column: int = 0) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, column)))
+
+
+class GlobalStreams:
+    """A private, seeded state for the global generators of `random`, numpy and torch (CPU).
+
+    Envs and models often draw from those. Inside `active()` they draw from this state, so a run
+    repeats, and the caller's own state is left as it was.
+    """
+
+    def __init__(self, seed: int, stream: Stream = Stream.GLOBALS, column: int = 0) -> None:
+        python_seed, numpy_seed, torch_seed = derive_seeds(seed, stream, column, count=3)
+        self._parked: tuple[Any, Any, Any] = (
+            random.Random(python_seed).getstate(),
+            np.random.RandomState(numpy_seed).get_state(legacy=False),
+            torch.Generator().manual_seed(torch_seed).get_state(),
+        )
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        python_state, numpy_state, torch_state = self._parked
+        self._parked = (random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state())
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)

@@ -1,0 +1,9 @@
+"""All that depends on the machine. Each Linux-only means stands beside a portable one."""
+
+import os
+import sys
+
+
+def use_linux_means() -> bool:
+    """False on macOS and Windows, and wherever RLKIT_PORTABLE=1 forces their path."""
+    return sys.platform == "linux" and os.environ.get("RLKIT_PORTABLE") != "1"

@@ -1,0 +1,82 @@
+"""Starting worker processes, and making sure that they end."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import psutil
+
+from rlkit.system import use_linux_means
+
+# BLAS libraries read these once, as they load. Unset, each worker starts a thread for every core.
+_ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+
+
+def start_process(name: str, target: Callable[..., None], *args: Any) -> BaseProcess:
+    """Run `target(*args)` in a process that dies with this one.
+
+    Never by fork, which is unsafe once CUDA or a thread pool is running.
+    """
+    context: Any = multiprocessing.get_context("forkserver" if use_linux_means() else "spawn")
+    if use_linux_means():
+        # The workers then share one import of torch, in time and in memory.
+        context.set_forkserver_preload(["torch", "gymnasium"])
+    before = {key: os.environ[key] for key in _ONE_THREAD if key in os.environ}
+    os.environ.update(_ONE_THREAD)
+    try:
+        # Not a daemon, because an env may start processes of its own.
+        process: BaseProcess = context.Process(name=name, target=_run, args=(dict(os.environ), target, args))
+        process.start()
+    finally:
+        for key in _ONE_THREAD:
+            del os.environ[key]
+        os.environ.update(before)
+    return process
+
+
+def kill_tree(process: BaseProcess) -> None:
+    """Kill a process, and whatever it started."""
+    with suppress(psutil.Error):
+        root = psutil.Process(process.pid)
+        for member in (*root.children(recursive=True), root):
+            with suppress(psutil.Error):
+                member.kill()
+
+
+def _run(environment: dict[str, str], target: Callable[..., None], args: tuple[Any, ...]) -> None:
+    # The fork server's own environment dates from its start.
+    os.environ.clear()
+    os.environ.update(environment)
+    # The parent decides what Ctrl-C does. A handler, unlike SIG_IGN, is not inherited by an env's programs.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    _die_with_parent()
+    target(*args)
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    if sys.platform == "linux" and use_linux_means():
+        import fcntl
+
+        # The kernel kills this process and its children when the parent's end of the pipe closes.
+        # Unlike the thread below, that works while an env is stuck in C code that holds the GIL.
+        os.setpgrp()
+        pipe = parent.sentinel
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
+
+    def watch() -> None:
+        parent.join()
+        kill_tree(multiprocessing.current_process())
+
+    threading.Thread(target=watch, name="rlkit-parent-watch", daemon=True).start()

@@ -1,0 +1,48 @@
+"""The cores and memory that this process may really use."""
+
+import math
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from rlkit.system import cgroups, use_linux_means
+from rlkit.system.shared_block import NAMED_BLOCKS
+
+
+def usable_cores() -> int:
+    """The cores in this process's affinity, or its cgroup's quota if that is less."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, min(cores, math.floor(cgroups.cpu_quota() or cores)))
+
+
+def free_memory(shared: bool = False) -> dict[str, int]:
+    """Free bytes under each limit that applies, by the limit's name. The least one binds."""
+    free = {"RAM": psutil.virtual_memory().available}
+    under_cgroup = cgroups.free_bytes()
+    # cgroup v1 spells "no limit" as a number near 2**63.
+    if under_cgroup is not None and under_cgroup < 2**60:
+        free["cgroup limit"] = under_cgroup
+    if sys.platform == "linux":
+        process = psutil.Process()
+        address_space, _ = process.rlimit(psutil.RLIMIT_AS)
+        if address_space != psutil.RLIM_INFINITY:
+            free["address space (ulimit -v)"] = max(0, address_space - process.memory_info().vms)
+    if shared and not use_linux_means() and NAMED_BLOCKS.is_dir():
+        free[f"shared memory ({NAMED_BLOCKS})"] = shutil.disk_usage(NAMED_BLOCKS).free
+    return free
+
+
+@contextmanager
+def torch_threads(most: int) -> Iterator[None]:
+    """Hold torch to at most this many threads, and put the caller's setting back afterwards."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(most, before))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

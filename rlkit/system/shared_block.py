@@ -1,0 +1,59 @@
+"""A block of bytes that several processes map."""
+
+import mmap
+import os
+import sys
+import weakref
+from multiprocessing import reduction
+from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlkit.system import use_linux_means
+
+NAMED_BLOCKS = Path("/dev/shm")
+
+
+class SharedBlock:
+    """Zeroed shared memory: a memfd on Linux, named shared memory elsewhere.
+
+    `np.asarray(block)` views it. It stays mapped for as long as any view lives, so there is no
+    `close` that could leave one dangling. Sent through `multiprocessing`, it is mapped, not copied.
+    """
+
+    def __init__(self, size: int, handle: Any = None) -> None:
+        """Make a block, or with a `handle` from `__reduce__` map another process's."""
+        self.size = size
+        self._named: SharedMemory | None = None
+        self._unlink: weakref.finalize[[], SharedBlock] | None = None
+        if handle is None and not use_linux_means():
+            self._named = SharedMemory(create=True, size=size)
+            self._unlink = weakref.finalize(self, self._named.unlink)
+            if sys.platform == "linux":
+                # Without this, a /dev/shm that fills up gives SIGBUS at some later write.
+                with open(NAMED_BLOCKS / self._named.name, "r+b") as file:
+                    os.posix_fallocate(file.fileno(), 0, size)
+        elif isinstance(handle, str):
+            self._named = SharedMemory(handle)
+        elif sys.platform == "linux":
+            # A memfd has no name to leak, and the size of /dev/shm does not bound it.
+            self._fd = handle.detach() if handle else os.memfd_create("rlkit")
+            weakref.finalize(self, os.close, self._fd)
+            if handle is None:
+                os.posix_fallocate(self._fd, 0, size)
+        self._map: Any = self._named.buf if self._named else mmap.mmap(self._fd, size)
+        self.address = np.frombuffer(self._map, np.uint8).ctypes.data
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": (self.address, False)}
+
+    def seal(self) -> None:
+        """Drop the name once every process has mapped the block, so that no crash can leak it."""
+        if self._unlink:
+            self._unlink()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedBlock, (self.size, self._named.name if self._named else reduction.DupFd(self._fd))

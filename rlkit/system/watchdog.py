@@ -1,0 +1,38 @@
+"""Interrupting the main thread when a call in it is stuck."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def watchdog(check: Callable[[], Exception | None], period: float) -> Iterator[None]:
+    """Raise what `check()` returns inside the block, even out of a sleep or a blocked read.
+
+    That takes a signal, so on Windows and off the main thread nothing is watched.
+    """
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    done, main_thread = threading.Event(), threading.get_ident()
+
+    def watch() -> None:
+        while not done.wait(period):
+            if check():
+                signal.pthread_kill(main_thread, signal.SIGURG)
+
+    def interrupt(*_: object) -> None:
+        # Asked again, because the call may have returned since the signal was sent.
+        if not done.is_set() and (error := check()):
+            raise error
+
+    # Few programs use SIGURG, and one that arrives late is ignored.
+    before = signal.signal(signal.SIGURG, interrupt)
+    threading.Thread(target=watch, name="rlkit-watchdog", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        signal.signal(signal.SIGURG, before or signal.SIG_DFL)
