@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from rlkit import checks, seeding
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.agents.base import Actor, Agent
+from rlkit.agents.numpy_agent import NumpyAgent
 from rlkit.buffers import Array, to_device
 from rlkit.distributions import Categorical, Distribution, Gaussian
 from rlkit.errors import UsageError
 from rlkit.models import ActorCriticModel, Input, input_for
 from rlkit.models.inputs import ImageInput, IndexInput, NormalizedInput
-from rlkit.models.layers import ACTIVATIONS
+from rlkit.models.mlp import ACTIVATIONS
 from rlkit.system.devices import resolve_device
 from rlkit.system.resources import torch_threads, usable_cores
 
@@ -125,21 +126,24 @@ class ActorCriticAgent(Agent):
         return self.distribution.noise(generator, rows)
 
     def actor(self) -> Actor:
-        sample, device = self.distribution.sample, self.device
-        policy = None
-        if self.own_module is None and isinstance(self.model, ActorCriticModel):
-            policy = self.model.policy_in_numpy()
-        inputs = [leaf.in_numpy() for leaf in self.inputs] if policy else []
+        sample, device, twin = self.distribution.sample, self.device, self.in_numpy()
 
-        def act(observation: Sequence[Array], mask: Array | None, noise: Array | None) -> Array:
-            if policy:
-                outputs = policy([prepare(leaf) for prepare, leaf in zip(inputs, observation, strict=True)])
-            else:
-                with torch.no_grad():
-                    outputs = self([to_device(leaf, device) for leaf in observation])[0].float().numpy(force=True)
-            return sample(outputs, mask, noise)
+        @torch.no_grad()
+        def in_torch(observation: Sequence[Array]) -> Array:
+            outputs: Tensor = self([to_device(leaf, device) for leaf in observation])[0]
+            return outputs.float().numpy(force=True)
 
-        return act
+        policy = twin.policy if twin else in_torch
+        return lambda observation, mask, noise: sample(policy(observation), mask, noise)
+
+    def in_numpy(self) -> NumpyAgent | None:
+        """A faster twin that shares the weights, if this is the built-in perceptron on the CPU."""
+        model, own_class = self.model, type(self)
+        if self.own_module or type(model) is not ActorCriticModel or model.cnns or not model.offsets.is_cpu:
+            return None
+        if own_class.forward is not ActorCriticAgent.forward or own_class.score is not ActorCriticAgent.score:
+            return None
+        return NumpyAgent(self.inputs, model, self.distribution)
 
     def observe(self, observation: Sequence[Array], rows: Array) -> None:
         """Add these `rows` of raw observations to the statistics that normalise Box vectors."""

@@ -1,52 +1,81 @@
 """Adam with gradient clipping, in one fused call."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
+from rlkit.errors import UsageError
+
 
 class ClippedAdam:
-    """The same steps as `clip_grad_norm_` followed by `torch.optim.Adam`.
+    """The same steps as `clip_grad_norm_`, `torch.optim.Adam.step` and `zero_grad` in turn.
 
-    For a small model those two cost as much as the backward pass, and a second of imports. This
-    also follows the module to another device, and skips a step whose gradient is not finite.
+    For a small model those cost more than the backward pass, and a second of imports. This keeps
+    all gradients in one flat tensor, and skips a step whose gradient is not finite.
     """
 
     def __init__(self, module: nn.Module, max_grad_norm: float, eps: float = 1e-5) -> None:
-        self._module, self._max_grad_norm, self._eps = module, max_grad_norm, eps
-        self.state: dict[str, dict[str, Tensor]] = {}
-        """By parameter name: the two moments, and the number of steps."""
-        self._slots: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+        self._module, self._max_grad_norm = module, max_grad_norm
+        self._constants = {"beta1": 0.9, "beta2": 0.999, "eps": eps, "weight_decay": 0.0}
+        self._state: dict[str, Tensor] = {"step": torch.zeros(())}
+        self._layout: list[tuple[str, int, tuple[int, ...]]] = []
 
     def prepare(self) -> None:
-        """Call before a run of steps. It notices parameters that were moved, frozen or thawed."""
-        self._slots = []
-        for name, parameter in self._module.named_parameters():
-            if parameter.requires_grad:
-                old = self.state.get(name, {})
-                # The fused kernel needs each moment laid out in memory as its parameter is.
-                state = {key: torch.zeros_like(parameter) for key in ("mean", "square")}
-                state["step"] = torch.zeros((), device=parameter.device)
-                for key, value in old.items():
-                    state[key].copy_(value)
-                self.state[name] = state
-                self._slots.append((parameter, state["mean"], state["square"], state["step"]))
+        """Call before a run of steps. It zeroes the gradients, and follows parameters that moved or froze."""
+        named = [(name, p) for name, p in self._module.named_parameters() if p.requires_grad]
+        layout = [(name, p.data_ptr(), p.stride()) for name, p in named]
+        if not named or any(p.dtype != torch.float32 for _, p in named):
+            raise UsageError("The agent needs weights that learn, and they must all be float32.")
+        if layout != self._layout:
+            self._layout = layout
+            self._allocate(named)
+        self._flat_grad.zero_()
+        self._parameters: list[Tensor] = [parameter for _, parameter in named]
+        for parameter, grad in zip(self._parameters, self._grads, strict=True):
+            parameter.grad = grad
 
-    def step(self, loss: Tensor, lr: float) -> Tensor:
-        """Descend on `loss`, and give the gradient's norm before clipping."""
-        for parameter, *_ in self._slots:
-            parameter.grad = None
-        loss.backward()
-        used = [(p, p.grad, *state) for p, *state in self._slots if p.grad is not None]
-        parameters, grads, means, squares, steps = map(list, zip(*used, strict=True))
+    def step(self, lr: float) -> Tensor | float:
+        """Descend the gradients, zero them, and give their norm before clipping."""
+        grad, step = self._flat_grad, self._state["step"]
+        norm: Tensor | float
+        on_device = {}
+        if grad.is_cpu:
+            norm = math.sqrt(grad.dot(grad))
+            if not math.isfinite(norm):
+                grad.zero_()
+                return norm
+            if norm > self._max_grad_norm:
+                grad.numpy()[...] *= self._max_grad_norm / norm
+            step.numpy()[...] += 1
+        else:
+            # The kernel clips and skips, so that the host need not wait for the norm.
+            norm = torch.linalg.vector_norm(grad)
+            is_finite = norm.isfinite().float()
+            on_device = {"grad_scale": (norm / self._max_grad_norm).clamp_(min=1), "found_inf": 1 - is_finite}
+            step += is_finite
+        tensors = (self._parameters, self._grads, self._means, self._squares, [], [step] * len(self._grads))
         with torch.no_grad():
-            norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
-            torch._foreach_add_(steps, 1)
-            torch._fused_adam_(
-                *(parameters, grads, means, squares, [], steps),
-                **{"lr": lr, "beta1": 0.9, "beta2": 0.999, "eps": self._eps, "weight_decay": 0.0},
-                amsgrad=False,
-                maximize=False,
-                grad_scale=(norm / self._max_grad_norm).clamp_(min=1),
-                found_inf=(norm * 0 != 0).float(),
-            )
+            torch._fused_adam_(*tensors, lr=lr, amsgrad=False, maximize=False, **self._constants, **on_device)
+        grad.zero_()
         return norm
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """`step`, and each parameter's moments as `mean.NAME` and `square.NAME`."""
+        return dict(self._state)
+
+    def _allocate(self, named: list[tuple[str, nn.Parameter]]) -> None:
+        device, sizes = named[0][1].device, [p.numel() for _, p in named]
+        self._flat_grad = torch.zeros(sum(sizes), device=device)
+        self._state["step"] = self._state["step"].to(device)
+        # The fused kernel needs gradients and moments laid out in memory as their parameter is.
+        pieces = zip(self._flat_grad.split(sizes), named, strict=True)
+        self._grads = [piece.as_strided(p.shape, p.stride()) for piece, (_, p) in pieces]
+        self._means, self._squares = ([self._moment(f"{kind}.{name}", p) for name, p in named] for kind in ("mean", "square"))
+
+    def _moment(self, key: str, parameter: Tensor) -> Tensor:
+        moment = torch.zeros_like(parameter)
+        if key in self._state and self._state[key].shape == moment.shape:
+            moment.copy_(self._state[key])
+        self._state[key] = moment
+        return moment

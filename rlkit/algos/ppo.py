@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from rlkit import checks, seeding
 from rlkit.agents import ActorCriticAgent
+from rlkit.agents.numpy_agent import NumpyAgent
 from rlkit.algos import losses
 from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
 from rlkit.algos.rows import Rows
 from rlkit.algos.schedules import Schedule, as_schedule, value_at
-from rlkit.buffers import Array, Batch
+from rlkit.buffers import Batch
 from rlkit.errors import NonFiniteError, UsageError
 from rlkit.system.resources import torch_threads
 
@@ -70,9 +70,9 @@ class PPOSettings:
 class _Targets(NamedTuple):
     """For each row, what is fixed during an update."""
 
-    log_prob: Tensor
-    advantage: Tensor
-    value: Tensor
+    log_prob: Any
+    advantage: Any
+    value: Any
 
 
 class PPO:
@@ -104,10 +104,13 @@ class PPO:
         now = {name: value_at(getattr(self.settings, name), self.steps) for name in ("lr", "clip_range", "entropy_coef")}
         if not batch.steps:
             return now
-        rows = Rows(batch, self.agent.device)
-        with torch_threads(self.agent.useful_threads):
-            targets, explained = self._targets(batch, rows)
-            stats = self._optimize(rows, targets, **now)
+        self._optimizer.prepare()
+        # The twin's backward pass is written by hand, for the case that every weight learns.
+        twin = self.agent.in_numpy() if all(p.requires_grad for p in self.agent.parameters()) else None
+        rows = Rows(batch, None if twin else self.agent.device)
+        with torch_threads(self.agent.useful_threads), np.errstate(all="ignore"):
+            targets, explained = self._targets(batch, rows, twin or self.agent)
+            stats = self._optimize(rows, targets, twin, **now)
         if self.settings.normalize_observations:
             # Only now: until here the policy had to see its inputs as it did when it acted.
             self.agent.observe(rows.raw_observation, rows.valid)
@@ -122,14 +125,14 @@ class PPO:
             "reward_scale.sum_of_squares": torch.tensor(scale.sum_of_squares, dtype=torch.float64),
             "reward_scale.count": torch.tensor(scale.count),
             "reward_scale.running": torch.tensor(scale.running),
-            **{f"adam.{name}.{key}": t for name, state in self._optimizer.state.items() for key, t in state.items()},
+            **{f"adam.{name}": tensor for name, tensor in self._optimizer.state_dict().items()},
         }
 
     @torch.no_grad()
-    def _targets(self, batch: Batch, rows: Rows) -> tuple[_Targets, float]:
+    def _targets(self, batch: Batch, rows: Rows, network: ActorCriticAgent | NumpyAgent) -> tuple[_Targets, float]:
         """Values and log-probabilities are worked out here in bulk, which keeps them out of the samplers."""
         settings = self.settings
-        log_prob, value = rows.scored(self.agent, settings.minibatch_size)
+        log_prob, value = rows.scored(network.score, settings.minibatch_size)
         reward = self._reward_scale(batch) if settings.normalize_rewards else batch.reward
         flags = (batch.terminated, batch.truncated, batch.valid)
         advantage = gae(reward, value, *flags, settings.gamma, settings.gae_lambda).ravel()
@@ -139,39 +142,48 @@ class PPO:
             used = advantage[rows.valid]
             advantage = (advantage - used.mean()) / (used.std() + 1e-8)
         explained = explained_variance(predicted[rows.valid], target[rows.valid])
-        return _Targets(log_prob, rows.tensor(advantage), rows.tensor(target)), explained
+        return _Targets(*map(rows.place, (log_prob, advantage, target))), explained
 
     def _optimize(
-        self, rows: Rows, targets: _Targets, lr: float, clip_range: float, entropy_coef: float
+        self, rows: Rows, targets: _Targets, twin: NumpyAgent | None, lr: float, clip_range: float, entropy_coef: float
     ) -> dict[str, float]:
-        settings = self.settings
+        settings, score = self.settings, (twin or self.agent).score
         generator = seeding.generator(self._seed, seeding.Stream.MINIBATCHES, self.steps)
-        self._optimizer.prepare()
-        figures: list[Tensor] = []
-        log_ratios: list[Tensor] = []
-        for picked in rows.minibatches(settings.epochs, settings.minibatch_size, generator):
-            old_log_prob, advantage, target = (column.index_select(0, picked) for column in targets)
-            log_prob, entropy, value = self.agent.score(*rows.take(picked))
-            log_ratio = log_prob - old_log_prob
-            log_ratios.append(log_ratio.detach())
-            if settings.target_kl and figures and losses.approx_kl(log_ratios[-1]) > settings.target_kl:
-                break
-            policy_loss = losses.clipped_policy_loss(log_ratio, advantage, clip_range)
-            value_loss, entropy = mse_loss(value, target), entropy.mean()
-            loss = policy_loss.add(value_loss, alpha=settings.value_coef).sub(entropy, alpha=entropy_coef)
-            grad_norm = self._optimizer.step(loss, lr)
-            figures += [policy_loss.detach(), value_loss.detach(), entropy.detach(), grad_norm]
-            self.updates += 1
+        grad_norms: list[Any] = []
+        for _ in range(settings.epochs):
+            seen: list[tuple[Any, ...]] = []
+            for picked in rows.minibatches(settings.minibatch_size, generator):
+                old_log_prob, advantage, target = (rows.pick(column, picked) for column in targets)
+                log_prob, entropy, value = score(*rows.take(picked))
+                log_ratio, error = log_prob - old_log_prob, value - target
+                seen.append((log_ratio, advantage, error, entropy))
+                if settings.target_kl and grad_norms and losses.approx_kl(torch.as_tensor(log_ratio)) > settings.target_kl:
+                    return self._stats(seen, grad_norms, clip_range)
+                if twin:
+                    at_log_prob = losses.clipped_policy_gradient(log_ratio, advantage, clip_range)
+                    twin.backward(at_log_prob, -entropy_coef / len(picked), error * (2 * settings.value_coef / len(picked)))
+                else:
+                    loss = losses.clipped_policy_loss(log_ratio, advantage, clip_range)
+                    (loss + settings.value_coef * error.square().mean() - entropy_coef * entropy.mean()).backward()
+                grad_norms.append(self._optimizer.step(lr))
+                self.updates += 1
+        return self._stats(seen, grad_norms, clip_range)
 
-        log_ratio = torch.cat(log_ratios)
-        means = torch.stack(figures).view(-1, 4).mean(0).tolist()
-        stats = dict(zip(("policy_loss", "value_loss", "entropy", "grad_norm"), means, strict=True))
-        if broken := [name for name, value in stats.items() if not math.isfinite(value)]:
-            raise NonFiniteError(
-                f"NaN or infinite {', '.join(broken)} in the update after step {self.steps}. The weights are "
-                "those from before the bad gradient. Check the model, the scale of the rewards, and lr."
-            )
-        return stats | {
+    @torch.no_grad()
+    def _stats(self, seen: list[tuple[Any, ...]], grad_norms: list[Any], clip_range: float) -> dict[str, float]:
+        """Over the rows of the last epoch, each as it was just before its gradient step."""
+        log_ratio, advantage, error, entropy = (torch.cat(list(map(torch.as_tensor, c))) for c in zip(*seen, strict=True))
+        stats = {
+            "policy_loss": float(losses.clipped_policy_loss(log_ratio, advantage, clip_range)),
+            "value_loss": float(error.square().mean()),
+            "entropy": float(entropy.mean()),
             "approx_kl": float(losses.approx_kl(log_ratio)),
             "clip_fraction": float(losses.clip_fraction(log_ratio, clip_range)),
+            "grad_norm": float(sum(grad_norms)) / len(grad_norms),
         }
+        if broken := [name for name, value in stats.items() if not math.isfinite(value)]:
+            raise NonFiniteError(
+                f"NaN or infinite {', '.join(broken)} in the update after step {self.steps}. No such gradient "
+                "has reached the weights. Check the model, the size of the rewards, and lr."
+            )
+        return stats

@@ -1,11 +1,15 @@
 """What an agent asks of a distribution."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
+
+Backward = Callable[[NDArray[Any], float], NDArray[Any]]
+"""From a loss's gradient at the log-probabilities [N] and at each entropy, its gradient at the outputs."""
 
 
 class Distribution(nn.Module, ABC):
@@ -26,3 +30,9 @@ class Distribution(nn.Module, ABC):
     @abstractmethod
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probability of `action` and the entropy, each [N]."""
+
+    @abstractmethod
+    def score_in_numpy(
+        self, outputs: NDArray[Any], mask: NDArray[Any] | None, action: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any], Backward]:
+        """`score` for arrays, with a backward pass that also fills this module's own gradients."""

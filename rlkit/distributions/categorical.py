@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from rlkit.distributions.base import Distribution
+from rlkit.distributions.base import Backward, Distribution
 
 # Low enough for a probability of exactly 0, yet finite, so that 0 * log 0 gives no NaN.
 _ILLEGAL_LOGIT = -1e20
@@ -69,6 +69,28 @@ class Categorical(Distribution):
         )
         return torch.stack(log_probs).sum(0), torch.stack(entropies).sum(0)
 
+    def score_in_numpy(
+        self, outputs: NDArray[Any], mask: NDArray[Any] | None, action: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any], Backward]:
+        logits = outputs if mask is None else np.where(mask, outputs, np.float32(_ILLEGAL_LOGIT))
+        chosen = action.reshape(len(action), self._n_parts)
+        if self._start is not None:
+            chosen = chosen - self._start
+        if len(self._groups) == 1:
+            return _score_equal_parts_in_numpy(logits, chosen)
+        log_probs, entropies, backwards = zip(
+            *(_score_equal_parts_in_numpy(logits[:, cols], chosen[:, parts]) for _, parts, cols in self._groups),
+            strict=True,
+        )
+
+        def backward(at_log_prob: NDArray[Any], at_entropy: float) -> NDArray[Any]:
+            grad = np.empty_like(outputs)
+            for (_, _, columns), group_backward in zip(self._groups, backwards, strict=True):
+                grad[:, columns] = group_backward(at_log_prob, at_entropy)
+            return grad
+
+        return np.sum(log_probs, 0), np.sum(entropies, 0), backward
+
 
 def _score_equal_parts(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """For `logits` [N, parts * size] and `chosen` [N, parts]."""
@@ -78,3 +100,24 @@ def _score_equal_parts(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     log_p = logits.log_softmax(1)
     log_prob = log_p.gather(1, chosen.t().unsqueeze(1)).sum((0, 1))
     return log_prob, -(logits.softmax(1) * log_p).sum((0, 1))
+
+
+def _score_equal_parts_in_numpy(
+    logits: NDArray[Any], chosen: NDArray[Any]
+) -> tuple[NDArray[Any], NDArray[Any], Backward]:
+    rows, parts = chosen.shape
+    log_p = logits.T.copy().reshape(parts, -1, rows)
+    log_p -= log_p.max(1, keepdims=True)
+    p = np.exp(log_p)
+    total = p.sum(1, keepdims=True)
+    p /= total
+    log_p -= np.log(total)
+    is_chosen = np.arange(log_p.shape[1])[:, None] == chosen.T[:, None]
+    neg_entropy = (p * log_p).sum(1, keepdims=True)
+
+    def backward(at_log_prob: NDArray[Any], at_entropy: float) -> NDArray[Any]:
+        # d log p(a) / dz = [a] - p, and d entropy / dz = -p (log p + entropy).
+        grad: NDArray[Any] = is_chosen * at_log_prob - p * (at_log_prob + at_entropy * (log_p - neg_entropy))
+        return grad.reshape(-1, rows).T
+
+    return (log_p * is_chosen).sum((0, 1)), -neg_entropy.sum((0, 1)), backward

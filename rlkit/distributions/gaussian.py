@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from rlkit.distributions.base import Distribution
+from rlkit.distributions.base import Backward, Distribution
 from rlkit.errors import NonFiniteError
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -57,3 +57,22 @@ class Gaussian(Distribution):
         log_normalizer = self.log_std.sum() + self.size * _HALF_LOG_2PI
         log_prob = -0.5 * deviation.square().sum(1) - log_normalizer
         return log_prob, (log_normalizer + 0.5 * self.size).expand_as(log_prob)
+
+    def score_in_numpy(
+        self, outputs: NDArray[Any], mask: NDArray[Any] | None, action: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any], Backward]:
+        log_std = self.log_std.detach().numpy()
+        std = np.exp(log_std)
+        scaled = (action.reshape(len(action), self.size) - self.center.numpy()) / self.radius.numpy()
+        deviation = (scaled - outputs) / std
+        squared = deviation * deviation
+        log_normalizer = log_std.sum() + self.size * _HALF_LOG_2PI
+        log_prob = -0.5 * squared.sum(1) - log_normalizer
+
+        def backward(at_log_prob: NDArray[Any], at_entropy: float) -> NDArray[Any]:
+            assert self.log_std.grad is not None
+            self.log_std.grad.numpy()[:] = at_log_prob @ (squared - 1) + at_entropy * len(action)
+            grad: NDArray[Any] = at_log_prob[:, None] * deviation / std
+            return grad
+
+        return log_prob, np.full_like(log_prob, log_normalizer + 0.5 * self.size), backward

@@ -1,16 +1,16 @@
 """The built-in network for policy and value."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit.buffers import Array, require_memory
+from rlkit.buffers import require_memory
+from rlkit.models.cnn import NatureCnn
 from rlkit.models.inputs import ImageInput, IndexInput, Input
-from rlkit.models.layers import Mlp, NatureCnn
+from rlkit.models.mlp import Mlp
 
 
 class ActorCriticModel(nn.Module):
@@ -21,43 +21,30 @@ class ActorCriticModel(nn.Module):
     def __init__(self, inputs: Sequence[Input], n_outputs: int, hidden: Sequence[int], activation: str) -> None:
         super().__init__()
         self._images = [i for i, leaf in enumerate(inputs) if isinstance(leaf, ImageInput)]
-        self._indices = [i for i, leaf in enumerate(inputs) if isinstance(leaf, IndexInput)]
-        self._vectors = [i for i in range(len(inputs)) if i not in self._images + self._indices]
-        n_dense = sum(inputs[i].size for i in self._vectors) + NatureCnn.FEATURES * len(self._images)
+        self.index_leaves = [i for i, leaf in enumerate(inputs) if isinstance(leaf, IndexInput)]
+        self.vector_leaves = [i for i in range(len(inputs)) if i not in self._images + self.index_leaves]
+        n_dense = sum(inputs[i].size for i in self.vector_leaves) + NatureCnn.FEATURES * len(self._images)
         sizes = [size for leaf in inputs if isinstance(leaf, IndexInput) for size in leaf.sizes]
         _require_memory_for_layers([n_dense + sum(sizes), *hidden, n_outputs])
         # All discrete inputs share one table, each in rows of its own.
         self.register_buffer("offsets", torch.tensor([0, *itertools.accumulate(sizes)][:-1]), persistent=False)
         self.cnns = nn.ModuleList(NatureCnn(inputs[i].shape) for i in self._images)
         # Small output weights start the policy near uniform.
-        self.policy = Mlp(n_dense, len(sizes), sum(sizes), [*hidden, n_outputs], activation, gain=0.01)
-        self.value = Mlp(n_dense, len(sizes), sum(sizes), [*hidden, 1], activation, gain=1.0)
+        self.policy = Mlp(n_dense, sizes, [*hidden, n_outputs], activation, gain=0.01)
+        self.value = Mlp(n_dense, sizes, [*hidden, 1], activation, gain=1.0)
 
     def forward(self, leaves: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The distribution's inputs [N, n_outputs] and the value [N, 1], from each `Input`'s output."""
         features = [cnn(leaves[i]) for cnn, i in zip(self.cnns, self._images, strict=True)]
-        dense = _side_by_side([leaves[i] for i in self._vectors] + features, torch.cat)
-        indices = _side_by_side([leaves[i] for i in self._indices], torch.cat)
-        if len(self.offsets) > 1:
+        dense = side_by_side([leaves[i] for i in self.vector_leaves] + features, torch.cat)
+        indices = side_by_side([leaves[i] for i in self.index_leaves], torch.cat)
+        if indices is not None:
             indices = indices + self.offsets
         return self.policy(dense, indices), self.value(dense, indices)
 
-    def policy_in_numpy(self) -> Callable[[Sequence[Array]], Array] | None:
-        """The first output of `forward`, for arrays. None where torch is needed or is the faster."""
-        if self._images or not self.offsets.is_cpu:
-            return None
-        policy, offsets = self.policy.in_numpy(), self.offsets.numpy()
-        vector_leaves, index_leaves = self._vectors, self._indices
 
-        def forward(leaves: Sequence[Array]) -> Array:
-            dense = _side_by_side([leaves[i] for i in vector_leaves], np.concatenate)
-            indices = _side_by_side([leaves[i] for i in index_leaves], np.concatenate)
-            return policy(dense, indices + offsets if len(offsets) > 1 else indices)
-
-        return forward
-
-
-def _side_by_side(parts: list[Any], concatenate: Any) -> Any:
+def side_by_side(parts: list[Any], concatenate: Any) -> Any:
+    """Arrays or tensors [N, ...] as one of [N, all their values], or None if there are none."""
     if not parts:
         return None
     flat = [part if part.ndim == 2 else part.reshape(len(part), -1) for part in parts]

@@ -1,0 +1,50 @@
+"""A perceptron over floats and discrete values."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.models.init import HIDDEN_GAIN, orthogonal
+
+ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
+
+import os
+_TABLE_SCALE = float(os.environ.get("TS", 0.3))
+
+
+class Mlp(nn.Module):
+    """Takes `n_dense` floats, and indices that each pick one of `categories[i]` one-hot inputs.
+
+    The one-hot part of the first layer is a table lookup, which gives the same sums for less work.
+    `widths` are those of the hidden layers and the output, and `gain` scales the output's weights.
+    """
+
+    def __init__(
+        self, n_dense: int, categories: Sequence[int], widths: Sequence[int], activation: str, gain: float
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        gains = [HIDDEN_GAIN] * (len(widths) - 1) + [gain]
+        self.table = None
+        if categories:
+            spread = _TABLE_SCALE * gains[0] / math.sqrt(len(categories))
+            self.table = nn.Parameter(spread * torch.randn(sum(categories), widths[0]))
+        self.layers: Any = nn.ModuleList(
+            orthogonal(nn.Linear(n_in, n_out), layer_gain)
+            for (n_in, n_out), layer_gain in zip(itertools.pairwise([n_dense, *widths]), gains, strict=True)
+            if n_in
+        )
+
+    def forward(self, dense: Tensor | None, indices: Tensor | None) -> Tensor:
+        """From `dense` [N, n_dense] and `indices` [N, len(categories)], already offset to rows of the table."""
+        layers = list(self.layers)
+        x: Any = 0 if dense is None else layers.pop(0)(dense)
+        if self.table is not None and indices is not None:
+            x = x + nn.functional.embedding(indices, self.table).sum(1)
+        for layer in layers:
+            x = layer(ACTIVATIONS[self.activation](x))
+        return x  # type: ignore[no-any-return]

@@ -1,0 +1,72 @@
+"""A perceptron's forward and backward passes in numpy. `Mlp` is the reference that they must equal."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit.buffers import Array
+from rlkit.models.mlp import Mlp
+
+# Above this many multiplications numpy's BLAS starts threads of its own, which rlkit cannot limit.
+_MOST_FOR_NUMPY = 2**18
+
+
+def _matmul(a: Array, b: Array, out: Array | None = None) -> Any:
+    if a.size * b.shape[1] <= _MOST_FOR_NUMPY:
+        return a.dot(b, out)
+    target = None if out is None else torch.from_numpy(out)
+    return torch.mm(torch.from_numpy(a), torch.from_numpy(b), out=target).numpy()
+
+
+class NumpyMlp:
+    """Works on views of `mlp`'s parameters, and of their gradients where they have some."""
+
+    def __init__(self, mlp: Mlp) -> None:
+        self._is_tanh = mlp.activation == "tanh"
+        self._table = None if mlp.table is None else mlp.table.detach().numpy()
+        self._layers = [(layer.weight.detach().numpy(), layer.bias.detach().numpy()) for layer in mlp.layers]
+        self._mlp = mlp
+        self._grads: list[tuple[Array, Array]] = []
+
+    def forward(self, dense: Array | None, indices: Array | None) -> Array:
+        x: Any = None
+        if self._table is not None and indices is not None:
+            rows = self._table.take(indices, 0)
+            x = rows.sum(1) if indices.shape[1] > 1 else rows[:, 0]
+        self._dense, self._indices, self._layer_inputs = dense, indices, []
+        for weight, bias in self._layers:
+            if dense is not None:
+                layer_input, looked_up, dense = dense, x, None
+            else:
+                layer_input, looked_up = np.tanh(x, x) if self._is_tanh else np.maximum(x, 0, out=x), None
+            self._layer_inputs.append(layer_input)
+            x = _matmul(layer_input, weight.T)
+            x += bias
+            if looked_up is not None:
+                x += looked_up
+        return x  # type: ignore[no-any-return]
+
+    def backward(self, grad: Array) -> None:
+        """From the gradient at the last `forward`'s output, fill the parameters' zeroed gradients."""
+        if not self._grads:
+            self._grads = [(layer.weight.grad.numpy(), layer.bias.grad.numpy()[None]) for layer in self._mlp.layers]
+        ones = np.ones((1, len(grad)), np.float32)
+        for i in reversed(range(len(self._layers))):
+            layer_input, (weight_grad, bias_grad) = self._layer_inputs[i], self._grads[i]
+            _matmul(grad.T, layer_input, weight_grad)
+            _matmul(ones, grad, bias_grad)
+            if layer_input is not self._dense:
+                weight = self._layers[i][0]
+                grad = _matmul(grad, weight)
+                grad *= self._slope(layer_input)
+        if self._indices is not None:
+            table_grad: Any = self._mlp.table.grad  # type: ignore[union-attr]
+            for column in self._indices.T:
+                table_grad.index_add_(0, torch.from_numpy(column), torch.from_numpy(grad))
+
+    def _slope(self, activated: Array) -> Any:
+        """The activation's derivative, written over its output, which is not needed again."""
+        if not self._is_tanh:
+            return activated > 0
+        return np.subtract(1, np.multiply(activated, activated, activated), activated)
