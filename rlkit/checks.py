@@ -16,6 +16,12 @@ def count(name: str, value: Any, least: int = 1) -> int:
     return math.floor(value)
 
 
+def seed(name: str, value: Any) -> int:
+    if count(name, value, least=0) >= 2**63:  # the most that TOML holds
+        raise UsageError(f"{name} must be below 2**63, not {value}")
+    return int(value)
+
+
 def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
     """`value` as a finite float from `low` to `high`."""
     is_number = isinstance(value, Real) and not isinstance(value, bool)
@@ -39,6 +45,12 @@ def limit(name: str, value: Any) -> float:
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise UsageError(f"{name} must be true or false, not {value!r}")
+    return value
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise UsageError(f"{name} must be text, not {value!r}")
     return value
 
 

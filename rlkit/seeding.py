@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from rlkit import checks
-from rlkit.errors import UsageError
 
 
 class Stream(IntEnum):
@@ -27,12 +26,7 @@ class Stream(IntEnum):
 
 def resolve_seed(seed: int | None) -> int:
     """The seed to use and record: the one given, or a fresh one."""
-    if seed is None:
-        return secrets.randbits(31)
-    seed = checks.count("seed", seed, least=0)
-    if seed >= 2**63:  # the most that TOML holds
-        raise UsageError(f"seed must be below 2**63, not {seed}")
-    return seed
+    return secrets.randbits(31) if seed is None else checks.seed("seed", seed)
 
 
 def derive_seeds(seed: int, stream: Stream, column: int = 0, count: int = 1) -> list[int]:

@@ -41,6 +41,7 @@ class AgentSettings:
 
     def __post_init__(self) -> None:
         checks.choice("activation", self.activation, ACTIVATIONS)
+        checks.fields(self, checks.seed, "seed")
         if self.hidden is not None:
             if not isinstance(self.hidden, list | tuple):
                 raise UsageError(f"hidden must be a list of widths, such as (64, 64), not {self.hidden!r}")

@@ -4,12 +4,16 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from rlkit.agents import Agent
 from rlkit.buffers import Batch
 
 
 class Algo(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def agent(self) -> Agent: ...
 
     @property
     def settings(self) -> Any:

@@ -60,6 +60,7 @@ class PPOSettings:
             (as_schedule, ("lr", "clip_range", "entropy_coef")),
             (checks.count, ("epochs", "minibatch_size")),
             (checks.fraction, ("gamma", "gae_lambda")),
+            (checks.seed, ("seed",)),
             (checks.number, ("value_coef",)),
             (checks.limit, ("max_grad_norm", "target_kl")),
             (checks.flag, ("normalize_advantages", "normalize_rewards", "normalize_observations")),
@@ -85,7 +86,7 @@ class PPO:
             raise UsageError(f"PPO takes an ActorCriticAgent, not {agent!r}")
         checks.known("PPO setting", settings, [field.name for field in fields(PPOSettings)])
         given = PPOSettings(**settings)
-        seed = agent.seed if given.seed is None else seeding.resolve_seed(given.seed)
+        seed = agent.seed if given.seed is None else given.seed
         # A user's module may count on raw values, such as the zeros that mark padding.
         normalize = not agent.own_module if given.normalize_observations is None else given.normalize_observations
         self.settings = replace(given, seed=seed, normalize_observations=normalize)

@@ -1,0 +1,50 @@
+"""Reading flags into a dataclass."""
+
+from collections.abc import Sequence
+from decimal import Decimal, InvalidOperation
+from typing import Any, TypeVar
+
+import tyro
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
+
+from rlkit.algos.schedules import Linear, Schedule, as_schedule
+
+T = TypeVar("T")
+
+_REGISTRY = ConstructorRegistry()
+
+
+def _whole_number(text: str) -> int:
+    """Counts may be typed 1e6 or 1_000_000."""
+    try:
+        number = Decimal(text)
+        if abs(number) < 2**64 and number % 1 == 0:
+            return int(number)
+    except InvalidOperation:
+        pass
+    raise ValueError(f"{text!r} is not a whole number, such as 1000, 1_000 or 1e3")
+
+
+@_REGISTRY.primitive_rule
+def _rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
+    if info.type is int:
+        return _one_word("INT", _whole_number, int)
+    if info.type == Schedule:
+        return _one_word("SCHEDULE", lambda text: as_schedule("it", text), (float, Linear))
+    return None
+
+
+def _one_word(metavar: str, read: Any, kinds: Any) -> PrimitiveConstructorSpec[Any]:
+    return PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=metavar,
+        instance_from_str=lambda words: read(words[0]),
+        is_instance=lambda value: isinstance(value, kinds),
+        str_from_instance=lambda value: [str(value)],
+    )
+
+
+def parse(kind: type[T], args: Sequence[str], prog: str, **options: Any) -> T:
+    """Exits with code 2 and a message on a bad flag."""
+    parsed: T = tyro.cli(kind, args=args, prog=prog, registry=_REGISTRY, **options)
+    return parsed

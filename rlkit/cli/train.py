@@ -1,0 +1,80 @@
+"""`rlkit train`."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from rlkit import checks
+from rlkit.agents import ActorCriticAgent
+from rlkit.algos import PPO
+from rlkit.cli import flags
+from rlkit.errors import UsageError
+from rlkit.runners import Runner
+from rlkit.runners.config import RunConfig, parse_env_args, read_config
+from rlkit.runners.run_folder import check_unused
+from rlkit.samplers import CpuSampler, Sampler, SerialSampler
+from rlkit.system.devices import resolve_device
+
+_ALGORITHMS = {PPO.name: PPO}
+
+
+@dataclass(frozen=True)
+class TrainFlags(RunConfig):
+    """Train an agent, as in: rlkit train ppo --env Taxi-v4 --steps 3e5"""
+
+    run_dir: Path | None = None
+    """A folder that holds no run yet. Default: a fresh one under runs/."""
+    config: Path | None = None
+    """A TOML file of settings, such as a run's config.toml. Flags override it."""
+
+
+def main(args: Sequence[str]) -> None:
+    algorithm, run = _parse(args)
+    # What can be refused without the envs is refused first, since they may be slow to make.
+    if run.env is None:
+        raise UsageError("Say which env to train on, as in --env Taxi-v4.")
+    if run.steps is None and run.iterations is None and run.max_seconds is None:
+        raise UsageError("Say how long to train, with --steps, --iterations or --max-seconds.")
+    if run.run_dir:
+        check_unused(run.run_dir)
+    resolve_device(run.device)
+
+    with _sampler(run.env, run) as sampler:
+        seed = sampler.seed if run.agent.seed is None else run.agent.seed
+        agent = ActorCriticAgent(sampler.spec, device=run.device, **vars(run.agent) | {"seed": seed})
+        algo = _ALGORITHMS[algorithm](agent, **vars(run.algo))
+        runner = Runner(sampler, agent, algo, run.run_dir)
+        runner.train(run.steps, iterations=run.iterations, max_seconds=run.max_seconds)
+
+
+def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
+    algorithm, args = (args[0], args[1:]) if args and not args[0].startswith("-") else (None, args)
+    # The file gives the flags their defaults, so it is read before them.
+    finder = argparse.ArgumentParser("rlkit train", add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", type=Path)
+    path = finder.parse_known_args(args)[0].config
+    named_in_file, base = read_config(path) if path else (None, RunConfig())
+    algorithm = algorithm or named_in_file
+    if algorithm:
+        checks.known("algorithm", [str(algorithm)], _ALGORITHMS)
+    run = flags.parse(
+        TrainFlags, args, "rlkit train ALGO", default=TrainFlags(**vars(base)), config=(tyro.conf.FlagConversionOff,)
+    )
+    if not algorithm:
+        raise UsageError("Name the algorithm first, as in: rlkit train ppo --env Taxi-v4 --steps 3e5")
+    left_over_from_file = base.mode != "serial" and run.workers == base.workers
+    if run.mode == "serial" and run.workers and not left_over_from_file:
+        raise UsageError("Serial mode has no workers. Add --mode cpu, or leave out --workers.")
+    return algorithm, run
+
+
+def _sampler(env: str, run: RunConfig) -> Sampler:
+    options: dict[str, Any] = {name: getattr(run, name) for name in ("seed", "masks", "mask_key", "timeout")}
+    options["env_args"] = parse_env_args(run.env_args)
+    if run.mode == "cpu":
+        return CpuSampler(env, run.n_envs, run.horizon, workers=run.workers, **options)
+    return SerialSampler(env, run.n_envs, run.horizon, **options)

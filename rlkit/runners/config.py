@@ -1,0 +1,152 @@
+"""A run's settings: one dataclass is the flags of `rlkit train`, their help, and config.toml."""
+
+import ast
+import dataclasses
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import tomli_w
+
+from rlkit import checks
+from rlkit.agents import ActorCriticAgent, AgentSettings
+from rlkit.algos import Algo, Linear, PPOSettings
+from rlkit.errors import UsageError
+from rlkit.samplers import Sampler
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    env: str | None = None
+    """An id that gymnasium.make takes, such as Taxi-v4 or my_module:MyEnv-v0."""
+    env_args: tuple[str, ...] = ()
+    """Keywords for the env, each as KEY=VALUE."""
+    steps: int | None = None
+    """Env steps in all. The run ends with the first batch that reaches them."""
+    iterations: int | None = None
+    """Stop after this many batches."""
+    max_seconds: float | None = None
+    """Stop after this much training time."""
+    seed: int | None = None
+    """Seed of the whole run. Default: drawn, and recorded."""
+    mode: Literal["serial", "cpu"] = "serial"
+    """serial steps the envs in this process, and cpu in workers."""
+    workers: int | None = None
+    """Worker processes in cpu mode. Default: the usable cores."""
+    n_envs: int = 8
+    """Envs that are stepped side by side."""
+    horizon: int = 128
+    """Rows of each env in a batch."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps. auto takes CUDA for images and large models."""
+    masks: bool = True
+    """False ignores the env's action masks."""
+    mask_key: str | None = None
+    """The mask's key in the observation or info, if it is not action_mask."""
+    timeout: float = 300.0
+    """Seconds that one call of an env may take before it counts as stuck."""
+    agent: AgentSettings = field(default_factory=AgentSettings)
+    algo: PPOSettings = field(default_factory=PPOSettings)
+
+    def __post_init__(self) -> None:
+        for check, names in (
+            (checks.text, ("env", "device", "mask_key")),
+            (checks.count, ("steps", "iterations", "workers", "n_envs", "horizon")),
+            (checks.limit, ("max_seconds", "timeout")),
+            (checks.seed, ("seed",)),
+            (checks.flag, ("masks",)),
+        ):
+            checks.fields(self, check, *names)
+        checks.choice("mode", self.mode, ("serial", "cpu"))
+        parse_env_args(self.env_args)
+
+
+def parse_env_args(pairs: Iterable[str]) -> dict[str, Any]:
+    """A value is a Python literal, or true, false or null, or else plain text."""
+    words = {"true": True, "false": False, "null": None, "none": None, "inf": float("inf")}
+    env_args = {}
+    for pair in pairs:
+        key, equals, text = (part.strip() for part in str(pair).partition("="))
+        if not equals or not key.isidentifier():
+            raise UsageError(f"Each env arg must be KEY=VALUE, such as is_slippery=false, not {pair!r}")
+        try:
+            env_args[key] = ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError):
+            env_args[key] = words.get(text.lower(), text)
+    return env_args
+
+
+def env_args_as_text(env_args: Mapping[str, Any]) -> list[str] | None:
+    """What `parse_env_args` reads back unchanged, or None if some value is no literal."""
+    pairs = [f"{key}={value!r}" for key, value in env_args.items()]
+    is_faithful = [f"{key}={value!r}" for key, value in parse_env_args(pairs).items()] == pairs
+    return pairs if is_faithful else None
+
+
+def describe_run(sampler: Sampler, agent: ActorCriticAgent, algo: Algo, limits: Mapping[str, Any]) -> dict[str, Any]:
+    """Every resolved setting. `python_only` lists the parts that no file can hold."""
+    source = sampler.source
+    env_args = env_args_as_text(source.env_args)
+    python_only = ["env"] if source.id is None or env_args is None else []
+    agent_settings, algo_settings = _as_table(agent.settings), _as_table(algo.settings)
+    # A seed that follows from the one above it is left out, so that `--seed` changes them all.
+    for table, default in ((agent_settings, sampler.seed), (algo_settings, agent.seed)):
+        if table.get("seed") == default:
+            del table["seed"]
+    config = {
+        "algorithm": algo.name,
+        **({} if python_only else {"env": source.id, "env_args": env_args}),
+        "python_only": python_only + ([agent.own_module] if agent.own_module else []) or None,
+        **limits,
+        **{name: getattr(sampler, name) for name in ("seed", "mode", "workers", "n_envs", "horizon", "timeout")},
+        "device": str(agent.device),
+        "masks": source.masks,
+        "mask_key": source.mask_key,
+        "agent": agent_settings,
+        "algo": algo_settings,
+    }
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def to_toml(config: Mapping[str, Any]) -> bytes:
+    return tomli_w.dumps(config).encode()
+
+
+def read_config(path: Path) -> tuple[str | None, RunConfig]:
+    """The algorithm that a TOML file names, and its settings over the defaults."""
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read the config {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(f"The config {path} is not TOML in UTF-8: {error}") from None
+    try:
+        if parts := table.pop("python_only", None):
+            raise UsageError(f"this run's {' and '.join(parts)} came from Python code. Run that program again.")
+        algorithm = table.pop("algorithm", None)
+        env_args = table.pop("env_args", table.pop("env-args", []))
+        if not isinstance(env_args, list | dict):
+            raise UsageError(f'env_args must be a table, or a list such as ["KEY=VALUE"], not {env_args!r}')
+        pairs = [f"{key}={value!r}" for key, value in env_args.items()] if isinstance(env_args, dict) else env_args
+        table["env_args"] = tuple(pairs)
+        for name, kind in (("agent", AgentSettings), ("algo", PPOSettings)):
+            table[name] = _from_table(kind, table.get(name, {}), f"[{name}] setting")
+        return algorithm, _from_table(RunConfig, table, "setting")
+    except UsageError as error:
+        raise UsageError(f"In {path}: {error}") from None
+
+
+def _as_table(settings: Any) -> dict[str, Any]:
+    values = {entry.name: getattr(settings, entry.name) for entry in dataclasses.fields(settings)}
+    return {key: str(value) if isinstance(value, Linear) else value for key, value in values.items() if value is not None}
+
+
+def _from_table(kind: Any, table: Any, what: str) -> Any:
+    if not isinstance(table, dict):
+        raise UsageError(f"expected a table with each {what}, not {table!r}")
+    # Keys may be spelled as the flags are.
+    table = {key.replace("-", "_"): value for key, value in table.items()}
+    checks.known(what, table, [entry.name for entry in dataclasses.fields(kind)])
+    return kind(**table)

@@ -1,0 +1,107 @@
+"""The stock training loop."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from rlkit.agents import ActorCriticAgent
+from rlkit.algos import Algo
+from rlkit.errors import NonFiniteError, UsageError
+from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar
+from rlkit.runners.run_folder import PathLike, RunFolder, check_unused
+from rlkit.runners.stopping import Stopper
+from rlkit.runners.tracker import Tracker
+from rlkit.samplers import Sampler
+
+
+class Runner:
+    """Collects and learns in turn, logs each batch, and saves a checkpoint however training ends.
+
+    Args:
+        run_dir: a folder that holds no run yet. Default: a fresh one under runs/.
+        loggers: further objects with a method `log(row)`.
+        quiet: print nothing.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        agent: ActorCriticAgent,
+        algo: Algo,
+        run_dir: PathLike | None = None,
+        *,
+        loggers: Sequence[Logger] = (),
+        quiet: bool = False,
+    ) -> None:
+        if algo.agent is not agent:
+            raise UsageError("The algo was built for another agent, so this one would never learn.")
+        self.sampler, self.agent, self.algo = sampler, agent, algo
+        self.run_dir: Path | None = None if run_dir is None else check_unused(run_dir)
+        self._loggers = list(loggers)
+        self._console = Console(quiet=quiet)
+        self._tracker = Tracker()
+        self._folder: RunFolder | None = None
+        self._saved_at_update = algo.updates
+
+    def train(
+        self, steps: int | None = None, *, iterations: int | None = None, max_seconds: float | None = None
+    ) -> dict[str, Any]:
+        """Train until a limit is reached, and give the run's summary.
+
+        `steps` and `iterations` are totals, so a later call with more goes on from here.
+        """
+        if steps is None and iterations is None and max_seconds is None:
+            raise UsageError("Say how long to train, with steps, iterations or max_seconds.")
+        sampler, tracker = self.sampler, self._tracker
+        stopper = Stopper(steps, iterations, max_seconds)
+        folder = self._folder or self._begin()
+        folder.write_config(steps=stopper.steps, iterations=stopper.iterations, max_seconds=stopper.max_seconds)
+        tracker.steps = sampler.steps
+        with stopper:
+            try:
+                with ProgressBar(stopper.steps, self._console) as bar:
+                    loggers = [CsvLogger(folder.progress_csv), bar, *self._loggers]
+                    tracker.restart_clock()
+                    while not (reason := stopper.reason(sampler.steps, tracker.iterations)):
+                        batch = sampler.collect(self.agent, stop=stopper.at_once)
+                        stats = self.algo.update(batch)
+                        row = tracker.add(batch) | stats
+                        for logger in loggers:
+                            logger.log(row)
+            except Exception as error:
+                # What was learned before an env failed is still good. After a NaN it may not be.
+                self._end(folder, "error", save=not isinstance(error, NonFiniteError))
+                raise
+            return self._end(folder, reason, save=True)
+
+    def _begin(self) -> RunFolder:
+        sampler, agent = self.sampler, self.agent
+        self._folder = RunFolder(sampler, agent, self.algo, self.run_dir)
+        self.run_dir = self._folder.path
+        workers = f" with {sampler.workers} workers" if sampler.workers else ""
+        self._say(
+            {
+                "env": sampler.source.name,
+                **sampler.spec.summary(),
+                "sampler": f"{sampler.mode}{workers}, {sampler.n_envs} envs x {sampler.horizon} steps, seed {sampler.seed}",
+                "agent": f"{sum(p.numel() for p in agent.parameters()):,} weights on {agent.device}",
+                "run folder": self.run_dir,
+            }
+        )
+        return self._folder
+
+    def _end(self, folder: RunFolder, reason: str, save: bool) -> dict[str, Any]:
+        has_news = self.algo.updates != self._saved_at_update
+        checkpoint = folder.save_checkpoint() if save and (has_news or reason != "error") else None
+        self._saved_at_update = self.algo.updates
+        figures = {key: None if math.isnan(value) else value for key, value in self._tracker.row().items()}
+        summary = figures | {"steps": self.sampler.steps, "updates": self.algo.updates, "stop_reason": reason}
+        folder.write_summary(summary)
+        self._say({"stopped by": reason} | ({"checkpoint": checkpoint} if checkpoint else {}))
+        return summary
+
+    def _say(self, lines: dict[str, Any]) -> None:
+        self._console.out("\n".join(f"{name:<13} {text}" for name, text in lines.items()), highlight=False)
