@@ -4,7 +4,7 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Iterable
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 from rlkit.errors import UsageError
 
@@ -13,7 +13,7 @@ def count(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int. Whole floats pass, because people write 1e6."""
     if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or value < least:
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return math.floor(value)
+    return int(cast(float, value))
 
 
 def seed(name: str, value: Any) -> int:

@@ -74,7 +74,9 @@ class EnvGroup:
                 own_spec, (observation, info) = self._open(column) if i else self._first
                 difference = spec.difference(own_spec) or own_spec.difference(spec)
                 if difference or own_spec.mask_source != spec.mask_source:
-                    raise UsageError(f"all envs must be alike, but here {difference or 'masks are elsewhere'}")
+                    raise UsageError(
+                        f"all envs must be alike, but here {difference or 'masks are elsewhere'}"
+                    )
                 self._pulse.enter(column, Phase.RESET)
                 self._write(-1, i, self._slots[i], observation, info)
 
@@ -97,12 +99,14 @@ class EnvGroup:
                 if self._watch_for_masks and DEFAULT_KEY in info:
                     raise UsageError(
                         f"info[{DEFAULT_KEY!r}] comes from step but not from reset. Return it from both, add "
-                        "a method action_masks(), or train without masks (masks=False, --masks False)"
+                        "a method action_masks(), or train without masks (masks=False, --masks false)"
                     )
                 if not (terminated or truncated):
                     write(row + 1, i, slot, observation, info)
                     continue
-                episodes.append(Episode(slot.total_reward, slot.length, values.copy_info(info), slot.column, row))
+                episodes.append(
+                    Episode(slot.total_reward, slot.length, values.copy_info(info), slot.column, row)
+                )
                 if terminated:
                     self._terminated[row, i] = True
                     self._reset(row + 1, i, slot)

@@ -10,7 +10,9 @@ from rlkit.adapters import spaces
 
 
 def is_current(env_class: type) -> bool:
-    return issubclass(env_class, gymnasium.Env) and _takes_seed(env_class.reset, inspect.Parameter.VAR_KEYWORD)
+    return issubclass(env_class, gymnasium.Env) and _takes_seed(
+        env_class.reset, inspect.Parameter.VAR_KEYWORD
+    )
 
 
 def as_gymnasium(env: Any) -> Any:

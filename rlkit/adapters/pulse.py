@@ -5,7 +5,6 @@ from enum import IntEnum
 
 from rlkit.buffers import Array
 
-
 POLL_SECONDS = 0.05
 
 

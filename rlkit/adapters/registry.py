@@ -35,7 +35,11 @@ def env_maker(env_id: str, env_args: Mapping[str, Any]) -> Callable[[], Any]:
             except old_gym.error.Error:
                 pass
         is_unknown = isinstance(error, gymnasium.error.NameNotFound | gymnasium.error.NamespaceNotFound)
-        hint = f" If a module of yours registers it, write my_module:{name}." if is_unknown and not module else ""
+        hint = (
+            f" If a module of yours registers it, write my_module:{name}."
+            if is_unknown and not module
+            else ""
+        )
         raise UsageError(f"Cannot make {env_id!r}: {error}{hint}") from None
     return partial(_make, spec, env_args)
 
@@ -64,5 +68,7 @@ def _make(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Any:
     except Exception as error:
         if env_args or "required positional argument" in str(error):
             reason = f"{type(error).__name__}: {error.__cause__ or error}"
-            raise UsageError(f"Cannot make {spec.id!r} with the env args {dict(env_args)}: {reason}") from error
+            raise UsageError(
+                f"Cannot make {spec.id!r} with the env args {dict(env_args)}: {reason}"
+            ) from error
         raise

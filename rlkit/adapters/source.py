@@ -36,7 +36,7 @@ class EnvSource:
             self.name, self._make = getattr(env, "__name__", "env"), partial(env, **self.env_args)
         else:
             raise UsageError(
-                f"env must be an id or a function that makes a new env, such as `lambda: MyEnv()`, not {env!r}"
+                f"env must be an id or a function that makes a new env, like `lambda: MyEnv()`, not {env!r}"
             )
 
     def make(self) -> Any:

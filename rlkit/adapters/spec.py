@@ -23,7 +23,9 @@ class EnvSpec:
     def of(cls, env: Any, mask_source: MaskSource | None) -> "EnvSpec":
         observation_space = env.observation_space
         if mask_source and mask_source.place == "observation" and len(observation_space.spaces) > 1:
-            observation_space = Dict([item for item in observation_space.items() if item[0] != mask_source.key])
+            observation_space = Dict(
+                [item for item in observation_space.items() if item[0] != mask_source.key]
+            )
         # The round trip refuses what we cannot take, and leaves plain spaces that can be pickled.
         spec = cls.from_json(cls(observation_space, env.action_space, mask_source).to_json())
         if not any(np.prod(leaf.shape or ()) for leaf in spaces.leaf_spaces(spec.observation_space)):
@@ -49,7 +51,11 @@ class EnvSpec:
     def summary(self) -> dict[str, str]:
         masks = f"from {self.mask_source}" if self.mask_source else "none"
         takes_masks = not isinstance(self.action_space, Box)
-        if not self.mask_source and takes_masks and "mask" in dict(spaces.children(self.observation_space) or ()):
+        if (
+            not self.mask_source
+            and takes_masks
+            and "mask" in dict(spaces.children(self.observation_space) or ())
+        ):
             masks += " (if observation['mask'] is an action mask, pass mask_key='mask' or --mask-key mask)"
         observations = spaces.outline(self.observation_space)
         return {"observations": observations, "actions": str(self.action_space), "masks": masks}

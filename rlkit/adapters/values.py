@@ -16,7 +16,7 @@ from rlkit.buffers import Array
 from rlkit.errors import UsageError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-# Up to this many values, Python sums them faster than numpy is called.
+# Up to this many values, Python checks them faster than numpy is called.
 _FEW = 48
 
 
@@ -66,15 +66,17 @@ def _leaf_reader(space: Space[Any], path: str) -> Callable[[Any], Any]:
 
     if isinstance(space, Discrete):
         values = range(int(space.start), int(space.start) + int(space.n))
-        return lambda value: value if type(value) in (int, np.int64) and int(value) in values else convert(value)
+        return lambda value: (
+            value if type(value) in (int, np.int64) and int(value) in values else convert(value)
+        )
     if choices:
         return convert
     is_float, is_short = dtype.kind == "f", len(shape) == 1 and shape[0] <= _FEW
 
     def read_box(value: Any) -> Any:
-        if type(value) is np.ndarray and value.shape == shape and value.dtype == dtype:
-            if not is_float or (is_short and math.hypot(*value.tolist()) < FLOAT32_MAX):
-                return value
+        fits = type(value) is np.ndarray and value.shape == shape and value.dtype == dtype
+        if fits and (not is_float or (is_short and math.hypot(*value.tolist()) < FLOAT32_MAX)):
+            return value
         return convert(value)
 
     return read_box

@@ -45,7 +45,9 @@ class AgentSettings:
         if self.hidden is not None:
             if not isinstance(self.hidden, list | tuple):
                 raise UsageError(f"hidden must be a list of widths, such as (64, 64), not {self.hidden!r}")
-            object.__setattr__(self, "hidden", tuple(checks.count("each hidden width", n) for n in self.hidden))
+            object.__setattr__(
+                self, "hidden", tuple(checks.count("each hidden width", n) for n in self.hidden)
+            )
 
 
 class ActorCriticAgent(Agent):
@@ -76,7 +78,9 @@ class ActorCriticAgent(Agent):
     ) -> None:
         super().__init__()
         if not isinstance(spec, EnvSpec):
-            raise UsageError(f"An agent is built from a sampler's spec, as in Agent(sampler.spec), not {spec!r}")
+            raise UsageError(
+                f"An agent is built from a sampler's spec, as in Agent(sampler.spec), not {spec!r}"
+            )
         if model is not None and (encoder is not None or hidden is not None):
             raise UsageError("A model of your own is the whole network. Leave out encoder and hidden.")
         self.spec, self.seed = spec, seeding.resolve_seed(seed)
@@ -164,9 +168,13 @@ class ActorCriticAgent(Agent):
     def _try(self, module: nn.Module) -> Any:
         """What a user's module makes of three blank observations."""
         if not all(isinstance(value, Tensor) for value in module.state_dict().values()):
-            raise UsageError(f"The {self.own_module}'s state_dict must hold only tensors, or it cannot be saved.")
+            raise UsageError(
+                f"The {self.own_module}'s state_dict must hold only tensors, or it cannot be saved."
+            )
         blank = [
-            torch.zeros((3, *leaf.shape), dtype=torch.int64 if isinstance(leaf, IndexInput) else torch.float32)
+            torch.zeros(
+                (3, *leaf.shape), dtype=torch.int64 if isinstance(leaf, IndexInput) else torch.float32
+            )
             for leaf in self.inputs
         ]
         return module.cpu().eval()(spaces.nest(self.spec.observation_space, iter(blank)))
@@ -174,7 +182,9 @@ class ActorCriticAgent(Agent):
     def _encoder_width(self, encoder: nn.Module) -> int:
         features = self._try(encoder)
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 3:
-            raise UsageError(f"For 3 observations the encoder must give [3, F], but gave {_shapes(features)}.")
+            raise UsageError(
+                f"For 3 observations the encoder must give [3, F], but gave {_shapes(features)}."
+            )
         return features.shape[1]
 
     def _check_own_model(self) -> None:
@@ -197,7 +207,9 @@ def _distribution_for(spec: EnvSpec) -> Distribution:
 def _built(role: str, module: OwnModule, spec: EnvSpec) -> nn.Module:
     built = module(spec) if callable(module) and not isinstance(module, nn.Module) else module
     if not isinstance(built, nn.Module):
-        raise UsageError(f"{role} must be an nn.Module, or a function of the spec that makes one, not {built!r}")
+        raise UsageError(
+            f"{role} must be an nn.Module, or a function of the spec that makes one, not {built!r}"
+        )
     return built
 
 

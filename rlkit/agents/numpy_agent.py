@@ -36,7 +36,9 @@ class NumpyAgent:
         """The distribution's inputs."""
         return self._policy.forward(*self._features(observation))
 
-    def score(self, observation: Sequence[Array], mask: Array | None, action: Array) -> tuple[Array, Array, Array]:
+    def score(
+        self, observation: Sequence[Array], mask: Array | None, action: Array
+    ) -> tuple[Array, Array, Array]:
         """As `ActorCriticAgent.score`."""
         features = self._features(observation)
         outputs = self._policy.forward(*features)
@@ -44,7 +46,7 @@ class NumpyAgent:
         return log_prob, entropy, self._value.forward(*features)[:, 0]
 
     def backward(self, at_log_prob: Array, at_entropy: float, at_value: Array) -> None:
-        """From a loss's gradient at the results of the last `score`, fill the parameters' zeroed gradients."""
+        """From a loss's gradient at the last `score`'s results, fill the parameters' zeroed gradients."""
         self._policy.backward(self._to_outputs(at_log_prob, at_entropy))
         self._value.backward(at_value[:, None])
 

@@ -1,6 +1,7 @@
 """Adam with gradient clipping, in one fused call."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,11 +36,11 @@ class ClippedAdam:
         for parameter, grad in zip(self._parameters, self._grads, strict=True):
             parameter.grad = grad
 
-    def step(self, lr: float) -> Tensor | float:
-        """Descend the gradients, zero them, and give their norm before clipping."""
+    def step(self, lr: float) -> Any:
+        """Descend the gradients, zero them, and give their norm before clipping (a tensor, off the CPU)."""
         grad, step = self._flat_grad, self._state["step"]
-        norm: Tensor | float
-        on_device = {}
+        norm: Any
+        options: dict[str, Any] = {"lr": lr, **self._constants}
         if grad.is_cpu:
             norm = math.sqrt(grad.dot(grad))
             if not math.isfinite(norm):
@@ -52,11 +53,18 @@ class ClippedAdam:
             # The kernel clips and skips, so that the host need not wait for the norm.
             norm = torch.linalg.vector_norm(grad)
             is_finite = norm.isfinite().float()
-            on_device = {"grad_scale": (norm / self._max_grad_norm).clamp_(min=1), "found_inf": 1 - is_finite}
+            options |= {"grad_scale": (norm / self._max_grad_norm).clamp_(min=1), "found_inf": 1 - is_finite}
             step += is_finite
-        tensors = (self._parameters, self._grads, self._means, self._squares, [], [step] * len(self._grads))
+        tensors: Any = (
+            self._parameters,
+            self._grads,
+            self._means,
+            self._squares,
+            [],
+            [step] * len(self._grads),
+        )
         with torch.no_grad():
-            torch._fused_adam_(*tensors, lr=lr, amsgrad=False, maximize=False, **self._constants, **on_device)
+            torch._fused_adam_(*tensors, amsgrad=False, maximize=False, **options)
         grad.zero_()
         return norm
 
@@ -71,7 +79,9 @@ class ClippedAdam:
         # The fused kernel needs gradients and moments laid out in memory as their parameter is.
         pieces = zip(self._flat_grad.split(sizes), named, strict=True)
         self._grads = [piece.as_strided(p.shape, p.stride()) for piece, (_, p) in pieces]
-        self._means, self._squares = ([self._moment(f"{kind}.{name}", p) for name, p in named] for kind in ("mean", "square"))
+        self._means, self._squares = (
+            [self._moment(f"{kind}.{name}", p) for name, p in named] for kind in ("mean", "square")
+        )
 
     def _moment(self, key: str, parameter: Tensor) -> Tensor:
         moment = torch.zeros_like(parameter)

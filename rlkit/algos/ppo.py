@@ -88,7 +88,9 @@ class PPO:
         given = PPOSettings(**settings)
         seed = agent.seed if given.seed is None else given.seed
         # A user's module may count on raw values, such as the zeros that mark padding.
-        normalize = not agent.own_module if given.normalize_observations is None else given.normalize_observations
+        normalize = (
+            not agent.own_module if given.normalize_observations is None else given.normalize_observations
+        )
         self.settings = replace(given, seed=seed, normalize_observations=normalize)
         self.agent = agent
         self.steps = 0
@@ -102,7 +104,10 @@ class PPO:
         """Learn from a batch that the agent's present weights gathered."""
         if batch.lag:
             raise UsageError(f"PPO needs batches from its present weights, but this one has lag {batch.lag}.")
-        now = {name: value_at(getattr(self.settings, name), self.steps) for name in ("lr", "clip_range", "entropy_coef")}
+        now = {
+            name: value_at(getattr(self.settings, name), self.steps)
+            for name in ("lr", "clip_range", "entropy_coef")
+        }
         if not batch.steps:
             return now
         self._optimizer.prepare()
@@ -130,7 +135,9 @@ class PPO:
         }
 
     @torch.no_grad()
-    def _targets(self, batch: Batch, rows: Rows, network: ActorCriticAgent | NumpyAgent) -> tuple[_Targets, float]:
+    def _targets(
+        self, batch: Batch, rows: Rows, network: ActorCriticAgent | NumpyAgent
+    ) -> tuple[_Targets, float]:
         """Values and log-probabilities are worked out here in bulk, which keeps them out of the samplers."""
         settings = self.settings
         log_prob, value = rows.scored(network.score, settings.minibatch_size)
@@ -146,7 +153,13 @@ class PPO:
         return _Targets(*map(rows.place, (log_prob, advantage, target))), explained
 
     def _optimize(
-        self, rows: Rows, targets: _Targets, twin: NumpyAgent | None, lr: float, clip_range: float, entropy_coef: float
+        self,
+        rows: Rows,
+        targets: _Targets,
+        twin: NumpyAgent | None,
+        lr: float,
+        clip_range: float,
+        entropy_coef: float,
     ) -> dict[str, float]:
         settings, score = self.settings, (twin or self.agent).score
         generator = seeding.generator(self._seed, seeding.Stream.MINIBATCHES, self.steps)
@@ -158,22 +171,36 @@ class PPO:
                 log_prob, entropy, value = score(*rows.take(picked))
                 log_ratio, error = log_prob - old_log_prob, value - target
                 seen.append((log_ratio, advantage, error, entropy))
-                if settings.target_kl and grad_norms and losses.approx_kl(torch.as_tensor(log_ratio)) > settings.target_kl:
+                if (
+                    settings.target_kl
+                    and grad_norms
+                    and losses.approx_kl(torch.as_tensor(log_ratio)) > settings.target_kl
+                ):
                     return self._stats(seen, grad_norms, clip_range)
                 if twin:
                     at_log_prob = losses.clipped_policy_gradient(log_ratio, advantage, clip_range)
-                    twin.backward(at_log_prob, -entropy_coef / len(picked), error * (2 * settings.value_coef / len(picked)))
+                    twin.backward(
+                        at_log_prob,
+                        -entropy_coef / len(picked),
+                        error * (2 * settings.value_coef / len(picked)),
+                    )
                 else:
                     loss = losses.clipped_policy_loss(log_ratio, advantage, clip_range)
-                    (loss + settings.value_coef * error.square().mean() - entropy_coef * entropy.mean()).backward()
+                    (
+                        loss + settings.value_coef * error.square().mean() - entropy_coef * entropy.mean()
+                    ).backward()
                 grad_norms.append(self._optimizer.step(lr))
                 self.updates += 1
         return self._stats(seen, grad_norms, clip_range)
 
     @torch.no_grad()
-    def _stats(self, seen: list[tuple[Any, ...]], grad_norms: list[Any], clip_range: float) -> dict[str, float]:
+    def _stats(
+        self, seen: list[tuple[Any, ...]], grad_norms: list[Any], clip_range: float
+    ) -> dict[str, float]:
         """Over the rows of the last epoch, each as it was just before its gradient step."""
-        log_ratio, advantage, error, entropy = (torch.cat(list(map(torch.as_tensor, c))) for c in zip(*seen, strict=True))
+        log_ratio, advantage, error, entropy = (
+            torch.cat(list(map(torch.as_tensor, c))) for c in zip(*seen, strict=True)
+        )
         stats = {
             "policy_loss": float(losses.clipped_policy_loss(log_ratio, advantage, clip_range)),
             "value_loss": float(error.square().mean()),
@@ -184,7 +211,7 @@ class PPO:
         }
         if broken := [name for name, value in stats.items() if not math.isfinite(value)]:
             raise NonFiniteError(
-                f"NaN or infinite {', '.join(broken)} in the update after step {self.steps}. No such gradient "
-                "has reached the weights. Check the model, the size of the rewards, and lr."
+                f"NaN or infinite {', '.join(broken)} in the update after step {self.steps}. "
+                "No such gradient has reached the weights. Check the model, the rewards' size and lr."
             )
         return stats

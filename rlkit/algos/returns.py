@@ -20,7 +20,9 @@ def gae(
     return advantage
 
 
-def discounted_sums(reward: Array, ended: Array, valid: Array, gamma: float, before: Array) -> tuple[Array, Array]:
+def discounted_sums(
+    reward: Array, ended: Array, valid: Array, gamma: float, before: Array
+) -> tuple[Array, Array]:
     """Each episode's rewards so far, the older ones discounted: [T, B], and [B] to carry on from."""
     sums = np.where(valid, reward, 0).astype(np.float64)
     goes_on = ~(ended & valid)

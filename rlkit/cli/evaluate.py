@@ -42,15 +42,25 @@ def main(args: Sequence[str]) -> None:
     policy, meta = checkpoint.policy(), checkpoint.meta
     env = given.env or meta["env"]
     if env is None:
-        raise UsageError(f"The env of {given.run} was made by Python code. Name one with --env, or call rlkit.evaluate.")
+        raise UsageError(f"The env of {given.run} was made by Python code. Use --env, or rlkit.evaluate().")
     env_args = parse_env_args([*(meta["env_args"] if env == meta["env"] else ()), *given.env_args])
     # What an env prints must not end up in the JSON.
     with redirect_stdout(sys.stderr if given.json else sys.stdout):
         result = evaluate(
-            policy, env, given.episodes, seed=given.seed, env_args=env_args, masks=meta["masks"], stochastic=given.stochastic
+            policy,
+            env,
+            given.episodes,
+            seed=given.seed,
+            env_args=env_args,
+            masks=meta["masks"],
+            stochastic=given.stochastic,
         )
     if given.json:
-        figures = {"episodes": given.episodes, "return_mean": result.return_mean, "return_std": result.return_std}
+        figures = {
+            "episodes": given.episodes,
+            "return_mean": result.return_mean,
+            "return_std": result.return_std,
+        }
         print(json.dumps({"env": env, "checkpoint": str(checkpoint.path), **figures, **vars(result)}))
     else:
         print(

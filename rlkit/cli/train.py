@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,8 @@ def main(args: Sequence[str]) -> None:
     resolve_device(run.device)
 
     with _sampler(run.env, run) as sampler:
-        seed = sampler.seed if run.agent.seed is None else run.agent.seed
-        agent = ActorCriticAgent(sampler.spec, device=run.device, **vars(run.agent) | {"seed": seed})
+        settings = replace(run.agent, seed=sampler.seed) if run.agent.seed is None else run.agent
+        agent = ActorCriticAgent(sampler.spec, device=run.device, **vars(settings))
         algo = _ALGORITHMS[algorithm](agent, **vars(run.algo))
         runner = Runner(sampler, agent, algo, run.run_dir)
         runner.train(run.steps, iterations=run.iterations, max_seconds=run.max_seconds)
@@ -62,7 +62,11 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
     if algorithm:
         checks.known("algorithm", [str(algorithm)], _ALGORITHMS)
     run = flags.parse(
-        TrainFlags, args, "rlkit train ALGO", default=TrainFlags(**vars(base)), config=(tyro.conf.FlagConversionOff,)
+        TrainFlags,
+        args,
+        "rlkit train ALGO",
+        default=TrainFlags(**vars(base)),
+        config=(tyro.conf.FlagConversionOff,),
     )
     if not algorithm:
         raise UsageError("Name the algorithm first, as in: rlkit train ppo --env Taxi-v4 --steps 3e5")

@@ -79,7 +79,10 @@ class Categorical(Distribution):
         if len(self._groups) == 1:
             return _score_equal_parts_in_numpy(logits, chosen)
         log_probs, entropies, backwards = zip(
-            *(_score_equal_parts_in_numpy(logits[:, cols], chosen[:, parts]) for _, parts, cols in self._groups),
+            *(
+                _score_equal_parts_in_numpy(logits[:, cols], chosen[:, parts])
+                for _, parts, cols in self._groups
+            ),
             strict=True,
         )
 

@@ -50,7 +50,9 @@ def evaluate(
     policy = policy if isinstance(policy, Policy) else Policy(policy)
     episodes, seed = checks.count("episodes", episodes), checks.count("seed", seed, least=0)
     trained_with = policy.spec.mask_source
-    has_own_key = trained_with is not None and trained_with.place != "method" and trained_with.key != DEFAULT_KEY
+    has_own_key = (
+        trained_with is not None and trained_with.place != "method" and trained_with.key != DEFAULT_KEY
+    )
     source = EnvSource(env, env_args, masks, trained_with.key if trained_with and has_own_key else None)
     with seeding.GlobalStreams(seed).active():
         instance = source.make()
@@ -79,7 +81,9 @@ def _run_episode(
             total += values.read_reward(reward)
         except Exception as error:
             reason = error if isinstance(error, RlkitError) else f"{type(error).__name__}: {error}"
-            raise EnvError(f"{source.name} failed in step {step} of the episode with seed {seed}: {reason}") from error
+            raise EnvError(
+                f"{source.name} failed in step {step} of the episode with seed {seed}: {reason}"
+            ) from error
         if terminated or truncated:
             return total, step
     raise UsageError(

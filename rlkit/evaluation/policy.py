@@ -22,7 +22,9 @@ class Policy:
         self._read_observation = values.observation_reader(self.spec.observation_space)
         self._observation = allocate(spaces.example(self.spec.observation_space), (1,))
         self._actions_for_env = values.actions_for_env(self.spec.action_space)
-        self._mask_reader = MaskReader(self.spec.action_space) if spaces.choices(self.spec.action_space) else None
+        self._mask_reader = (
+            MaskReader(self.spec.action_space) if spaces.choices(self.spec.action_space) else None
+        )
         self._generator = np.random.default_rng()
 
     def reset(self, seed: int | None = None) -> None:

@@ -18,7 +18,9 @@ class ActorCriticModel(nn.Module):
 
     offsets: Tensor
 
-    def __init__(self, inputs: Sequence[Input], n_outputs: int, hidden: Sequence[int], activation: str) -> None:
+    def __init__(
+        self, inputs: Sequence[Input], n_outputs: int, hidden: Sequence[int], activation: str
+    ) -> None:
         super().__init__()
         self._images = [i for i, leaf in enumerate(inputs) if isinstance(leaf, ImageInput)]
         self.index_leaves = [i for i, leaf in enumerate(inputs) if isinstance(leaf, IndexInput)]
@@ -27,7 +29,9 @@ class ActorCriticModel(nn.Module):
         sizes = [size for leaf in inputs if isinstance(leaf, IndexInput) for size in leaf.sizes]
         _require_memory_for_layers([n_dense + sum(sizes), *hidden, n_outputs])
         # All discrete inputs share one table, each in rows of its own.
-        self.register_buffer("offsets", torch.tensor([0, *itertools.accumulate(sizes)][:-1]), persistent=False)
+        self.register_buffer(
+            "offsets", torch.tensor([0, *itertools.accumulate(sizes)][:-1]), persistent=False
+        )
         self.cnns = nn.ModuleList(NatureCnn(inputs[i].shape) for i in self._images)
         # Small output weights start the policy near uniform.
         self.policy = Mlp(n_dense, sizes, [*hidden, n_outputs], activation, gain=0.01)
@@ -57,4 +61,6 @@ def _require_memory_for_layers(widths: list[int]) -> None:
         f"layer {i + 1}, from {a:,} inputs to {b:,}": 2 * 4 * 4 * a * b
         for i, (a, b) in enumerate(itertools.pairwise(widths))
     }
-    require_memory("the model", needs, lambda share: f"Use smaller layers: {share:.2%} of these weights would fit.")
+    require_memory(
+        "the model", needs, lambda share: f"Use smaller layers: {share:.2%} of these weights would fit."
+    )

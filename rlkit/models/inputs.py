@@ -87,7 +87,9 @@ class NormalizedInput(Input):
     def in_numpy(self) -> Callable[[Array], Array]:
         mean, std, high = self.mean.numpy(), self.std.numpy(), self.limit.numpy()
         low = -high
-        return lambda raw: np.minimum(np.maximum((raw.astype(np.float32, copy=False) - mean) / std, low), high)
+        return lambda raw: np.minimum(
+            np.maximum((raw.astype(np.float32, copy=False) - mean) / std, low), high
+        )
 
     def observe(self, rows: Array) -> None:
         """Merge these rows into the statistics (Chan's formula, in float64)."""

@@ -12,8 +12,8 @@ from rlkit.models.init import HIDDEN_GAIN, orthogonal
 
 ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
 
-import os
-_TABLE_SCALE = float(os.environ.get("TS", 0.3))
+# Rows that start near 0 differ only by what is learned. On Taxi, ten times this ends on worse routes.
+_TABLE_SCALE = 0.03
 
 
 class Mlp(nn.Module):
@@ -40,7 +40,7 @@ class Mlp(nn.Module):
         )
 
     def forward(self, dense: Tensor | None, indices: Tensor | None) -> Tensor:
-        """From `dense` [N, n_dense] and `indices` [N, len(categories)], already offset to rows of the table."""
+        """From `dense` [N, n_dense] and `indices` [N, len(categories)], which are rows of the table."""
         layers = list(self.layers)
         x: Any = 0 if dense is None else layers.pop(0)(dense)
         if self.table is not None and indices is not None:

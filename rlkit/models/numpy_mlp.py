@@ -50,7 +50,9 @@ class NumpyMlp:
     def backward(self, grad: Array) -> None:
         """From the gradient at the last `forward`'s output, fill the parameters' zeroed gradients."""
         if not self._grads:
-            self._grads = [(layer.weight.grad.numpy(), layer.bias.grad.numpy()[None]) for layer in self._mlp.layers]
+            self._grads = [
+                (layer.weight.grad.numpy(), layer.bias.grad.numpy()[None]) for layer in self._mlp.layers
+            ]
         ones = np.ones((1, len(grad)), np.float32)
         for i in reversed(range(len(self._layers))):
             layer_input, (weight_grad, bias_grad) = self._layer_inputs[i], self._grads[i]

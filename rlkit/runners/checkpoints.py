@@ -28,7 +28,9 @@ _TENSORS, _META = "state.safetensors", "meta.json"
 _NAME = re.compile(r"step_(\d+)(?:_(\d+))?")
 
 
-def write_checkpoint(folder: Path, steps: int, agent: ActorCriticAgent, algo: Algo, config: Mapping[str, Any]) -> Path:
+def write_checkpoint(
+    folder: Path, steps: int, agent: ActorCriticAgent, algo: Algo, config: Mapping[str, Any]
+) -> Path:
     """Add a checkpoint to `folder`. One from the same step is kept, and the new one gets a suffix."""
     tensors = {
         # Copies, because safetensors refuses tied weights.
@@ -82,7 +84,11 @@ class Checkpoint:
 
     def policy(self, model: OwnModule | None = None, device: str | torch.device = "cpu") -> Policy:
         try:
-            role, settings, spec = self.meta["own_module"], self.meta["agent"], EnvSpec.from_json(self.meta["spec"])
+            role, settings, spec = (
+                self.meta["own_module"],
+                self.meta["agent"],
+                EnvSpec.from_json(self.meta["spec"]),
+            )
         except (LookupError, TypeError, ValueError) as error:
             raise _damaged(self.path, f"{type(error).__name__}: {error}") from None
         if role and model is None:
@@ -92,12 +98,16 @@ class Checkpoint:
             )
         if model is not None and not role:
             raise UsageError(f"{self.path} holds the built-in model. Leave out model=.")
-        agent = ActorCriticAgent(spec, device=device, **settings, **({role: model} if role else {}))
-        weights = {key.removeprefix("agent."): t for key, t in self.tensors.items() if key.startswith("agent.")}
+        agent = ActorCriticAgent(spec, device=device, **settings | ({role: model} if role else {}))
+        weights = {
+            key.removeprefix("agent."): t for key, t in self.tensors.items() if key.startswith("agent.")
+        }
         try:
             agent.load_state_dict(weights)
         except RuntimeError as error:
-            raise UsageError(f"The weights in {self.path} do not fit this {role or 'model'}. {error}") from None
+            raise UsageError(
+                f"The weights in {self.path} do not fit this {role or 'model'}. {error}"
+            ) from None
         return Policy(agent)
 
 
@@ -120,7 +130,9 @@ def _find(path: Path) -> Path:
         return path
     folder = path / FOLDER if (path / FOLDER).is_dir() else path
     found = {
-        (int(match[1]), int(match[2] or 0)): entry for entry in folder.iterdir() if (match := _NAME.fullmatch(entry.name))
+        (int(match[1]), int(match[2] or 0)): entry
+        for entry in folder.iterdir()
+        if (match := _NAME.fullmatch(entry.name))
     }
     if not found:
         raise UsageError(f"{path} holds no checkpoint. Give the folder of a run that has saved one.")

@@ -42,7 +42,7 @@ class RunConfig:
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps. auto takes CUDA for images and large models."""
     masks: bool = True
-    """False ignores the env's action masks."""
+    """false ignores the env's action masks."""
     mask_key: str | None = None
     """The mask's key in the observation or info, if it is not action_mask."""
     timeout: float = 300.0
@@ -85,7 +85,9 @@ def env_args_as_text(env_args: Mapping[str, Any]) -> list[str] | None:
     return pairs if is_faithful else None
 
 
-def describe_run(sampler: Sampler, agent: ActorCriticAgent, algo: Algo, limits: Mapping[str, Any]) -> dict[str, Any]:
+def describe_run(
+    sampler: Sampler, agent: ActorCriticAgent, algo: Algo, limits: Mapping[str, Any]
+) -> dict[str, Any]:
     """Every resolved setting. `python_only` lists the parts that no file can hold."""
     source = sampler.source
     env_args = env_args_as_text(source.env_args)
@@ -100,7 +102,10 @@ def describe_run(sampler: Sampler, agent: ActorCriticAgent, algo: Algo, limits: 
         **({} if python_only else {"env": source.id, "env_args": env_args}),
         "python_only": python_only + ([agent.own_module] if agent.own_module else []) or None,
         **limits,
-        **{name: getattr(sampler, name) for name in ("seed", "mode", "workers", "n_envs", "horizon", "timeout")},
+        **{
+            name: getattr(sampler, name)
+            for name in ("seed", "mode", "workers", "n_envs", "horizon", "timeout")
+        },
         "device": str(agent.device),
         "masks": source.masks,
         "mask_key": source.mask_key,
@@ -124,12 +129,18 @@ def read_config(path: Path) -> tuple[str | None, RunConfig]:
         raise UsageError(f"The config {path} is not TOML in UTF-8: {error}") from None
     try:
         if parts := table.pop("python_only", None):
-            raise UsageError(f"this run's {' and '.join(parts)} came from Python code. Run that program again.")
+            raise UsageError(
+                f"this run's {' and '.join(parts)} came from Python code. Run that program again."
+            )
         algorithm = table.pop("algorithm", None)
         env_args = table.pop("env_args", table.pop("env-args", []))
         if not isinstance(env_args, list | dict):
             raise UsageError(f'env_args must be a table, or a list such as ["KEY=VALUE"], not {env_args!r}')
-        pairs = [f"{key}={value!r}" for key, value in env_args.items()] if isinstance(env_args, dict) else env_args
+        pairs = (
+            [f"{key}={value!r}" for key, value in env_args.items()]
+            if isinstance(env_args, dict)
+            else env_args
+        )
         table["env_args"] = tuple(pairs)
         for name, kind in (("agent", AgentSettings), ("algo", PPOSettings)):
             table[name] = _from_table(kind, table.get(name, {}), f"[{name}] setting")
@@ -140,7 +151,11 @@ def read_config(path: Path) -> tuple[str | None, RunConfig]:
 
 def _as_table(settings: Any) -> dict[str, Any]:
     values = {entry.name: getattr(settings, entry.name) for entry in dataclasses.fields(settings)}
-    return {key: str(value) if isinstance(value, Linear) else value for key, value in values.items() if value is not None}
+    return {
+        key: str(value) if isinstance(value, Linear) else value
+        for key, value in values.items()
+        if value is not None
+    }
 
 
 def _from_table(kind: Any, table: Any, what: str) -> Any:

@@ -21,7 +21,7 @@ class Logger(Protocol):
 
 
 class CsvLogger:
-    """Appends each row at once, so that a crash loses none. NaN is an empty cell, and a new key a new column."""
+    """Appends each row at once, so a crash loses none. NaN is an empty cell, and a new key a new column."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path)
@@ -55,13 +55,17 @@ def _encode(lines: list[list[str]]) -> bytes:
 
 
 class ProgressBar:
-    """Shows a `Tracker`'s rows inside a `with` block: as a bar on a terminal, else as a line every few seconds."""
+    """Shows a `Tracker`'s rows in a `with` block: a bar on a terminal, else a line every few seconds."""
 
     def __init__(self, steps: int | None = None, console: Console | None = None) -> None:
         self._total = steps
         self._console = console or Console()
         columns = BarColumn(bar_width=16), TextColumn("{task.description}", markup=False)
-        self._bar = Progress(*columns, console=self._console, auto_refresh=False) if self._console.is_interactive else None
+        self._bar = (
+            Progress(*columns, console=self._console, auto_refresh=False)
+            if self._console.is_interactive
+            else None
+        )
         self._period = 0.2 if self._bar else 5.0
         self._shown_at = -math.inf
         self._unshown: Mapping[str, float] | None = None
@@ -86,7 +90,11 @@ class ProgressBar:
     def _show(self, row: Mapping[str, float]) -> None:
         self._shown_at, self._unshown = time.monotonic(), None
         steps, rate, mean = row["steps"], row["steps_per_second"], row["return_mean"]
-        parts = [f"{steps:,} steps", f"return {'-' if math.isnan(mean) else f'{mean:.2f}'}", f"{rate:,.0f} steps/s"]
+        parts = [
+            f"{steps:,} steps",
+            f"return {'-' if math.isnan(mean) else f'{mean:.2f}'}",
+            f"{rate:,.0f} steps/s",
+        ]
         if self._total and rate:
             seconds = min(max(0, self._total - steps) / rate, timedelta.max.days)
             parts.append(f"{timedelta(seconds=round(seconds))} left")

@@ -36,7 +36,9 @@ class RunFolder:
     With no `path`, that is a fresh folder under runs/, named for the env and the time.
     """
 
-    def __init__(self, sampler: Sampler, agent: ActorCriticAgent, algo: Algo, path: PathLike | None = None) -> None:
+    def __init__(
+        self, sampler: Sampler, agent: ActorCriticAgent, algo: Algo, path: PathLike | None = None
+    ) -> None:
         self._sampler, self._agent, self._algo = sampler, agent, algo
         if path is None:
             name = re.sub(r"[^\w-]+", "-", sampler.source.name).strip("-") + time.strftime("-%Y%m%d-%H%M%S")
@@ -60,7 +62,9 @@ class RunFolder:
     def save_checkpoint(self) -> Path:
         """Add a checkpoint of the agent and the algo as they are now."""
         folder = self.path / checkpoints.FOLDER
-        return checkpoints.write_checkpoint(folder, self._sampler.steps, self._agent, self._algo, self._config)
+        return checkpoints.write_checkpoint(
+            folder, self._sampler.steps, self._agent, self._algo, self._config
+        )
 
 
 def _claim(path: Path) -> bool:
@@ -76,4 +80,6 @@ def _claim(path: Path) -> bool:
 
 
 def _in_use(path: Path, name: str) -> UsageError:
-    return UsageError(f"{path} already holds a run (it has {name}). Choose another run folder, or move that one.")
+    return UsageError(
+        f"{path} already holds a run (it has {name}). Choose another run folder, or move that one."
+    )

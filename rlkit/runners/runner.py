@@ -58,12 +58,14 @@ class Runner:
         sampler, tracker = self.sampler, self._tracker
         stopper = Stopper(steps, iterations, max_seconds)
         folder = self._folder or self._begin()
-        folder.write_config(steps=stopper.steps, iterations=stopper.iterations, max_seconds=stopper.max_seconds)
+        folder.write_config(
+            steps=stopper.steps, iterations=stopper.iterations, max_seconds=stopper.max_seconds
+        )
         tracker.steps = sampler.steps
         with stopper:
             try:
                 with ProgressBar(stopper.steps, self._console) as bar:
-                    loggers = [CsvLogger(folder.progress_csv), bar, *self._loggers]
+                    loggers: list[Logger] = [CsvLogger(folder.progress_csv), bar, *self._loggers]
                     tracker.restart_clock()
                     while not (reason := stopper.reason(sampler.steps, tracker.iterations)):
                         batch = sampler.collect(self.agent, stop=stopper.at_once)
@@ -86,7 +88,8 @@ class Runner:
             {
                 "env": sampler.source.name,
                 **sampler.spec.summary(),
-                "sampler": f"{sampler.mode}{workers}, {sampler.n_envs} envs x {sampler.horizon} steps, seed {sampler.seed}",
+                "sampler": f"{sampler.mode}{workers}, {sampler.n_envs} envs x {sampler.horizon} steps",
+                "seed": sampler.seed,
                 "agent": f"{sum(p.numel() for p in agent.parameters()):,} weights on {agent.device}",
                 "run folder": self.run_dir,
             }

@@ -16,7 +16,9 @@ class Stopper:
     ends: as KeyboardInterrupt, or as exit code 143. A second one takes effect at once.
     """
 
-    def __init__(self, steps: int | None = None, iterations: int | None = None, max_seconds: float | None = None) -> None:
+    def __init__(
+        self, steps: int | None = None, iterations: int | None = None, max_seconds: float | None = None
+    ) -> None:
         self.steps = None if steps is None else checks.count("steps", steps)
         self.iterations = None if iterations is None else checks.count("iterations", iterations)
         self.max_seconds = None if max_seconds is None else checks.limit("max_seconds", max_seconds)
@@ -26,7 +28,9 @@ class Stopper:
 
     def __enter__(self) -> "Stopper":
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+            self._handlers = {
+                number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)
+            }
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:

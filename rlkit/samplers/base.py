@@ -16,7 +16,7 @@ from rlkit.samplers.collector import Stop
 
 # What an algo works out for each row: values, advantages, targets, log-probabilities and indices.
 _LEARNER_BYTES_A_ROW = 64
-# How long envs get to close.
+# How long an env gets to close.
 CLOSE_SECONDS = 3.0
 
 
@@ -45,6 +45,7 @@ class Sampler(ABC):
     mode: ClassVar[str]
     spec: EnvSpec
     workers: int | None = None
+    _buffer: Tree
 
     def __init__(
         self,
@@ -111,16 +112,15 @@ class Sampler(ABC):
     @abstractmethod
     def _shut_down(self) -> None: ...
 
-    def _allocate(self, spec: EnvSpec, shared: bool) -> Tree:
+    def _allocate(self, spec: EnvSpec, shared: bool) -> None:
         self.spec = spec
-        self._buffer: Tree = allocate(
+        self._buffer = allocate(
             row_example(spec),
             (self.horizon + 1, self.n_envs),
             shared=shared,
             reserve={"(the algo's working arrays)": _LEARNER_BYTES_A_ROW * self.horizon * self.n_envs},
             describe=lambda shape: f"n_envs={shape[1]}, horizon={shape[0] - 1}",
         )
-        return self._buffer
 
     def _check(self, agent: Agent) -> None:
         if not isinstance(agent, Agent):

@@ -54,7 +54,9 @@ class Collector:
                     for leaf in carried:
                         leaf[row + 1 :] = leaf[row]
                     break
-                action[row] = act([leaf[row] for leaf in observation], mask if mask is None else mask[row], noise)
+                action[row] = act(
+                    [leaf[row] for leaf in observation], mask if mask is None else mask[row], noise
+                )
                 step(row, action[row], episodes)
         return episodes
 
@@ -66,4 +68,6 @@ class Collector:
         block = max(1, _NOISE_BLOCK // (len(self._columns) * agent.noise_size))
         for start in range(0, horizon, block):
             rows = min(block, horizon - start)
-            yield from np.stack([agent.noise(stream, rows) for stream in self._generators], 1, dtype=np.float32)
+            yield from np.stack(
+                [agent.noise(stream, rows) for stream in self._generators], 1, dtype=np.float32
+            )

@@ -41,9 +41,9 @@ class CpuSampler(Sampler):
         self.workers = min(self.workers, self.n_envs)
         self._pool = WorkerPool(self.source, self.n_envs, self.workers, self.seed, self.timeout)
         spec = self._pool.call("probe")[0]
-        buffer = self._allocate(spec, shared=True)
-        self._pool.call("start", buffer, spec)
-        seal(buffer)
+        self._allocate(spec, shared=True)
+        self._pool.call("start", self._buffer, spec)
+        seal(self._buffer)
 
     def _fill(self, agent: Agent, stop: Stop | None) -> list[Episode]:
         assert self._pool

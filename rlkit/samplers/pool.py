@@ -57,17 +57,23 @@ class WorkerPool:
         self._env_name, self._timeout = source.name, timeout
         # A pulse has a cache line to itself, since it is written at every step.
         pulses = np.zeros((workers, 8), np.int64)
-        self._control = shared_copy({"source": pickled("The env's factory", source), "stop": False, "pulses": pulses})
+        self._control = shared_copy(
+            {"source": pickled("The env's factory", source), "stop": False, "pulses": pulses}
+        )
         self._handles: list[_Handle] = []
         # Also runs when the pool is dropped, and at exit before multiprocessing waits for its children.
-        self.close = multiprocessing.util.Finalize(self, _shut_down, (self._handles, self._control.stop), exitpriority=10)
+        self.close = multiprocessing.util.Finalize(
+            self, _shut_down, (self._handles, self._control.stop), exitpriority=10
+        )
         try:
             edges = [n_envs * i // workers for i in range(workers + 1)]
             for index, columns in enumerate(itertools.starmap(range, itertools.pairwise(edges))):
                 ours, theirs = multiprocessing.Pipe()
                 with theirs:
                     process = start_process(f"{_NAME}-{index}", serve, theirs, index, columns, seed)
-                self._handles.append(_Handle(index, columns, process, ours, Pulse(self._control.pulses[index, :3])))
+                self._handles.append(
+                    _Handle(index, columns, process, ours, Pulse(self._control.pulses[index, :3]))
+                )
             self.call("attach", self._control, may_import=True)
             seal(self._control)
         except BaseException:
@@ -134,10 +140,14 @@ def _shut_down(handles: list[_Handle], stop: Any) -> None:
     stop[...] = True
     for handle in handles:
         handle.connection.close()  # which wakes a worker that is reading, or writing what no one reads
-    deadline = time.monotonic() + CLOSE_SECONDS
-    for handle in handles:
-        handle.process.join(max(0.0, deadline - time.monotonic()))
-        if handle.process.is_alive():
-            kill_tree(handle.process)
-            handle.process.join(1.0)
+    started = time.monotonic()
+    while running := [handle for handle in handles if handle.process.is_alive()]:
+        for handle in running:
+            # Envs that are closing one after another may be saving something, so each gets its time.
+            is_closing = handle.pulse.still_for() < CLOSE_SECONDS and handle.pulse.place[1] is Phase.CLOSE
+            if time.monotonic() - started > CLOSE_SECONDS and not is_closing:
+                kill_tree(handle.process)
+                handle.process.join(1.0)
+                handles.remove(handle)
+        wait([handle.process.sentinel for handle in running], POLL_SECONDS)
     handles.clear()

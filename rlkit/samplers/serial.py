@@ -25,7 +25,8 @@ class SerialSampler(Sampler):
         self._collector = Collector(self.source, range(self.n_envs), self.seed, self._pulse)
         with self._watched(self.timeout):
             spec = self._collector.probe()
-            self._collector.start(self._allocate(spec, shared=False), spec)
+            self._allocate(spec, shared=False)
+            self._collector.start(self._buffer, spec)
 
     def _fill(self, agent: Agent, stop: Stop | None) -> list[Episode]:
         with self._watched(self.timeout), torch_threads(agent.useful_threads):
@@ -37,9 +38,15 @@ class SerialSampler(Sampler):
 
     @contextmanager
     def _watched(self, timeout: float) -> Iterator[None]:
+        patience = timeout
+
         def check() -> Exception | None:
-            is_stuck = self._pulse.still_for() > timeout and self._pulse.place[1] is not Phase.IDLE
-            return EnvError(stuck_for(timeout)) if is_stuck else None
+            nonlocal patience
+            if self._pulse.still_for() <= patience or self._pulse.place[1] is Phase.IDLE:
+                return None
+            # Closing goes on past an env that is stuck, and must not wait as long for each of the rest.
+            patience = min(patience, POLL_SECONDS)
+            return EnvError(stuck_for(timeout))
 
         self._pulse.watch()
         with watchdog(check, POLL_SECONDS):

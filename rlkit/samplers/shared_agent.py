@@ -67,6 +67,8 @@ def _tensors(agent: Agent) -> list[torch.Tensor]:
 
 def _views(tree: Tree, agent: Agent) -> list[torch.Tensor]:
     return [
-        torch.from_numpy(raw).view(like.dtype).view(like.shape) if raw.size else torch.empty_like(like, device="cpu")
+        torch.from_numpy(raw).view(like.dtype).view(like.shape)
+        if raw.size
+        else torch.empty_like(like, device="cpu")
         for raw, like in zip(leaves(tree.weights), _tensors(agent), strict=True)
     ]

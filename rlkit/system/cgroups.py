@@ -12,10 +12,10 @@ _MEMORY_FILES = (
 )
 
 
-def free_bytes(proc: Path = PROC) -> int | None:
+def free_bytes() -> int | None:
     """The least room left under any ancestor's memory limit, or None if there is no limit."""
     rooms = []
-    for group in _ancestors("memory", proc):
+    for group in _ancestors("memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             limit = _read(group / limit_file)
             if limit.isdigit():
@@ -27,10 +27,10 @@ def free_bytes(proc: Path = PROC) -> int | None:
     return min(rooms, default=None)
 
 
-def cpu_quota(proc: Path = PROC) -> float | None:
+def cpu_quota() -> float | None:
     """The least CPU quota of any ancestor, in cores, or None if there is none."""
     quotas = []
-    for group in _ancestors("cpu", proc):
+    for group in _ancestors("cpu"):
         v1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
         quota, period = _read(group / "cpu.max").split() or v1
         if quota.isdigit():
@@ -38,14 +38,14 @@ def cpu_quota(proc: Path = PROC) -> float | None:
     return min(quotas, default=None)
 
 
-def _ancestors(controller: str, proc: Path) -> Iterator[Path]:
+def _ancestors(controller: str) -> Iterator[Path]:
     """The folders of this process's group and its visible ancestors, wherever they are mounted."""
     groups = {}
-    for line in _read(proc / "cgroup").splitlines():
+    for line in _read(PROC / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    for line in _read(proc / "mountinfo").splitlines():
+    for line in _read(PROC / "mountinfo").splitlines():
         fields = line.split()
         root, mount, kind, options = fields[3], Path(fields[4]), fields[fields.index("-") + 1], fields[-1]
         if kind in groups and (kind == "cgroup2" or controller in options.split(",")):

@@ -43,8 +43,9 @@ class SharedBlock:
             weakref.finalize(self, os.close, self._fd)
             if handle is None:
                 os.posix_fallocate(self._fd, 0, size)
-        self._map: Any = self._named.buf if self._named else mmap.mmap(self._fd, size)
-        self.address = np.frombuffer(self._map, np.uint8).ctypes.data
+        memory: Any = self._named.buf if self._named else mmap.mmap(self._fd, size)
+        self._map = memory
+        self.address = np.frombuffer(memory, np.uint8).ctypes.data
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

@@ -1,0 +1,35 @@
+# Each target works alone on a fresh clone: it first makes .venv from the pinned versions.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: example test test-slow lint bench
+
+example: .venv/.base
+	$(BIN)/python examples/example_1.py
+
+test: .venv/.dev
+	$(BIN)/python -m pytest
+
+test-slow: .venv/.dev
+	$(BIN)/python -m pytest -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(BIN)/python benchmarks/speed.py
+
+# The .pth file lets `import rlkit` work from the folder above a clone that is itself named rlkit.
+.venv/.base: pyproject.toml setup.py constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	pwd > "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/rlkit_clone.pth"
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.base
+	$(INSTALL) --editable ".[$*]"
+	touch $@

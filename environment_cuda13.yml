@@ -1,0 +1,14 @@
+# CUDA 13.0. From the root of the clone: conda env create -f environment_cuda13.yml
+# Where no GPU is visible, such as on a login node, first set CONDA_OVERRIDE_CUDA=13.0.
+name: rlkit
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  # Without the build string, the solver may pick a CPU build.
+  - pytorch>=2.6=cuda*
+  - cuda-version=13.0
+  - pip
+  - pip:
+      - .

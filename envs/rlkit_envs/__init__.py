@@ -1,0 +1,9 @@
+"""Task environments. Importing this registers them, so `rlkit_envs:JobShop-v0` is a gymnasium id."""
+
+import gymnasium
+
+from rlkit_envs.job_shop import JobShopEnv
+
+__all__ = ["JobShopEnv"]
+
+gymnasium.register("JobShop-v0", "rlkit_envs.job_shop:JobShopEnv")

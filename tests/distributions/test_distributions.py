@@ -1,0 +1,66 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from rlkit.distributions import Categorical, Gaussian
+
+
+def test_masked_categorical_by_hand():
+    # Weights 1, 3 and 4, with the last illegal, leave probabilities 1/4 and 3/4.
+    logits, mask = torch.tensor([[1.0, 3.0, 4.0]]).log(), torch.tensor([[True, True, False]])
+    log_prob, entropy = Categorical(3).score(logits, mask, torch.tensor([1]))
+    assert log_prob.item() == pytest.approx(math.log(0.75))
+    assert entropy.item() == pytest.approx(0.5623351)
+
+
+def test_parts_of_different_sizes_and_starts_by_hand():
+    distribution = Categorical([2, 3, 2], start=[0, 10, -1])
+    logits = torch.tensor([[1.0, 3.0, 1.0, 1.0, 2.0, 4.0, 1.0]]).log()
+    log_prob, _ = distribution.score(logits, None, torch.tensor([[0, 12, 0]]))
+    assert log_prob.item() == pytest.approx(math.log(1 / 4 * 2 / 4 * 1 / 5))
+    assert distribution.sample(logits.numpy(), None, None).tolist() == [[1, 12, -1]]
+
+
+def test_samples_follow_the_masked_probabilities():
+    distribution, rows = Categorical(4), 20_000
+    logits, mask = np.log(np.tile([1, 50, 3, 4], (rows, 1))), np.tile([True, False, True, True], (rows, 1))
+    actions = distribution.sample(logits, mask, distribution.noise(np.random.default_rng(0), rows))
+    assert 1 not in actions
+    np.testing.assert_allclose(np.bincount(actions) / rows, [1 / 8, 0, 3 / 8, 4 / 8], atol=0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_10000_actions_with_huge_logits(dtype):
+    rng, distribution = np.random.default_rng(0), Categorical(10_000)
+    logits = torch.tensor(rng.choice([-1e4, 1e4], (6, 10_000)), dtype=dtype, requires_grad=True)
+    mask = rng.random((6, 10_000)) < 0.3
+    mask[0] = logits[0] < 0  # every legal action is far below every illegal one
+    values = logits.detach().float().numpy()
+    action = distribution.sample(values, mask, distribution.noise(rng, 6))
+    assert mask[np.arange(6), action].all()
+
+    log_prob, entropy = distribution.score(logits, torch.tensor(mask), torch.tensor(action))
+    (100 * (log_prob + entropy)).sum().backward()
+    assert entropy.isfinite().all()
+    assert logits.grad.isfinite().all()
+    assert not logits.grad[torch.tensor(~mask)].any()
+    illegal = mask.argmin(1)
+    assert not distribution.score(logits, torch.tensor(mask), torch.tensor(illegal))[0].exp().any()
+
+    log_prob, _, backward = distribution.score_in_numpy(values, mask, illegal)
+    assert not np.exp(log_prob).any()
+    assert np.isfinite(backward(np.ones(6, np.float32), 100.0)).all()
+
+
+def test_gaussian_by_hand():
+    distribution = Gaussian([0, -np.inf], [10, np.inf])
+    distribution.log_std.data[:] = math.log(2)
+    mean = np.array([[0.2, 1.0]], np.float32)
+    # In the first dimension, 0 is the centre 5 and a unit is the radius 5.
+    action = distribution.sample(mean, None, np.array([[1.0, -0.5]], np.float32))
+    np.testing.assert_allclose(action, [[16, 0]], atol=1e-6)
+    log_prob, entropy = distribution.score(torch.tensor(mean), None, torch.tensor(action))
+    assert log_prob.item() == pytest.approx(-(1 + 0.25) / 2 - math.log(2 * math.pi * 4))
+    assert entropy.item() == pytest.approx(math.log(2 * math.pi * math.e * 4))

@@ -1,0 +1,126 @@
+import csv
+import io
+import json
+import time
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from rich.console import Console
+
+from rlkit import CsvLogger, EnvError, Linear, ProgressBar, Runner, Tracker, UsageError, load_policy
+from tests.toys import Counter, failing, parts, weights
+
+
+def rows_of(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_run_folder(capsys):
+    summary = Runner(*parts("Taxi-v4", algo={"lr": Linear(1e-3, 0, 500)}), "run").train(steps=129)
+    assert "from info['action_mask']" in capsys.readouterr().out
+    assert summary == json.loads(Path("run/summary.json").read_text())
+    assert (summary["steps"], summary["updates"], summary["stop_reason"]) == (192, 12, "steps")
+    assert summary["steps_per_second"] == pytest.approx(192 / summary["seconds"])
+    rows = rows_of("run/progress.csv")
+    assert [row["steps"] for row in rows] == ["64", "128", "192"]
+    assert {"seconds", "return_mean", "approx_kl", "clip_fraction", "entropy", "explained_variance"} < set(
+        rows[0]
+    )
+    config = tomllib.loads(Path("run/config.toml").read_text())
+    assert (config["env"], config["seed"], config["agent"]["hidden"]) == ("Taxi-v4", 0, [64, 64])
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step_0000000192"]
+
+
+def test_a_run_is_never_overwritten():
+    early, late = (Runner(*parts(Counter), "run", quiet=True) for _ in range(2))
+    early.train(steps=1)
+    before = {path: path.read_bytes() for path in Path("run").rglob("*.*")}
+    with pytest.raises(UsageError, match="already holds a run"):
+        late.train(steps=1)
+    with pytest.raises(UsageError, match="already holds a run"):
+        Runner(*parts(Counter), "run")
+    assert before == {path: path.read_bytes() for path in Path("run").rglob("*.*")}
+
+
+def test_each_default_folder_is_fresh():
+    for _ in range(3):
+        Runner(*parts(Counter), quiet=True).train(steps=1)
+    assert len(list(Path("runs").glob("Counter-*/summary.json"))) == 3
+
+
+def test_ten_short_calls_equal_one_long_one():
+    short, long = (
+        Runner(*parts("CartPole-v1", algo={"lr": Linear(1e-2, 0, 999)}), quiet=True) for _ in range(2)
+    )
+    for call in range(1, 11):
+        short.train(steps=50 * call)
+    long.train(steps=500)
+    assert torch.equal(weights(load_policy(short.run_dir).agent), weights(long.agent))
+    logs = [
+        [row["policy_loss"] for row in rows_of(runner.run_dir / "progress.csv")] for runner in (short, long)
+    ]
+    assert logs[0] == logs[1]
+
+
+def test_max_seconds_cuts_a_long_batch():
+    runner = Runner(*parts(lambda: Counter(change=lambda *_: time.sleep(0.02)), 1, 10_000), quiet=True)
+    summary = runner.train(max_seconds=0.3)
+    assert summary["stop_reason"] == "max_seconds"
+    assert 0 < summary["steps"] < 10_000
+
+
+def test_what_was_learned_before_a_nan_observation_is_saved():
+    runner = Runner(*parts(failing(1, 40, lambda result: result[0].fill(float("nan")))), quiet=True)
+    with pytest.raises(EnvError, match=r"env 1 .* step 40 "):
+        runner.train(steps=10_000)
+    assert json.loads((runner.run_dir / "summary.json").read_text())["stop_reason"] == "error"
+    assert torch.equal(weights(load_policy(runner.run_dir).agent), weights(runner.agent))
+
+
+def test_the_last_good_checkpoint_stays_after_a_nan_loss():
+    runner = Runner(*parts(Counter), quiet=True)
+    runner.train(steps=1)
+    good = weights(runner.agent)
+    runner.agent.model.value.layers[0].weight.data[0, 0] = float("nan")
+    with pytest.raises(FloatingPointError):
+        runner.train(steps=999)
+    assert torch.equal(weights(load_policy(runner.run_dir).agent), good)
+
+
+def test_mistakes_leave_no_folder():
+    sampler, agent, algo = parts(Counter)
+    for limits in ({}, {"steps": -1}):
+        with pytest.raises(UsageError, match="steps"):
+            Runner(sampler, agent, algo, "run").train(**limits)
+    with pytest.raises(UsageError, match="another agent"):
+        Runner(sampler, agent, parts(Counter)[2], "run")
+    assert not Path("run").exists()
+
+
+def test_the_tracker_averages_recent_episodes():
+    sampler, agent, _ = parts(
+        lambda: Counter(2, change=lambda env, result: result.__setitem__(1, env.episode)), 1, 2
+    )
+    tracker = Tracker(window=2)
+    assert [tracker.add(sampler.collect(agent))["return_mean"] for _ in range(3)] == [2, 3, 5]
+
+
+def test_csv_columns_may_come_and_go_and_stay_text():
+    CsvLogger("log.csv").log({"a": 1, "b": float("nan")})
+    CsvLogger("log.csv").log({"a": 123_456_789, "=x,y": -0.5})
+    assert Path("log.csv").read_text() == 'a,b,"\'=x,y"\n1,,\n123456789,,-0.5\n'
+
+
+@pytest.mark.parametrize("on_terminal", [False, True])
+def test_progress_shows_return_rate_and_time_left(on_terminal):
+    screen = io.StringIO()
+    console = Console(
+        file=screen, force_terminal=on_terminal, force_interactive=on_terminal, width=80, _environ={}
+    )
+    with ProgressBar(70_000, console) as bar:
+        bar.log({"steps": 5_000, "steps_per_second": 1000.0, "return_mean": 7.5})
+    assert "5,000 steps | return 7.50 | 1,000 steps/s | 0:01:05 left" in screen.getvalue()
+    assert ("\x1b" in screen.getvalue()) == on_terminal
