@@ -17,7 +17,7 @@ from functools import partial
 import gymnasium
 import tyro
 
-EPOCHS, HORIZON, LR, ENTROPY = 4, 128, 5e-4, 0.01
+EPOCHS, HORIZON, LR, ENTROPY = 4, 128, 3e-4, 0.02
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,8 @@ def main(
     print("|---|---|---|---|---|---|---|")
     for name in works:
         work, setting = WORKS[name], fastest_peer_setting(name)
-        peer = f"{'MaskablePPO' if work.masked else 'SB3 PPO'}, {setting['vec_env']}, threads={setting['threads']}"
+        algorithm = "MaskablePPO" if work.masked else "SB3 PPO"
+        peer = f"{algorithm}, {setting['vec_env']}, threads={setting['threads']}"
         trainers = {peer: ("peer", setting)} | {f"rlkit {mode}": ("rlkit", {"mode": mode}) for mode in modes}
         results = {label: [] for label in trainers}
         for seed in range(rounds):
@@ -159,10 +160,8 @@ def main(
             ratio = "" if label == peer else f"**{statistics.median(ratios):.1f}** ({each})"
             rate, start_up, to_target, last = (statistics.median(run[key] for run in runs) for key in runs[0])
             reached = "not reached" if to_target == float("inf") else f"{to_target:.1f}"
-            print(
-                f"| {work.env} | {label} | {rate:,.0f} | {ratio} | {start_up:.1f} | {reached} | {last:.1f} |",
-                flush=True,
-            )
+            cells = work.env, label, f"{rate:,.0f}", ratio, f"{start_up:.1f}", reached, f"{last:.1f}"
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

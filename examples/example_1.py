@@ -4,7 +4,7 @@ import sys
 
 import gymnasium
 
-from rlkit import PPO, ActorCriticAgent, Linear, Runner, SerialSampler, load_policy
+from rlkit import PPO, ActorCriticAgent, Runner, SerialSampler, load_policy
 
 STEPS = 300_000
 EPISODES = 1_000
@@ -15,7 +15,7 @@ def main() -> None:
     # Taxi gives its masks in info["action_mask"], and the sampler finds them there.
     sampler = SerialSampler("Taxi-v4", n_envs=8, horizon=128, seed=0)
     agent = ActorCriticAgent(sampler.spec, seed=0)
-    algo = PPO(agent, entropy_coef=Linear(0.05, 0.01, steps=STEPS))
+    algo = PPO(agent)
     runner = Runner(sampler, agent, algo)  # writes to a fresh folder under runs/
     runner.train(steps=STEPS)
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from rlkit import PPO, ActorCriticAgent, CpuSampler, Linear, Runner, evaluate
+from rlkit import PPO, ActorCriticAgent, CpuSampler, Runner, evaluate
 
 STEPS = 300_000
 
@@ -10,7 +10,7 @@ STEPS = 300_000
 def main() -> None:
     with CpuSampler("Taxi-v4", n_envs=8, horizon=128, seed=0) as sampler:
         agent = ActorCriticAgent(sampler.spec, seed=0)
-        algo = PPO(agent, entropy_coef=Linear(0.05, 0.01, steps=STEPS))
+        algo = PPO(agent)
         Runner(sampler, agent, algo).train(steps=STEPS)
 
     result = evaluate(agent, "Taxi-v4", episodes=1_000)

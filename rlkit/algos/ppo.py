@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from rlkit import checks, seeding
@@ -26,7 +27,7 @@ from rlkit.system.resources import torch_threads
 class PPOSettings:
     """PPO. A schedule is a number, or linear:START:END:STEPS."""
 
-    lr: Schedule = 1e-3
+    lr: Schedule = 3e-4
     """Adam's learning rate."""
     epochs: int = 4
     """Passes over each batch."""
@@ -38,8 +39,8 @@ class PPOSettings:
     """0 trusts the value function, 1 trusts the sampled returns."""
     clip_range: Schedule = 0.2
     """How far the probability ratio may leave 1 and still be rewarded."""
-    entropy_coef: Schedule = 0.01
-    """Weight of the entropy bonus."""
+    entropy_coef: Schedule | None = None
+    """Weight of the entropy bonus. Default: 0.02, or 0 for Box actions, whose entropy has no ceiling."""
     value_coef: float = 0.5
     """Weight of the value's squared error."""
     max_grad_norm: float = 0.5
@@ -77,7 +78,7 @@ class _Targets(NamedTuple):
 
 
 class PPO:
-    """`PPO(agent, lr=3e-4, epochs=10)` takes any field of `PPOSettings` as a keyword."""
+    """`PPO(agent, lr=1e-3, epochs=10)` takes any field of `PPOSettings` as a keyword."""
 
     name = "ppo"
 
@@ -91,7 +92,10 @@ class PPO:
         normalize = (
             not agent.own_module if given.normalize_observations is None else given.normalize_observations
         )
-        self.settings = replace(given, seed=seed, normalize_observations=normalize)
+        entropy_coef = given.entropy_coef
+        if entropy_coef is None:
+            entropy_coef = 0.0 if isinstance(agent.spec.action_space, Box) else 0.02
+        self.settings = replace(given, seed=seed, normalize_observations=normalize, entropy_coef=entropy_coef)
         self.agent = agent
         self.steps = 0
         """The env steps learned from, which is the clock of the schedules."""

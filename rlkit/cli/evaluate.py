@@ -42,7 +42,7 @@ def main(args: Sequence[str]) -> None:
     policy, meta = checkpoint.policy(), checkpoint.meta
     env = given.env or meta["env"]
     if env is None:
-        raise UsageError(f"The env of {given.run} was made by Python code. Use --env, or rlkit.evaluate().")
+        raise UsageError(f"The env of {given.run} came from Python code. Use --env, or rlkit.evaluate.")
     env_args = parse_env_args([*(meta["env_args"] if env == meta["env"] else ()), *given.env_args])
     # What an env prints must not end up in the JSON.
     with redirect_stdout(sys.stderr if given.json else sys.stdout):
@@ -64,6 +64,6 @@ def main(args: Sequence[str]) -> None:
         print(json.dumps({"env": env, "checkpoint": str(checkpoint.path), **figures, **vars(result)}))
     else:
         print(
-            f"{env}, {given.episodes} episodes: mean return {result.return_mean:.2f} (std {result.return_std:.2f}, "
-            f"least {min(result.returns):.2f}, most {max(result.returns):.2f})"
+            f"{env}, {given.episodes} episodes: mean return {result.return_mean:.2f} "
+            f"(std {result.return_std:.2f}, least {min(result.returns):.2f}, most {max(result.returns):.2f})"
         )

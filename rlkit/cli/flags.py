@@ -36,8 +36,8 @@ def _rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
         return _one_word("INT", _whole_number, int)
     if info.type is bool and tyro.conf.FlagConversionOff in info.markers:
         return _one_word("{true,false}", _true_or_false, bool)
-    if info.type == Schedule:
-        return _one_word("SCHEDULE", lambda text: as_schedule("it", text), (float, Linear))
+    if info.type in (Schedule, Schedule | None):
+        return _one_word("SCHEDULE", lambda text: as_schedule("it", text), (float, Linear, type(None)))
     return None
 
 

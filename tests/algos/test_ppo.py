@@ -158,7 +158,7 @@ def test_it_learns_a_box_action_far_from_zero():
     def make():
         return Aim(Discrete(1), Box(100, 200, (1,)))
 
-    sampler, agent, algo = parts(make, 8, 32)
+    sampler, agent, algo = parts(make, 8, 32, algo={"lr": 3e-3, "minibatch_size": 32})
     for _ in range(30):
         algo.update(sampler.collect(agent))
     assert evaluate(agent, make, 1).return_mean > -4  # it starts at -10

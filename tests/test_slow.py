@@ -1,0 +1,40 @@
+"""Long learning runs and whole installations. `make test-slow` runs them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.toys import ROOT, run
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize(("env", "steps", "bar"), [("Taxi-v4", "3e5", 7.5), ("CartPole-v1", "1e5", 475)])
+def test_the_defaults_learn(tmp_path, env, steps, bar, seed):
+    rlkit = [sys.executable, "-m", "rlkit"]
+    run([*rlkit, *f"train ppo --env {env} --steps {steps} --seed {seed} --run-dir run".split()], tmp_path)
+    episodes = "1000" if env == "Taxi-v4" else "100"
+    mean = json.loads(run([*rlkit, "eval", "run", "--json", "--episodes", episodes], tmp_path).stdout)[
+        "return_mean"
+    ]
+    print(f"{env}, seed {seed}: {mean:.2f}")
+    assert mean >= bar
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_trains_outside_the_clone(tmp_path, source):
+    """Of the last commit."""
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        subprocess.run(["git", "clone", ROOT, "clone"], check=True)
+        subprocess.run([sys.executable, "-m", "build", "--outdir", "dist", "clone"], check=True)
+        (requirement,) = tmp_path.glob("dist/*.whl")
+    subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)
+    subprocess.run(["venv/bin/pip", "install", "-c", ROOT / "constraints.txt", requirement], check=True)
+    train = "venv/bin/rlkit train ppo --env rlkit_envs:JobShop-v0 --steps 2000 --mode cpu --run-dir run"
+    result = run(train.split(), tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "run/summary.json").exists()
