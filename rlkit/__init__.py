@@ -7,13 +7,14 @@ from rlkit.buffers import Batch, Episode, Tree, allocate
 from rlkit.errors import EnvError, NonFiniteError, NotEnoughMemoryError, RlkitError, UsageError, WorkerError
 from rlkit.evaluation import Evaluation, Policy, evaluate
 from rlkit.runners import CsvLogger, ProgressBar, RunFolder, Runner, Stopper, Tracker, load_policy
-from rlkit.samplers import CpuSampler, SerialSampler
+from rlkit.samplers import AsyncSampler, CpuSampler, GpuSampler, SerialSampler
 
 __version__ = "0.1.0"
 
 __all__ = [
     "PPO",
     "ActorCriticAgent",
+    "AsyncSampler",
     "Batch",
     "CpuSampler",
     "CsvLogger",
@@ -21,6 +22,7 @@ __all__ = [
     "EnvSpec",
     "Episode",
     "Evaluation",
+    "GpuSampler",
     "Linear",
     "NonFiniteError",
     "NotEnoughMemoryError",

@@ -2,8 +2,10 @@
 
 import gymnasium
 
+from rlkit_envs.connect_four import ConnectFourVectorEnv
 from rlkit_envs.job_shop import JobShopEnv
 
-__all__ = ["JobShopEnv"]
+__all__ = ["ConnectFourVectorEnv", "JobShopEnv"]
 
 gymnasium.register("JobShop-v0", "rlkit_envs.job_shop:JobShopEnv")
+gymnasium.register("ConnectFour-v0", vector_entry_point="rlkit_envs.connect_four:ConnectFourVectorEnv")

@@ -14,6 +14,8 @@ class Phase(IntEnum):
     RESET = 2
     STEP = 3
     CLOSE = 4
+    WAITING = 5
+    """For the other side of the link between a worker and the action server."""
 
     def __str__(self) -> str:
         return "its constructor" if self is Phase.CONSTRUCTOR else self.name.lower()

@@ -4,7 +4,8 @@ import dataclasses
 import importlib
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from rlkit.errors import UsageError
 _ATARI_ID = re.compile(r"ALE/.*|.*(NoFrameskip|Deterministic)-v\d")
 
 
-def env_maker(env_id: str, env_args: Mapping[str, Any]) -> Callable[[], Any]:
+def env_maker(env_id: str, env_args: Mapping[str, Any], vectorized: bool) -> Callable[..., Any]:
     """The id is looked up here and now, so the result also works where it was never registered."""
     module, _, name = env_id.rpartition(":")
     if module or _ATARI_ID.fullmatch(name):
@@ -41,7 +42,11 @@ def env_maker(env_id: str, env_args: Mapping[str, Any]) -> Callable[[], Any]:
             else ""
         )
         raise UsageError(f"Cannot make {env_id!r}: {error}{hint}") from None
-    return partial(_make, spec, env_args)
+    if vectorized and spec.vector_entry_point is None:
+        raise UsageError(f"{spec.id} has no vector env of its own. Leave out vectorized (--vectorized).")
+    if vectorized or spec.entry_point is None:
+        return partial(_make_vector, spec, env_args)
+    return partial(_make_single, spec, env_args)
 
 
 def _import(module: str, env_id: str) -> None:
@@ -52,14 +57,27 @@ def _import(module: str, env_id: str) -> None:
         raise UsageError(f"Cannot make {env_id!r}: there is no module {error.name!r}. {fix}") from None
 
 
-def _make(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Any:
-    try:
+def _make_single(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Any:
+    with _explaining(spec, env_args):
         entry = spec.entry_point
         creator: Any = registration.load_env_creator(entry) if isinstance(entry, str) else entry
         if isinstance(creator, type) and not is_current(creator):
             spec = dataclasses.replace(spec, entry_point=lambda **kwargs: as_gymnasium(creator(**kwargs)))
         # rlkit checks every step itself, and names the env and the field when it fails.
         return gymnasium.make(spec, **{"disable_env_checker": True, **env_args})
+
+
+def _make_vector(spec: registration.EnvSpec, env_args: Mapping[str, Any], num_envs: int) -> Any:
+    # ALE would clip rewards, and the log would not show the game's own score.
+    defaults = {"reward_clipping": False} if str(spec.vector_entry_point).startswith("ale_py.") else {}
+    with _explaining(spec, env_args):
+        return gymnasium.make_vec(spec, num_envs, "vector_entry_point", **defaults | dict(env_args))
+
+
+@contextmanager
+def _explaining(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Iterator[None]:
+    try:
+        yield
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         newest = registration.find_highest_version(spec.namespace, spec.name)
         newest_id = registration.get_env_id(spec.namespace, spec.name, newest)

@@ -1,5 +1,6 @@
 """Which env to make, and how to take its masks."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from rlkit.adapters.masks import find_mask_source
 from rlkit.adapters.old_gym import as_gymnasium
 from rlkit.adapters.registry import env_maker
 from rlkit.adapters.spec import EnvSpec
+from rlkit.adapters.vector import is_envpool
 from rlkit.errors import UsageError
 
 EnvLike = str | Callable[..., Any]
@@ -25,25 +27,34 @@ class EnvSource:
         env_args: Mapping[str, Any] | None = None,
         masks: bool = True,
         mask_key: str | None = None,
+        vectorized: bool = False,
     ) -> None:
         self.env_args = dict(env_args or {})
         self.masks = checks.flag("masks", masks)
         self.mask_key = mask_key
+        self.vectorized = checks.flag("vectorized", vectorized)
         self.id = env if isinstance(env, str) else None
         if isinstance(env, str):
-            self.name, self._make = env, env_maker(env, self.env_args)
+            self.name, self._make = env, env_maker(env, self.env_args, vectorized)
         elif callable(env):
             self.name, self._make = getattr(env, "__name__", "env"), partial(env, **self.env_args)
         else:
             raise UsageError(
                 f"env must be an id or a function that makes a new env, like `lambda: MyEnv()`, not {env!r}"
             )
+        self._parameters = set(inspect.signature(self._make).parameters) - set(self.env_args)
 
-    def make(self) -> Any:
-        """A new env with gymnasium's API."""
-        env = self._make()
+    def make(self, num_envs: int = 1, seed: int = 0) -> Any:
+        """A new env with gymnasium's API. A factory that takes `num_envs` gets it, and `seed` if it takes that."""
+        offered = {"num_envs": num_envs, "seed": seed} if "num_envs" in self._parameters else {}
+        env = self._make(**{name: value for name, value in offered.items() if name in self._parameters})
         if isinstance(env, gymnasium.vector.VectorEnv):
-            raise UsageError(f"{self.name} made a vector env. Make one env, and set n_envs on the sampler.")
+            if is_envpool(env) and not {"num_envs", "seed"} <= self._parameters:
+                raise UsageError(
+                    "envpool is seeded only as it is made. Give a factory such as "
+                    "`lambda num_envs, seed: envpool.make_gymnasium(ID, num_envs=num_envs, seed=seed)`."
+                )
+            return env
         for attribute in ("observation_space", "action_space", "reset", "step"):
             if getattr(env, attribute, None) is None:
                 raise UsageError(f"{self.name} made {env!r}, which is not an env: it has no {attribute}.")

@@ -20,12 +20,14 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FEW = 48
 
 
-def observation_reader(space: Space[Any], path: str = "observation") -> Callable[[Any], Any]:
-    """A function that checks a raw observation and gives what a buffer's row can be assigned."""
+def observation_reader(
+    space: Space[Any], path: str = "observation", batch: tuple[int, ...] = ()
+) -> Callable[[Any], Any]:
+    """A function that checks a raw observation, or a `batch` of them, and gives what a buffer takes."""
     parts = spaces.children(space)
     if parts is None:
-        return _leaf_reader(space, path)
-    readers = [(key, observation_reader(part, f"{path}[{key!r}]")) for key, part in parts]
+        return _leaf_reader(space, path, batch)
+    readers = [(key, observation_reader(part, f"{path}[{key!r}]", batch)) for key, part in parts]
 
     def read(value: Any) -> dict[str, Any]:
         return {str(key): read_part(_field(value, key, path)) for key, read_part in readers}
@@ -44,8 +46,8 @@ def _field(value: Any, key: str | int, path: str) -> Any:
         raise UsageError(f"{path} has no part {key!r}, which its space declares: {value!r:.200}") from None
 
 
-def _leaf_reader(space: Space[Any], path: str) -> Callable[[Any], Any]:
-    shape, dtype = space.shape or (), np.dtype(space.dtype)
+def _leaf_reader(space: Space[Any], path: str, batch: tuple[int, ...]) -> Callable[[Any], Any]:
+    shape, dtype = batch + (space.shape or ()), np.dtype(space.dtype)
     choices = spaces.choices(space)
 
     def convert(value: Any) -> Array:
@@ -64,7 +66,7 @@ def _leaf_reader(space: Space[Any], path: str) -> Callable[[Any], Any]:
             raise UsageError(f"{path} holds values that its space's {dtype} cannot: {array!r:.200}")
         return converted
 
-    if isinstance(space, Discrete):
+    if isinstance(space, Discrete) and not batch:
         values = range(int(space.start), int(space.start) + int(space.n))
         return lambda value: (
             value if type(value) in (int, np.int64) and int(value) in values else convert(value)
@@ -115,15 +117,22 @@ def stored_action_dtype(space: Space[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32 if isinstance(space, Box) else np.int64)
 
 
-def actions_for_env(space: Space[Any]) -> Callable[[Array], list[Any]]:
-    """A function from N stored actions to N members of `space`, which the envs may keep or change."""
+def actions_for_env(space: Space[Any]) -> Callable[[Array], Array]:
+    """A function from N stored actions to a new array of members of `space`, which envs may keep or change."""
     dtype = np.dtype(space.dtype)
     if not isinstance(space, Box):
-        return lambda actions: list(actions.astype(dtype))
+        return lambda actions: actions.astype(dtype)
 
-    def clip(actions: Array) -> list[Any]:
+    def clip(actions: Array) -> Array:
         rounded = actions if dtype.kind == "f" else np.rint(actions)
-        clipped = np.minimum(np.maximum(rounded, space.low), space.high).astype(dtype)
-        return [clipped[i, ...] for i in range(len(clipped))]  # "..." keeps a shape of () an array
+        clipped: Array = np.minimum(np.maximum(rounded, space.low), space.high)
+        return clipped.astype(dtype)
 
     return clip
+
+
+def one_by_one(actions: Array, space: Space[Any]) -> list[Any]:
+    """A Box of shape () holds arrays, where iterating would give scalars."""
+    if actions.ndim == 1 and isinstance(space, Box):
+        return [np.array(action) for action in actions]
+    return [*actions.flat] if actions.ndim == 1 else list(actions)

@@ -1,7 +1,9 @@
 """An agent with a stochastic policy and a value function."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -19,7 +21,8 @@ from rlkit.errors import UsageError
 from rlkit.models import ActorCriticModel, Input, input_for
 from rlkit.models.inputs import ImageInput, IndexInput, NormalizedInput
 from rlkit.models.mlp import ACTIVATIONS
-from rlkit.system.devices import resolve_device
+from rlkit.system.cuda_graphs import CudaGraphs
+from rlkit.system.devices import auto_device, resolve_device
 from rlkit.system.resources import torch_threads, usable_cores
 
 OwnModule = nn.Module | Callable[[EnvSpec], nn.Module]
@@ -36,12 +39,17 @@ class AgentSettings:
     """Widths of the hidden layers, for policy and value alike. Default: 64 64, or none after a lone CNN."""
     activation: Literal["tanh", "relu"] = "tanh"
     """Activation of the hidden layers."""
+    bfloat16: bool = False
+    """Run the layers before the outputs in bfloat16. The weights stay float32."""
+    cuda_graphs: bool = False
+    """On CUDA, replay acting and the gradient as graphs. Not with a module of your own."""
     seed: int | None = None
     """Seed of the first weights. Default: the run's."""
 
     def __post_init__(self) -> None:
         checks.choice("activation", self.activation, ACTIVATIONS)
         checks.fields(self, checks.seed, "seed")
+        checks.fields(self, checks.flag, "bfloat16", "cuda_graphs")
         if self.hidden is not None:
             if not isinstance(self.hidden, list | tuple):
                 raise UsageError(f"hidden must be a list of widths, such as (64, 64), not {self.hidden!r}")
@@ -74,6 +82,8 @@ class ActorCriticAgent(Agent):
         encoder: OwnModule | None = None,
         model: OwnModule | None = None,
         device: str | torch.device = "cpu",
+        bfloat16: bool = False,
+        cuda_graphs: bool = False,
         seed: int | None = None,
     ) -> None:
         super().__init__()
@@ -84,7 +94,7 @@ class ActorCriticAgent(Agent):
         if model is not None and (encoder is not None or hidden is not None):
             raise UsageError("A model of your own is the whole network. Leave out encoder and hidden.")
         self.spec, self.seed = spec, seeding.resolve_seed(seed)
-        settings = AgentSettings(hidden, activation, self.seed)  # type: ignore[arg-type]
+        settings = AgentSettings(hidden, activation, bfloat16, cuda_graphs, self.seed)  # type: ignore[arg-type]
         self.own_module = "model" if model is not None else "encoder" if encoder is not None else None
         inputs = [input_for(space) for space in spaces.leaf_spaces(spec.observation_space)]
         self.inputs: Any = nn.ModuleList(inputs)
@@ -112,13 +122,26 @@ class ActorCriticAgent(Agent):
         dense_weights = sum(p.numel() for name, p in self.named_parameters() if not name.endswith(".table"))
         is_large = dense_weights > _SMALL_MODEL or any(isinstance(leaf, ImageInput) for leaf in self.inputs)
         self.useful_threads = usable_cores() if is_large else 1
-        self.to(resolve_device(device, worth_a_gpu=is_large))
+        self.device_reason = None
+        """Why "auto" chose as it did."""
+        if device == "auto":
+            device, self.device_reason = auto_device(worth_a_gpu=is_large)
+        self.to(resolve_device(device))
+        self._act_graphs = CudaGraphs()
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        # A user's code may branch on its inputs, and a graph would silently keep one branch for ever.
+        return self.settings.cuda_graphs and self.device.type == "cuda" and self._is_built_in()
 
     def forward(self, observation: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The distribution's inputs [N, size] and the values [N], from the leaves of raw observations."""
         prepared = self._prepare(observation)
-        outputs, value = self.model(prepared if self.encoder is None else [self.encoder(prepared)])
-        return outputs, value.reshape(len(outputs))
+        # The cache of cast weights would outlive a gradient step inside a CUDA graph.
+        autocast = partial(torch.autocast, observation[0].device.type, torch.bfloat16, cache_enabled=False)
+        with autocast() if self.settings.bfloat16 else nullcontext():
+            outputs, value = self.model(prepared if self.encoder is None else [self.encoder(prepared)])
+        return outputs.float(), value.float().reshape(len(outputs))
 
     def score(
         self, observation: Sequence[Tensor], mask: Tensor | None, action: Tensor
@@ -133,20 +156,30 @@ class ActorCriticAgent(Agent):
     def actor(self) -> Actor:
         sample, device, twin = self.distribution.sample, self.device, self.in_numpy()
 
+        def forward(*observation: Tensor) -> Tensor:
+            return self(observation)[0]  # type: ignore[no-any-return]
+
+        run = self._act_graphs.wrap(forward, self) if self.uses_cuda_graphs else forward
+
         @torch.no_grad()
         def in_torch(observation: Sequence[Array]) -> Array:
-            outputs: Tensor = self([to_device(leaf, device) for leaf in observation])[0]
-            return outputs.float().numpy(force=True)
+            return run(*(to_device(leaf, device) for leaf in observation)).numpy(force=True)
 
         policy = twin.policy if twin else in_torch
-        return lambda observation, mask, noise: sample(policy(observation), mask, noise)
+
+        def act(observation: Sequence[Array], mask: Array | None, noise: Array | None) -> tuple[Array, Array]:
+            outputs = policy(observation)
+            return sample(outputs, mask, noise), outputs
+
+        return act
+
+    def log_prob(self, outputs: Array, mask: Array | None, action: Array) -> Array:
+        return self.distribution.score_in_numpy(outputs, mask, action)[0]
 
     def in_numpy(self) -> NumpyAgent | None:
-        """A faster twin that shares the weights, if this is the built-in perceptron on the CPU."""
-        model, own_class = self.model, type(self)
-        if self.own_module or type(model) is not ActorCriticModel or model.cnns or not model.offsets.is_cpu:
-            return None
-        if own_class.forward is not ActorCriticAgent.forward or own_class.score is not ActorCriticAgent.score:
+        """A faster twin that shares the weights, if this is the built-in perceptron in float32 on the CPU."""
+        model: Any = self.model
+        if not self._is_built_in() or self.settings.bfloat16 or model.cnns or not model.offsets.is_cpu:
             return None
         return NumpyAgent(self.inputs, model, self.distribution)
 
@@ -158,6 +191,13 @@ class ActorCriticAgent(Agent):
                 piece = max(1, 2**20 // max(1, leaf.size))
                 for start in range(0, len(rows), piece):
                     leaf.observe(raw[rows[start : start + piece]])
+
+    def _is_built_in(self) -> bool:
+        """Whether all the code that `score` runs is rlkit's own."""
+        inherited = all(
+            getattr(type(self), name) is getattr(ActorCriticAgent, name) for name in ("forward", "score")
+        )
+        return inherited and not self.own_module and type(self.model) is ActorCriticModel
 
     def _prepare(self, observation: Sequence[Tensor]) -> Any:
         """A flat list for the built-in model; nested as the space is for a user's module."""

@@ -11,8 +11,9 @@ from torch import nn
 from rlkit.adapters import EnvSpec
 from rlkit.buffers import Array
 
-Actor = Callable[[Sequence[Array], Array | None, Array | None], Array]
-"""Actions from the leaves of N raw observations, their masks and their noise. No noise means greedy."""
+Actor = Callable[[Sequence[Array], Array | None, Array | None], tuple[Array, Array]]
+"""From the leaves of N raw observations, their masks and their noise (none for greedy): the actions, and
+the model's outputs that they were drawn from."""
 
 
 class Agent(nn.Module, ABC):
@@ -36,3 +37,7 @@ class Agent(nn.Module, ABC):
     @abstractmethod
     def actor(self) -> Actor:
         """A pure function that acts with the present weights. Get a new one after they change."""
+
+    @abstractmethod
+    def log_prob(self, outputs: Array, mask: Array | None, action: Array) -> Array:
+        """[N], of what an actor gave."""

@@ -10,7 +10,7 @@ from rlkit.errors import UsageError
 
 
 class ClippedAdam:
-    """The same steps as `clip_grad_norm_`, `torch.optim.Adam.step` and `zero_grad` in turn.
+    """The same steps as `clip_grad_norm_` and then `torch.optim.Adam`.
 
     For a small model those cost more than the backward pass, and a second of imports. This keeps
     all gradients in one flat tensor, and skips a step whose gradient is not finite.
@@ -23,7 +23,7 @@ class ClippedAdam:
         self._layout: list[tuple[str, int, tuple[int, ...]]] = []
 
     def prepare(self) -> None:
-        """Call before a run of steps. It zeroes the gradients, and follows parameters that moved or froze."""
+        """Call before a run of steps. It follows parameters that have moved or been frozen."""
         named = [(name, p) for name, p in self._module.named_parameters() if p.requires_grad]
         layout = [(name, p.data_ptr(), p.stride()) for name, p in named]
         if not named or any(p.dtype != torch.float32 for _, p in named):
@@ -31,20 +31,21 @@ class ClippedAdam:
         if layout != self._layout:
             self._layout = layout
             self._allocate(named)
-        self._flat_grad.zero_()
         self._parameters: list[Tensor] = [parameter for _, parameter in named]
         for parameter, grad in zip(self._parameters, self._grads, strict=True):
             parameter.grad = grad
 
+    def zero_grad(self) -> None:
+        self._flat_grad.zero_()
+
     def step(self, lr: float) -> Any:
-        """Descend the gradients, zero them, and give their norm before clipping (a tensor, off the CPU)."""
+        """Descend the gradients, and give their norm before clipping (a tensor, off the CPU)."""
         grad, step = self._flat_grad, self._state["step"]
         norm: Any
         options: dict[str, Any] = {"lr": lr, **self._constants}
         if grad.is_cpu:
             norm = math.sqrt(grad.dot(grad))
             if not math.isfinite(norm):
-                grad.zero_()
                 return norm
             if norm > self._max_grad_norm:
                 grad.numpy()[...] *= self._max_grad_norm / norm
@@ -65,7 +66,6 @@ class ClippedAdam:
         )
         with torch.no_grad():
             torch._fused_adam_(*tensors, amsgrad=False, maximize=False, **options)
-        grad.zero_()
         return norm
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -7,17 +7,17 @@ from torch import Tensor
 from rlkit.buffers import Array
 
 
-def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
-    """PPO's pessimistic surrogate, negated. `log_ratio` is log(new / old) of the action's probability."""
+def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, clip_range: Tensor | float) -> Tensor:
+    """Each row's pessimistic surrogate, negated. `log_ratio` is the log of new over old probability."""
     ratio = log_ratio.exp()
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage).mean()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage)
 
 
 def clipped_policy_gradient(log_ratio: Array, advantage: Array, clip_range: float) -> Array:
     """The gradient of `clipped_policy_loss` at `log_ratio`, for arrays."""
     ratio = np.exp(log_ratio)
     is_clipped = (ratio - 1) * np.sign(advantage) > clip_range
-    return np.where(is_clipped, 0, ratio * advantage / -len(ratio))
+    return np.where(is_clipped, 0, -ratio * advantage)
 
 
 def approx_kl(log_ratio: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Proximal policy optimisation (Schulman et al., 2017), with action masks."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,16 +12,19 @@ from torch import Tensor
 
 from rlkit import checks, seeding
 from rlkit.agents import ActorCriticAgent
-from rlkit.agents.numpy_agent import NumpyAgent
 from rlkit.algos import losses
 from rlkit.algos.adam import ClippedAdam
+from rlkit.algos.ppo_gradients import ByAutograd, ByHand
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
 from rlkit.algos.rows import Rows
 from rlkit.algos.schedules import Schedule, as_schedule, value_at
-from rlkit.buffers import Batch
+from rlkit.buffers import Array, Batch
 from rlkit.errors import NonFiniteError, UsageError
 from rlkit.system.resources import torch_threads
+
+# The cap on an importance weight, so that one stale action cannot rule a gradient.
+_MOST_WEIGHT = 2.0
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class PPOSettings:
     """Divide rewards by the running size of the discounted return. Logs keep the env's own."""
     normalize_observations: bool | None = None
     """Standardise Box vectors. Default: on, unless the agent has a module of your own."""
+    compile: bool = False
+    """Run the loss through torch.compile, except for the built-in perceptron on a CPU, which is faster without."""
     seed: int | None = None
     """Seed of the minibatch order. Default: the agent's."""
 
@@ -64,17 +70,9 @@ class PPOSettings:
             (checks.seed, ("seed",)),
             (checks.number, ("value_coef",)),
             (checks.limit, ("max_grad_norm", "target_kl")),
-            (checks.flag, ("normalize_advantages", "normalize_rewards", "normalize_observations")),
+            (checks.flag, ("normalize_advantages", "normalize_rewards", "normalize_observations", "compile")),
         ):
             checks.fields(self, check, *names)
-
-
-class _Targets(NamedTuple):
-    """For each row, what is fixed during an update."""
-
-    log_prob: Any
-    advantage: Any
-    value: Any
 
 
 class PPO:
@@ -101,13 +99,14 @@ class PPO:
         """The env steps learned from, which is the clock of the schedules."""
         self.updates = 0
         self._optimizer = ClippedAdam(agent, given.max_grad_norm)
+        self._by_autograd = ByAutograd(agent, self._optimizer, given.compile)
         self._reward_scale = RewardScale(given.gamma)
         self._seed = seed
 
     def update(self, batch: Batch) -> dict[str, float]:
-        """Learn from a batch that the agent's present weights gathered."""
-        if batch.lag:
-            raise UsageError(f"PPO needs batches from its present weights, but this one has lag {batch.lag}.")
+        """Learn from a batch, and give figures for the log."""
+        if batch.lag and batch.log_prob is None:
+            raise UsageError(f"PPO cannot correct for lag {batch.lag} without the batch's log_prob.")
         now = {
             name: value_at(getattr(self.settings, name), self.steps)
             for name in ("lr", "clip_range", "entropy_coef")
@@ -117,15 +116,22 @@ class PPO:
         self._optimizer.prepare()
         # The twin's backward pass is written by hand, for the case that every weight learns.
         twin = self.agent.in_numpy() if all(p.requires_grad for p in self.agent.parameters()) else None
-        rows = Rows(batch, None if twin else self.agent.device)
-        with torch_threads(self.agent.useful_threads), np.errstate(all="ignore"):
-            targets, explained = self._targets(batch, rows, twin or self.agent)
-            stats = self._optimize(rows, targets, twin, **now)
+        gradient = ByHand(twin, self._optimizer) if twin else self._by_autograd
+        rows = Rows(batch, None if twin else self.agent.device, self.settings.minibatch_size)
+        threads = min(self.agent.useful_threads, batch.free_cores or self.agent.useful_threads)
+        with torch_threads(threads), np.errstate(all="ignore"):
+            with torch.no_grad():
+                log_prob, value = rows.scored((twin or self.agent).score)
+            advantage, target = self._advantages_and_targets(batch, log_prob, value)
+            columns = [rows.place(column.ravel()) for column in (log_prob, advantage, target)]
+            gradient.begin(rows, columns, (now["clip_range"], self.settings.value_coef, now["entropy_coef"]))
+            stats = self._stats(*self._optimize(rows, gradient, now["lr"]), now["clip_range"])
+        stats["explained_variance"] = explained_variance(value[:-1][batch.valid], target[batch.valid])
         if self.settings.normalize_observations:
             # Only now: until here the policy had to see its inputs as it did when it acted.
             self.agent.observe(rows.raw_observation, rows.valid)
         self.steps += batch.steps
-        return stats | {"explained_variance": explained} | now
+        return stats | now
 
     def state_dict(self) -> dict[str, Tensor]:
         scale = self._reward_scale
@@ -138,75 +144,51 @@ class PPO:
             **{f"adam.{name}": tensor for name, tensor in self._optimizer.state_dict().items()},
         }
 
-    @torch.no_grad()
-    def _targets(
-        self, batch: Batch, rows: Rows, network: ActorCriticAgent | NumpyAgent
-    ) -> tuple[_Targets, float]:
-        """Values and log-probabilities are worked out here in bulk, which keeps them out of the samplers."""
+    def _advantages_and_targets(self, batch: Batch, log_prob: Array, value: Array) -> tuple[Array, Array]:
+        """Under lag this is the decoupled objective (Hilton et al., 2022): the ratio is clipped around the
+        present policy, and each advantage is weighted by how much likelier that makes the action."""
         settings = self.settings
-        log_prob, value = rows.scored(network.score, settings.minibatch_size)
         reward = self._reward_scale(batch) if settings.normalize_rewards else batch.reward
+        weight = trust = None
+        if batch.lag and batch.log_prob is not None:
+            weight = np.where(batch.valid, np.exp(log_prob - batch.log_prob), 0).clip(max=_MOST_WEIGHT)
+            trust = weight.clip(max=1)
         flags = (batch.terminated, batch.truncated, batch.valid)
-        advantage = gae(reward, value, *flags, settings.gamma, settings.gae_lambda).ravel()
-        predicted = value[:-1].ravel()
-        target = advantage + predicted
+        advantage = gae(reward, value, *flags, settings.gamma, settings.gae_lambda, trust)
+        target = value[:-1] + (advantage if trust is None else trust * advantage)
         if settings.normalize_advantages and batch.steps > 1:
-            used = advantage[rows.valid]
+            used = advantage[batch.valid]
             advantage = (advantage - used.mean()) / (used.std() + 1e-8)
-        explained = explained_variance(predicted[rows.valid], target[rows.valid])
-        return _Targets(*map(rows.place, (log_prob, advantage, target))), explained
+        return advantage if weight is None else weight * advantage, target
 
     def _optimize(
-        self,
-        rows: Rows,
-        targets: _Targets,
-        twin: NumpyAgent | None,
-        lr: float,
-        clip_range: float,
-        entropy_coef: float,
-    ) -> dict[str, float]:
-        settings, score = self.settings, (twin or self.agent).score
+        self, rows: Rows, gradient: Callable[[Any], Tensor], lr: float
+    ) -> tuple[list[Tensor], list[Any]]:
+        """The figures of the last epoch's rows, and every step's gradient norm.
+
+        Nothing here waits for a GPU, unless there is a target KL to compare with.
+        """
+        settings = self.settings
         generator = seeding.generator(self._seed, seeding.Stream.MINIBATCHES, self.steps)
         grad_norms: list[Any] = []
         for _ in range(settings.epochs):
-            seen: list[tuple[Any, ...]] = []
-            for picked in rows.minibatches(settings.minibatch_size, generator):
-                old_log_prob, advantage, target = (rows.pick(column, picked) for column in targets)
-                log_prob, entropy, value = score(*rows.take(picked))
-                log_ratio, error = log_prob - old_log_prob, value - target
-                seen.append((log_ratio, advantage, error, entropy))
+            figures = []
+            for picked in rows.minibatches(generator):
+                figures.append(gradient(picked))
                 if (
                     settings.target_kl
                     and grad_norms
-                    and losses.approx_kl(torch.as_tensor(log_ratio)) > settings.target_kl
+                    and losses.approx_kl(figures[-1][0]) > settings.target_kl
                 ):
-                    return self._stats(seen, grad_norms, clip_range)
-                if twin:
-                    at_log_prob = losses.clipped_policy_gradient(log_ratio, advantage, clip_range)
-                    twin.backward(
-                        at_log_prob,
-                        -entropy_coef / len(picked),
-                        error * (2 * settings.value_coef / len(picked)),
-                    )
-                else:
-                    loss = losses.clipped_policy_loss(log_ratio, advantage, clip_range)
-                    (
-                        loss + settings.value_coef * error.square().mean() - entropy_coef * entropy.mean()
-                    ).backward()
+                    return figures, grad_norms
                 grad_norms.append(self._optimizer.step(lr))
                 self.updates += 1
-        return self._stats(seen, grad_norms, clip_range)
+        return figures, grad_norms
 
-    @torch.no_grad()
-    def _stats(
-        self, seen: list[tuple[Any, ...]], grad_norms: list[Any], clip_range: float
-    ) -> dict[str, float]:
-        """Over the rows of the last epoch, each as it was just before its gradient step."""
-        log_ratio, advantage, error, entropy = (
-            torch.cat(list(map(torch.as_tensor, c))) for c in zip(*seen, strict=True)
-        )
+    def _stats(self, figures: list[Tensor], grad_norms: list[Any], clip_range: float) -> dict[str, float]:
+        log_ratio, advantage, error, entropy = torch.cat(figures, 1).cpu()
         stats = {
-            "policy_loss": float(losses.clipped_policy_loss(log_ratio, advantage, clip_range)),
+            "policy_loss": float(losses.clipped_policy_loss(log_ratio, advantage, clip_range).mean()),
             "value_loss": float(error.square().mean()),
             "entropy": float(entropy.mean()),
             "approx_kl": float(losses.approx_kl(log_ratio)),

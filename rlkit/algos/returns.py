@@ -6,15 +6,26 @@ from rlkit.buffers import Array
 
 
 def gae(
-    reward: Array, value: Array, terminated: Array, truncated: Array, valid: Array, gamma: float, lam: float
+    reward: Array,
+    value: Array,
+    terminated: Array,
+    truncated: Array,
+    valid: Array,
+    gamma: float,
+    lam: float,
+    trust: Array | None = None,
 ) -> Array:
     """Generalised advantage estimates [T, B], from `value` [T + 1, B]. Invalid rows get 0.
 
     A step bootstraps from the next row unless it is terminated, and a trace stops at either flag.
+    With `trust`, each action's importance weight cut off at 1, the traces are those of V-trace
+    (Espeholt et al., 2018), and the value's target is `value + trust * advantage`.
     """
     next_value = np.where(terminated, 0, value[1:])
     advantage: Array = np.where(valid, reward + gamma * next_value - value[:-1], 0)
     carry = (valid & ~(terminated | truncated)) * advantage.dtype.type(gamma * lam)
+    if trust is not None:
+        carry[:-1] *= trust[1:]
     for row in range(len(advantage) - 2, -1, -1):
         advantage[row] += carry[row] * advantage[row + 1]
     return advantage

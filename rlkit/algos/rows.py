@@ -13,8 +13,10 @@ from rlkit.buffers import Array, Batch, leaves, require_memory, to_device
 class Rows:
     """Row t of env b is number t * B + b. They are tensors on `device`, or arrays if it is None."""
 
-    def __init__(self, batch: Batch, device: torch.device | None) -> None:
+    def __init__(self, batch: Batch, device: torch.device | None, minibatch_size: int) -> None:
         self._device, self._n_envs = device, batch.valid.shape[1]
+        # Near-equal parts, so that no gradient step rests on a few leftovers.
+        self.minibatch_size = math.ceil(batch.valid.size / math.ceil(batch.valid.size / minibatch_size))
         self.valid = np.flatnonzero(batch.valid)
         self.raw_observation = [_flat(leaf) for leaf in leaves(batch.observation)]
         if device and device.type == "cuda":
@@ -37,25 +39,32 @@ class Rows:
         mask = None if self._mask is None else self.pick(self._mask, picked)
         return [self.pick(leaf, picked) for leaf in self._observation], mask, self.pick(self._action, picked)
 
-    def minibatches(self, size: int, generator: np.random.Generator) -> list[Any]:
-        """Each valid row once, in near-equal parts, so that no step rests on a few leftovers."""
+    def minibatches(self, generator: np.random.Generator) -> list[Any]:
+        """Each valid row once, in near-equal parts of at most `minibatch_size`."""
         shuffled, total = self.place(generator.permutation(self.valid)), len(self.valid)
-        parts = math.ceil(total / size)
+        parts = math.ceil(total / self.minibatch_size)
         return [shuffled[total * i // parts : total * (i + 1) // parts] for i in range(parts)]
 
-    def scored(self, score: Callable[..., tuple[Any, Any, Any]], size: int) -> tuple[Array, Array]:
-        """The actions' log-probabilities [T * B] and the values [T + 1, B], `size` rows at a time."""
+    def scored(self, score: Callable[..., tuple[Any, Any, Any]]) -> tuple[Array, Array]:
+        """The actions' log-probabilities [T, B] and the values [T + 1, B], a minibatch at a time."""
         n_actions, n_rows = len(self._action), len(self._observation[0])
-        results = np.empty((2, n_rows), np.float32)
-        for start in range(0, n_rows, size):
-            rows = slice(start, min(start + size, n_rows))
-            # The last B rows have no action, and only their values are used, so any action will do.
-            action = self.pick(self._action, self.place(np.arange(rows.start, rows.stop) % n_actions))
+        # The last B rows have no action, and only their values are used, so any action will do.
+        action_rows = self.place(np.arange(n_rows) % n_actions)
+        log_probs, values = [], []
+        for start in range(0, n_rows, self.minibatch_size):
+            rows = slice(start, start + self.minibatch_size)
             mask = None if self._mask is None else self._mask[rows]
+            action = self.pick(self._action, action_rows[rows])
             log_prob, _, value = score([leaf[rows] for leaf in self._observation], mask, action)
-            for result, part in zip(results, (log_prob, value), strict=True):
-                result[rows] = part.float().numpy(force=True) if self._device else part
-        return results[0, :n_actions], results[1].reshape(-1, self._n_envs)
+            log_probs.append(log_prob)
+            values.append(value)
+        log_prob, value = (
+            (torch.cat(parts).numpy(force=True) if self._device else np.concatenate(parts)).reshape(
+                -1, self._n_envs
+            )
+            for parts in (log_probs, values)
+        )
+        return log_prob[:-1], value
 
 
 def _flat(array: Array) -> Array:

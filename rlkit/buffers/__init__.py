@@ -1,8 +1,19 @@
 """Trees of [T, B] arrays, allocated from examples once the memory is known to be there."""
 
-from rlkit.buffers.allocation import allocate, seal
+from rlkit.buffers.allocation import allocate, pin, seal
 from rlkit.buffers.batch import Batch, Episode
 from rlkit.buffers.memory import require_memory
 from rlkit.buffers.tree import Array, Tree, leaves, to_device
 
-__all__ = ["Array", "Batch", "Episode", "Tree", "allocate", "leaves", "require_memory", "seal", "to_device"]
+__all__ = [
+    "Array",
+    "Batch",
+    "Episode",
+    "Tree",
+    "allocate",
+    "leaves",
+    "pin",
+    "require_memory",
+    "seal",
+    "to_device",
+]

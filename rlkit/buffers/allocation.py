@@ -67,6 +67,12 @@ def seal(tree: Tree) -> None:
             block.seal()
 
 
+def pin(tree: Tree) -> None:
+    """Page-lock a shared tree where it lies, so that copies from it to a GPU overlap other work."""
+    if block := _block_under(leaves(tree)[0]):
+        block.pin()
+
+
 def _aligned(size: int) -> int:
     return size + -size % _CACHE_LINE
 

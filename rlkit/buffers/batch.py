@@ -45,6 +45,12 @@ class Batch:
     episodes: list[Episode] = field(default_factory=list)
     lag: int = 0
     """How many updates old the weights that acted are."""
+    log_prob: Array | None = None
+    """[T, B]: each action's log-probability under the weights that acted. Only from a sampler that can lag."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Of `env` and `inference`, the most that any one process spent; and this process's `waiting`."""
+    free_cores: int | None = None
+    """The cores that are left for learning, if sampling goes on meanwhile."""
 
     @property
     def steps(self) -> int:

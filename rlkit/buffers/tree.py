@@ -96,7 +96,7 @@ def to_device(array: Array, device: torch.device) -> torch.Tensor:
         array = array.astype(np.int64)  # torch can do little with wide unsigned types
     elif array.dtype == np.float64 and device.type != "cpu":
         array = array.astype(np.float32)  # MPS has no float64
-    return torch.from_numpy(array).to(device)
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
 def _by_name(fields: Any) -> dict[str, Any]:

@@ -53,6 +53,7 @@ def main(args: Sequence[str]) -> None:
             seed=given.seed,
             env_args=env_args,
             masks=meta["masks"],
+            vectorized=meta["vectorized"] and env == meta["env"],
             stochastic=given.stochastic,
         )
     if given.json:

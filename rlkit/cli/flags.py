@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from rlkit import checks
 from rlkit.algos.schedules import Linear, Schedule, as_schedule
 
 T = TypeVar("T")
@@ -26,16 +25,10 @@ def _whole_number(text: str) -> int:
     raise ValueError(f"{text!r} is not a whole number, such as 1000, 1_000 or 1e3")
 
 
-def _true_or_false(text: str) -> bool:
-    return checks.choice("it", text.lower(), ("true", "false")) == "true"
-
-
 @_REGISTRY.primitive_rule
 def _rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
     if info.type is int:
         return _one_word("INT", _whole_number, int)
-    if info.type is bool and tyro.conf.FlagConversionOff in info.markers:
-        return _one_word("{true,false}", _true_or_false, bool)
     if info.type in (Schedule, Schedule | None):
         return _one_word("SCHEDULE", lambda text: as_schedule("it", text), (float, Linear, type(None)))
     return None

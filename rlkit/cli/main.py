@@ -7,15 +7,16 @@ from collections.abc import Sequence
 
 import rlkit
 from rlkit import checks
-from rlkit.cli import evaluate, train
+from rlkit.cli import doctor, evaluate, train
 from rlkit.errors import NotEnoughMemoryError, RlkitError, UsageError
 
-_COMMANDS = {"train": train.main, "eval": evaluate.main}
+_COMMANDS = {"train": train.main, "eval": evaluate.main, "doctor": doctor.main}
 _USAGE = """\
 usage: rlkit COMMAND ...
 
   rlkit train ppo --env ID --steps N    train an agent into a run folder
   rlkit eval RUN                        run a trained policy for whole episodes
+  rlkit doctor                          check this machine and its devices
   rlkit COMMAND --help                  list a command's settings
   rlkit --version"""
 
@@ -31,15 +32,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         checks.known("command", args[:1], _COMMANDS)
         _COMMANDS[args[0]](args[1:])
-    except (UsageError, NotEnoughMemoryError) as error:
-        print(f"rlkit: {error}", file=sys.stderr)
-        return 2
     except (RlkitError, OSError) as error:
-        # The cause's traceback points into the user's own env, and ours would only bury it.
-        if error.__cause__ and not isinstance(error.__cause__, RlkitError):
+        is_mistake = isinstance(error, UsageError | NotEnoughMemoryError)
+        if "--debug" in args:
+            traceback.print_exception(error)
+        elif not is_mistake and error.__cause__ and not isinstance(error.__cause__, RlkitError):
+            # The cause's traceback points into the user's own env, and ours would only bury it.
             traceback.print_exception(error.__cause__)
         print(f"rlkit: {error}", file=sys.stderr)
-        return 1
+        return 2 if is_mistake else 1
     except KeyboardInterrupt:
         return 130
     return 0

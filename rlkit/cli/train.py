@@ -1,6 +1,8 @@
 """`rlkit train`."""
 
 import argparse
+import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +18,7 @@ from rlkit.errors import UsageError
 from rlkit.runners import Runner
 from rlkit.runners.config import RunConfig, parse_env_args, read_config
 from rlkit.runners.run_folder import check_unused
-from rlkit.samplers import CpuSampler, Sampler, SerialSampler
+from rlkit.samplers import SAMPLERS, Sampler
 from rlkit.system.devices import resolve_device
 
 _ALGORITHMS = {PPO.name: PPO}
@@ -30,20 +32,32 @@ class TrainFlags(RunConfig):
     """A folder that holds no run yet. Default: a fresh one under runs/."""
     config: Path | None = None
     """A TOML file of settings, such as a run's config.toml. Flags override it."""
+    debug: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Run serially, with synchronous CUDA, no graphs, no compiling and no time-out, and show whole tracebacks."""
 
 
 def main(args: Sequence[str]) -> None:
     algorithm, run = _parse(args)
     # What can be refused without the envs is refused first, since they may be slow to make.
-    if run.env is None:
+    if (env := run.env) is None:
         raise UsageError("Say which env to train on, as in --env Taxi-v4.")
     if run.steps is None and run.iterations is None and run.max_seconds is None:
         raise UsageError("Say how long to train, with --steps, --iterations or --max-seconds.")
     if run.run_dir:
         check_unused(run.run_dir)
-    resolve_device(run.device)
+    if run.debug:
+        os.environ["CUDA_LAUNCH_BLOCKING"] = (
+            "1"  # read as CUDA starts, so set before anything asks for a device
+        )
+        plain: dict[str, Any] = {
+            "agent": replace(run.agent, cuda_graphs=False),
+            "algo": replace(run.algo, compile=False),
+        }
+        run = replace(run, mode="serial", timeout=math.inf, **plain)
+    if run.device != "auto":
+        resolve_device(run.device)
 
-    with _sampler(run.env, run) as sampler:
+    with _sampler(env, run) as sampler:
         settings = replace(run.agent, seed=sampler.seed) if run.agent.seed is None else run.agent
         agent = ActorCriticAgent(sampler.spec, device=run.device, **vars(settings))
         algo = _ALGORITHMS[algorithm](agent, **vars(run.algo))
@@ -66,19 +80,27 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
         args,
         "rlkit train ALGO",
         default=TrainFlags(**vars(base)),
-        config=(tyro.conf.FlagConversionOff,),
     )
     if not algorithm:
         raise UsageError("Name the algorithm first, as in: rlkit train ppo --env Taxi-v4 --steps 3e5")
-    left_over_from_file = base.mode != "serial" and run.workers == base.workers
-    if run.mode == "serial" and run.workers and not left_over_from_file:
-        raise UsageError("Serial mode has no workers. Add --mode cpu, or leave out --workers.")
+    # What a file sets for its own mode is dropped when a flag changes the mode.
+    for name, modes in (("workers", ("cpu", "gpu", "async")), ("inference", ("async",))):
+        value = getattr(run, name)
+        if value and run.mode not in modes and not (base.mode in modes and value == getattr(base, name)):
+            raise UsageError(
+                f"--{name} does nothing in {run.mode} mode. Add --mode {modes[0]}, or leave it out."
+            )
     return algorithm, run
 
 
 def _sampler(env: str, run: RunConfig) -> Sampler:
-    options: dict[str, Any] = {name: getattr(run, name) for name in ("seed", "masks", "mask_key", "timeout")}
+    options: dict[str, Any] = {
+        name: getattr(run, name) for name in ("seed", "masks", "mask_key", "vectorized", "timeout")
+    }
     options["env_args"] = parse_env_args(run.env_args)
-    if run.mode == "cpu":
-        return CpuSampler(env, run.n_envs, run.horizon, workers=run.workers, **options)
-    return SerialSampler(env, run.n_envs, run.horizon, **options)
+    if run.mode != "serial":
+        options["workers"] = run.workers
+    if run.mode == "async":
+        by_device = {"auto": None, "cpu": "workers"}.get(run.device, "server")
+        options["inference"] = run.inference or by_device
+    return SAMPLERS[run.mode](env, run.n_envs, run.horizon, **options)

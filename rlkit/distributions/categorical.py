@@ -19,6 +19,10 @@ class Categorical(Distribution):
     Logits and masks are flat: all the values of one part, then those of the next.
     """
 
+    starts: Tensor
+    part_order: Tensor
+    column_order: Tensor
+
     def __init__(self, sizes: ArrayLike, start: ArrayLike = 0) -> None:
         super().__init__()
         self.shape = np.shape(sizes)
@@ -32,6 +36,13 @@ class Categorical(Distribution):
         for size in np.unique(counts).tolist():
             parts = np.flatnonzero(counts == size)
             self._groups.append((size, parts, (first_columns[parts, None] + np.arange(size)).ravel()))
+        # The same as buffers, so that `score` copies nothing to its device.
+        self.register_buffer(
+            "starts", torch.tensor(0 if self._start is None else self._start), persistent=False
+        )
+        for name, position in (("part_order", 1), ("column_order", 2)):
+            order = np.concatenate([group[position] for group in self._groups])
+            self.register_buffer(name, torch.tensor(order), persistent=False)
 
     def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
         return generator.gumbel(size=(rows, self.size))
@@ -58,15 +69,12 @@ class Categorical(Distribution):
         logits = outputs.float()
         if mask is not None:
             logits = torch.where(mask, logits, _ILLEGAL_LOGIT)
-        chosen = action.reshape(len(action), self._n_parts).long()
-        if self._start is not None:
-            chosen = chosen - torch.as_tensor(self._start, device=chosen.device)
+        chosen = action.reshape(len(action), self._n_parts) - self.starts
         if len(self._groups) == 1:
             return _score_equal_parts(logits, chosen)
-        log_probs, entropies = zip(
-            *(_score_equal_parts(logits[:, columns], chosen[:, parts]) for _, parts, columns in self._groups),
-            strict=True,
-        )
+        logit_groups = logits.index_select(1, self.column_order).split([len(c) for *_, c in self._groups], 1)
+        chosen_groups = chosen.index_select(1, self.part_order).split([len(p) for _, p, _ in self._groups], 1)
+        log_probs, entropies = zip(*map(_score_equal_parts, logit_groups, chosen_groups), strict=True)
         return torch.stack(log_probs).sum(0), torch.stack(entropies).sum(0)
 
     def score_in_numpy(

@@ -61,9 +61,9 @@ class Gaussian(Distribution):
     def score_in_numpy(
         self, outputs: NDArray[Any], mask: NDArray[Any] | None, action: NDArray[Any]
     ) -> tuple[NDArray[Any], NDArray[Any], Backward]:
-        log_std = self.log_std.detach().numpy()
+        log_std, center, radius = (x.numpy(force=True) for x in (self.log_std, self.center, self.radius))
         std = np.exp(log_std)
-        scaled = (action.reshape(len(action), self.size) - self.center.numpy()) / self.radius.numpy()
+        scaled = (action.reshape(len(action), self.size) - center) / radius
         deviation = (scaled - outputs) / std
         squared = deviation * deviation
         log_normalizer = log_std.sum() + self.size * _HALF_LOG_2PI

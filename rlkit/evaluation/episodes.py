@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from rlkit import checks, seeding
 from rlkit.adapters import EnvSource, values
 from rlkit.adapters.masks import DEFAULT_KEY
 from rlkit.adapters.source import EnvLike, reset_with_seed
+from rlkit.adapters.vector import FirstOfVector
 from rlkit.agents import Agent
 from rlkit.errors import EnvError, RlkitError, UsageError
 from rlkit.evaluation.policy import Policy
@@ -40,6 +42,7 @@ def evaluate(
     seed: int = 0,
     env_args: Mapping[str, Any] | None = None,
     masks: bool = True,
+    vectorized: bool = False,
     stochastic: bool = False,
     step_limit: int = 1_000_000,
 ) -> Evaluation:
@@ -53,11 +56,17 @@ def evaluate(
     has_own_key = (
         trained_with is not None and trained_with.place != "method" and trained_with.key != DEFAULT_KEY
     )
-    source = EnvSource(env, env_args, masks, trained_with.key if trained_with and has_own_key else None)
+    source = EnvSource(
+        env, env_args, masks, trained_with.key if trained_with and has_own_key else None, vectorized
+    )
     with seeding.GlobalStreams(seed).active():
-        instance = source.make()
+        instance = source.make(1, seed)
     results = []
     with closing(instance):
+        if isinstance(instance, VectorEnv):
+            if instance.num_envs != 1:
+                raise UsageError("To evaluate on a vector env, let its factory take the keyword num_envs.")
+            instance = FirstOfVector(instance)
         for episode_seed in range(seed, seed + episodes):
             with seeding.GlobalStreams(episode_seed).active():
                 results.append(_run_episode(policy, source, instance, episode_seed, stochastic, step_limit))

@@ -49,5 +49,5 @@ class Policy:
         self._observation[0] = self._read_observation(observation)
         noise = self.agent.noise(self._generator, 1).astype(np.float32) if stochastic else None
         with torch_threads(self.agent.useful_threads):
-            action = self.agent.actor()(leaves(self._observation), mask, noise)
-        return self._actions_for_env(action)[0]
+            action, _ = self.agent.actor()(leaves(self._observation), mask, noise)
+        return values.one_by_one(self._actions_for_env(action), self.spec.action_space)[0]

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -41,10 +42,26 @@ class Mlp(nn.Module):
 
     def forward(self, dense: Tensor | None, indices: Tensor | None) -> Tensor:
         """From `dense` [N, n_dense] and `indices` [N, len(categories)], which are rows of the table."""
-        layers = list(self.layers)
-        x: Any = 0 if dense is None else layers.pop(0)(dense)
-        if self.table is not None and indices is not None:
-            x = x + nn.functional.embedding(indices, self.table).sum(1)
-        for layer in layers:
-            x = layer(ACTIVATIONS[self.activation](x))
+        x: Any = dense
+        looked_up = (
+            None
+            if self.table is None or indices is None
+            else nn.functional.embedding(indices, self.table).sum(1)
+        )
+        if dense is None:
+            x, looked_up = looked_up, None
+        for layer in self.layers:
+            x = x if x is dense else ACTIVATIONS[self.activation](x)
+            if layer is self.layers[-1]:
+                # In float32 even under autocast: bfloat16 would leave values and logits three digits.
+                with (
+                    torch.autocast(x.device.type, enabled=False)
+                    if x.dtype != torch.float32
+                    else nullcontext()
+                ):
+                    x = layer(x.float())
+            else:
+                x = layer(x)
+            if looked_up is not None:
+                x, looked_up = x + looked_up, None
         return x  # type: ignore[no-any-return]

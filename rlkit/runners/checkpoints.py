@@ -45,7 +45,7 @@ def write_checkpoint(
         "sha256": hashlib.sha256(content).hexdigest(),
         "versions": {"torch": torch.__version__, "gymnasium": gymnasium.__version__},
         "algorithm": algo.name,
-        **{key: config.get(key) for key in ("env", "env_args", "masks")},
+        **{key: config.get(key) for key in ("env", "env_args", "vectorized", "masks")},
         "agent": asdict(agent.settings),
         "own_module": agent.own_module,
         "spec": agent.spec.to_json(),

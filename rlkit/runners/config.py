@@ -14,7 +14,7 @@ from rlkit import checks
 from rlkit.agents import ActorCriticAgent, AgentSettings
 from rlkit.algos import Algo, Linear, PPOSettings
 from rlkit.errors import UsageError
-from rlkit.samplers import Sampler
+from rlkit.samplers import SAMPLERS, Sampler
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,25 @@ class RunConfig:
     """Stop after this much training time."""
     seed: int | None = None
     """Seed of the whole run. Default: drawn, and recorded."""
-    mode: Literal["serial", "cpu"] = "serial"
-    """serial steps the envs in this process, and cpu in workers."""
+    mode: Literal["serial", "cpu", "gpu", "async"] = "serial"
+    """serial: all in this process. cpu: workers step and act. gpu: workers step and a server acts.
+    async: sampling goes on while the algo learns."""
     workers: int | None = None
-    """Worker processes in cpu mode. Default: the usable cores."""
+    """Worker processes. Default: the usable cores, less those for a server and an async learner."""
+    inference: Literal["server", "workers"] | None = None
+    """Who acts in async mode. Default: a server if the device may be a GPU."""
     n_envs: int = 8
     """Envs that are stepped side by side."""
     horizon: int = 128
     """Rows of each env in a batch."""
     device: str = "auto"
-    """auto, cpu, cuda, cuda:N or mps. auto takes CUDA for images and large models."""
+    """auto, cpu, cuda, cuda:N or mps. auto takes a GPU for images and large models."""
     masks: bool = True
-    """false ignores the env's action masks."""
+    """Apply the env's action masks."""
     mask_key: str | None = None
     """The mask's key in the observation or info, if it is not action_mask."""
+    vectorized: bool = False
+    """Use the id's own vector env, as CartPole-v1 and the ALE games have."""
     timeout: float = 300.0
     """Seconds that one call of an env may take before it counts as stuck."""
     agent: AgentSettings = field(default_factory=AgentSettings)
@@ -56,10 +61,10 @@ class RunConfig:
             (checks.count, ("steps", "iterations", "workers", "n_envs", "horizon")),
             (checks.limit, ("max_seconds", "timeout")),
             (checks.seed, ("seed",)),
-            (checks.flag, ("masks",)),
+            (checks.flag, ("masks", "vectorized")),
         ):
             checks.fields(self, check, *names)
-        checks.choice("mode", self.mode, ("serial", "cpu"))
+        checks.choice("mode", self.mode, SAMPLERS)
         parse_env_args(self.env_args)
 
 
@@ -104,9 +109,10 @@ def describe_run(
         **limits,
         **{
             name: getattr(sampler, name)
-            for name in ("seed", "mode", "workers", "n_envs", "horizon", "timeout")
+            for name in ("seed", "mode", "workers", "inference", "n_envs", "horizon", "timeout")
         },
         "device": str(agent.device),
+        "vectorized": source.vectorized,
         "masks": source.masks,
         "mask_key": source.mask_key,
         "agent": agent_settings,

@@ -1,6 +1,7 @@
 """The stock training loop."""
 
 import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -69,8 +70,9 @@ class Runner:
                     tracker.restart_clock()
                     while not (reason := stopper.reason(sampler.steps, tracker.iterations)):
                         batch = sampler.collect(self.agent, stop=stopper.at_once)
+                        started = time.perf_counter()
                         stats = self.algo.update(batch)
-                        row = tracker.add(batch) | stats
+                        row = tracker.add(batch, time.perf_counter() - started) | stats
                         for logger in loggers:
                             logger.log(row)
             except Exception as error:
@@ -83,14 +85,16 @@ class Runner:
         sampler, agent = self.sampler, self.agent
         self._folder = RunFolder(sampler, agent, self.algo, self.run_dir)
         self.run_dir = self._folder.path
-        workers = f" with {sampler.workers} workers" if sampler.workers else ""
+        workers = f" with {sampler.workers} worker{'s' * (sampler.workers > 1)}" if sampler.workers else ""
+        workers += " and an action server" if sampler.inference == "server" else ""
+        device = f"{agent.device} (auto: {agent.device_reason})" if agent.device_reason else agent.device
         self._say(
             {
                 "env": sampler.source.name,
                 **sampler.spec.summary(),
                 "sampler": f"{sampler.mode}{workers}, {sampler.n_envs} envs x {sampler.horizon} steps",
                 "seed": sampler.seed,
-                "agent": f"{sum(p.numel() for p in agent.parameters()):,} weights on {agent.device}",
+                "agent": f"{sum(p.numel() for p in agent.parameters()):,} weights on {device}",
                 "run folder": self.run_dir,
             }
         )
@@ -103,7 +107,9 @@ class Runner:
         figures = {key: None if math.isnan(value) else value for key, value in self._tracker.row().items()}
         summary = figures | {"steps": self.sampler.steps, "updates": self.algo.updates, "stop_reason": reason}
         folder.write_summary(summary)
-        self._say({"stopped by": reason} | ({"checkpoint": checkpoint} if checkpoint else {}))
+        times = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in self._tracker.spent.items())
+        times = f"{self._tracker.seconds:.1f} s: {times}"
+        self._say({"stopped by": reason, "time": times} | ({"checkpoint": checkpoint} if checkpoint else {}))
         return summary
 
     def _say(self, lines: dict[str, Any]) -> None:

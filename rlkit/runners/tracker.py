@@ -15,18 +15,24 @@ class Tracker:
         self._window = window
         self._recent: deque[tuple[float, int]] = deque()
         self.seconds = 0.0
+        self.spent = dict.fromkeys(("env", "inference", "learning", "waiting"), 0.0)
+        """Seconds so far. Outside serial mode they overlap, so they do not add up to `seconds`."""
+        self._lag = 0
         self.restart_clock()
 
     def restart_clock(self) -> None:
         """Leave the time since the last batch out of `seconds`."""
         self._started = time.perf_counter() - self.seconds
 
-    def add(self, batch: Batch) -> dict[str, float]:
+    def add(self, batch: Batch, learning_seconds: float = 0.0) -> dict[str, float]:
         """Take in a batch, and give a row for the log."""
         self.iterations += 1
         self.steps += batch.steps
         self.episodes += len(batch.episodes)
         self.seconds = time.perf_counter() - self._started
+        self._lag = batch.lag
+        for name, seconds in (batch.seconds | {"learning": learning_seconds}).items():
+            self.spent[name] += seconds
         if batch.episodes:
             self._recent.extend((episode.total_reward, episode.length) for episode in batch.episodes)
             while len(self._recent) > max(self._window, len(batch.episodes)):
@@ -44,4 +50,6 @@ class Tracker:
             "episodes": self.episodes,
             "return_mean": fmean(returns),
             "length_mean": fmean(lengths),
+            "lag": self._lag,
+            **{f"{name}_seconds": seconds for name, seconds in self.spent.items()},
         }

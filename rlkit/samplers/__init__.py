@@ -1,7 +1,13 @@
 """Samplers: they step envs with an agent's weights and deliver batches."""
 
+from rlkit.samplers.asynchronous import AsyncSampler
 from rlkit.samplers.base import Sampler
 from rlkit.samplers.cpu import CpuSampler
+from rlkit.samplers.gpu import GpuSampler
 from rlkit.samplers.serial import SerialSampler
 
-__all__ = ["CpuSampler", "Sampler", "SerialSampler"]
+SAMPLERS: dict[str, type[Sampler]] = {
+    kind.mode: kind for kind in (SerialSampler, CpuSampler, GpuSampler, AsyncSampler)
+}
+
+__all__ = ["SAMPLERS", "AsyncSampler", "CpuSampler", "GpuSampler", "Sampler", "SerialSampler"]

@@ -1,73 +1,94 @@
 """The one collection loop. Every sampler runs it, on all of a buffer's columns or on some."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
-import numpy as np
+from gymnasium.vector import VectorEnv
 
 from rlkit import seeding
-from rlkit.adapters import EnvGroup, EnvSource, EnvSpec
-from rlkit.adapters.pulse import Pulse
-from rlkit.agents import Agent
-from rlkit.buffers import Array, Episode, Tree, leaves
+from rlkit.adapters import EnvSource, EnvSpec
+from rlkit.adapters.env_group import EnvGroup
+from rlkit.adapters.group import Group, naming_the_env
+from rlkit.adapters.pulse import Phase, Pulse
+from rlkit.adapters.vector_group import VectorGroup
+from rlkit.buffers import Episode, Tree
 
-Stop = Callable[[], object]
 
-# The most noise values to hold at once: a whole batch's, unless there are thousands of actions.
-_NOISE_BLOCK = 2**18
+class Actions(Protocol):
+    """Where a collector's actions come from: a `Chooser` beside it, or a link to the action server."""
+
+    seconds: float
+    """The time that this process has spent on inference in this batch."""
+
+    def observed(self) -> None:
+        """The observations of the next group in turn are in the buffer."""
+
+    def choose(self, index: int, row: int) -> bool:
+        """Return once this group's actions are in the buffer, or with false if the batch is cut."""
+
+
+@dataclass
+class Report:
+    """One process's part in a batch."""
+
+    episodes: list[Episode] = field(default_factory=list)
+    env_seconds: float = 0.0
+    inference_seconds: float = 0.0
 
 
 class Collector:
-    def __init__(self, source: EnvSource, columns: range, seed: int, pulse: Pulse) -> None:
-        self._envs = EnvGroup(source, columns, seed, pulse)
-        self._columns, self._seed = columns, seed
-        self._global_streams = seeding.GlobalStreams(seed, column=columns[0])
+    """Steps groups of envs in turn. With two, one steps while the action server works on the other."""
+
+    def __init__(self, source: EnvSource, groups: Sequence[range], seed: int, pulse: Pulse) -> None:
+        self._source, self._columns, self._seed, self._pulse = source, groups, seed, pulse
+        self._groups: list[Group] = []
+        self._global_streams = seeding.GlobalStreams(seed, column=groups[0][0])
 
     def probe(self) -> EnvSpec:
+        """Make only the first env."""
         with self._global_streams.active():
-            return self._envs.probe()
+            return self._open(self._columns[0])
 
-    def start(self, buffer: Tree, spec: EnvSpec) -> None:
-        """Make the envs. `buffer` has T + 1 rows and everyone's columns."""
-        self._buffer = buffer[:, self._columns.start : self._columns.stop]
-        self._observation = leaves(self._buffer.observation)
-        self._mask = self._buffer.mask if spec.mask_source else None
+    def start(self, spec: EnvSpec) -> None:
         with self._global_streams.active():
-            self._envs.start(self._buffer, spec)
-        # A stream for each column, so that a batch does not depend on who steps which env.
-        self._generators = [seeding.generator(self._seed, seeding.Stream.ACTIONS, c) for c in self._columns]
+            for columns in self._columns[1:]:
+                self._open(columns)
+            for group in self._groups:
+                group.start(spec)
 
-    def collect(self, agent: Agent, stop: Stop | None) -> list[Episode]:
-        """Fill the buffer, going on from its last row."""
-        buffer, observation, mask = self._buffer, self._observation, self._mask
-        carried = observation if mask is None else [*observation, mask]
-        for leaf in carried:
-            leaf[0] = leaf[-1]
-        action, horizon = buffer.action, len(buffer.action) - 1
-        buffer.reward[:], buffer.terminated[:], buffer.truncated[:], buffer.valid[:] = 0, False, False, True
-
-        act, step = agent.actor(), self._envs.step
-        episodes: list[Episode] = []
+    def collect(self, buffer: Tree, actions: Actions) -> Report:
+        """Fill our columns of `buffer`, going on from where the last batch ended."""
+        horizon, env_seconds = len(buffer.valid) - 1, 0.0
         with self._global_streams.active():
-            for row, noise in enumerate(self._noise(agent, horizon)):
-                if stop is not None and stop():
-                    buffer.valid[row:] = False
-                    for leaf in carried:
-                        leaf[row + 1 :] = leaf[row]
+            for group in self._groups:
+                group.begin(buffer)
+                actions.observed()
+            for row in range(horizon):
+                for index, group in enumerate(self._groups):
+                    if goes_on := actions.choose(index, row):
+                        started = time.perf_counter()
+                        group.step(row)
+                        env_seconds += time.perf_counter() - started
+                        if row + 1 < horizon:
+                            actions.observed()
+                    else:
+                        group.hold(slice(row, horizon))
+                if not goes_on:
                     break
-                action[row] = act(
-                    [leaf[row] for leaf in observation], mask if mask is None else mask[row], noise
-                )
-                step(row, action[row], episodes)
-        return episodes
+        episodes = [episode for group in self._groups for episode in group.finish()]
+        return Report(episodes, env_seconds, actions.seconds)
 
     def close(self) -> None:
-        self._envs.close()
+        for group in self._groups:
+            group.close()
 
-    def _noise(self, agent: Agent, horizon: int) -> Iterator[Array]:
-        """[B, noise_size] for each row."""
-        block = max(1, _NOISE_BLOCK // (len(self._columns) * agent.noise_size))
-        for start in range(0, horizon, block):
-            rows = min(block, horizon - start)
-            yield from np.stack(
-                [agent.noise(stream, rows) for stream in self._generators], 1, dtype=np.float32
-            )
+    def _open(self, columns: range) -> EnvSpec:
+        with naming_the_env(self._source, self._pulse):
+            self._pulse.enter(columns[0], Phase.CONSTRUCTOR)
+            (seed,) = seeding.derive_seeds(self._seed, seeding.Stream.ENV, columns[0])
+            env = self._source.make(len(columns), seed)
+            kind = VectorGroup if isinstance(env, VectorEnv) else EnvGroup
+            self._groups.append(kind(self._source, columns, self._seed, self._pulse))
+            return self._groups[-1].probe(env)

@@ -1,12 +1,11 @@
 """The main process's hold on its workers. Every wait notices one that is dead or stuck."""
 
-import itertools
 import multiprocessing
 import multiprocessing.util
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -20,8 +19,9 @@ from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse, stuck_for
 from rlkit.buffers import seal
 from rlkit.errors import EnvError, RlkitError, UsageError, WorkerError
 from rlkit.samplers.base import CLOSE_SECONDS
+from rlkit.samplers.chooser import Stop
 from rlkit.samplers.shared_agent import pickled, shared_copy
-from rlkit.samplers.worker import Failure, serve
+from rlkit.samplers.worker import Failure, Role, serve
 from rlkit.system.processes import kill_tree, start_process
 
 _NAME = "rlkit-worker"
@@ -37,26 +37,22 @@ class WorkerTraceback(Exception):
 @dataclass
 class _Handle:
     index: int
-    columns: range
+    name: str
     process: BaseProcess
     connection: Connection
     pulse: Pulse
 
-    def __str__(self) -> str:
-        first, last = self.columns[0], self.columns[-1]
-        return f"worker {self.index} ({f'env {first}' if first == last else f'envs {first} to {last}'})"
-
 
 class WorkerPool:
-    """Workers that each own a run of adjacent columns."""
+    """A process for each role. They get one request at a time."""
 
-    def __init__(self, source: EnvSource, n_envs: int, workers: int, seed: int, timeout: float) -> None:
+    def __init__(self, source: EnvSource, roles: Sequence[Role], timeout: float) -> None:
         if multiprocessing.current_process().name.startswith(_NAME):
             # A new worker imports the user's script, and that has come as far as making workers again.
             os._exit(_UNGUARDED_EXIT_CODE)
         self._env_name, self._timeout = source.name, timeout
         # A pulse has a cache line to itself, since it is written at every step.
-        pulses = np.zeros((workers, 8), np.int64)
+        pulses = np.zeros((len(roles), 8), np.int64)
         self._control = shared_copy(
             {"source": pickled("The env's factory", source), "stop": False, "pulses": pulses}
         )
@@ -66,44 +62,68 @@ class WorkerPool:
             self, _shut_down, (self._handles, self._control.stop), exitpriority=10
         )
         try:
-            edges = [n_envs * i // workers for i in range(workers + 1)]
-            for index, columns in enumerate(itertools.starmap(range, itertools.pairwise(edges))):
+            for index, role in enumerate(roles):
                 ours, theirs = multiprocessing.Pipe()
                 with theirs:
-                    process = start_process(f"{_NAME}-{index}", serve, theirs, index, columns, seed)
-                self._handles.append(
-                    _Handle(index, columns, process, ours, Pulse(self._control.pulses[index, :3]))
-                )
+                    process = start_process(f"{_NAME}-{index}", serve, theirs, role, index)
+                pulse = Pulse(self._control.pulses[index, :3])
+                self._handles.append(_Handle(index, str(role), process, ours, pulse))
             self.call("attach", self._control, may_import=True)
             seal(self._control)
         except BaseException:
             self.close()
             raise
 
-    def call(
-        self, method: str, *args: Any, stop: Callable[[], object] | None = None, may_import: bool = False
-    ) -> list[Any]:
-        """Call a method of `Worker` in all workers, and give their answers in order."""
-        timeout = max(self._timeout, _LEAST_IMPORT_SECONDS) if may_import else self._timeout
+    def call(self, method: str, *args: Any, stop: Stop | None = None, **options: Any) -> list[Any]:
+        """`send`, then `wait`."""
+        self.send(method, *args, stop=stop, **options)
+        return self.wait(stop)
+
+    def send(
+        self,
+        method: str,
+        *args: Any,
+        to: Iterable[int] | None = None,
+        stop: Stop | None = None,
+        may_import: bool = False,
+    ) -> None:
+        """Ask the roles at the indices `to`, or all, to run a method."""
+        self._patience = max(self._timeout, _LEAST_IMPORT_SECONDS) if may_import else self._timeout
+        self._asked = list(self._handles) if to is None else [self._handles[index] for index in to]
+        self._answers: dict[int, Any] = {}
         self._control.stop[...] = bool(stop and stop())
-        for handle in self._handles:
+        for handle in self._asked:
             handle.pulse.watch()
-            with suppress(ConnectionError):  # the wait below reports its death
+            with suppress(ConnectionError):  # `poll` reports its death
                 handle.connection.send((method, args))
-        answers: dict[int, Any] = {}
-        while waiting := [handle for handle in self._handles if handle.index not in answers]:
-            ready = wait([handle.connection for handle in waiting], POLL_SECONDS)
+
+    def wait(self, stop: Stop | None = None) -> list[Any]:
+        """The answers to the last `send`, in order. Once `stop()` is true the workers are told."""
+        while len(self._answers) < len(self._asked):
             if stop and stop():
                 self._control.stop[...] = True
-            for handle in waiting:
-                if handle.connection in ready:
-                    answers[handle.index] = self._receive(handle)
-                elif not handle.process.is_alive():
-                    raise self._death(handle)
-                elif handle.pulse.still_for() > timeout:
-                    kill_tree(handle.process)
-                    raise self._failure(handle, stuck_for(timeout))
-        return [answers[handle.index] for handle in self._handles]
+            self.poll(POLL_SECONDS)
+        return [self._answers[handle.index] for handle in self._asked]
+
+    def poll(self, seconds: float = 0.0) -> None:
+        """Take in the answers that have come. Raises for a worker that has failed, died or got stuck."""
+        busy = [handle for handle in self._asked if handle.index not in self._answers]
+        ready = wait([handle.connection for handle in busy], seconds)
+        for handle in busy:
+            if handle.connection in ready:
+                self._answers[handle.index] = self._receive(handle)
+        if ready:
+            return
+        for handle in busy:
+            if not handle.process.is_alive():
+                raise self._death(handle)
+        still = [handle for handle in busy if handle.pulse.still_for() > self._patience]
+        # One that waits for another is not to blame, unless all of them wait.
+        blamed = [handle for handle in still if handle.pulse.place[1] is not Phase.WAITING]
+        if blamed or (still and len(still) == len(busy)):
+            stuck = (blamed or still)[0]
+            kill_tree(stuck.process)
+            raise self._failure(stuck, stuck_for(self._patience))
 
     def _receive(self, handle: _Handle) -> Any:
         try:
@@ -111,8 +131,12 @@ class WorkerPool:
         except (EOFError, OSError):
             raise self._death(handle) from None
         if isinstance(answer, Failure):
-            error = answer.kind(answer.message) if answer.kind else WorkerError(f"{handle}: {answer.message}")
-            raise error from WorkerTraceback(f"in {handle}\n{answer.traceback}")
+            error = (
+                answer.kind(answer.message)
+                if answer.kind
+                else WorkerError(f"{handle.name}: {answer.message}")
+            )
+            raise error from WorkerTraceback(f"in {handle.name}\n{answer.traceback}")
         return answer
 
     def _death(self, handle: _Handle) -> RlkitError:
@@ -131,9 +155,9 @@ class WorkerPool:
 
     def _failure(self, handle: _Handle, reason: str) -> RlkitError:
         env, phase = handle.pulse.place
-        if phase is Phase.IDLE:
-            return WorkerError(f"{handle} failed outside any env: {reason}")
-        return EnvError(f"env {env} ({self._env_name}) failed in {phase!s}, in {handle}: {reason}")
+        if phase in (Phase.IDLE, Phase.WAITING):
+            return WorkerError(f"{handle.name} failed outside any env: {reason}")
+        return EnvError(f"env {env} ({self._env_name}) failed in {phase!s}, in {handle.name}: {reason}")
 
 
 def _shut_down(handles: list[_Handle], stop: Any) -> None:

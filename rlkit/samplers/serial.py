@@ -7,10 +7,11 @@ import numpy as np
 
 from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse, stuck_for
 from rlkit.agents import Agent
-from rlkit.buffers import Episode
+from rlkit.buffers import Batch
 from rlkit.errors import EnvError
 from rlkit.samplers.base import CLOSE_SECONDS, Sampler
-from rlkit.samplers.collector import Collector, Stop
+from rlkit.samplers.chooser import Chooser, Stop
+from rlkit.samplers.collector import Collector
 from rlkit.system.resources import torch_threads
 from rlkit.system.watchdog import watchdog
 
@@ -22,15 +23,18 @@ class SerialSampler(Sampler):
 
     def _start(self) -> None:
         self._pulse = Pulse(np.zeros(3, np.int64))
-        self._collector = Collector(self.source, range(self.n_envs), self.seed, self._pulse)
+        self._collector = Collector(self.source, [range(self.n_envs)], self.seed, self._pulse)
         with self._watched(self.timeout):
             spec = self._collector.probe()
             self._allocate(spec, shared=False)
-            self._collector.start(self._buffer, spec)
+            self._collector.start(spec)
+        self._chooser = Chooser([range(self.n_envs)], self.seed)
 
-    def _fill(self, agent: Agent, stop: Stop | None) -> list[Episode]:
+    def _collect(self, agent: Agent, stop: Stop | None) -> Batch:
+        self._chooser.begin(self._buffers[0], agent, stop)
         with self._watched(self.timeout), torch_threads(agent.useful_threads):
-            return self._collector.collect(agent, stop)
+            report = self._collector.collect(self._buffers[0], self._chooser)
+        return self._batch(0, [report], waiting=0.0)
 
     def _shut_down(self) -> None:
         with self._watched(min(self.timeout, CLOSE_SECONDS)):

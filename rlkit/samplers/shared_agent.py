@@ -36,22 +36,22 @@ class SharedAgent:
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
         # Plain bytes, because numpy lacks some of torch's dtypes.
-        weights = tuple(np.zeros(tensor.nbytes, np.uint8) for tensor in _tensors(agent))
+        weights = tuple(np.zeros(tensor.nbytes, np.uint8) for tensor in tensors_of(agent))
         self.tree = shared_copy({"pickle": pickled("The agent", _on_cpu(agent)), "weights": weights})
         self._views = _views(self.tree, agent)
 
     def fits(self, agent: Agent) -> bool:
-        shapes = [(tensor.shape, tensor.dtype) for tensor in _tensors(agent)]
+        shapes = [(tensor.shape, tensor.dtype) for tensor in tensors_of(agent)]
         return agent is self.agent and shapes == [(view.shape, view.dtype) for view in self._views]
 
     def publish(self) -> None:
-        for view, tensor in zip(self._views, _tensors(self.agent), strict=True):
+        for view, tensor in zip(self._views, tensors_of(self.agent), strict=True):
             view.copy_(tensor.detach())
 
     @staticmethod
     def load(tree: Tree) -> Agent:
         agent: Agent = cloudpickle.loads(tree.pickle.data)
-        for tensor, view in zip(_tensors(agent), _views(tree, agent), strict=True):
+        for tensor, view in zip(tensors_of(agent), _views(tree, agent), strict=True):
             tensor.data = view
         return agent
 
@@ -61,7 +61,7 @@ def _on_cpu(agent: Agent) -> Agent:
     return agent if agent.device.type == "cpu" else copy.deepcopy(agent).cpu()
 
 
-def _tensors(agent: Agent) -> list[torch.Tensor]:
+def tensors_of(agent: Agent) -> list[torch.Tensor]:
     return list(itertools.chain(agent.parameters(), agent.buffers()))
 
 
@@ -70,5 +70,5 @@ def _views(tree: Tree, agent: Agent) -> list[torch.Tensor]:
         torch.from_numpy(raw).view(like.dtype).view(like.shape)
         if raw.size
         else torch.empty_like(like, device="cpu")
-        for raw, like in zip(leaves(tree.weights), _tensors(agent), strict=True)
+        for raw, like in zip(leaves(tree.weights), tensors_of(agent), strict=True)
     ]

@@ -1,21 +1,26 @@
-"""What runs in a worker process: one collector, and the requests that it answers."""
+"""What runs in a worker process: its role, and the loop that answers the main process."""
 
+import copy
 import pickle
+import socket
 import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
 
 import cloudpickle
 import torch
 
 from rlkit.adapters import EnvSpec
 from rlkit.adapters.pulse import Pulse
-from rlkit.buffers import Episode, Tree
+from rlkit.buffers import Tree
 from rlkit.errors import RlkitError
-from rlkit.samplers.collector import Collector
-from rlkit.samplers.shared_agent import SharedAgent
+from rlkit.samplers.action_server import ActionServer, PeerLost, ServerLink
+from rlkit.samplers.chooser import Chooser
+from rlkit.samplers.collector import Collector, Report
+from rlkit.samplers.shared_agent import SharedAgent, tensors_of
 
 
 @dataclass
@@ -27,51 +32,114 @@ class Failure:
     traceback: str
 
 
-class Worker:
+class Role(ABC):
     """The main process calls these methods by name. Data stays in shared memory."""
 
-    def __init__(self, index: int, columns: range, seed: int) -> None:
-        self._index, self._columns, self._seed = index, columns, seed
-        self._collector: Collector | None = None
+    index: int
 
     def attach(self, control: Tree) -> None:
-        source = pickle.loads(control.source.data)
-        self._stop = control.stop.item
-        self._collector = Collector(source, self._columns, self._seed, Pulse(control.pulses[self._index, :3]))
+        self._stop, self._pulse = control.stop.item, Pulse(control.pulses[self.index, :3])
+
+    @abstractmethod
+    def start(self, buffers: list[Tree], spec: EnvSpec) -> None: ...
+
+    def load_agent(self, tree: Tree, device: torch.device) -> None:
+        self._agent = SharedAgent.load(tree)
+
+    @abstractmethod
+    def collect(self, buffer_index: int) -> Report: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class EnvWorker(Role):
+    """Steps the envs of `groups`. With a `link` the action server acts for them; without, it does itself."""
+
+    def __init__(self, groups: Sequence[range], seed: int, link: socket.socket | None = None) -> None:
+        self.groups, self._seed, self._link = groups, seed, link
+        self._collector: Collector | None = None
+
+    def __str__(self) -> str:
+        spans = (f"{group[0]} to {group[-1]}" if len(group) > 1 else str(group[0]) for group in self.groups)
+        return f"the worker of env{'s' if sum(map(len, self.groups)) > 1 else ''} {' and '.join(spans)}"
+
+    def attach(self, control: Tree) -> None:
+        super().attach(control)
+        self._collector = Collector(pickle.loads(control.source.data), self.groups, self._seed, self._pulse)
 
     def probe(self) -> EnvSpec:
         assert self._collector
         return self._collector.probe()
 
-    def start(self, buffer: Tree, spec: EnvSpec) -> None:
+    def start(self, buffers: list[Tree], spec: EnvSpec) -> None:
         assert self._collector
-        self._collector.start(buffer, spec)
+        self._buffers = buffers
+        self._actions = (
+            ServerLink(self._link, self._pulse) if self._link else Chooser(self.groups, self._seed)
+        )
+        self._collector.start(spec)
 
-    def load_agent(self, tree: Tree) -> None:
-        self._agent = SharedAgent.load(tree)
-
-    def collect(self) -> list[Episode]:
+    def collect(self, buffer_index: int) -> Report:
         assert self._collector
-        return self._collector.collect(self._agent, self._stop)
+        buffer = self._buffers[buffer_index]
+        if isinstance(self._actions, Chooser):
+            self._actions.begin(buffer, self._agent, self._stop)
+        return self._collector.collect(buffer, self._actions)
 
     def close(self) -> None:
+        if self._link:
+            self._link.close()  # first, so that the server stops waiting for it
         if self._collector:
             self._collector.close()
 
 
-def serve(connection: Connection, *worker_args: Any) -> None:
+class ServerWorker(Role):
+    """The action server in a process of its own, where the learner does not hold it up."""
+
+    def __init__(
+        self, groups: Sequence[range], links: Sequence[Sequence[socket.socket]], seed: int, threads: int
+    ) -> None:
+        self._groups, self._links, self._seed, self._threads = groups, links, seed, threads
+
+    def __str__(self) -> str:
+        return "the action server"
+
+    def start(self, buffers: list[Tree], spec: EnvSpec) -> None:
+        torch.set_num_threads(self._threads)
+        self._buffers = buffers
+        self._server = ActionServer(self._groups, self._links, self._seed, self._threads, self._pulse)
+
+    def load_agent(self, tree: Tree, device: torch.device) -> None:
+        super().load_agent(tree, device)
+        self._acting = self._agent if device.type == "cpu" else copy.deepcopy(self._agent).to(device)
+
+    def collect(self, buffer_index: int) -> Report:
+        if self._acting is not self._agent:
+            for on_device, published in zip(tensors_of(self._acting), tensors_of(self._agent), strict=True):
+                on_device.data.copy_(published)
+        return self._server.serve(self._buffers[buffer_index], self._acting, self._stop)
+
+    def close(self) -> None:
+        for link in {link for group in self._links for link in group}:
+            link.close()
+
+
+def serve(connection: Connection, role: Role, index: int) -> None:
     """Answer requests until the main process closes its end."""
     torch.set_num_threads(1)
-    worker = Worker(*worker_args)
+    role.index = index
     with suppress(EOFError, ConnectionError):
         while True:
             request = connection.recv_bytes()
             try:
                 method, args = pickle.loads(request)
-                reply = cloudpickle.dumps(getattr(worker, method)(*args))
+                reply = cloudpickle.dumps(getattr(role, method)(*args))
+            except PeerLost:
+                continue  # no answer, so that the error that the user sees is the peer's own
             except Exception as error:
                 kind = type(error) if isinstance(error, RlkitError) else None
                 message = str(error) if kind else f"{type(error).__name__}: {error}"
                 reply = cloudpickle.dumps(Failure(kind, message, traceback.format_exc()))
             connection.send_bytes(reply)
-    worker.close()
+    role.close()

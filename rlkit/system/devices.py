@@ -5,10 +5,18 @@ import torch
 from rlkit.errors import UsageError
 
 
-def resolve_device(name: str | torch.device, worth_a_gpu: bool = False) -> torch.device:
-    """The device of that name. "auto" is CUDA if there is one and the model is `worth_a_gpu`."""
-    if name == "auto":
-        return torch.device("cuda" if worth_a_gpu and torch.cuda.is_available() else "cpu")
+def auto_device(worth_a_gpu: bool) -> tuple[torch.device, str]:
+    """The device that "auto" stands for, and why."""
+    gpu = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
+    if not gpu:
+        return torch.device("cpu"), "there is no GPU"
+    if not worth_a_gpu:
+        return torch.device("cpu"), "a model this small is faster there"
+    return torch.device(gpu), "the model is large enough to gain"
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    """The device of that name, or an error: never another device."""
     kind, colon, index = str(name).partition(":")
     if kind not in ("cpu", "cuda", "mps") or (colon and not index.isdecimal()):
         raise UsageError(f"device must be auto, cpu, cuda, cuda:N or mps, not {name!r}")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlkit.system import use_linux_means
 
@@ -26,6 +27,7 @@ class SharedBlock:
     def __init__(self, size: int, handle: Any = None) -> None:
         """Make a block, or with a `handle` from `__reduce__` map another process's."""
         self.size = size
+        self._is_pinned = False
         self._named: SharedMemory | None = None
         self._unlink: weakref.finalize[[], SharedBlock] | None = None
         if handle is None and not use_linux_means():
@@ -56,5 +58,19 @@ class SharedBlock:
         if self._unlink:
             self._unlink()
 
+    def pin(self) -> None:
+        """Register the block with CUDA in place. `Tensor.pin_memory` would make a private copy."""
+        if not self._is_pinned:
+            portable = 1  # pinned for every device
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.address, self.size, portable))
+            weakref.finalize(self, _unpin, self.address, self._named or self._map).atexit = False
+            self._is_pinned = True
+
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedBlock, (self.size, self._named.name if self._named else reduction.DupFd(self._fd))
+
+
+def _unpin(address: int, mapping: object) -> None:
+    """Holding `mapping` keeps the block mapped until CUDA has let go of it."""
+    torch.cuda.synchronize()
+    torch.cuda.cudart().cudaHostUnregister(address)

@@ -1,0 +1,152 @@
+"""One vector env for a whole group, with no Python loop over the envs that go on."""
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from rlkit.adapters import values, vector
+from rlkit.adapters.group import LATE_MASK, Group
+from rlkit.adapters.masks import DEFAULT_KEY, mask_sizes
+from rlkit.adapters.pulse import Phase
+from rlkit.adapters.spec import EnvSpec
+from rlkit.buffers import Array, Episode, Tree
+from rlkit.errors import UsageError
+
+
+class VectorGroup(Group):
+    """An env that resets on the next step spends an invalid row on each final observation by itself.
+
+    One that resets on the same step does not, and no env of a vector can wait a row for the others.
+    So its final observations are set aside, and put into their columns when the batch ends. Stepping
+    stops as soon as some column would have no room left.
+    """
+
+    def probe(self, first_env: Any) -> EnvSpec:
+        self._env, size = first_env, len(self.columns)
+        self._unclosed.append((self.columns[0], first_env))
+        if first_env.num_envs != size or getattr(first_env.unwrapped, "batch_size", size) != size:
+            raise UsageError(
+                f"{self.source.name} made a vector env of {first_env.num_envs}, but {size} envs must step "
+                "together here. Let the factory take their number, as in `lambda num_envs: ...`."
+            )
+        self._same_step = vector.resets_on_the_same_step(first_env)
+        self._pulse.enter(self.columns[0], Phase.RESET)
+        self._first = vector.reset_with_seeds(first_env, self._seed, self.columns)
+        self._own_spec = self.source.spec_of(vector.FirstOfVector(first_env), self._first[1])
+        return self._own_spec
+
+    def _start(self) -> None:
+        size = len(self.columns)
+        self._pulse.enter(self.columns[0], Phase.RESET)
+        self._require_alike(self._own_spec)
+        self._read_observations = values.observation_reader(self.spec.observation_space, batch=(size,))
+        if source := self.spec.mask_source:
+            method = vector.mask_method(self._env) if source.place == "method" else None
+            self._get_masks = (lambda *_: method()) if method else source.getter(self._env)
+            self._part_starts = np.cumsum([0, *mask_sizes(self.spec.action_space)[:-1]])
+        self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)
+        self._resetting = np.zeros(size, bool)
+        self._calls = 0
+        # For same-step resets, by env: the rows that its final observations belong in, and those states.
+        self._set_aside: dict[int, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
+        self._write(0, *self._first)
+
+    def begin(self, buffer: Tree) -> None:
+        super().begin(buffer)
+        self._most_set_aside = int(bool(self._set_aside))
+
+    def _step(self, row: int) -> None:
+        if row + self._most_set_aside >= len(self._valid) - 1:
+            self.hold(slice(row, row + 1))
+            return
+        self._calls += 1
+        self._pulse.enter(self.columns[0], Phase.STEP)
+        observation, reward, terminated, truncated, info = self._env.step(
+            self._actions_for_env(self._action[row])
+        )
+        if self._watch_for_masks and DEFAULT_KEY in info:
+            raise UsageError(LATE_MASK)
+        self._valid[row] = stepped = ~self._resetting
+        self._reward[row] = reward = self._checked_rewards(np.where(stepped, np.reshape(reward, -1), 0))
+        self._returns += reward
+        self._lengths += stepped
+        ended = np.logical_or(terminated, truncated) & stepped
+        if not self._same_step:
+            self._resetting = ended
+        self._write(row + 1, observation, info)
+        if ended.any():
+            self._terminated[row] = terminated = np.logical_and(terminated, stepped)
+            self._truncated[row] = ended & ~terminated
+            for i in np.flatnonzero(ended).tolist():
+                self._end_episode(row, i, info)
+            self._returns[ended] = self._lengths[ended] = 0
+
+    def finish(self) -> list[Episode]:
+        episodes, last = super().finish(), len(self._valid) - 1
+        set_aside, self._set_aside = self._set_aside, defaultdict(list)
+        for i, finals in set_aside.items():
+            is_final = np.zeros(last + 1, bool)
+            is_final[[row for row, _ in finals]] = True
+            column = self._rows[:, i]
+            column[~is_final] = column[np.arange(last + 1 - len(finals))]
+            column[is_final] = 0
+            for row, state in finals:
+                self._state[row, i] = state
+                if row == last:  # which is the next batch's first
+                    self._set_aside[i].append((0, state))
+        return episodes
+
+    def _place(self) -> tuple[int, str]:
+        return self._pulse.place[
+            0
+        ], f"in step {self._calls} of the vector env of envs {self.columns[0]} to {self.columns[-1]}"
+
+    def _end_episode(self, row: int, i: int, info: Any) -> None:
+        own, final_row = vector.info_of(info, i, len(self.columns)), row
+        if self._same_step:
+            final_observation, final_row = own.pop("final_obs", None), row + len(self._set_aside.get(i, ()))
+            own = own.get("final_info", own)
+            if self._truncated[row, i]:
+                self._pulse.enter(self.columns[i], Phase.STEP)
+                state = {"observation": copy.deepcopy(self._read_observation(final_observation))}
+                if source := self.spec.mask_source:
+                    raw = None if source.place == "method" else self._get_masks(final_observation, own)
+                    state["mask"] = self._read_mask(raw, True).copy()
+                self._set_aside[i].append((final_row + 1, state))
+                self._most_set_aside = max(self._most_set_aside, len(self._set_aside[i]))
+        total, length = float(self._returns[i]), int(self._lengths[i])
+        self._episodes.append(Episode(total, length, values.copy_info(own), self.columns[i], final_row))
+
+    def _checked_rewards(self, reward: Array) -> Array:
+        if not np.abs(reward).max() <= values.FLOAT32_MAX:
+            self._one_by_one(lambda i: values.read_reward(reward[i]))
+        return reward
+
+    def _write(self, row: int, observation: Any, info: Any) -> None:
+        try:
+            self._observation[row] = self._read_observations(observation)
+        except UsageError:
+            self._one_by_one(lambda i: self._read_observation(vector.observation_of(observation, i)))
+            raise
+        if not self._read_mask:
+            return
+        raw, mask = self._get_masks(observation, info), self._mask[row]
+        if isinstance(raw, np.ndarray) and raw.shape == mask.shape and raw.dtype != object:
+            mask[:] = raw
+            has_legal = np.logical_or.reduceat(mask, self._part_starts, 1).all(1)
+            if (has_legal | self._resetting).all() and (raw.dtype == bool or (mask == raw).all()):
+                mask[~has_legal] = True
+                return
+        mask[:] = self._one_by_one(
+            lambda i: self._read_mask(None if raw is None else raw[i], self._resetting[i])
+        )
+
+    def _one_by_one(self, read: Any) -> list[Any]:
+        """The slow way, for odd forms, and to find the env that an error should name."""
+        results = []
+        for i, column in enumerate(self.columns):
+            self._pulse.enter(column, self._pulse.place[1])
+            results.append(read(i))
+        return results

@@ -1,0 +1,89 @@
+"""The gradient of PPO's loss on one minibatch: by autograd, or by hand where that is faster.
+
+Both leave it in the parameters' `grad`, and give four figures for each row: log-ratio, advantage,
+value error and entropy.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit.agents import ActorCriticAgent
+from rlkit.agents.numpy_agent import NumpyAgent
+from rlkit.algos import losses
+from rlkit.algos.adam import ClippedAdam
+from rlkit.algos.rows import Rows
+from rlkit.buffers import Array
+from rlkit.system.cuda_graphs import CudaGraphs
+
+
+class ByAutograd:
+    """For any agent. Every minibatch is padded to one shape, so that it can be compiled or captured."""
+
+    def __init__(self, agent: ActorCriticAgent, optimizer: ClippedAdam, compile: bool) -> None:
+        self._agent, self._optimizer = agent, optimizer
+        self._loss: Any = torch.compile(_loss, dynamic=False) if compile else _loss
+        self._graphs = CudaGraphs()
+
+    def begin(self, rows: Rows, targets: Sequence[Tensor], coefficients: Sequence[float]) -> None:
+        self._rows, self._targets = rows, targets
+        self._coefficients = rows.place(np.array(coefficients, np.float32))
+        self._positions = rows.place(np.arange(rows.minibatch_size))
+        self._run = (
+            self._graphs.wrap(self._backward, self._agent) if self._agent.uses_cuda_graphs else self._backward
+        )
+
+    def __call__(self, picked: Tensor) -> Tensor:
+        size = len(picked)
+        padded, weight = picked[self._positions % size], (self._positions < size) / size
+        observation, mask, action = self._rows.take(padded)
+        targets = (self._rows.pick(column, padded) for column in self._targets)
+        return self._run(self._coefficients, weight, mask, action, *targets, *observation)[:, :size]
+
+    def _backward(self, *args: Tensor | None) -> Tensor:
+        self._optimizer.zero_grad()
+        loss, figures = self._loss(self._agent, *args)
+        loss.backward()
+        return figures  # type: ignore[no-any-return]
+
+
+def _loss(
+    agent: ActorCriticAgent,
+    coefficients: Tensor,
+    weight: Tensor,
+    mask: Tensor | None,
+    action: Tensor,
+    old_log_prob: Tensor,
+    advantage: Tensor,
+    target: Tensor,
+    *observation: Tensor,
+) -> tuple[Tensor, Tensor]:
+    clip_range, value_coef, entropy_coef = coefficients.unbind()
+    log_prob, entropy, value = agent.score(observation, mask, action)
+    log_ratio, error = log_prob - old_log_prob, value - target
+    policy_loss = losses.clipped_policy_loss(log_ratio, advantage, clip_range)
+    loss = policy_loss + value_coef * error.square() - entropy_coef * entropy
+    return (weight * loss).sum(), torch.stack([log_ratio, advantage, error, entropy]).detach()
+
+
+class ByHand:
+    """The same gradient, through the agent's numpy twin."""
+
+    def __init__(self, twin: NumpyAgent, optimizer: ClippedAdam) -> None:
+        self._twin, self._optimizer = twin, optimizer
+
+    def begin(self, rows: Rows, targets: Sequence[Array], coefficients: Sequence[float]) -> None:
+        self._rows, self._targets, self._coefficients = rows, np.array(targets), coefficients
+
+    def __call__(self, picked: Array) -> Tensor:
+        clip_range, value_coef, entropy_coef = self._coefficients
+        old_log_prob, advantage, target = self._targets.take(picked, 1)
+        log_prob, entropy, value = self._twin.score(*self._rows.take(picked))
+        log_ratio, error, weight = log_prob - old_log_prob, value - target, 1 / len(picked)
+        at_log_prob = weight * losses.clipped_policy_gradient(log_ratio, advantage, clip_range)
+        self._optimizer.zero_grad()
+        self._twin.backward(at_log_prob, -weight * entropy_coef, 2 * weight * value_coef * error)
+        return torch.from_numpy(np.array([log_ratio, advantage, error, entropy]))

@@ -1,0 +1,65 @@
+"""Replaying a function of tensors as one CUDA graph, which saves launching its kernels one by one."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Function = Callable[..., Tensor]
+
+
+class CudaGraphs:
+    """The graphs of one function, by its arguments' shapes. A copy starts empty, as graphs cannot be copied.
+
+    The function must not wait for the device or branch on a tensor's values, and running it
+    twice must do no harm, since it is warmed up before it is captured.
+    """
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+        self._graphs: dict[tuple[Any, ...], tuple[Any, list[Any], Tensor]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CudaGraphs, ()
+
+    def wrap(self, function: Function, module: nn.Module) -> Function:
+        """`function`, which uses `module` and takes tensors or None. Wrap it again if the module has moved."""
+        grads = (parameter.grad for parameter in module.parameters() if parameter.grad is not None)
+        addresses = [
+            tensor.data_ptr() for tensor in itertools.chain(module.parameters(), module.buffers(), grads)
+        ]
+        if addresses != self._addresses:
+            self._addresses, self._graphs = addresses, {}
+        device = next(module.parameters()).device
+
+        def replay(*args: Tensor | None) -> Tensor:
+            key = tuple(None if arg is None else (arg.shape, arg.dtype) for arg in args)
+            with torch.cuda.device(device):
+                if key not in self._graphs:
+                    self._graphs[key] = _capture(
+                        function, [None if arg is None else arg.clone() for arg in args]
+                    )
+                graph, inputs, output = self._graphs[key]
+                for fixed, arg in zip(inputs, args, strict=True):
+                    if arg is not None:
+                        fixed.copy_(arg)
+                graph.replay()
+                return output.clone()
+
+        return replay
+
+
+def _capture(function: Function, inputs: list[Any]) -> tuple[Any, list[Any], Tensor]:
+    # cuDNN, cuBLAS and autograd set themselves up at their first calls, which a capture does not allow.
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            function(*inputs)
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        output = function(*inputs)
+    return graph, inputs, output
