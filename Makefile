@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: example test test-slow lint bench
+.PHONY: example test test-slow lint bench cuda
 
 example: .venv/.base
 	$(BIN)/python examples/example_1.py
@@ -12,6 +12,7 @@ test: .venv/.dev
 	$(BIN)/python -m pytest
 
 test-slow: .venv/.dev
+	$(INSTALL) envpool
 	$(BIN)/python -m pytest -m slow
 
 lint: .venv/.dev
@@ -22,6 +23,11 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/scaling.py
+
+cuda: .venv/.dev .venv/.bench
+	$(BIN)/python -m pytest -m cuda
+	$(BIN)/python benchmarks/gpu.py
 
 # The .pth file lets `import rlkit` work from the folder above a clone that is itself named rlkit.
 .venv/.base: pyproject.toml setup.py constraints.txt

@@ -11,30 +11,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from functools import partial
 
 import gymnasium
 import tyro
 
-EPOCHS, HORIZON, LR, ENTROPY = 4, 128, 3e-4, 0.02
-
-
-@dataclass(frozen=True)
-class Work:
-    env: str
-    n_envs: int
-    minibatch: int
-    steps: int
-    target: float
-    """A mean return over the last 100 training episodes, to show that these settings learn."""
-    masked: bool = False
-
-
-WORKS = {
-    "cartpole": Work("CartPole-v1", 8, 256, 100_000, target=195),
-    "taxi": Work("Taxi-v4", 8, 256, 100_000, target=0, masked=True),
-}
+from works import ENTROPY, EPOCHS, HORIZON, LR, WORKS, Work, make_env
 
 
 class Clock:
@@ -65,9 +47,12 @@ def run_rlkit(work: Work, steps: int, seed: int, mode: str) -> dict[str, float]:
     clock = Clock(work)
     import rlkit
 
-    kind = {"serial": rlkit.SerialSampler, "cpu": rlkit.CpuSampler}[mode]
-    with kind(work.env, work.n_envs, HORIZON, seed=seed) as sampler, tempfile.TemporaryDirectory() as folder:
-        agent = rlkit.ActorCriticAgent(sampler.spec, seed=seed)
+    kind = rlkit.samplers.SAMPLERS[mode.split()[0]]
+    with (
+        kind(partial(make_env, work), work.n_envs, HORIZON, seed=seed) as sampler,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        agent = rlkit.ActorCriticAgent(sampler.spec, seed=seed, bfloat16="bfloat16" in mode)
         algo = rlkit.PPO(agent, lr=LR, epochs=EPOCHS, minibatch_size=work.minibatch, entropy_coef=ENTROPY)
         rlkit.Runner(sampler, agent, algo, folder, loggers=[clock]).train(steps)
     return clock.result()
@@ -90,8 +75,7 @@ class MaskMethod(gymnasium.Wrapper):
 
 
 def make_peer_env(work: Work) -> gymnasium.Env:
-    env = gymnasium.make(work.env, disable_env_checker=True)
-    return MaskMethod(env) if work.masked else env
+    return MaskMethod(make_env(work)) if work.masked else make_env(work)
 
 
 def run_peer(work: Work, steps: int, seed: int, threads: int, vec_env: str) -> dict[str, float]:
@@ -110,7 +94,14 @@ def run_peer(work: Work, steps: int, seed: int, threads: int, vec_env: str) -> d
     torch.set_num_threads(threads)
     envs = vec_envs.VecMonitor(getattr(vec_envs, vec_env)([partial(make_peer_env, work)] * work.n_envs))
     settings = {"n_steps": HORIZON, "batch_size": work.minibatch, "n_epochs": EPOCHS, "ent_coef": ENTROPY}
-    Timed("MlpPolicy", envs, learning_rate=LR, seed=seed, device="cpu", **settings).learn(steps)
+    Timed(
+        "CnnPolicy" if work.pixels else "MlpPolicy",
+        envs,
+        learning_rate=LR,
+        seed=seed,
+        device="cpu",
+        **settings,
+    ).learn(steps)
     envs.close()
     return clock.result()
 
@@ -126,25 +117,29 @@ def in_a_fresh_process(library: str, name: str, **arguments: object) -> dict[str
 def fastest_peer_setting(name: str) -> dict[str, object]:
     from rlkit.system.resources import usable_cores
 
-    settings = [{"threads": threads, "vec_env": "DummyVecEnv"} for threads in sorted({1, usable_cores()})]
-    settings.append({"threads": 1, "vec_env": "SubprocVecEnv"})
-    steps = WORKS[name].steps // 5
+    work = WORKS[name]
+    settings = [
+        {"threads": threads, "vec_env": vec_env}
+        for vec_env in ("DummyVecEnv", "SubprocVecEnv")
+        for threads in sorted({usable_cores()} if work.pixels else {1, usable_cores()})
+    ]
+    steps = max(work.steps // 10, 2 * HORIZON * work.n_envs)
     return max(
         settings, key=lambda s: in_a_fresh_process("peer", name, steps=steps, seed=0, **s)["steps_per_second"]
     )
 
 
-def main(
-    works: tuple[str, ...] = tuple(WORKS), modes: tuple[str, ...] = ("serial",), rounds: int = 3
-) -> None:
-    """Print a Markdown table of medians over the rounds, each of which has its own seed."""
+def main(works: tuple[str, ...] = tuple(WORKS), modes: tuple[str, ...] = (), rounds: int = 3) -> None:
+    """Print a Markdown table of medians over the rounds, each with its own seed."""
     print("| Env | Trainer | Steps/s | Ratio (each round) | Start-up, s | To target, s | Last return |")
     print("|---|---|---|---|---|---|---|")
     for name in works:
         work, setting = WORKS[name], fastest_peer_setting(name)
         algorithm = "MaskablePPO" if work.masked else "SB3 PPO"
         peer = f"{algorithm}, {setting['vec_env']}, threads={setting['threads']}"
-        trainers = {peer: ("peer", setting)} | {f"rlkit {mode}": ("rlkit", {"mode": mode}) for mode in modes}
+        trainers = {peer: ("peer", setting)} | {
+            f"rlkit {mode}": ("rlkit", {"mode": mode}) for mode in modes or work.modes
+        }
         results = {label: [] for label in trainers}
         for seed in range(rounds):
             for label, (library, options) in trainers.items():

@@ -23,3 +23,12 @@ class WorkerError(RlkitError, RuntimeError):
 
 class NonFiniteError(RlkitError, FloatingPointError):
     """A loss, a gradient or an action is NaN or infinite."""
+
+
+class Terminated(SystemExit):
+    """SIGTERM, as KeyboardInterrupt is Ctrl-C."""
+
+
+def describe(error: BaseException) -> str:
+    """An error as the reason inside another's message."""
+    return str(error) if isinstance(error, RlkitError) else f"{type(error).__name__}: {error}"

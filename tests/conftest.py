@@ -1,8 +1,29 @@
 from functools import partial
 
 import pytest
+import torch
 
-from rlkit import CpuSampler, SerialSampler
+from rlkit import AsyncSampler, CpuSampler, GpuSampler, SerialSampler
+
+MODES = {
+    "serial": SerialSampler,
+    "cpu": partial(CpuSampler, workers=2),
+    "gpu": partial(GpuSampler, workers=2),
+    "async": partial(AsyncSampler, workers=2, inference="workers"),
+    "async-server": partial(AsyncSampler, workers=2, inference="server"),
+}
+WITH_WORKERS = [mode for mode in MODES if mode != "serial"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
+@pytest.fixture(params=WITH_WORKERS)
+def parallel(request):
+    """Each sampler class that has workers. It gets two, unless the test says otherwise."""
+    return MODES[request.param]
 
 
 @pytest.fixture(autouse=True)
@@ -16,10 +37,10 @@ def both_platforms(request, monkeypatch):
     monkeypatch.setenv("RLKIT_PORTABLE", str(int(request.param == "portable")))
 
 
-@pytest.fixture(params=["serial", "cpu"])
+@pytest.fixture(params=MODES)
 def make_sampler(request):
     """Each mode's sampler, with seed 0."""
-    kind = {"serial": SerialSampler, "cpu": partial(CpuSampler, workers=2)}[request.param]
+    kind = MODES[request.param]
     made = []
 
     def make(env, n_envs=4, horizon=8, **options):

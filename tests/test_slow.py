@@ -12,15 +12,17 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
-@pytest.mark.parametrize(("env", "steps", "bar"), [("Taxi-v4", "3e5", 7.5), ("CartPole-v1", "1e5", 475)])
-def test_the_defaults_learn(tmp_path, env, steps, bar, seed):
+@pytest.mark.parametrize(("env", "steps", "bar"), [("Taxi-v4", 300_000, 7.5), ("CartPole-v1", 100_000, 475)])
+@pytest.mark.parametrize(("mode", "allowance"), [("serial", 1), ("async", 1.25)])
+def test_the_defaults_learn(tmp_path, env, steps, bar, seed, mode, allowance):
     rlkit = [sys.executable, "-m", "rlkit"]
-    run([*rlkit, *f"train ppo --env {env} --steps {steps} --seed {seed} --run-dir run".split()], tmp_path)
+    train = f"train ppo --env {env} --steps {steps * allowance} --mode {mode} --seed {seed} --run-dir run"
+    run([*rlkit, *train.split()], tmp_path)
     episodes = "1000" if env == "Taxi-v4" else "100"
     mean = json.loads(run([*rlkit, "eval", "run", "--json", "--episodes", episodes], tmp_path).stdout)[
         "return_mean"
     ]
-    print(f"{env}, seed {seed}: {mean:.2f}")
+    print(f"{env}, {mode}, seed {seed}: {mean:.2f}")
     assert mean >= bar
 
 

@@ -6,6 +6,7 @@ from rlkit import seeding
 from rlkit.adapters import values
 from rlkit.adapters.group import LATE_MASK, Group
 from rlkit.adapters.masks import DEFAULT_KEY
+from rlkit.adapters.old_gym import innermost
 from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import reset_with_seed
 from rlkit.adapters.spec import EnvSpec
@@ -29,6 +30,7 @@ class _Slot:
 class EnvGroup(Group):
     def probe(self, first_env: Any) -> EnvSpec:
         self._slots: list[_Slot] = []
+        self._identities: set[int] = set()
         self._first = self._open(self.columns[0], first_env)
         return self._first[0]
 
@@ -52,7 +54,10 @@ class EnvGroup(Group):
                 self._reset(row + 1, i, slot)
                 continue
             slot.length += 1
-            observation, reward, terminated, truncated, info = slot.env.step(action)
+            result = slot.env.step(action)
+            if len(result) != 5:
+                raise UsageError("step must return observation, reward, terminated, truncated and info")
+            observation, reward, terminated, truncated, info = result
             rewards[i] = reward = values.read_reward(reward)
             slot.total_reward += reward
             if self._watch_for_masks and DEFAULT_KEY in info:
@@ -79,8 +84,9 @@ class EnvGroup(Group):
         return column, f"in step {steps} (step {slot.length} of its episode)"
 
     def _open(self, column: int, env: Any) -> tuple[EnvSpec, tuple[Any, Any]]:
-        if self._slots and env.unwrapped is self._slots[-1].env.unwrapped:
+        if id(innermost(env)) in self._identities:
             raise UsageError("The factory returned the same env twice. It must make a new one at each call.")
+        self._identities.add(id(innermost(env)))
         slot = _Slot(column, env)
         self._slots.append(slot)
         self._unclosed.append((column, env))

@@ -14,7 +14,7 @@ from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import EnvSource
 from rlkit.adapters.spec import EnvSpec
 from rlkit.buffers import Episode, Tree, allocate
-from rlkit.errors import EnvError, RlkitError, UsageError
+from rlkit.errors import EnvError, RlkitError, Terminated, UsageError, describe
 
 LATE_MASK = (
     f"info[{DEFAULT_KEY!r}] comes from step but not from reset. Return it from both, add a method "
@@ -58,7 +58,9 @@ class Group(ABC):
         """Make any further envs, which must all fit `spec`."""
         self.spec = spec
         self._read_observation = values.observation_reader(spec.observation_space)
-        self._read_mask: Any = MaskReader(spec.action_space).read if spec.mask_source else None
+        self._read_mask: Any = (
+            MaskReader(spec.action_space, spec.mask_source).read if spec.mask_source else None
+        )
         self._actions_for_env = values.actions_for_env(spec.action_space)
         takes_masks = self.source.masks and spaces.choices(spec.action_space) is not None
         self._watch_for_masks = takes_masks and not spec.mask_source
@@ -85,7 +87,9 @@ class Group(ABC):
         pulse[Pulse.PHASE] = Phase.STEP
         try:
             self._step(row)
-        except Exception as error:
+        except Terminated:
+            raise
+        except (Exception, SystemExit) as error:
             raise _named(error, EnvError, self.source, *self._place()) from error
         pulse[Pulse.PHASE] = Phase.IDLE
 
@@ -135,7 +139,7 @@ def naming_the_env(source: EnvSource, pulse: Pulse) -> Iterator[None]:
     """For errors while starting. There, what rlkit's own checks refuse is the user's mistake."""
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         column, phase = pulse.place
         if isinstance(error, UsageError) and phase is Phase.CONSTRUCTOR:
             raise
@@ -145,7 +149,6 @@ def naming_the_env(source: EnvSource, pulse: Pulse) -> Iterator[None]:
 
 
 def _named(
-    error: Exception, kind: type[RlkitError], source: EnvSource, column: int, where: str
+    error: BaseException, kind: type[RlkitError], source: EnvSource, column: int, where: str
 ) -> RlkitError:
-    reason = error if isinstance(error, RlkitError) else f"{type(error).__name__}: {error}"
-    return kind(f"env {column} ({source.name}) failed {where}: {reason}")
+    return kind(f"env {column} ({source.name}) failed {where}: {describe(error)}")

@@ -41,7 +41,7 @@ def find_mask_source(env: Any, info: Any, key: str | None = None) -> MaskSource 
         if key is None:
             return None
         raise UsageError(f"The mask key {key!r} was given, but masks do not apply to {env.action_space}.")
-    if key is None and env.has_wrapper_attr(METHOD):
+    if key is None and env.has_wrapper_attr(METHOD) and env.get_wrapper_attr(METHOD) is not None:
         return MaskSource("method", METHOD)
     observation_keys = [name for name, _ in spaces.children(env.observation_space) or ()]
     wanted = DEFAULT_KEY if key is None else key
@@ -68,7 +68,8 @@ def mask_sizes(action_space: Space[Any]) -> list[int]:
 class MaskReader:
     """Checks a raw mask and flattens it to 0s and 1s of one byte each."""
 
-    def __init__(self, action_space: Space[Any]) -> None:
+    def __init__(self, action_space: Space[Any], source: MaskSource | None = None) -> None:
+        self._name = f"the mask from {source}" if source else "the mask"
         self._space = action_space
         self._sizes = mask_sizes(action_space)
         self._shape = (sum(self._sizes),)
@@ -79,7 +80,7 @@ class MaskReader:
         if raw is None:
             if final:
                 return np.ones(self._shape, bool)
-            raise UsageError("the mask is missing. It must come with every observation but an episode's last")
+            raise UsageError(f"{self._name} is missing. Only an episode's last observation may lack one")
         is_flat_bytes = type(raw) is np.ndarray and raw.shape == self._shape and raw.itemsize == 1
         mask: Array = raw if is_flat_bytes else self._flatten(raw)
         # For one small mask, the methods of bytes are several times faster than numpy's.
@@ -90,7 +91,7 @@ class MaskReader:
             if entries.find(1, start, end) < 0:
                 if not final:
                     part = f" for part {self._spans.index((start, end))}" if len(self._spans) > 1 else ""
-                    raise UsageError(f"the mask has no legal action{part}. Allow one, or end the episode")
+                    raise UsageError(f"{self._name} has no legal action{part}. Allow one, or end the episode")
                 mask = mask.copy()
                 mask[start:end] = 1
         return mask
@@ -101,7 +102,7 @@ class MaskReader:
         if lengths != self._sizes and lengths != list(self._shape):
             found = f"shape {np.shape(raw)}" if len(set(lengths)) < 2 else f"arrays of lengths {lengths}"
             split = f", or one array for each part, of lengths {self._sizes}" if len(self._sizes) > 1 else ""
-            raise UsageError(f"the mask has {found}, but {self._space} needs shape {self._shape}{split}")
+            raise UsageError(f"{self._name} has {found}, but {self._space} needs shape {self._shape}{split}")
         flat = np.concatenate(parts)
         legal: Array = flat == 1
         if flat.dtype != bool and np.count_nonzero(legal) != np.count_nonzero(flat):

@@ -19,6 +19,11 @@ def as_gymnasium(env: Any) -> Any:
     return env if is_current(type(env)) else OldGymEnv(env)
 
 
+def innermost(env: Any) -> Any:
+    env = env.unwrapped
+    return getattr(env.old, "unwrapped", env.old) if isinstance(env, OldGymEnv) else env
+
+
 def _takes_seed(reset: Any, or_kind: Any = None) -> bool:
     parameters = inspect.signature(reset).parameters.values()
     return any(parameter.name == "seed" or parameter.kind is or_kind for parameter in parameters)
@@ -28,17 +33,17 @@ class OldGymEnv(gymnasium.Env[Any, Any]):
     """Takes `reset` with or without seed and info, and `step` with four or five values."""
 
     def __init__(self, env: Any) -> None:
-        self._env = env
+        self.old = env
         self.observation_space = spaces.from_json(spaces.to_json(env.observation_space, "observation_space"))
         self.action_space = spaces.from_json(spaces.to_json(env.action_space, "action_space"))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name == "old" or name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._env, name)
+        return getattr(self.old, name)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        env, keywords = self._env, {}
+        env, keywords = self.old, {}
         if seed is not None:
             super().reset(seed=seed)
             if hasattr(env.action_space, "seed"):
@@ -55,7 +60,7 @@ class OldGymEnv(gymnasium.Env[Any, Any]):
         return result if self._has_info(result) else (result, {})
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        result = self._env.step(action)
+        result = self.old.step(action)
         if len(result) == 5:
             observation, reward, terminated, truncated, info = result
         else:
@@ -66,8 +71,8 @@ class OldGymEnv(gymnasium.Env[Any, Any]):
         return observation, reward, bool(terminated), bool(truncated), info
 
     def close(self) -> None:
-        if hasattr(self._env, "close"):
-            self._env.close()
+        if hasattr(self.old, "close"):
+            self.old.close()
 
     def _has_info(self, result: Any) -> bool:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):

@@ -1,5 +1,6 @@
 """A sign of life from a group of envs, for whoever watches from another thread or process."""
 
+import math
 import time
 from enum import IntEnum
 
@@ -48,6 +49,11 @@ class Pulse:
         self._still = self._still + min(now - self._seen_at, 1.0) if seen == self._seen else 0.0
         self._seen, self._seen_at = seen, now
         return self._still
+
+
+def close_seconds(timeout: float) -> float:
+    """How long one env gets to close: a few seconds, or with no time-out as long as it needs."""
+    return timeout if timeout == math.inf else min(timeout, 5.0)
 
 
 def stuck_for(timeout: float) -> str:

@@ -21,6 +21,10 @@ _ATARI_ID = re.compile(r"ALE/.*|.*(NoFrameskip|Deterministic)-v\d")
 def env_maker(env_id: str, env_args: Mapping[str, Any], vectorized: bool) -> Callable[..., Any]:
     """The id is looked up here and now, so the result also works where it was never registered."""
     module, _, name = env_id.rpartition(":")
+    if module and (module.endswith(".py") or not all(part.isidentifier() for part in module.split("."))):
+        raise UsageError(
+            f"Cannot make {env_id!r}. Name the module as `import` would, as in my_module:{name}."
+        )
     if module or _ATARI_ID.fullmatch(name):
         _import(module or "ale_py", env_id)
     try:
@@ -69,7 +73,9 @@ def _make_single(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Any
 
 def _make_vector(spec: registration.EnvSpec, env_args: Mapping[str, Any], num_envs: int) -> Any:
     # ALE would clip rewards, and the log would not show the game's own score.
-    defaults = {"reward_clipping": False} if str(spec.vector_entry_point).startswith("ale_py.") else {}
+    defaults: dict[str, Any] = (
+        {"reward_clipping": False} if str(spec.vector_entry_point).startswith("ale_py.") else {}
+    )
     with _explaining(spec, env_args):
         return gymnasium.make_vec(spec, num_envs, "vector_entry_point", **defaults | dict(env_args))
 
@@ -84,7 +90,10 @@ def _explaining(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Iter
         hint = f" The current version is {newest_id}." if newest_id != spec.id else ""
         raise UsageError(f"Cannot make {spec.id!r}: {' '.join(str(error).split())}{hint}") from error
     except Exception as error:
-        if env_args or "required positional argument" in str(error):
+        # A wrong keyword, or a value that the env refuses. Anything else is a bug, which needs its traceback.
+        if re.search("keyword argument|required positional", str(error)) or (
+            env_args and isinstance(error, ValueError | AssertionError)
+        ):
             reason = f"{type(error).__name__}: {error.__cause__ or error}"
             raise UsageError(
                 f"Cannot make {spec.id!r} with the env args {dict(env_args)}: {reason}"

@@ -45,7 +45,7 @@ class EnvSource:
         self._parameters = set(inspect.signature(self._make).parameters) - set(self.env_args)
 
     def make(self, num_envs: int = 1, seed: int = 0) -> Any:
-        """A new env with gymnasium's API. A factory that takes `num_envs` gets it, and `seed` if it takes that."""
+        """A new env. A factory that takes `num_envs` gets it, and may then take `seed` too."""
         offered = {"num_envs": num_envs, "seed": seed} if "num_envs" in self._parameters else {}
         env = self._make(**{name: value for name, value in offered.items() if name in self._parameters})
         if isinstance(env, gymnasium.vector.VectorEnv):
@@ -61,7 +61,8 @@ class EnvSource:
         return as_gymnasium(env)
 
     def spec_of(self, env: Any, reset_info: Any) -> EnvSpec:
-        return EnvSpec.of(env, find_mask_source(env, reset_info, self.mask_key) if self.masks else None)
+        mask_source = find_mask_source(env, reset_info, self.mask_key) if self.masks else None
+        return EnvSpec.of(env, mask_source, self.masks, self.mask_key)
 
 
 def reset_with_seed(env: Any, seed: int) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Space
 
 from rlkit.adapters import spaces
-from rlkit.adapters.masks import MaskSource, mask_sizes
+from rlkit.adapters.masks import DEFAULT_KEY, MaskSource, mask_sizes
 from rlkit.errors import UsageError
 
 
@@ -18,16 +18,19 @@ class EnvSpec:
     action_space: Space[Any]
     mask_source: MaskSource | None = None
     """Where the env gives its masks. None if it has none."""
+    masks: bool = True
+    mask_key: str | None = None
+    """The sampler's two mask options, which evaluation follows."""
 
     @classmethod
-    def of(cls, env: Any, mask_source: MaskSource | None) -> "EnvSpec":
+    def of(cls, env: Any, mask_source: MaskSource | None, masks: bool, mask_key: str | None) -> "EnvSpec":
         observation_space = env.observation_space
         if mask_source and mask_source.place == "observation" and len(observation_space.spaces) > 1:
             observation_space = Dict(
                 [item for item in observation_space.items() if item[0] != mask_source.key]
             )
         # The round trip refuses what we cannot take, and leaves plain spaces that can be pickled.
-        spec = cls.from_json(cls(observation_space, env.action_space, mask_source).to_json())
+        spec = cls.from_json(cls(observation_space, env.action_space, mask_source, masks, mask_key).to_json())
         if not any(np.prod(leaf.shape or ()) for leaf in spaces.leaf_spaces(spec.observation_space)):
             raise UsageError(f"The observation space {spec.observation_space} holds no values.")
         return spec
@@ -49,15 +52,15 @@ class EnvSpec:
         return None
 
     def summary(self) -> dict[str, str]:
-        masks = f"from {self.mask_source}" if self.mask_source else "none"
-        takes_masks = not isinstance(self.action_space, Box)
-        if (
-            not self.mask_source
-            and takes_masks
-            and "mask" in dict(spaces.children(self.observation_space) or ())
-        ):
-            masks += " (if observation['mask'] is an action mask, pass mask_key='mask' or --mask-key mask)"
         observations = spaces.outline(self.observation_space)
+        masks = f"from {self.mask_source}" if self.mask_source else "none"
+        if not self.mask_source and self.masks and not isinstance(self.action_space, Box):
+            if "mask" in dict(spaces.children(self.observation_space) or ()):
+                masks += (
+                    " (if observation['mask'] is an action mask, pass mask_key='mask' or --mask-key mask)"
+                )
+            elif f"{DEFAULT_KEY}:" in observations:
+                masks += f" (a nested {DEFAULT_KEY} is not used; move it to the top of the observation)"
         return {"observations": observations, "actions": str(self.action_space), "masks": masks}
 
     def to_json(self) -> dict[str, Any]:
@@ -65,6 +68,8 @@ class EnvSpec:
             "observation_space": spaces.to_json(self.observation_space, "observation_space"),
             "action_space": spaces.to_json(self.action_space, "action_space", spaces.ACTION_KINDS),
             "mask_source": asdict(self.mask_source) if self.mask_source else None,
+            "masks": self.masks,
+            "mask_key": self.mask_key,
         }
 
     @classmethod
@@ -73,4 +78,6 @@ class EnvSpec:
             spaces.from_json(data["observation_space"]),
             spaces.from_json(data["action_space"]),
             MaskSource(**data["mask_source"]) if data["mask_source"] else None,
+            data["masks"],
+            data["mask_key"],
         )

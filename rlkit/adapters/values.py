@@ -118,7 +118,7 @@ def stored_action_dtype(space: Space[Any]) -> np.dtype[Any]:
 
 
 def actions_for_env(space: Space[Any]) -> Callable[[Array], Array]:
-    """A function from N stored actions to a new array of members of `space`, which envs may keep or change."""
+    """From N stored actions to a new array of members of `space`, which envs may keep or change."""
     dtype = np.dtype(space.dtype)
     if not isinstance(space, Box):
         return lambda actions: actions.astype(dtype)

@@ -73,7 +73,7 @@ def info_of(info: Mapping[Any, Any], i: int, n_envs: int) -> dict[Any, Any]:
 
 
 class FirstOfVector(gymnasium.Env[Any, Any]):
-    """A vector env seen as its first env: for finding its spec and, if that is its only one, for evaluation."""
+    """A vector env seen as its first env: to find its spec and, if it has no other, to evaluate."""
 
     def __init__(self, env: Any) -> None:
         self._env = env

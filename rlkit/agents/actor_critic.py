@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from rlkit.buffers import Array, to_device
 from rlkit.distributions import Categorical, Distribution, Gaussian
 from rlkit.errors import UsageError
 from rlkit.models import ActorCriticModel, Input, input_for
-from rlkit.models.inputs import ImageInput, IndexInput, NormalizedInput
+from rlkit.models.inputs import IndexInput, NormalizedInput
 from rlkit.models.mlp import ACTIVATIONS
 from rlkit.system.cuda_graphs import CudaGraphs
 from rlkit.system.devices import auto_device, resolve_device
@@ -96,12 +96,15 @@ class ActorCriticAgent(Agent):
         self.spec, self.seed = spec, seeding.resolve_seed(seed)
         settings = AgentSettings(hidden, activation, bfloat16, cuda_graphs, self.seed)  # type: ignore[arg-type]
         self.own_module = "model" if model is not None else "encoder" if encoder is not None else None
-        inputs = [input_for(space) for space in spaces.leaf_spaces(spec.observation_space)]
+        inputs = [
+            input_for(space, channels_last=not self.own_module)
+            for space in spaces.leaf_spaces(spec.observation_space)
+        ]
         self.inputs: Any = nn.ModuleList(inputs)
         self.distribution = _distribution_for(spec)
         self.noise_size = self.distribution.size
         if hidden is None and model is None:
-            only_cnns = encoder is None and all(isinstance(leaf, ImageInput) for leaf in inputs)
+            only_cnns = encoder is None and all(leaf.is_image for leaf in inputs)
             settings = replace(settings, hidden=() if only_cnns else (64, 64))
         self.settings = settings
 
@@ -120,7 +123,7 @@ class ActorCriticAgent(Agent):
                 self._check_own_model()
 
         dense_weights = sum(p.numel() for name, p in self.named_parameters() if not name.endswith(".table"))
-        is_large = dense_weights > _SMALL_MODEL or any(isinstance(leaf, ImageInput) for leaf in self.inputs)
+        is_large = dense_weights > _SMALL_MODEL or any(leaf.is_image for leaf in self.inputs)
         self.useful_threads = usable_cores() if is_large else 1
         self.device_reason = None
         """Why "auto" chose as it did."""
@@ -133,6 +136,10 @@ class ActorCriticAgent(Agent):
     def uses_cuda_graphs(self) -> bool:
         # A user's code may branch on its inputs, and a graph would silently keep one branch for ever.
         return self.settings.cuda_graphs and self.device.type == "cuda" and self._is_built_in()
+
+    def train(self, mode: bool = True) -> Self:
+        """Stays in eval mode."""
+        return super().train(False)
 
     def forward(self, observation: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The distribution's inputs [N, size] and the values [N], from the leaves of raw observations."""

@@ -1,5 +1,7 @@
 """Losses and their diagnostics, as pure functions of [N] tensors."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from rlkit.buffers import Array
 
 
-def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, clip_range: Tensor | float) -> Tensor:
+def clipped_policy_loss(log_ratio: Tensor, advantage: Tensor, clip_range: Any) -> Tensor:
     """Each row's pessimistic surrogate, negated. `log_ratio` is the log of new over old probability."""
     ratio = log_ratio.exp()
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage)

@@ -58,7 +58,7 @@ class PPOSettings:
     normalize_observations: bool | None = None
     """Standardise Box vectors. Default: on, unless the agent has a module of your own."""
     compile: bool = False
-    """Run the loss through torch.compile, except for the built-in perceptron on a CPU, which is faster without."""
+    """Use torch.compile on the loss. The built-in perceptron on a CPU is faster without, and ignores it."""
     seed: int | None = None
     """Seed of the minibatch order. Default: the agent's."""
 

@@ -78,14 +78,13 @@ def _aligned(size: int) -> int:
 
 
 def _shrink(shape: tuple[int, ...], share: float) -> tuple[int, ...] | None:
-    """A shape of at most `share` of the cells, cutting the earlier dimensions first."""
-    cells = int(math.prod(shape) * share)
-    for axis in range(len(shape)):
+    """A shape of at most `share` of the cells, cutting the largest dimensions first."""
+    cells, sizes = int(math.prod(shape) * share), list(shape)
+    for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
         # Two rows are the least that hold a step and its successor.
-        kept = tuple(min(2, size) for size in shape[:axis])
-        size = cells // math.prod(kept + shape[axis + 1 :])
-        if size >= 2:
-            return (*kept, size, *shape[axis + 1 :])
+        sizes[axis] = min(shape[axis], max(2, cells // (math.prod(sizes) // sizes[axis])))
+        if math.prod(sizes) <= cells:
+            return tuple(sizes)
     return None
 
 

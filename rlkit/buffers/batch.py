@@ -46,7 +46,7 @@ class Batch:
     lag: int = 0
     """How many updates old the weights that acted are."""
     log_prob: Array | None = None
-    """[T, B]: each action's log-probability under the weights that acted. Only from a sampler that can lag."""
+    """[T, B]: each action's log-probability under the weights that acted. Only where it may lag."""
     seconds: dict[str, float] = field(default_factory=dict)
     """Of `env` and `inference`, the most that any one process spent; and this process's `waiting`."""
     free_cores: int | None = None

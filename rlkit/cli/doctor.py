@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,8 +65,8 @@ def why_no_cuda(built_with: str | None, has_driver: bool) -> str:
 
 def likely_cause(message: str) -> str:
     causes = {
-        "no kernel image": "This torch build lacks the GPU's architecture. Install one for a CUDA version that has it.",
-        "driver": "The NVIDIA driver is too old for this torch build. Update it, or use a build for an older CUDA.",
+        "no kernel image": "This torch build lacks the GPU's architecture. Install one that has it.",
+        "driver": "The NVIDIA driver is too old for this torch. Update it, or use a build for an older CUDA.",
         "out of memory": "Something else is using this device's memory.",
         "cudnn": "Another cuDNN may be shadowing torch's own. Check LD_LIBRARY_PATH.",
         "/dev/shm": "Give /dev/shm more room. In Docker, pass --shm-size.",
@@ -79,7 +80,8 @@ def _try_device(name: str) -> str:
     matrix, image, kernel = (
         torch.rand(shape, generator=generator) for shape in ((64, 64), (2, 3, 16, 16), (8, 3, 3, 3))
     )
-    for operation, inputs in ((torch.matmul, (matrix, matrix)), (torch.conv2d, (image, kernel))):
+    trials: Any = ((torch.matmul, (matrix, matrix)), (torch.conv2d, (image, kernel)))
+    for operation, inputs in trials:
         result = operation(*(tensor.to(name) for tensor in inputs)).cpu()
         # Loose, because GPUs may round to TensorFloat-32.
         torch.testing.assert_close(

@@ -37,13 +37,14 @@ class EvalFlags:
 
 
 def main(args: Sequence[str]) -> None:
+    args, typed_env_args = flags.take_env_args(args)
     given = flags.parse(EvalFlags, args, "rlkit eval", config=(tyro.conf.FlagCreatePairsOff,))
     checkpoint = Checkpoint.read(given.run)
     policy, meta = checkpoint.policy(), checkpoint.meta
     env = given.env or meta["env"]
     if env is None:
         raise UsageError(f"The env of {given.run} came from Python code. Use --env, or rlkit.evaluate.")
-    env_args = parse_env_args([*(meta["env_args"] if env == meta["env"] else ()), *given.env_args])
+    env_args = parse_env_args([*(meta["env_args"] if env == meta["env"] else ()), *typed_env_args])
     # What an env prints must not end up in the JSON.
     with redirect_stdout(sys.stderr if given.json else sys.stdout):
         result = evaluate(
@@ -52,7 +53,6 @@ def main(args: Sequence[str]) -> None:
             given.episodes,
             seed=given.seed,
             env_args=env_args,
-            masks=meta["masks"],
             vectorized=meta["vectorized"] and env == meta["env"],
             stochastic=given.stochastic,
         )

@@ -1,5 +1,6 @@
 """Reading flags into a dataclass."""
 
+import argparse
 from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any, TypeVar
@@ -42,6 +43,14 @@ def _one_word(metavar: str, read: Any, kinds: Any) -> PrimitiveConstructorSpec[A
         is_instance=lambda value: isinstance(value, kinds),
         str_from_instance=lambda value: [str(value)],
     )
+
+
+def take_env_args(args: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The other flags, and the pairs of every --env-args. tyro would keep only the last one's."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--env-args", "--env_args", nargs="*", action="extend", default=[])
+    found, rest = parser.parse_known_args(args)
+    return rest, found.env_args
 
 
 def parse(kind: type[T], args: Sequence[str], prog: str, **options: Any) -> T:

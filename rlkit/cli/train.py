@@ -33,7 +33,7 @@ class TrainFlags(RunConfig):
     config: Path | None = None
     """A TOML file of settings, such as a run's config.toml. Flags override it."""
     debug: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Run serially, with synchronous CUDA, no graphs, no compiling and no time-out, and show whole tracebacks."""
+    """Run serially, with synchronous CUDA and no graphs, compiling or time-out. Show whole tracebacks."""
 
 
 def main(args: Sequence[str]) -> None:
@@ -67,6 +67,7 @@ def main(args: Sequence[str]) -> None:
 
 def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
     algorithm, args = (args[0], args[1:]) if args and not args[0].startswith("-") else (None, args)
+    args, typed_env_args = flags.take_env_args(args)
     # The file gives the flags their defaults, so it is read before them.
     finder = argparse.ArgumentParser("rlkit train", add_help=False, allow_abbrev=False)
     finder.add_argument("--config", type=Path)
@@ -90,7 +91,8 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
             raise UsageError(
                 f"--{name} does nothing in {run.mode} mode. Add --mode {modes[0]}, or leave it out."
             )
-    return algorithm, run
+    file_env_args = base.env_args if base.env in (None, run.env) else ()
+    return algorithm, replace(run, env_args=(*file_env_args, *typed_env_args))
 
 
 def _sampler(env: str, run: RunConfig) -> Sampler:

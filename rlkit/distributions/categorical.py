@@ -1,5 +1,6 @@
 """One or several independent choices, each among its legal values."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from rlkit.distributions.base import Backward, Distribution
+from rlkit.errors import NonFiniteError
 
 # Low enough for a probability of exactly 0, yet finite, so that 0 * log 0 gives no NaN.
 _ILLEGAL_LOGIT = -1e20
@@ -50,6 +52,10 @@ class Categorical(Distribution):
     def sample(
         self, outputs: NDArray[Any], mask: NDArray[Any] | None, noise: NDArray[Any] | None
     ) -> NDArray[Any]:
+        if not math.isfinite(np.vdot(outputs, outputs)):  # one quick call, for the rare case below
+            if not (outputs if mask is None else outputs[mask.astype(bool)]).max() < np.inf:
+                raise NonFiniteError("The policy gave a NaN or infinite logit. Check the model's outputs.")
+            outputs = np.maximum(outputs, _ILLEGAL_LOGIT)
         scores = outputs if noise is None else outputs + noise
         if mask is not None:
             scores = np.where(mask, scores, -np.inf)
@@ -66,7 +72,7 @@ class Categorical(Distribution):
         return action.reshape(rows, *self.shape)
 
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
-        logits = outputs.float()
+        logits = outputs.float().clamp(min=_ILLEGAL_LOGIT)  # a model may rule out actions itself, with -inf
         if mask is not None:
             logits = torch.where(mask, logits, _ILLEGAL_LOGIT)
         chosen = action.reshape(len(action), self._n_parts) - self.starts
@@ -80,7 +86,7 @@ class Categorical(Distribution):
     def score_in_numpy(
         self, outputs: NDArray[Any], mask: NDArray[Any] | None, action: NDArray[Any]
     ) -> tuple[NDArray[Any], NDArray[Any], Backward]:
-        logits = outputs if mask is None else np.where(mask, outputs, np.float32(_ILLEGAL_LOGIT))
+        logits = np.maximum(outputs if mask is None else np.where(mask, outputs, -np.inf), _ILLEGAL_LOGIT)
         chosen = action.reshape(len(action), self._n_parts)
         if self._start is not None:
             chosen = chosen - self._start

@@ -10,11 +10,10 @@ from gymnasium.vector import VectorEnv
 
 from rlkit import checks, seeding
 from rlkit.adapters import EnvSource, values
-from rlkit.adapters.masks import DEFAULT_KEY
 from rlkit.adapters.source import EnvLike, reset_with_seed
 from rlkit.adapters.vector import FirstOfVector
 from rlkit.agents import Agent
-from rlkit.errors import EnvError, RlkitError, UsageError
+from rlkit.errors import EnvError, UsageError, describe
 from rlkit.evaluation.policy import Policy
 
 
@@ -41,24 +40,17 @@ def evaluate(
     *,
     seed: int = 0,
     env_args: Mapping[str, Any] | None = None,
-    masks: bool = True,
     vectorized: bool = False,
     stochastic: bool = False,
     step_limit: int = 1_000_000,
 ) -> Evaluation:
-    """Run `episodes` episodes to their ends, the i-th reset with `seed + i`, applying the env's masks.
+    """Run `episodes` episodes to their ends, the i-th reset with `seed + i`, with masks as in training.
 
     An episode that passes `step_limit` is an error, since a greedy policy can walk in a circle for ever.
     """
     policy = policy if isinstance(policy, Policy) else Policy(policy)
     episodes, seed = checks.count("episodes", episodes), checks.count("seed", seed, least=0)
-    trained_with = policy.spec.mask_source
-    has_own_key = (
-        trained_with is not None and trained_with.place != "method" and trained_with.key != DEFAULT_KEY
-    )
-    source = EnvSource(
-        env, env_args, masks, trained_with.key if trained_with and has_own_key else None, vectorized
-    )
+    source = EnvSource(env, env_args, policy.spec.masks, policy.spec.mask_key, vectorized)
     with seeding.GlobalStreams(seed).active():
         instance = source.make(1, seed)
     results = []
@@ -76,7 +68,10 @@ def evaluate(
 def _run_episode(
     policy: Policy, source: EnvSource, env: Any, seed: int, stochastic: bool, step_limit: int
 ) -> tuple[float, int]:
-    observation, info = reset_with_seed(env, seed)
+    try:
+        observation, info = reset_with_seed(env, seed)
+    except Exception as error:
+        raise EnvError(f"{source.name} failed in reset with seed {seed}: {describe(error)}") from error
     spec = source.spec_of(env, info)
     if difference := policy.spec.difference(spec):
         raise UsageError(f"The policy was trained on another kind of env: in {source.name}, {difference}.")
@@ -89,9 +84,8 @@ def _run_episode(
             observation, reward, terminated, truncated, info = env.step(action)
             total += values.read_reward(reward)
         except Exception as error:
-            reason = error if isinstance(error, RlkitError) else f"{type(error).__name__}: {error}"
             raise EnvError(
-                f"{source.name} failed in step {step} of the episode with seed {seed}: {reason}"
+                f"{source.name} failed in step {step} of the episode with seed {seed}: {describe(error)}"
             ) from error
         if terminated or truncated:
             return total, step

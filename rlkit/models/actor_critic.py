@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlkit.buffers import require_memory
 from rlkit.models.cnn import NatureCnn
-from rlkit.models.inputs import ImageInput, IndexInput, Input
+from rlkit.models.inputs import IndexInput, Input
 from rlkit.models.mlp import Mlp
 
 
@@ -22,9 +22,11 @@ class ActorCriticModel(nn.Module):
         self, inputs: Sequence[Input], n_outputs: int, hidden: Sequence[int], activation: str
     ) -> None:
         super().__init__()
-        self._images = [i for i, leaf in enumerate(inputs) if isinstance(leaf, ImageInput)]
+        self._images = [i for i, leaf in enumerate(inputs) if leaf.is_image]
         self.index_leaves = [i for i, leaf in enumerate(inputs) if isinstance(leaf, IndexInput)]
-        self.vector_leaves = [i for i in range(len(inputs)) if i not in self._images + self.index_leaves]
+        self.vector_leaves = [
+            i for i, leaf in enumerate(inputs) if leaf.size and i not in self._images + self.index_leaves
+        ]
         n_dense = sum(inputs[i].size for i in self.vector_leaves) + NatureCnn.FEATURES * len(self._images)
         sizes = [size for leaf in inputs if isinstance(leaf, IndexInput) for size in leaf.sizes]
         _require_memory_for_layers([n_dense + sum(sizes), *hidden, n_outputs])

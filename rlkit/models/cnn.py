@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from rlkit.models.init import orthogonal
 from rlkit.models.inputs import image_layout
 
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+
 
 class NatureCnn(nn.Module):
     """The network of Mnih et al. (2015), for images in any layout that `image_layout` knows."""
@@ -20,14 +22,20 @@ class NatureCnn(nn.Module):
         self._shape = (channels, height, width)
         layers: list[nn.Module] = []
         for filters, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
-            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU()]
+            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU(inplace=True)]
             channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
-        dense = orthogonal(nn.Linear(channels * height * width, self.FEATURES))
-        self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+        self.convolutions = nn.Sequential(*layers)
+        self.dense = orthogonal(nn.Linear(channels * height * width, self.FEATURES))
 
     def forward(self, images: Tensor) -> Tensor:
         if self._colours_last:
             images = images.movedim(-1, -3)
+        # The first convolution is up to three times faster on channels-last memory.
         images = images.reshape(len(images), *self._shape).contiguous(memory_format=torch.channels_last)
-        features: Tensor = self.layers(images)
-        return features
+        flat = self.convolutions(images).flatten(1)
+        through_onednn = (
+            flat.is_cpu and flat.dtype == torch.float32 and _HAS_ONEDNN and not torch.compiler.is_compiling()
+        )
+        # oneDNN takes half the time of torch's default BLAS for this layer, on some CPUs.
+        features: Tensor = self.dense(flat.to_mkldnn()).to_dense() if through_onednn else self.dense(flat)
+        return features.relu()

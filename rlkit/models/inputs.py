@@ -18,9 +18,9 @@ _LEAST_IMAGE_SIDE = 36
 class Input(nn.Module):
     """Values as float32, unchanged."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], is_image: bool = False) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.is_image = shape, is_image
         self.size = math.prod(shape)
 
     def forward(self, raw: Tensor) -> Tensor:
@@ -54,13 +54,16 @@ class ImageInput(Input):
 
     scale: Tensor
 
-    def __init__(self, space: Box) -> None:
-        super().__init__(space.shape)
-        bound = max(abs(float(space.low.min())), abs(float(space.high.max())))
-        self.register_buffer("scale", torch.tensor(1 / bound if 0 < bound < 2**16 else 1.0))
+    def __init__(self, shape: tuple[int, ...], bound: float, channels_last: bool) -> None:
+        super().__init__(shape, is_image=True)
+        self.interleave = channels_last and image_layout(shape) == (*shape, False)
+        self.register_buffer("scale", torch.tensor(1 / bound))
 
     def forward(self, raw: Tensor) -> Tensor:
-        return raw * self.scale if raw.dtype == torch.uint8 else raw.float() * self.scale
+        if self.interleave and raw.is_cpu:
+            # Only the order in memory changes. Done to the bytes, it takes a fifth of the time.
+            raw = torch.stack(raw.unbind(1), -1).permute(0, 3, 1, 2)
+        return raw.to(torch.float32, copy=True).mul_(self.scale)
 
 
 class NormalizedInput(Input):
@@ -74,8 +77,8 @@ class NormalizedInput(Input):
     count: Tensor
     limit: Tensor
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__(shape)
+    def __init__(self, shape: tuple[int, ...], is_image: bool = False) -> None:
+        super().__init__(shape, is_image)
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("std", torch.ones(shape))
         self.register_buffer("count", torch.tensor(0))
@@ -104,7 +107,8 @@ class NormalizedInput(Input):
         self.limit.fill_(self.CLIP)
 
 
-def input_for(space: Space[Any]) -> Input:
+def input_for(space: Space[Any], channels_last: bool = False) -> Input:
+    """`channels_last` is for the built-in CNN. A user's module may count on contiguous memory."""
     if isinstance(space, Discrete):
         return IndexInput(space.n, space.start)
     if isinstance(space, MultiDiscrete):
@@ -114,7 +118,12 @@ def input_for(space: Space[Any]) -> Input:
     # A large table of floats is more likely a list of features than a picture.
     is_picture = len(space.shape) > 2 or space.dtype == np.uint8
     layout = image_layout(space.shape) if is_picture else None
-    return ImageInput(space) if layout else NormalizedInput(space.shape)
+    bound = max(abs(float(space.low.min())), abs(float(space.high.max()))) if layout else 0
+    return (
+        ImageInput(space.shape, bound, channels_last)
+        if 0 < bound < 2**16
+        else NormalizedInput(space.shape, bool(layout))
+    )
 
 
 def image_layout(shape: tuple[int, ...]) -> tuple[int, int, int, bool] | None:
@@ -124,7 +133,11 @@ def image_layout(shape: tuple[int, ...]) -> tuple[int, int, int, bool] | None:
     """
     if not 2 <= len(shape) <= 4:
         return None
-    colours_last = len(shape) > 2 and shape[-1] < shape[-3]
+    colours_last = False
+    if len(shape) > 2:
+        # Two equal sizes side by side are the sides. Failing that, the colours are the shorter end.
+        first, middle, last = shape[-3:]
+        colours_last = middle != last and (first == middle >= _LEAST_IMAGE_SIDE or last < first)
     height, width = shape[-3:-1] if colours_last else shape[-2:]
     if min(height, width) < _LEAST_IMAGE_SIDE:
         return None

@@ -1,5 +1,6 @@
 """Checkpoints: tensors in safetensors, all else in JSON. Reading one runs none of its content."""
 
+import copy
 import hashlib
 import json
 import os
@@ -45,7 +46,7 @@ def write_checkpoint(
         "sha256": hashlib.sha256(content).hexdigest(),
         "versions": {"torch": torch.__version__, "gymnasium": gymnasium.__version__},
         "algorithm": algo.name,
-        **{key: config.get(key) for key in ("env", "env_args", "vectorized", "masks")},
+        **{key: config.get(key) for key in ("env", "env_args", "vectorized")},
         "agent": asdict(agent.settings),
         "own_module": agent.own_module,
         "spec": agent.spec.to_json(),
@@ -98,6 +99,8 @@ class Checkpoint:
             )
         if model is not None and not role:
             raise UsageError(f"{self.path} holds the built-in model. Leave out model=.")
+        if isinstance(model, torch.nn.Module):
+            model = copy.deepcopy(model)  # the caller's own may still be training, or serve another policy
         agent = ActorCriticAgent(spec, device=device, **settings | ({role: model} if role else {}))
         weights = {
             key.removeprefix("agent."): t for key, t in self.tensors.items() if key.startswith("agent.")

@@ -2,8 +2,10 @@
 
 import ast
 import dataclasses
+import json
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -69,25 +71,34 @@ class RunConfig:
 
 
 def parse_env_args(pairs: Iterable[str]) -> dict[str, Any]:
-    """A value is a Python literal, or true, false or null, or else plain text."""
-    words = {"true": True, "false": False, "null": None, "none": None, "inf": float("inf")}
     env_args = {}
     for pair in pairs:
         key, equals, text = (part.strip() for part in str(pair).partition("="))
         if not equals or not key.isidentifier():
             raise UsageError(f"Each env arg must be KEY=VALUE, such as is_slippery=false, not {pair!r}")
-        try:
-            env_args[key] = ast.literal_eval(text)
-        except (ValueError, SyntaxError, TypeError):
-            env_args[key] = words.get(text.lower(), text)
+        env_args[key] = _read_value(text)
     return env_args
+
+
+def _read_value(text: str) -> Any:
+    """A literal of Python or of JSON, or else plain text."""
+    for read in (ast.literal_eval, json.loads, float):
+        with suppress(ValueError, SyntaxError, TypeError):
+            return read(text)
+    if text.startswith(("[", "(", "{")):
+        raise UsageError(
+            f"The env arg value {text} is neither Python nor JSON. Put quotes round any text in it."
+        )
+    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
 
 
 def env_args_as_text(env_args: Mapping[str, Any]) -> list[str] | None:
     """What `parse_env_args` reads back unchanged, or None if some value is no literal."""
     pairs = [f"{key}={value!r}" for key, value in env_args.items()]
-    is_faithful = [f"{key}={value!r}" for key, value in parse_env_args(pairs).items()] == pairs
-    return pairs if is_faithful else None
+    with suppress(UsageError):
+        if [f"{key}={value!r}" for key, value in parse_env_args(pairs).items()] == pairs:
+            return pairs
+    return None
 
 
 def describe_run(

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from rlkit.agents import ActorCriticAgent
 from rlkit.algos import Algo
-from rlkit.errors import NonFiniteError, UsageError
+from rlkit.errors import Terminated, UsageError
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar
 from rlkit.runners.run_folder import PathLike, RunFolder, check_unused
 from rlkit.runners.stopping import Stopper
@@ -75,11 +75,12 @@ class Runner:
                         row = tracker.add(batch, time.perf_counter() - started) | stats
                         for logger in loggers:
                             logger.log(row)
-            except Exception as error:
-                # What was learned before an env failed is still good. After a NaN it may not be.
-                self._end(folder, "error", save=not isinstance(error, NonFiniteError))
+            except BaseException as error:
+                # What was learned up to here is still good.
+                signalled = isinstance(error, KeyboardInterrupt | Terminated)
+                self._end(folder, (signalled and stopper.reason(0, 0)) or "error")
                 raise
-            return self._end(folder, reason, save=True)
+            return self._end(folder, reason)
 
     def _begin(self) -> RunFolder:
         sampler, agent = self.sampler, self.agent
@@ -100,9 +101,10 @@ class Runner:
         )
         return self._folder
 
-    def _end(self, folder: RunFolder, reason: str, save: bool) -> dict[str, Any]:
-        has_news = self.algo.updates != self._saved_at_update
-        checkpoint = folder.save_checkpoint() if save and (has_news or reason != "error") else None
+    def _end(self, folder: RunFolder, reason: str) -> dict[str, Any]:
+        has_news = self.algo.updates != self._saved_at_update or reason != "error"
+        is_sound = all(parameter.isfinite().all() for parameter in self.agent.parameters())
+        checkpoint = folder.save_checkpoint() if has_news and is_sound else None
         self._saved_at_update = self.algo.updates
         figures = {key: None if math.isnan(value) else value for key, value in self._tracker.row().items()}
         summary = figures | {"steps": self.sampler.steps, "updates": self.algo.updates, "stop_reason": reason}

@@ -1,12 +1,15 @@
 """When a run ends: at a limit, or on a signal."""
 
 import math
+import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 from rlkit import checks
+from rlkit.errors import Terminated
 
 
 class Stopper:
@@ -57,7 +60,10 @@ class Stopper:
         if self._signal:
             raise _exception_for(number)
         self._signal = signal.Signals(number)
+        # Not print, which a handler must not enter while the main thread is inside it.
+        with suppress(OSError):
+            os.write(2, b"\nStopping to save. If an env is stuck, send the signal again.\n")
 
 
 def _exception_for(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    return KeyboardInterrupt() if number == signal.SIGINT else Terminated(128 + number)

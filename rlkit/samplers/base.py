@@ -19,8 +19,6 @@ from rlkit.samplers.collector import Report
 
 # What an algo works out for each row: values, advantages, targets, log-probabilities and indices.
 _LEARNER_BYTES_A_ROW = 64
-# How long an env gets to close.
-CLOSE_SECONDS = 3.0
 
 
 class SamplerOptions(TypedDict, total=False):

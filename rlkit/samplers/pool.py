@@ -4,6 +4,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -15,19 +16,20 @@ from typing import Any
 import numpy as np
 
 from rlkit.adapters import EnvSource
-from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse, stuck_for
+from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse, close_seconds, stuck_for
 from rlkit.buffers import seal
 from rlkit.errors import EnvError, RlkitError, UsageError, WorkerError
-from rlkit.samplers.base import CLOSE_SECONDS
 from rlkit.samplers.chooser import Stop
 from rlkit.samplers.shared_agent import pickled, shared_copy
 from rlkit.samplers.worker import Failure, Role, serve
-from rlkit.system.processes import kill_tree, start_process
+from rlkit.system.processes import is_running, kill_tree, start_process
 
 _NAME = "rlkit-worker"
 _UNGUARDED_EXIT_CODE = 87
 # Importing torch and the user's modules is no env's doing, so a short time-out does not apply to it.
 _LEAST_IMPORT_SECONDS = 120.0
+# How long a worker gets to leave what it is doing.
+_EXIT_SECONDS = 3.0
 
 
 class WorkerTraceback(Exception):
@@ -50,6 +52,10 @@ class WorkerPool:
         if multiprocessing.current_process().name.startswith(_NAME):
             # A new worker imports the user's script, and that has come as far as making workers again.
             os._exit(_UNGUARDED_EXIT_CODE)
+        if getattr(sys.modules["__main__"], "__file__", None) == "<stdin>":
+            raise UsageError(
+                "Workers import your script, so it cannot come from standard input. Save it as a file."
+            )
         self._env_name, self._timeout = source.name, timeout
         # A pulse has a cache line to itself, since it is written at every step.
         pulses = np.zeros((len(roles), 8), np.int64)
@@ -59,7 +65,7 @@ class WorkerPool:
         self._handles: list[_Handle] = []
         # Also runs when the pool is dropped, and at exit before multiprocessing waits for its children.
         self.close = multiprocessing.util.Finalize(
-            self, _shut_down, (self._handles, self._control.stop), exitpriority=10
+            self, _shut_down, (self._handles, self._control.stop, close_seconds(timeout)), exitpriority=10
         )
         try:
             for index, role in enumerate(roles):
@@ -115,7 +121,7 @@ class WorkerPool:
         if ready:
             return
         for handle in busy:
-            if not handle.process.is_alive():
+            if not is_running(handle.process):
                 raise self._death(handle)
         still = [handle for handle in busy if handle.pulse.still_for() > self._patience]
         # One that waits for another is not to blame, unless all of them wait.
@@ -140,7 +146,7 @@ class WorkerPool:
         return answer
 
     def _death(self, handle: _Handle) -> RlkitError:
-        handle.process.join(CLOSE_SECONDS)
+        handle.process.join(_EXIT_SECONDS)
         code = handle.process.exitcode
         if code == _UNGUARDED_EXIT_CODE:
             return UsageError(
@@ -160,18 +166,18 @@ class WorkerPool:
         return EnvError(f"env {env} ({self._env_name}) failed in {phase!s}, in {handle.name}: {reason}")
 
 
-def _shut_down(handles: list[_Handle], stop: Any) -> None:
+def _shut_down(handles: list[_Handle], stop: Any, patience: float) -> None:
     stop[...] = True
     for handle in handles:
         handle.connection.close()  # which wakes a worker that is reading, or writing what no one reads
     started = time.monotonic()
-    while running := [handle for handle in handles if handle.process.is_alive()]:
+    while running := [handle for handle in handles if is_running(handle.process)]:
         for handle in running:
             # Envs that are closing one after another may be saving something, so each gets its time.
-            is_closing = handle.pulse.still_for() < CLOSE_SECONDS and handle.pulse.place[1] is Phase.CLOSE
-            if time.monotonic() - started > CLOSE_SECONDS and not is_closing:
+            is_closing = handle.pulse.still_for() < patience and handle.pulse.place[1] is Phase.CLOSE
+            if time.monotonic() - started > _EXIT_SECONDS and not is_closing:
                 kill_tree(handle.process)
                 handle.process.join(1.0)
                 handles.remove(handle)
-        wait([handle.process.sentinel for handle in running], POLL_SECONDS)
+        time.sleep(0.005)
     handles.clear()

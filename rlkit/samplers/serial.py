@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 import numpy as np
 
-from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse, stuck_for
+from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse, close_seconds, stuck_for
 from rlkit.agents import Agent
 from rlkit.buffers import Batch
 from rlkit.errors import EnvError
-from rlkit.samplers.base import CLOSE_SECONDS, Sampler
+from rlkit.samplers.base import Sampler
 from rlkit.samplers.chooser import Chooser, Stop
 from rlkit.samplers.collector import Collector
 from rlkit.system.resources import torch_threads
@@ -37,21 +38,26 @@ class SerialSampler(Sampler):
         return self._batch(0, [report], waiting=0.0)
 
     def _shut_down(self) -> None:
-        with self._watched(min(self.timeout, CLOSE_SECONDS)):
+        with self._watched(close_seconds(self.timeout)):
             self._collector.close()
 
     @contextmanager
     def _watched(self, timeout: float) -> Iterator[None]:
         patience = timeout
 
-        def check() -> Exception | None:
+        def is_stuck() -> bool:
+            return self._pulse.still_for() > patience and self._pulse.place[1] is not Phase.IDLE
+
+        def fail() -> NoReturn:
             nonlocal patience
-            if self._pulse.still_for() <= patience or self._pulse.place[1] is Phase.IDLE:
-                return None
-            # Closing goes on past an env that is stuck, and must not wait as long for each of the rest.
-            patience = min(patience, POLL_SECONDS)
-            return EnvError(stuck_for(timeout))
+            if self._pulse.place[1] is not Phase.CLOSE:
+                raise EnvError(stuck_for(timeout))
+            # Closing goes on to the other envs, and must end soon even if all of them are stuck.
+            waited, patience = patience, patience / 3
+            raise EnvError(
+                f"it was given up on after {waited:.2g} s. With timeout=inf it would be waited for"
+            )
 
         self._pulse.watch()
-        with watchdog(check, POLL_SECONDS):
+        with watchdog(is_stuck, fail, POLL_SECONDS):
             yield

@@ -16,7 +16,7 @@ import torch
 from rlkit.adapters import EnvSpec
 from rlkit.adapters.pulse import Pulse
 from rlkit.buffers import Tree
-from rlkit.errors import RlkitError
+from rlkit.errors import RlkitError, describe
 from rlkit.samplers.action_server import ActionServer, PeerLost, ServerLink
 from rlkit.samplers.chooser import Chooser
 from rlkit.samplers.collector import Collector, Report
@@ -139,7 +139,6 @@ def serve(connection: Connection, role: Role, index: int) -> None:
                 continue  # no answer, so that the error that the user sees is the peer's own
             except Exception as error:
                 kind = type(error) if isinstance(error, RlkitError) else None
-                message = str(error) if kind else f"{type(error).__name__}: {error}"
-                reply = cloudpickle.dumps(Failure(kind, message, traceback.format_exc()))
+                reply = cloudpickle.dumps(Failure(kind, describe(error), traceback.format_exc()))
             connection.send_bytes(reply)
     role.close()

@@ -11,7 +11,7 @@ Function = Callable[..., Tensor]
 
 
 class CudaGraphs:
-    """The graphs of one function, by its arguments' shapes. A copy starts empty, as graphs cannot be copied.
+    """The graphs of one function, by its arguments' shapes. A copy of this starts with none.
 
     The function must not wait for the device or branch on a tensor's values, and running it
     twice must do no harm, since it is warmed up before it is captured.
@@ -25,7 +25,7 @@ class CudaGraphs:
         return CudaGraphs, ()
 
     def wrap(self, function: Function, module: nn.Module) -> Function:
-        """`function`, which uses `module` and takes tensors or None. Wrap it again if the module has moved."""
+        """`function` uses `module`, and takes tensors or None. Wrap it again if the module has moved."""
         grads = (parameter.grad for parameter in module.parameters() if parameter.grad is not None)
         addresses = [
             tensor.data_ptr() for tensor in itertools.chain(module.parameters(), module.buffers(), grads)

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -42,6 +43,14 @@ def start_process(name: str, target: Callable[..., None], *args: Any) -> BasePro
     return process
 
 
+def is_running(process: BaseProcess) -> bool:
+    """`is_alive` is wrong once a signal has ended the fork server: all its children then show code 255."""
+    if process.exitcode == 255:
+        with suppress(psutil.Error):
+            return psutil.Process(process.pid).status() != psutil.STATUS_ZOMBIE
+    return process.exitcode is None
+
+
 def kill_tree(process: BaseProcess) -> None:
     """Kill a process, and whatever it started."""
     with suppress(psutil.Error):
@@ -55,8 +64,12 @@ def _run(environment: dict[str, str], target: Callable[..., None], args: tuple[A
     # The fork server's own environment dates from its start.
     os.environ.clear()
     os.environ.update(environment)
-    # The parent decides what Ctrl-C does. A handler, unlike SIG_IGN, is not inherited by an env's programs.
-    signal.signal(signal.SIGINT, lambda *_: None)
+    # The parent decides what these mean: a scheduler sends them to every process of a job. The
+    # programs that an env runs lose a handler, unlike SIG_IGN, and its forks are rid of it here.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        before = signal.signal(number, lambda *_: None)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=partial(signal.signal, number, before))
     _die_with_parent()
     target(*args)
 

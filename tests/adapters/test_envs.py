@@ -8,6 +8,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 
 from rlkit import ActorCriticAgent, EnvError, Runner, SerialSampler, UsageError, evaluate, load_policy
+from tests.adapters.test_old_gym import Corridor
 from tests.toys import NESTED, VECTOR, Counter, Sampled, failing, first_batch, parts, weights
 
 OBSERVATIONS = [
@@ -20,6 +21,8 @@ OBSERVATIONS = [
     Box(0, 255, (36, 36), np.uint8),
     Box(0, 255, (2, 36, 36, 3), np.uint8),
     Box(0, 1, (2, 36, 40)),
+    Box(-np.inf, np.inf, (36, 36, 2)),
+    Dict(empty=Box(0, 1, (0,)), index=Discrete(2)),
     Discrete(4, start=3),
     MultiDiscrete([[2, 3], [4, 5]], np.uint8),
     MultiBinary([2, 3]),
@@ -127,6 +130,7 @@ def test_info_may_hold_anything(make_sampler):
         (1, None, "reward must be one number"),
     ],
 )
+@pytest.mark.parametrize("make_sampler", ["serial", "cpu"], indirect=True)
 def test_bad_values_name_env_step_and_field(make_sampler, position, value, message):
     sampler = make_sampler(failing(3, 5, lambda result: result.__setitem__(position, value)))
     with pytest.raises(EnvError, match=rf"env 3 .* step 5 \(step 2 of its episode\): .*{message}"):
@@ -158,12 +162,13 @@ def test_an_observation_that_belies_its_space_is_refused(space, value, message):
 
 
 def test_mistakes_with_factories():
-    env, sizes = Counter(), iter(range(2, 99))
+    env, old, sizes = Counter(), Corridor(), iter(range(2, 99))
     for mistake, message in [
         (env, "function that makes a new env"),
         (lambda: env, "same env twice"),
         (lambda: None, "not an env"),
-        (lambda: gymnasium.make_vec("CartPole-v1", 2), "vector env"),
+        (lambda: old, "same env twice"),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), "vector env of 2, but 8 .*num_envs"),
         (lambda: Sampled(Discrete(next(sizes))), r"env 1 .*must be alike.*Discrete\(3\)"),
     ]:
         with pytest.raises(UsageError, match=message):
@@ -177,6 +182,7 @@ def test_mistakes_with_factories():
         ("LunarLander-v2", None, "use `LunarLander-v3`"),
         ("HalfCheetah-v2", None, "current version is HalfCheetah-v5"),
         ("Taxy-v4", None, "Did you mean: `Taxi`"),
+        ("./mine.py:Env-v0", None, "as `import` would"),
         ("nowhere:Env-v0", None, "no module 'nowhere'"),
         ("LunarLander-v3", "Box2D", r"gymnasium\[box2d\]"),
         ("HalfCheetah-v5", "mujoco", r"gymnasium\[mujoco\]"),

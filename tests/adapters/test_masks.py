@@ -102,7 +102,7 @@ class RunsOut(Masked):
         return observation, reward, self.ending == "terminated", self.ending == "truncated", info
 
 
-@pytest.mark.parametrize(("omit", "message"), [(False, "no legal action"), (True, "mask is missing")])
+@pytest.mark.parametrize(("omit", "message"), [(False, "no legal action"), (True, "from info.* is missing")])
 def test_no_legal_action_names_env_and_step(make_sampler, omit, message):
     sampler = make_sampler(lambda: RunsOut(None, omit), n_envs=1)
     with pytest.raises(EnvError, match=rf"env 0 .* step 3 .*{message}"):

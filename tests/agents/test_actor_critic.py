@@ -6,7 +6,7 @@ from torch import nn
 
 from rlkit import ActorCriticAgent, EnvSpec, NotEnoughMemoryError, UsageError
 from rlkit.models.cnn import NatureCnn
-from rlkit.models.inputs import NormalizedInput
+from rlkit.models.inputs import NormalizedInput, image_layout
 from tests.toys import NESTED, VECTOR, Sampled, first_batch, parts, weights
 
 SPEC = EnvSpec(VECTOR, Discrete(2))
@@ -101,6 +101,13 @@ def test_both_channel_orders_give_the_same_features():
     first, last, images = NatureCnn((3, 36, 40)), NatureCnn((36, 40, 3)), torch.rand(2, 3, 36, 40)
     last.load_state_dict(first.state_dict())
     torch.testing.assert_close(first(images), last(images.permute(0, 2, 3, 1)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels"), [((64, 40, 40), 64), ((40, 40, 64), 64), ((4, 40, 36, 3), 12)]
+)
+def test_image_layouts(shape, channels):
+    assert image_layout(shape)[0] == channels
 
 
 def test_pixels_are_scaled_to_one():

@@ -35,6 +35,13 @@ def test_gae_at_episode_ends_by_hand():
     assert advantage.ravel().tolist() == [1.75, 3, 0, 4, -4]
 
 
+def test_v_trace_by_hand():
+    # The errors are 1, 1 and 2 as above. Each trace is also cut by the trust in the action that follows.
+    no, trust = flags(0, 0, 0), column(0, 0.5, 0.25)
+    advantage = gae(column(1, 2, 3), column(2, 4, 6, 10), no, no, ~no, 0.5, 0.5, trust)
+    assert advantage.ravel().tolist() == [1 + 1.125 / 8, 1 + 2 / 16, 2]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_gae_with_lambda_one_is_the_bootstrapped_return(seed):
     rng = np.random.default_rng(seed)
@@ -82,11 +89,11 @@ def test_explained_variance_by_hand():
 
 def test_ppo_losses_by_hand():
     log_ratio, advantage = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1]).log(), torch.tensor([2.0, -2, 2, -2, 10])
-    assert losses.clipped_policy_loss(log_ratio, advantage, 0.2) == pytest.approx(
+    assert losses.clipped_policy_loss(log_ratio, advantage, 0.2).mean() == pytest.approx(
         -(2.4 - 3 + 1 - 1.6 + 11) / 5
     )
     gradient = losses.clipped_policy_gradient(log_ratio.numpy(), advantage.numpy(), 0.2)
-    assert gradient.tolist() == pytest.approx([0, 3 / 5, -1 / 5, 0, -11 / 5])
+    assert gradient.tolist() == pytest.approx([0, 3, -1, 0, -11])
     assert losses.clip_fraction(log_ratio, 0.2) == pytest.approx(0.8)
     assert losses.approx_kl(torch.tensor([2.0, 0.5]).log()) == pytest.approx(0.25)
 
@@ -109,6 +116,7 @@ def test_adam_equals_torchs(max_norm):
         if step == 3:
             ours.to(memory_format=torch.contiguous_format)  # moves the weights, as a change of device does
         adam.prepare()
+        adam.zero_grad()
         reference.zero_grad()
         for module in (ours, theirs):
             module(batch).square().sum().backward()

@@ -22,6 +22,7 @@ from tests.toys import NESTED, VECTOR, Counter, Masked, Sampled, parts, weights
 )
 def test_the_ratio_is_one_before_the_first_step(env, agent):
     sampler, agent, algo = parts(env, agent=agent, algo={"epochs": 1, "normalize_observations": True})
+    agent.train()  # which must not turn dropout on
     for _ in range(3):
         stats = algo.update(sampler.collect(agent))
         assert stats["approx_kl"] == pytest.approx(0, abs=1e-9)
@@ -128,7 +129,20 @@ def test_an_infinite_loss_is_an_error_that_spares_the_weights(options):
     assert torch.equal(weights(agent), before)
 
 
-def test_a_lagging_batch_is_refused():
+@pytest.mark.parametrize(("then", "weight"), [(1.0, 0.5), (0.4, 1.25), (0.01, 2)])
+def test_a_lagging_batch_is_weighted_by_hand(then, weight):
+    settings = {"epochs": 1, "normalize_rewards": False, "normalize_advantages": False}
+    sampler, agent, algo = parts(lambda: Counter(1), 1, 1, algo=settings)
+    for head in (agent.model.policy, agent.model.value):
+        head.layers[-1].weight.data.zero_()  # the action's probability is now 1/2, and its advantage 1
+    stats = algo.update(
+        dataclasses.replace(sampler.collect(agent), lag=1, log_prob=np.log(np.float32([[then]])))
+    )
+    assert stats["policy_loss"] == pytest.approx(-weight)
+    assert stats["value_loss"] == pytest.approx(min(1, weight) ** 2)
+
+
+def test_a_lagging_batch_without_its_log_probabilities_is_refused():
     sampler, agent, algo = parts(Counter)
     with pytest.raises(UsageError, match="lag 99"):
         algo.update(dataclasses.replace(sampler.collect(agent), lag=99))

@@ -98,7 +98,7 @@ def test_refusal_lists_fields_and_free_memory():
 
 
 def test_a_sampler_is_refused_before_its_envs_are_made():
-    with pytest.raises(NotEnoughMemoryError, match=r"What would fit: n_envs=\d+, horizon=1\."):
+    with pytest.raises(NotEnoughMemoryError, match=r"What would fit: n_envs=\d+, horizon=128\."):
         SerialSampler("Taxi-v4", n_envs=10**12)
 
 

@@ -6,10 +6,12 @@ import sys
 import tomllib
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 from rlkit import Runner, evaluate, load_policy
+from rlkit.cli import doctor
 from rlkit.cli.main import main
 from rlkit.runners.config import env_args_as_text, parse_env_args, read_config
 from tests.samplers.test_processes import wait_until
@@ -38,10 +40,9 @@ def same_weights(*runs):
 
 
 def test_train_then_eval(rlkit):
-    line = "train ppo --env FrozenLake-v1 --env-args map_name=8x8 is_slippery=false --steps 1e2 --horizon 1_6"
-    assert (
-        rlkit(f"{line} --run-dir a --algo.lr 1e-2 --agent.hidden 8 4 --algo.normalize-rewards false")[0] == 0
-    )
+    line = "train ppo --env FrozenLake-v1 --env-args map_name=8x8 --env-args is_slippery=false"
+    line += " --steps 1e2 --horizon 1_6"
+    assert rlkit(f"{line} --run-dir a --algo.lr 1e-2 --agent.hidden 8 4 --algo.no-normalize-rewards")[0] == 0
     config = tomllib.loads(Path("a/config.toml").read_text())
     assert (config["steps"], config["horizon"], config["agent"]["hidden"]) == (100, 16, [8, 4])
     assert (config["algo"]["lr"], config["algo"]["normalize_rewards"]) == (0.01, False)
@@ -56,9 +57,18 @@ def test_train_then_eval(rlkit):
     )
     assert "mean return 0.00" in rlkit("eval a --episodes 2")[1]
 
+    rlkit("train --config a/config.toml --env-args is_slippery=true --run-dir b")
+    assert parse_env_args(read_config(Path("b/config.toml"))[1].env_args) == {
+        "map_name": "8x8",
+        "is_slippery": True,
+    }
 
-def test_config_reruns_a_run_whose_seed_was_drawn(rlkit):
-    rlkit("train ppo --env Taxi-v4 --steps 2000 --mode cpu --algo.clip-range linear:.3:.1:2e3 --run-dir a")
+
+@pytest.mark.parametrize("mode", ["cpu", "gpu", "async --inference server"])
+def test_config_reruns_a_run_whose_seed_was_drawn(rlkit, mode):
+    rlkit(
+        f"train ppo --env Taxi-v4 --steps 2000 --mode {mode} --algo.clip-range linear:.3:.1:2e3 --run-dir a"
+    )
     assert rlkit("train ppo --config a/config.toml --run-dir b")[0] == 0
     assert same_weights("a", "b")
     assert Path("a/config.toml").read_text() == Path("b/config.toml").read_text()
@@ -102,6 +112,9 @@ def test_a_run_on_a_python_factory_says_what_it_needs(rlkit):
             "unexpected keyword argument 'rainy'",
         ),
         ("train ppo --env Taxi-v4 --steps 1 --run-dir /dev/null/run", "Cannot make the run folder"),
+        ("train ppo --env Taxi-v4 --steps 1 --env-args a=[b]", "neither Python nor JSON"),
+        ("train ppo --env Taxi-v4 --steps 1 --vectorized", "no vector env"),
+        ("train ppo --env Taxi-v4 --steps 1 --inference server", "--mode async"),
         ("train ppo --config nowhere.toml", "Cannot read"),
         ("eval nowhere", "not a folder"),
     ],
@@ -145,6 +158,7 @@ def test_env_args_keep_their_types():
         zip("abcdefghi", [1, False, True, "4x4", (1, 2), None, "x=y", "1", ""], strict=True)
     )
     assert parse_env_args(env_args_as_text(env_args)) == env_args
+    assert parse_env_args(["a=-inf", "b=[true, null]"]) == {"a": -float("inf"), "b": [True, None]}
     assert env_args_as_text({"a": object()}) is None
 
 
@@ -167,14 +181,60 @@ def test_an_env_in_the_current_folder_and_its_failure(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "mode"), [(signal.SIGINT, "cpu"), (signal.SIGTERM, "serial"), (signal.SIGTERM, "cpu")]
+    ("number", "mode"),
+    [(signal.SIGINT, "gpu"), (signal.SIGTERM, "serial"), (signal.SIGTERM, "cpu"), (signal.SIGTERM, "async")],
 )
-def test_a_signal_saves_and_exits(number, mode):
-    command = [*RLKIT, *f"train ppo --env CartPole-v1 --steps 1e9 --mode {mode} --run-dir a".split()]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
+def test_a_signal_to_the_whole_job_saves_and_exits(number, mode):
+    Path("slow.py").write_text(
+        "import gymnasium, time\n"
+        "from gymnasium.envs.classic_control import CartPoleEnv\n"
+        "class Slow(CartPoleEnv):\n"
+        "    def step(self, action): time.sleep(0.1); return super().step(action)\n"
+        "gymnasium.register('Slow-v0', Slow)\n"
+    )
+    command = [
+        *RLKIT,
+        *f"train ppo --env slow:Slow-v0 --steps 1e9 --horizon 2 --mode {mode} --run-dir a".split(),
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert wait_until(Path("a/progress.csv").exists, 100)
-        os.killpg(process.pid, number)
-        assert (process.stderr.read(), process.wait()) == (b"", 128 + number)
+        for member in (process, *psutil.Process(process.pid).children(recursive=True)):
+            member.send_signal(number)
+        assert "Traceback" not in process.stderr.read()
+        assert process.wait() == 128 + number
     summary = json.loads(Path("a/summary.json").read_text())
     assert summary["stop_reason"] == number.name
     assert Path(f"a/checkpoints/step_{summary['steps']:010d}").exists()
+
+
+def test_debug_is_serial_and_synchronous(rlkit, monkeypatch):
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "0")
+    assert (
+        rlkit(
+            "train ppo --env Taxi-v4 --steps 1 --mode async --workers 2 --algo.compile --debug --run-dir a"
+        )[0]
+        == 0
+    )
+    _, config = read_config(Path("a/config.toml"))
+    assert (config.mode, config.algo.compile, os.environ["CUDA_LAUNCH_BLOCKING"]) == ("serial", False, "1")
+    assert "Traceback" in rlkit("train ppo --env Taxi-v3 --steps 1 --debug")[2]
+
+
+def test_auto_says_which_device_it_took(rlkit):
+    assert "on cpu (auto: " in rlkit("train ppo --env CartPole-v1 --steps 1")[1]
+
+
+def test_a_vector_env_by_id_trains_and_evaluates(rlkit):
+    assert rlkit("train ppo --env rlkit_envs:ConnectFour-v0 --steps 1 --mode gpu --run-dir a")[0] == 0
+    assert set(json.loads(rlkit("eval a --episodes 20 --json")[1])["returns"]) <= {-1, 0, 1}
+
+
+def test_doctor(rlkit):
+    code, out, _ = rlkit("doctor")
+    assert code == 0
+    assert all(
+        word in out for word in (torch.__version__, "usable cores", "RAM", "ok, matmul and convolution")
+    )
+    assert "CPU build" in doctor.why_no_cuda(None, has_driver=True)
+    assert "too old for CUDA 13.0" in doctor.why_no_cuda("13.0", has_driver=True)
+    assert "architecture" in doctor.likely_cause("CUDA error: no kernel image is available for execution")

@@ -54,6 +54,16 @@ def test_10000_actions_with_huge_logits(dtype):
     assert np.isfinite(backward(np.ones(6, np.float32), 100.0)).all()
 
 
+def test_a_models_own_infinite_and_nan_logits():
+    distribution, mask = Categorical(3), np.array([[False, True, True]])
+    assert distribution.sample(np.float32([[np.nan, -np.inf, -np.inf]]), mask, None).tolist() == [1]
+    assert distribution.score(torch.tensor([[-np.inf, 0, 0]]), None, torch.tensor([1]))[1] == pytest.approx(
+        math.log(2)
+    )
+    with pytest.raises(FloatingPointError, match="NaN"):
+        distribution.sample(np.float32([[0, np.nan, 0]]), mask, None)
+
+
 def test_gaussian_by_hand():
     distribution = Gaussian([0, -np.inf], [10, np.inf])
     distribution.log_std.data[:] = math.log(2)

@@ -21,9 +21,14 @@ def test_a_masked_policy_needs_a_mask():
         policy.act(7)
     with pytest.raises(UsageError, match="no legal action"):
         policy.act(7, mask=[0] * 6)
-    with pytest.raises(UsageError, match="no masks"):
-        evaluate(policy, "Taxi-v4", masks=False)
     assert [policy.act(7, mask=mask) for mask in np.eye(6)] == [0, 1, 2, 3, 4, 5]
+
+
+def test_evaluation_follows_the_mask_options_of_training():
+    with pytest.raises(EnvError, match="illegal action"):
+        evaluate(parts(lambda: Masked("rllib"), masks=False)[1], lambda: Masked("rllib"))
+    with pytest.raises(UsageError, match="no masks"):
+        evaluate(parts(Masked)[1], lambda: Masked(None))
 
 
 def test_a_mask_in_the_observation_is_used():

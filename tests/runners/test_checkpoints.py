@@ -43,6 +43,10 @@ def test_a_users_module_is_asked_for_and_checked(role, module):
     assert torch.equal(weights(load_policy("run", model=module).agent), weights(runner.agent))
     with pytest.raises(UsageError, match=f"model=your_{role}"):
         load_policy("run")
+    own = module(None)
+    before = weights(own)
+    load_policy("run", model=own)
+    assert torch.equal(weights(own), before)
     wrong = module(None)
     wrong.register_buffer("extra", torch.zeros(1))
     with pytest.raises(UsageError, match="do not fit"):

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import signal
 import time
 import tomllib
 from pathlib import Path
@@ -9,7 +10,18 @@ import pytest
 import torch
 from rich.console import Console
 
-from rlkit import CsvLogger, EnvError, Linear, ProgressBar, Runner, Tracker, UsageError, load_policy
+from rlkit import (
+    PPO,
+    ActorCriticAgent,
+    CsvLogger,
+    EnvError,
+    Linear,
+    ProgressBar,
+    Runner,
+    Tracker,
+    UsageError,
+    load_policy,
+)
 from tests.toys import Counter, failing, parts, weights
 
 
@@ -88,6 +100,27 @@ def test_the_last_good_checkpoint_stays_after_a_nan_loss():
     with pytest.raises(FloatingPointError):
         runner.train(steps=999)
     assert torch.equal(weights(load_policy(runner.run_dir).agent), good)
+
+
+def test_an_interrupt_inside_an_env_still_saves():
+    def twice(_):
+        signal.raise_signal(signal.SIGINT), signal.raise_signal(signal.SIGINT)
+
+    runner = Runner(*parts(failing(0, 20, twice)), "run", quiet=True)
+    with pytest.raises(KeyboardInterrupt):
+        runner.train(steps=999)
+    assert json.loads(Path("run/summary.json").read_text())["stop_reason"] == "SIGINT"
+    assert torch.equal(weights(load_policy("run").agent), weights(runner.agent))
+
+
+def test_the_log_splits_the_time(make_sampler):
+    sampler = make_sampler(lambda: Counter(change=lambda *_: time.sleep(0.01)), 1, 5)
+    agent = ActorCriticAgent(sampler.spec)
+    summary = Runner(sampler, agent, PPO(agent), "run", quiet=True).train(iterations=2)
+    assert summary["env_seconds"] >= 0.1  # sleep's own promise
+    assert min(summary["inference_seconds"], summary["learning_seconds"]) > 0
+    assert (summary["waiting_seconds"] > 0) == (sampler.mode != "serial")
+    assert [row["lag"] for row in rows_of("run/progress.csv")] == ["0", str(int(sampler.mode == "async"))]
 
 
 def test_mistakes_leave_no_folder():

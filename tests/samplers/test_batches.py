@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlkit import PPO, ActorCriticAgent, CpuSampler, SerialSampler, UsageError
+from rlkit import PPO, ActorCriticAgent, AsyncSampler, CpuSampler, GpuSampler, SerialSampler, UsageError
 from rlkit.system.resources import usable_cores
 from tests.agents.test_actor_critic import Own
 from tests.toys import NESTED, Counter, Sampled, UsesGlobals, arrays_of, first_batch, parts, weights
@@ -51,7 +51,7 @@ def test_short_batches_join_up_to_a_long_one():
 
 
 @pytest.mark.parametrize("env", ["Taxi-v4", "Pendulum-v1", lambda: Sampled(NESTED)])
-def test_any_worker_count_gives_the_serial_trajectories(env):
+def test_any_worker_count_gives_the_serial_trajectories(parallel, env):
     def three_batches(sampler):
         with sampler:
             agent = ActorCriticAgent(sampler.spec, seed=1)
@@ -59,8 +59,8 @@ def test_any_worker_count_gives_the_serial_trajectories(env):
 
     serial = three_batches(SerialSampler(env, 5, 80, seed=3))
     for workers in (1, 2, 3):
-        parallel = three_batches(CpuSampler(env, 5, 80, workers=workers, seed=3))
-        for ours, theirs in zip(serial, parallel, strict=True):
+        batches = three_batches(parallel(env, 5, 80, workers=workers, seed=3))
+        for ours, theirs in zip(serial, batches, strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 
@@ -98,6 +98,8 @@ def test_each_collect_uses_the_present_weights_and_agent(make_sampler):
     own = ActorCriticAgent(sampler.spec, encoder=torch.nn.Linear(2, 2))
     for agent, action in itertools.product((built_in, own), (0, 1)):
         agent.model.policy.layers[-1].bias.data = 99.0 * torch.eye(2)[action]
+        if sampler.mode == "async":
+            sampler.collect(agent)
         assert (sampler.collect(agent).action == action).all()
 
 
@@ -137,6 +139,8 @@ def test_a_batch_outlives_its_sampler(make_sampler):
 
 
 def test_worker_counts():
+    with GpuSampler(Counter, 64) as served, AsyncSampler(Counter, 64, inference="workers") as overlapped:
+        assert served.workers == overlapped.workers == min(64, max(1, usable_cores() - 1))
     with CpuSampler(Counter, 64) as default, CpuSampler(Counter, 1, workers=4) as too_many:
         assert (default.workers, too_many.workers) == (min(64, usable_cores()), 1)
 

@@ -1,6 +1,9 @@
+import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -11,7 +14,8 @@ import psutil
 import pytest
 import torch
 
-from rlkit import ActorCriticAgent, CpuSampler, EnvError, UsageError, WorkerError
+from rlkit import ActorCriticAgent, AsyncSampler, CpuSampler, EnvError, UsageError, WorkerError
+from tests.conftest import WITH_WORKERS
 from tests.toys import NESTED, Counter, Sampled, arrays_of, failing, first_batch, run, script
 
 
@@ -43,8 +47,8 @@ def pids():
     return [int(path.stem) for path in Path.cwd().glob("*.pid")]
 
 
-def test_lambdas_and_nested_observations(both_platforms):
-    with CpuSampler(lambda: Sampled(NESTED), 4, 16, workers=2, seed=0) as sampler:
+def test_lambdas_and_nested_observations(both_platforms, parallel):
+    with parallel(lambda: Sampled(NESTED), 4, 16, seed=0) as sampler:
         batch = sampler.collect(ActorCriticAgent(sampler.spec, seed=0))
     for ours, theirs in zip(arrays_of(batch), arrays_of(first_batch(lambda: Sampled(NESTED))), strict=True):
         np.testing.assert_array_equal(ours, theirs)
@@ -64,17 +68,17 @@ def test_an_exception_comes_with_env_index_and_traceback(make_sampler):
     ("fault", "told"),
     [(lambda _: signal.raise_signal(signal.SIGSEGV), "SIGSEGV"), (lambda _: os._exit(3), "code 3")],
 )
-def test_a_death_comes_with_env_index_and_signal(fault, told):
-    sampler = CpuSampler(leaving_its_pid(failing(3, 2, fault)), 4, workers=2, seed=0)
-    with pytest.raises(EnvError, match=rf"env 3 .*worker 1 \(envs 2 to 3\).*{told}"):
+def test_a_death_comes_with_env_index_and_signal(parallel, fault, told):
+    sampler = parallel(leaving_its_pid(failing(3, 2, fault)), 4, workers=2, seed=0)
+    with pytest.raises(EnvError, match=rf"env 3 .*the worker of envs (2 to|1 and) 3.*{told}"):
         sampler.collect(ActorCriticAgent(sampler.spec))
     assert [is_running(pid) for pid in pids()] == [False, False]
 
 
-def test_a_worker_killed_between_batches_is_reported():
-    sampler = CpuSampler(leaving_its_pid(Counter), 2, workers=1)
+def test_a_worker_killed_between_batches_is_reported(parallel):
+    sampler = parallel(leaving_its_pid(Counter), 2, workers=1)
     os.kill(pids()[0], signal.SIGKILL)
-    with pytest.raises(WorkerError, match=r"envs 0 to 1.*SIGKILL"):
+    with pytest.raises(WorkerError, match=r"envs 0 (to|and) 1.*SIGKILL"):
         sampler.collect(ActorCriticAgent(sampler.spec))
 
 
@@ -90,8 +94,8 @@ def test_stuck_in_the_constructor(make_sampler):
 
 
 def test_a_slow_env_is_not_stuck(make_sampler):
-    sampler = make_sampler(lambda: Counter(change=lambda *_: time.sleep(0.4)), 1, 6, timeout=1.5)
-    assert sampler.collect(ActorCriticAgent(sampler.spec)).steps == 6
+    sampler = make_sampler(lambda: Counter(change=lambda *_: time.sleep(0.3)), 5, 1, timeout=1)
+    assert sampler.collect(ActorCriticAgent(sampler.spec)).steps == 5
 
 
 @pytest.mark.timeout(30)
@@ -101,20 +105,22 @@ def test_close_returns_though_envs_hang_in_theirs(make_sampler):
         def close(self):
             time.sleep(999)
 
-    make_sampler(leaving_its_pid(Clingy), n_envs=20).close()
+    make_sampler(leaving_its_pid(Clingy), n_envs=20, timeout=1).close()
     assert not any(is_running(pid) for pid in pids() if pid != os.getpid())
 
 
 @pytest.mark.timeout(30)
-def test_an_interrupt_closes_workers_whose_answers_are_unread():
+def test_an_interrupt_closes_workers_whose_answers_are_unread(parallel):
     def bulky(_, result):
         result[4] = {"bulk": np.zeros(2**20)}
 
-    def interrupt(calls=iter(range(9))):  # noqa: B008
+    calls = itertools.count()
+
+    def interrupt():
         if next(calls):
             raise KeyboardInterrupt
 
-    sampler = CpuSampler(leaving_its_pid(lambda: Counter(change=bulky)), 2, 9, workers=2)
+    sampler = parallel(leaving_its_pid(lambda: Counter(change=bulky)), 2, 9)
     with pytest.raises(KeyboardInterrupt):
         sampler.collect(ActorCriticAgent(sampler.spec), stop=interrupt)
     assert [is_running(pid) for pid in pids()] == [False, False]
@@ -123,21 +129,24 @@ def test_an_interrupt_closes_workers_whose_answers_are_unread():
 def test_envs_are_closed(make_sampler, tmp_path):
     class Tidy(Counter):
         def close(self):
+            time.sleep(0.2)
             (tmp_path / f"closed-{self.np_random_seed}").touch()
 
     make_sampler(Tidy).close()
     assert len(list(tmp_path.glob("closed-*"))) == 4
 
 
-def test_a_sampler_that_is_dropped_ends_its_workers():
-    CpuSampler(leaving_its_pid(Counter), 2, workers=2)
+def test_a_sampler_that_is_dropped_ends_its_workers(parallel):
+    parallel(leaving_its_pid(Counter), 2, workers=2)
     assert [is_running(pid) for pid in pids()] == [False, False]
 
 
-def test_nothing_is_left_after_sigkill_of_the_main_process(both_platforms, tmp_path):
-    source = """
+@pytest.mark.parametrize("mode", WITH_WORKERS)
+def test_nothing_is_left_after_sigkill_of_the_main_process(both_platforms, tmp_path, mode):
+    source = f"""
         import ctypes, os, subprocess
-        from rlkit import ActorCriticAgent, CpuSampler
+        from rlkit import ActorCriticAgent
+        from tests.conftest import MODES
         from tests.toys import Counter
 
         def hang(*_):
@@ -147,7 +156,7 @@ def test_nothing_is_left_after_sigkill_of_the_main_process(both_platforms, tmp_p
             (ctypes.CDLL if os.environ["RLKIT_PORTABLE"] == "1" else ctypes.PyDLL)(None).sleep(999)
 
         if __name__ == "__main__":
-            sampler = CpuSampler(lambda: Counter(change=hang), 2, workers=2)
+            sampler = MODES[{mode!r}](lambda: Counter(change=hang), 2)
             sampler.collect(ActorCriticAgent(sampler.spec))
     """
     before = set(os.listdir("/dev/shm"))
@@ -192,16 +201,33 @@ def test_a_factory_that_cannot_be_pickled_is_explained():
         CpuSampler(lambda: Counter(change=lock))
 
 
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))
-
-
-@pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_workers_use_one_thread_no_cuda_and_the_present_environment(device, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_workers_use_one_thread_no_cuda_and_the_present_environment(parallel, device, monkeypatch):
     def report(_, result):
         result[4] = {"seen": (torch.get_num_threads(), torch.cuda.is_initialized(), os.environ["LATE"])}
 
     torch.zeros(1, device=device)
     monkeypatch.setenv("LATE", device)
-    with CpuSampler(lambda: Counter(change=report), 2, 3, workers=2) as sampler:
+    with parallel(lambda: Counter(change=report), 2, 3, workers=2) as sampler:
         batch = sampler.collect(ActorCriticAgent(sampler.spec, device=device))
     assert [episode.info["seen"] for episode in batch.episodes] == [(1, False, device)] * 2
+
+
+def test_an_env_that_calls_exit_is_an_error(make_sampler):
+    sampler = make_sampler(failing(1, 2, lambda _: sys.exit()))
+    with pytest.raises(EnvError, match=r"env 1 .* step 2 .*SystemExit"):
+        sampler.collect(ActorCriticAgent(sampler.spec))
+
+
+@pytest.mark.parametrize(("number", "told"), [(signal.SIGKILL, "SIGKILL"), (signal.SIGSTOP, "stuck")])
+def test_an_action_server_that_dies_or_freezes_is_named(number, told):
+    others = set(multiprocessing.active_children())
+    sampler = AsyncSampler(leaving_its_pid(Counter), 2, workers=1, inference="server", timeout=1)
+    agent = ActorCriticAgent(sampler.spec)
+    sampler.collect(agent, stop=lambda: True)
+    (server,) = (
+        child for child in set(multiprocessing.active_children()) - others if child.pid not in pids()
+    )
+    os.kill(server.pid, number)
+    with pytest.raises(WorkerError, match=f"action server.*{told}"):
+        sampler.collect(agent)

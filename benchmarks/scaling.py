@@ -1,0 +1,79 @@
+"""How sampling scales with workers, and time and memory with envs and steps. Run it on an idle machine."""
+
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import psutil
+
+from rlkit import PPO, ActorCriticAgent, Runner
+from rlkit.samplers import SAMPLERS
+from works import Burn
+
+
+def sampling_rate(mode: str, **options: int) -> float:
+    with SAMPLERS[mode](Burn, 8, 128, seed=0, **options) as sampler:
+        agent = ActorCriticAgent(sampler.spec, seed=0)
+        sampler.collect(agent)
+        steps, started = sampler.steps, time.perf_counter()
+        for _ in range(3):
+            sampler.collect(agent)
+        return (sampler.steps - steps) / (time.perf_counter() - started)
+
+
+def memory_mib() -> float:
+    """Of this process and its workers, with shared pages counted once."""
+    process = psutil.Process()
+    return (
+        sum(member.memory_full_info().pss for member in (process, *process.children(recursive=True))) / 2**20
+    )
+
+
+def train(mode: str, n_envs: int, stages: list[int]) -> list[tuple[float, float]]:
+    """Microseconds a step in each stage, and the MiB at its end."""
+    with (
+        SAMPLERS[mode]("CartPole-v1", n_envs, 128, seed=0) as sampler,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        agent = ActorCriticAgent(sampler.spec, seed=0)
+        runner = Runner(sampler, agent, PPO(agent), folder, quiet=True)
+        before, results = runner.train(iterations=1), []
+        for steps in stages:
+            after = runner.train(steps)
+            seconds_a_step = (after["seconds"] - before["seconds"]) / (after["steps"] - before["steps"])
+            results.append((1e6 * seconds_a_step, memory_mib()))
+            before = after
+        return results
+
+
+def in_fresh_processes(count: int, *arguments: object) -> list[list[tuple[float, float]]]:
+    with ProcessPoolExecutor(count, get_context("spawn")) as pool:
+        return [future.result() for future in [pool.submit(train, *arguments) for _ in range(count)]]
+
+
+def main() -> None:
+    rates = [(sampling_rate("serial"), sampling_rate("cpu", workers=2)) for _ in range(3)]
+    ratios = sorted(parallel / serial for serial, parallel in rates)
+    spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+    print(f"An env of 1 ms a step, 2 workers over serial: {statistics.median(ratios):.2f} ({spread})\n")
+
+    print("| Mode | 8 envs, 100k steps | on to 1M steps | 80 envs, 100k steps |\n|---|---|---|---|")
+    for mode in SAMPLERS:
+        results = (
+            in_fresh_processes(1, mode, 8, [10**5, 10**6])[0] + in_fresh_processes(1, mode, 80, [10**5])[0]
+        )
+        print(
+            f"| {mode} |",
+            " | ".join(f"{micros:.1f} µs, {mib:.0f} MiB" for micros, mib in results),
+            "|",
+            flush=True,
+        )
+
+    alone, together = (in_fresh_processes(count, "serial", 8, [3 * 10**5]) for count in (1, 2))
+    print(f"\nA serial run: {alone[0][0][0]:.1f} µs a step alone, {together[0][0][0]:.1f} beside another.")
+
+
+if __name__ == "__main__":
+    main()

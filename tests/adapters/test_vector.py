@@ -1,0 +1,139 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, MultiDiscrete
+from gymnasium.vector import SyncVectorEnv
+
+from rlkit import ActorCriticAgent, EnvError, SerialSampler, UsageError, evaluate
+from rlkit.buffers import leaves
+from tests.toys import NESTED, Counter, Masked, Sampled, failing, first_batch, parts
+
+MODES = ["NextStep", "SameStep"]
+
+
+def vectorised(make, mode="NextStep"):
+    return lambda num_envs: SyncVectorEnv([make] * num_envs, autoreset_mode=mode, copy=False)
+
+
+class Wanderer(Masked):
+    """Ends at random, either way. Only one action is ever legal, so its path depends on its seed alone."""
+
+    def look(self):
+        observation, _ = super().look()
+        self.mask = np.arange(5) == self.np_random.integers(5)
+        return observation, {"action_mask": self.mask, "t": self.t}
+
+    def step(self, action):
+        observation, reward, _, _, info = super().step(action)
+        ending = self.np_random.random()
+        return observation, reward, ending < 0.15, ending > 0.7, info
+
+
+def transitions(sampler, enough=40):
+    """For each env: its first transitions, and its first episodes."""
+    agent, found = ActorCriticAgent(sampler.spec), [[] for _ in range(sampler.n_envs)]
+    episodes, last = [[] for _ in found], None
+    while min(map(len, found)) < enough:
+        batch = sampler.collect(agent)
+        assert last is None or (batch.observation[0] == last).all()
+        last = batch.observation[-1].copy()
+        assert not (batch.truncated[:-1] & batch.valid[1:]).any()
+        for row, env in np.argwhere(batch.valid):
+            rows = slice(row, row + 1 + (not batch.terminated[row, env]))  # with the successor, if it counts
+            step = [
+                field[row, env] for field in (batch.action, batch.reward, batch.terminated, batch.truncated)
+            ]
+            found[env].append((batch.observation[rows, env].tolist(), batch.mask[rows, env].tolist(), step))
+            assert batch.log_prob is None or batch.log_prob[row, env] == 0
+        for episode in batch.episodes:
+            assert (batch.terminated | batch.truncated)[episode.row, episode.env]
+            episodes[episode.env].append((episode.total_reward, episode.length, episode.info["t"]))
+    return [column[:enough] for column in found], [column[:5] for column in episodes]
+
+
+@pytest.mark.parametrize("horizon", [1, 7])
+@pytest.mark.parametrize("mode", MODES)
+def test_either_autoreset_mode_gives_the_transitions_of_single_envs(make_sampler, mode, horizon):
+    expected = transitions(SerialSampler(Wanderer, 5, 16, seed=0))
+    assert transitions(make_sampler(vectorised(Wanderer, mode), 5, horizon)) == expected
+
+
+@pytest.mark.parametrize("make_sampler", ["async", "async-server"], indirect=True)
+def test_log_probabilities_move_with_their_rows(make_sampler):
+    sampler = make_sampler(vectorised(lambda: Counter(2, truncate=True), "SameStep"), 2, 9)
+    agent = ActorCriticAgent(sampler.spec)
+    agent.model.policy.layers[-1].weight.data.zero_()
+    agent.model.policy.layers[-1].bias.data[1] = np.log(2)
+    batch = sampler.collect(agent)
+    np.testing.assert_allclose(
+        np.exp(batch.log_prob)[batch.valid], (batch.action[batch.valid] + 1) / 3, rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Masked("method"),
+        lambda: Masked("rllib"),
+        lambda: Masked("info", form=lambda mask: mask.tolist()),
+        lambda: Masked("method", MultiDiscrete([2, 3]), lambda mask: np.split(mask, [2])),
+        lambda: Sampled(NESTED, Box(-1, 1, (2,))),
+    ],
+)
+def test_masks_and_nested_spaces(make, mode):
+    factory = vectorised(lambda: gymnasium.wrappers.TimeLimit(make(), 3), mode)
+    sampler, agent, algo = parts(factory)
+    batch = sampler.collect(agent)  # the envs check their actions
+    assert sampler.spec == SerialSampler(make).spec
+    assert leaves(batch.observation)[-1].any()
+    assert np.isfinite(list(algo.update(batch).values())).all()
+    assert max(evaluate(agent, factory, 3).lengths) <= 3
+
+
+@pytest.mark.parametrize(("position", "value"), [(0, np.float32([0, np.nan])), (1, np.inf)])
+def test_a_bad_value_names_its_env(position, value):
+    with pytest.raises(EnvError, match=r"env 2 .* step 2 .*(observation holds NaN|reward is inf)"):
+        first_batch(vectorised(failing(2, 2, lambda result: result.__setitem__(position, value))))
+
+
+def test_an_env_that_never_resets_is_refused():
+    with pytest.raises(UsageError, match="NextStep or SameStep"):
+        SerialSampler(vectorised(Counter, "Disabled"))
+
+
+def test_gymnasiums_own_cartpole_learns():
+    sampler, agent, algo = parts("CartPole-v1", 16, 64, vectorized=True)
+    while sampler.steps < 20_000:
+        algo.update(sampler.collect(agent))
+    assert evaluate(agent, "CartPole-v1", 5).return_mean > 100
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_ale_reports_the_games_own_score(mode):
+    env_args = {"max_num_frames_per_episode": 700, "autoreset_mode": mode}
+    batch = first_batch("ALE/SpaceInvaders-v5", 2, 180, vectorized=True, env_args=env_args)
+    assert (batch.observation.dtype, batch.observation.shape[2:]) == (np.uint8, (4, 84, 84))
+    assert batch.reward.max() >= 5
+    assert batch.truncated.sum() == 2 == (~batch.valid).sum()
+    assert [episode.total_reward for episode in batch.episodes if episode.env == 0] == [
+        batch.reward[: batch.truncated[:, 0].argmax() + 1, 0].sum()
+    ]
+
+
+@pytest.mark.slow
+def test_envpool(make_sampler):
+    import envpool
+
+    def make(num_envs, seed):
+        return envpool.make_gymnasium("CartPole-v1", num_envs=num_envs, seed=seed)
+
+    sampler = make_sampler(make, 4, 100)
+    agent = ActorCriticAgent(sampler.spec)
+    batch = sampler.collect(agent)
+    assert len(set(batch.observation[0, :, 0])) == 4
+    assert all(episode.total_reward == episode.length for episode in batch.episodes)
+    np.testing.assert_array_equal(batch.terminated[:-1], ~batch.valid[1:])
+    assert evaluate(agent, make, 3).return_mean > 5
+    with pytest.raises(UsageError, match="seeded only as it is made"):
+        SerialSampler(lambda num_envs: make(num_envs, 0))

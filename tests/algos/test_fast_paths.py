@@ -1,0 +1,128 @@
+"""Each fast path against the plain one. `make cuda` runs those that need a GPU."""
+
+import copy
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, MultiDiscrete
+
+from rlkit import PPO, ActorCriticAgent, Runner, load_policy
+from rlkit.algos.rows import Rows
+from rlkit.buffers import to_device
+from rlkit.buffers.allocation import _block_under
+from tests.agents.test_actor_critic import Own
+from tests.toys import NESTED, Masked, Sampled, arrays_of, first_batch, parts, weights
+
+IMAGE = Box(0, 255, (3, 36, 40), np.uint8)
+ENVS = {
+    "masked": lambda: Masked("info", MultiDiscrete([2, 3, 2], start=[0, 4, 1])),
+    "mixed": lambda: Sampled(Dict(image=IMAGE, rest=NESTED), Box(0, 5, (2,))),
+}
+OWN = {"model": lambda spec: Own(n_actions=7)}
+
+
+def assert_learns_alike(env, agent=None, fast_agent=None, fast_algo=None, tolerance=1e-3):
+    settings = {"minibatch_size": 24, "epochs": 2, "lr": 1e-4}
+    sampler, plain, plain_algo = parts(env, agent=agent, algo=settings)
+    _, fast, fast_algo = parts(
+        env, agent=(agent or {}) | (fast_agent or {}), algo=settings | (fast_algo or {})
+    )
+    start = torch.nn.utils.parameters_to_vector(plain.parameters()).detach()
+    for _ in range(2):
+        batch = sampler.collect(plain)
+        ours, theirs = fast_algo.update(batch), plain_algo.update(batch)
+        for name in ("value_loss", "entropy", "grad_norm"):
+            assert ours[name] == pytest.approx(theirs[name], rel=tolerance)
+    moves = [torch.nn.utils.parameters_to_vector(agent.parameters()).cpu() - start for agent in (plain, fast)]
+    assert torch.cosine_similarity(*moves, dim=0) > 1 - 4 * tolerance
+
+
+def test_channels_last_and_onednn_equal_plain_layers():
+    agent = parts(lambda: Sampled(IMAGE))[1]
+    cnn, images = agent.model.cnns[0], torch.randint(256, (5, *IMAGE.shape), dtype=torch.uint8)
+    prepared = agent.inputs[0](images)
+    assert prepared.is_contiguous(memory_format=torch.channels_last)
+    fast, plain = cnn(prepared), cnn.dense(cnn.convolutions(images / 255).flatten(1)).relu()
+    torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-4)
+    gradients = (torch.autograd.grad(features.sum(), list(cnn.parameters())) for features in (fast, plain))
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_a_users_encoder_gets_contiguous_images():
+    class Viewing(torch.nn.Module):
+        def forward(self, images):
+            return images.view(len(images), -1)[:, :3]
+
+    assert first_batch(lambda: Sampled(IMAGE), agent={"encoder": Viewing()}).steps
+
+
+@pytest.mark.parametrize(("env", "agent"), [("masked", {}), ("masked", OWN), ("mixed", {})])
+def test_bfloat16(env, agent):
+    assert_learns_alike(ENVS[env], agent, {"bfloat16": True}, tolerance=0.05)
+
+
+def test_bfloat16_is_really_used_but_not_for_the_outputs():
+    agent, seen = parts(Sampled, agent={"bfloat16": True})[1], []
+    for layer in agent.model.value.layers:
+        layer.register_forward_hook(lambda *call: seen.append(call[2].dtype))
+    agent([torch.zeros(1, 3)])
+    assert seen == [torch.bfloat16, torch.bfloat16, torch.float32]
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.parametrize(
+    ("env", "agent"), [("masked", OWN), pytest.param("mixed", {}, marks=pytest.mark.slow)]
+)
+def test_compile_once(env, agent):
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_learns_alike(ENVS[env], agent, fast_algo={"compile": True})
+
+
+@pytest.mark.parametrize("env", ENVS)
+def test_the_minibatch_loop_never_reads_from_the_device(env):
+    """A meta tensor has no values, so reading one raises, as does mixing in one from the CPU."""
+    sampler, agent, _ = parts(ENVS[env])
+    batch, algo = sampler.collect(agent), PPO(copy.deepcopy(agent).to("meta"), minibatch_size=24)
+    rows = Rows(batch, torch.device("meta"), 24)
+    algo._optimizer.prepare()
+    algo._by_autograd.begin(rows, [rows.place(batch.reward.ravel())] * 3, (0.2, 0.5, 0.01))
+    algo._optimize(rows, algo._by_autograd, lr=1e-3)
+    assert algo.updates == 4 * 3
+
+
+def test_no_float64_leaves_the_cpu():
+    assert to_device(np.zeros(2), torch.device("meta")).dtype == torch.float32
+    assert to_device(np.zeros(2, np.uint8), torch.device("meta")).dtype == torch.uint8
+    agent = parts(lambda: Sampled(NESTED, Box(0, 1, (2,), np.float64)))[1]
+    assert torch.float64 not in {tensor.dtype for tensor in (*agent.parameters(), *agent.buffers())}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize(("env", "agent"), [("masked", {}), ("masked", OWN), ("mixed", {})])
+def test_cuda_learns_as_the_cpu_does(env, agent, graphs):
+    assert_learns_alike(ENVS[env], agent, {"device": "cuda", "cuda_graphs": graphs}, tolerance=0.02)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("graphs", [False, True])
+def test_cuda_acts_as_the_cpu_does(make_sampler, graphs):
+    sampler = make_sampler(ENVS["mixed"], 4, 16)
+    batch = sampler.collect(ActorCriticAgent(sampler.spec, seed=0, device="cuda", cuda_graphs=graphs))
+    for ours, theirs in zip(arrays_of(batch), arrays_of(first_batch(ENVS["mixed"])), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-2)
+    assert bool(_block_under(batch.reward)) == torch.from_numpy(batch.reward).is_pinned()
+
+
+@pytest.mark.cuda
+def test_a_run_that_moves_to_cuda_loads_on_the_cpu(make_sampler):
+    sampler = make_sampler(ENVS["mixed"])
+    agent = ActorCriticAgent(sampler.spec, cuda_graphs=True)
+    runner = Runner(sampler, agent, PPO(agent), "run")
+    runner.train(iterations=1)
+    agent.to("cuda")
+    runner.train(iterations=4)
+    assert torch.equal(weights(load_policy("run").agent), weights(agent).cpu())
