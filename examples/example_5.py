@@ -19,7 +19,7 @@ def main() -> None:
         parts = ("env", "inference", "learning", "waiting")
         times = ", ".join(f"{part} {summary[f'{part}_seconds']:.1f} s" for part in parts)
         print(f"{sampler.mode:<6} {summary['steps_per_second']:>7,.0f} steps/s ({times}), score {score:+.2f}")
-        if score < -0.3:  # random play scores about -0.85
+        if score < 0.3:  # random play scores about -0.8
             sys.exit("The agent did not learn.")
 
 
