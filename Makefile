@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: example test test-slow lint bench cuda
+.PHONY: example test test-slow lint bench cuda faults
 
 example: .venv/.base
 	$(BIN)/python examples/example_1.py
@@ -15,6 +15,9 @@ test-slow: .venv/.dev
 	$(INSTALL) envpool
 	$(BIN)/python -m pytest -m slow
 
+faults: .venv/.base
+	$(BIN)/python tests/faults.py
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,6 +27,7 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/overhead.py
 
 cuda: .venv/.dev .venv/.bench
 	$(BIN)/python -m pytest -m cuda
@@ -36,6 +40,10 @@ cuda: .venv/.dev .venv/.bench
 	pwd > "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/rlkit_clone.pth"
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: .venv/.base
-	$(INSTALL) --editable ".[$*]"
+.venv/.dev: .venv/.base
+	$(INSTALL) --editable ".[dev,export,play,plot,tensorboard]"
+	touch $@
+
+.venv/.bench: .venv/.base
+	$(INSTALL) --editable ".[bench]"
 	touch $@

@@ -5,23 +5,37 @@ from rlkit.agents import ActorCriticAgent
 from rlkit.algos import PPO, Linear
 from rlkit.buffers import Batch, Episode, Tree, allocate
 from rlkit.errors import EnvError, NonFiniteError, NotEnoughMemoryError, RlkitError, UsageError, WorkerError
-from rlkit.evaluation import Evaluation, Policy, evaluate
-from rlkit.runners import CsvLogger, ProgressBar, RunFolder, Runner, Stopper, Tracker, load_policy
+from rlkit.evaluation import Case, Evaluation, Policy, compare, evaluate, export_onnx
+from rlkit.runners import (
+    Checkpointer,
+    CsvLogger,
+    Evaluator,
+    ProgressBar,
+    RunFolder,
+    Runner,
+    Stopper,
+    TensorBoardLogger,
+    Tracker,
+    load_policy,
+    load_weights,
+)
 from rlkit.samplers import AsyncSampler, CpuSampler, GpuSampler, SerialSampler
-
-__version__ = "0.1.0"
+from rlkit.version import __version__
 
 __all__ = [
     "PPO",
     "ActorCriticAgent",
     "AsyncSampler",
     "Batch",
+    "Case",
+    "Checkpointer",
     "CpuSampler",
     "CsvLogger",
     "EnvError",
     "EnvSpec",
     "Episode",
     "Evaluation",
+    "Evaluator",
     "GpuSampler",
     "Linear",
     "NonFiniteError",
@@ -33,11 +47,16 @@ __all__ = [
     "Runner",
     "SerialSampler",
     "Stopper",
+    "TensorBoardLogger",
     "Tracker",
     "Tree",
     "UsageError",
     "WorkerError",
+    "__version__",
     "allocate",
+    "compare",
     "evaluate",
+    "export_onnx",
     "load_policy",
+    "load_weights",
 ]

@@ -1,12 +1,18 @@
 """Checks on settings, shared by the Python API and the command line."""
 
 import difflib
+import functools
+import importlib
+import inspect
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Real
-from typing import Any, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 from rlkit.errors import UsageError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
@@ -29,6 +35,10 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> f
         span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise UsageError(f"{name} must be a finite number {span}, not {value!r}")
     return float(value)
+
+
+def finite(name: str, value: Any) -> float:
+    return number(name, value, low=-math.inf)
 
 
 def fraction(name: str, value: Any) -> float:
@@ -54,6 +64,19 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def tags(name: str, value: Any) -> dict[str, str]:
+    """As text, so that the 2 of a program equals the 2 of a command line."""
+    if not isinstance(value, Mapping):
+        raise UsageError(f"{name} must be a dict, such as {{'feature_version': 2}}, not {value!r}")
+    return {str(key): str(tag) for key, tag in value.items()}
+
+
+def texts(name: str, value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        raise UsageError(f"{name} must be a list, such as [{value!r}]")
+    return tuple(text(f"each of {name}", item) for item in value)
+
+
 def choice(name: str, value: Any, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise UsageError(f"{name} must be one of {', '.join(options)}, not {value!r}")
@@ -75,3 +98,28 @@ def fields(settings: Any, check: Callable[[str, Any], Any], *names: str) -> None
         value = getattr(settings, name)
         if value is not None or getattr(type(settings), name) is not None:
             object.__setattr__(settings, name, check(name, value))
+
+
+def keywords(function: Callable[P, T]) -> Callable[P, T]:
+    """Answer a mistyped keyword with the nearest one. A constructor's include those of its subclass."""
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        takers = [vars(kind).get("__init__") for kind in type(args[0]).__mro__[:-1]] if is_constructor else []
+        parameters = (inspect.signature(taker).parameters.values() for taker in (function, *takers) if taker)
+        named = {
+            each.name: None for group in parameters for each in group if each.kind is not each.VAR_KEYWORD
+        }
+        known("setting", kwargs, [name for name in named if name != "self"])
+        return function(*args, **kwargs)
+
+    is_constructor = function.__name__ == "__init__"
+    return checked
+
+
+def extra(module: str, packages: str) -> Any:
+    """Import an optional dependency."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"This needs an extra ({error}). Run: pip install {packages}") from None

@@ -1,5 +1,7 @@
 """The errors that rlkit raises. Each message names the cause and, where there is one, the fix."""
 
+import warnings
+
 
 class RlkitError(Exception):
     """Base of them all."""
@@ -17,6 +19,10 @@ class EnvError(RlkitError, RuntimeError):
     """An env raised, got stuck or returned something unusable."""
 
 
+class OutOfRestarts(EnvError):
+    """An env failed when the restarts of its batch had used up all that were left."""
+
+
 class WorkerError(RlkitError, RuntimeError):
     """A worker process died, or failed outside any env."""
 
@@ -27,6 +33,14 @@ class NonFiniteError(RlkitError, FloatingPointError):
 
 class Terminated(SystemExit):
     """SIGTERM, as KeyboardInterrupt is Ctrl-C."""
+
+
+class RlkitWarning(UserWarning):
+    """Something that the user should know of, though the work goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, RlkitWarning, stacklevel=3)
 
 
 def describe(error: BaseException) -> str:

@@ -22,6 +22,8 @@ class Stream(IntEnum):
     GLOBALS = 3
     WEIGHTS = 4
     MINIBATCHES = 5
+    RESTARTS = 6
+    EVALUATION = 7
 
 
 def resolve_seed(seed: int | None) -> int:
@@ -33,6 +35,11 @@ def derive_seeds(seed: int, stream: Stream, column: int = 0, count: int = 1) -> 
     """Seeds for other libraries, of 31 bits because simulators in C often take a signed int."""
     words = np.random.SeedSequence(seed, spawn_key=(stream, column)).generate_state(count)
     return [int(word) >> 1 for word in words]
+
+
+def next_seed(seed: int, salt: int = 0) -> int:
+    """For envs that must start again without repeating the episodes that `seed` gave."""
+    return derive_seeds(seed, Stream.RESTARTS, salt)[0]
 
 
 def generator(seed: int, stream: Stream, column: int = 0) -> np.random.Generator:
@@ -61,6 +68,22 @@ class GlobalStreams:
             yield
         finally:
             self._swap()
+
+    def state_dict(self) -> dict[str, Any]:
+        (version, words, gaussian), numpy_state, torch_state = self._parked
+        return {
+            "python": [version, np.array(words), gaussian],
+            "numpy": numpy_state,
+            "torch": torch_state.numpy(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        version, words, gaussian = state["python"]
+        self._parked = (
+            (version, tuple(words.tolist()), gaussian),
+            state["numpy"],
+            torch.tensor(state["torch"]),
+        )
 
     def _swap(self) -> None:
         python_state, numpy_state, torch_state = self._parked

@@ -1,107 +1,213 @@
 """Single envs, stepped one after another."""
 
+import hashlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from rlkit import seeding
 from rlkit.adapters import values
+from rlkit.adapters.episode_record import EpisodeRecord
 from rlkit.adapters.group import LATE_MASK, Group
 from rlkit.adapters.masks import DEFAULT_KEY
 from rlkit.adapters.old_gym import innermost
 from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import reset_with_seed
 from rlkit.adapters.spec import EnvSpec
-from rlkit.buffers import Episode
-from rlkit.errors import UsageError
+from rlkit.buffers import Episode, leaves
+from rlkit.errors import Terminated, UsageError
+
+_Seeded = tuple[EnvSpec, Any, Any]
+"""An env's spec, and its first observation and info."""
 
 
 class _Slot:
     """One env, and where it stands."""
 
-    __slots__ = ("column", "earlier_steps", "env", "get_mask", "length", "needs_reset", "total_reward")
-
-    def __init__(self, column: int, env: Any) -> None:
+    def __init__(self, column: int, env: Any, seed: int) -> None:
         self.column, self.env = column, env
+        self.record = EpisodeRecord(env, seed)
         self.get_mask: Any = None
         self.earlier_steps = self.length = 0
         self.total_reward = 0.0
         self.needs_reset = False
+        self.first_row = 0
+        """Of its episode, in the batch that is being filled."""
 
 
 class EnvGroup(Group):
     def probe(self, first_env: Any) -> EnvSpec:
         self._slots: list[_Slot] = []
         self._identities: set[int] = set()
-        self._first = self._open(self.columns[0], first_env)
+        self._first = self._open(0, first_env, self._seed)
         return self._first[0]
 
     def _start(self) -> None:
-        for i, column in enumerate(self.columns):
-            self._pulse.enter(column, Phase.CONSTRUCTOR)
-            own_spec, (observation, info) = self._open(column, self.source.make()) if i else self._first
-            self._pulse.enter(column, Phase.RESET)
-            self._require_alike(own_spec)
-            self._write(0, i, self._slots[i], observation, info)
+        for i in range(len(self.columns)):
+            self._enter(0, i, self._make(i, self._seed) if i else self._first)
 
-    def _step(self, row: int) -> None:
+    def _step(self, row: int, stop: Callable[[], object] | None) -> None:
         pulse, rewards, write = self._pulse.cells, self._reward[row], self._write
-        actions = self._actions_for_env(self._action[row])
-        for i, (slot, action) in enumerate(
-            zip(self._slots, values.one_by_one(actions, self.spec.action_space), strict=True)
-        ):
+        actions = values.one_by_one(self._actions_for_env(self._action[row]), self.spec.action_space)
+        for i, slot in enumerate(self._slots):
             pulse[Pulse.ENV] = slot.column
-            if slot.needs_reset:
-                self._valid[row, i] = False
-                self._reset(row + 1, i, slot)
-                continue
-            slot.length += 1
-            result = slot.env.step(action)
-            if len(result) != 5:
-                raise UsageError("step must return observation, reward, terminated, truncated and info")
-            observation, reward, terminated, truncated, info = result
-            rewards[i] = reward = values.read_reward(reward)
-            slot.total_reward += reward
-            if self._watch_for_masks and DEFAULT_KEY in info:
-                raise UsageError(LATE_MASK)
-            if not (terminated or truncated):
-                write(row + 1, i, slot, observation, info)
-                continue
-            self._episodes.append(
-                Episode(slot.total_reward, slot.length, values.copy_info(info), slot.column, row)
-            )
-            if terminated:
-                self._terminated[row, i] = True
-                self._reset(row + 1, i, slot)
-            else:
-                self._truncated[row, i] = slot.needs_reset = True
-                write(row + 1, i, slot, observation, info)
+            if stop and stop():
+                self.hold(slice(row, row + 1), slice(i, None))
+                return
+            try:
+                if slot.needs_reset:
+                    self._valid[row, i] = False
+                    self._reset(row + 1, i, slot)
+                    continue
+                slot.length += 1
+                result = slot.env.step(actions[i])
+                if len(result) != 5:
+                    raise UsageError("step must return observation, reward, terminated, truncated and info")
+                observation, reward, terminated, truncated, info = result
+                rewards[i] = reward = values.read_reward(reward)
+                slot.total_reward += reward
+                if self._watch_for_masks and DEFAULT_KEY in info:
+                    raise UsageError(LATE_MASK)
+                if terminated:
+                    self._terminated[row, i] = True
+                    self._end_episode(row, slot, info)
+                    self._reset(row + 1, i, slot)
+                elif truncated:
+                    slot.needs_reset = True
+                    write(row + 1, i, slot, observation, info)
+                    self._truncated[row, i] = True
+                    self._end_episode(row, slot, info)
+                else:
+                    write(row + 1, i, slot, observation, info)
+            except (Exception, SystemExit) as error:
+                if isinstance(error, Terminated) or len(self.failures) >= self.restarts_left:
+                    raise
+                self._replace(row, i, error)
+
+    def finish(self) -> list[Episode]:
+        for i, slot in enumerate(self._slots):
+            rows = slice(slot.first_row, -1)
+            slot.record.add(self._action[rows, i][self._valid[rows, i]])
+            slot.first_row = 0
+        return super().finish()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            f"env {slot.column}": {
+                "seed": slot.record.seed,
+                "generators": slot.record.generators,
+                "actions": slot.record.actions(),
+                "earlier_steps": slot.earlier_steps,
+                "digest": self._digest(i),
+            }
+            for i, slot in enumerate(self._slots)
+        }
+
+    def _restore(self, state: Mapping[str, Any]) -> list[int]:
+        begun_anew = []
+        for i, slot in enumerate(self._slots):
+            self._pulse.enter(slot.column, Phase.RESET)
+            # An env that does not replay may well refuse an action on the way.
+            with suppress(Exception):
+                if (saved := state.get(f"env {slot.column}")) and self._replays(i, slot, saved):
+                    continue
+            begun_anew.append(slot.column)
+            self._enter(0, i, self._seed_anew(i, slot.env, self._seed))
+        return begun_anew
+
+    def _replays(self, i: int, slot: _Slot, saved: Mapping[str, Any]) -> bool:
+        record = slot.record
+        if record.seed != saved["seed"] or slot.length or record.generators:
+            self._write(0, i, slot, *reset_with_seed(slot.env, saved["seed"]))
+            slot.record = record = EpisodeRecord(slot.env, saved["seed"])
+            slot.length, slot.total_reward, slot.needs_reset = 0, 0.0, False
+        if saved["generators"]:
+            record.set_generators(saved["generators"])
+            self._reset(0, i, slot)
+        if (actions := saved["actions"]) is not None:
+            for action in values.one_by_one(self._actions_for_env(actions), self.spec.action_space):
+                self._pulse.cells[Pulse.ROWS] += 1
+                observation, reward, terminated, truncated, info = slot.env.step(action)
+                slot.length += 1
+                if terminated or (truncated and slot.length < len(actions)):
+                    return False
+                slot.total_reward += values.read_reward(reward)
+                slot.needs_reset = bool(truncated)
+                self._write(0, i, slot, observation, info)
+            record.add(actions)
+        slot.earlier_steps = saved["earlier_steps"]
+        return bool(self._digest(i) == saved["digest"])
+
+    def _digest(self, i: int) -> str:
+        """Of all that can be seen of an env between batches."""
+        slot = self._slots[i]
+        facts = (slot.length, slot.total_reward, slot.needs_reset, slot.record.generator_states())
+        digest = hashlib.sha256(repr(facts).encode())
+        for leaf in leaves(self._carried):
+            digest.update(leaf[0, i].tobytes())
+        return digest.hexdigest()[:16]
 
     def _place(self) -> tuple[int, str]:
         column, phase = self._pulse.place
         slot = self._slots[column - self.columns.start]
         steps = slot.earlier_steps + slot.length
-        if phase is Phase.RESET:
-            return column, f"in reset after step {steps}"
+        if phase is not Phase.STEP:
+            return column, f"in {phase!s} after step {steps}"
         return column, f"in step {steps} (step {slot.length} of its episode)"
 
-    def _open(self, column: int, env: Any) -> tuple[EnvSpec, tuple[Any, Any]]:
+    def _make(self, i: int, seed: int) -> _Seeded:
+        self._pulse.enter(self.columns[i], Phase.CONSTRUCTOR)
+        return self._open(i, self.source.make(), seed)
+
+    def _open(self, i: int, env: Any, seed: int) -> _Seeded:
         if id(innermost(env)) in self._identities:
             raise UsageError("The factory returned the same env twice. It must make a new one at each call.")
         self._identities.add(id(innermost(env)))
-        slot = _Slot(column, env)
-        self._slots.append(slot)
-        self._unclosed.append((column, env))
+        self._unclosed[self.columns[i]] = env
+        return self._seed_anew(i, env, seed)
+
+    def _seed_anew(self, i: int, env: Any, seed: int) -> _Seeded:
+        """Put `env` in slot i, at the start of the episodes that follow from the group's `seed`."""
+        column = self.columns[i]
         self._pulse.enter(column, Phase.RESET)
-        (seed,) = seeding.derive_seeds(self._seed, seeding.Stream.ENV, column)
-        observation, info = reset_with_seed(env, seed)
-        spec = self.source.spec_of(env, info)
+        (own_seed,) = seeding.derive_seeds(seed, seeding.Stream.ENV, column)
+        observation, info = reset_with_seed(env, own_seed)
+        spec, slot = self.source.spec_of(env, info), _Slot(column, env, own_seed)
         if spec.mask_source:
             slot.get_mask = spec.mask_source.getter(env)
-        return spec, (observation, info)
+        self._slots[i : i + 1] = [slot]
+        return spec, observation, info
+
+    def _enter(self, row: int, i: int, seeded: _Seeded) -> None:
+        spec, observation, info = seeded
+        self._pulse.enter(self.columns[i], Phase.RESET)
+        self._require_alike(spec)
+        self._slots[i].first_row = row
+        self._write(row, i, self._slots[i], observation, info)
+
+    def _replace(self, row: int, i: int, error: BaseException) -> None:
+        """Make a failed env anew, and drop what this batch holds of the episode that it broke off."""
+        old = self._slots[i]
+        self._note_failure(error)
+        if self._pulse.place[1] is Phase.STEP:
+            self._valid[old.first_row : row + 1, i] = False
+            self._reward[old.first_row : row + 1, i] = 0
+        self._identities.discard(id(innermost(old.env)))
+        self._close_one(old.column)
+        self._seed = seeding.next_seed(self._seed)
+        self._enter(row + 1, i, self._make(i, self._seed))
+        self._pulse.cells[Pulse.PHASE] = Phase.STEP
+
+    def _end_episode(self, row: int, slot: _Slot, info: Any) -> None:
+        self._episodes.append(
+            Episode(slot.total_reward, slot.length, values.copy_info(info), slot.column, row)
+        )
 
     def _reset(self, row: int, i: int, slot: _Slot) -> None:
         self._pulse.cells[Pulse.PHASE] = Phase.RESET
         slot.earlier_steps += slot.length
-        slot.length, slot.total_reward, slot.needs_reset = 0, 0.0, False
+        slot.length, slot.total_reward, slot.needs_reset, slot.first_row = 0, 0.0, False, row
+        slot.record.before_reset()
         observation, info = slot.env.reset()
         self._write(row, i, slot, observation, info)
         self._pulse.cells[Pulse.PHASE] = Phase.STEP

@@ -1,8 +1,7 @@
 """What a collector asks of the envs of some columns, whether they are single envs or one vector env."""
 
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +13,7 @@ from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import EnvSource
 from rlkit.adapters.spec import EnvSpec
 from rlkit.buffers import Episode, Tree, allocate
-from rlkit.errors import EnvError, RlkitError, Terminated, UsageError, describe
+from rlkit.errors import EnvError, OutOfRestarts, RlkitError, Terminated, UsageError, describe, warn
 
 LATE_MASK = (
     f"info[{DEFAULT_KEY!r}] comes from step but not from reset. Return it from both, add a method "
@@ -48,7 +47,7 @@ class Group(ABC):
 
     def __init__(self, source: EnvSource, columns: range, seed: int, pulse: Pulse) -> None:
         self.source, self.columns, self._seed, self._pulse = source, columns, seed, pulse
-        self._unclosed: list[tuple[int, Any]] = []
+        self._unclosed: dict[int, Any] = {}
 
     @abstractmethod
     def probe(self, first_env: Any) -> EnvSpec:
@@ -70,8 +69,11 @@ class Group(ABC):
         with naming_the_env(self.source, self._pulse):
             self._start()
 
-    def begin(self, buffer: Tree) -> None:
+    def begin(self, buffer: Tree, restarts_left: int) -> None:
         """`buffer` has T + 1 rows and everyone's columns."""
+        self.restarts_left = restarts_left
+        self.failures: list[str] = []
+        """Why envs were made anew in this batch."""
         self._rows = rows = buffer[:, self.columns.start : self.columns.stop]
         self._point_at(rows)
         self._state[0] = self._carried[0]
@@ -80,48 +82,70 @@ class Group(ABC):
         self._reward[:], self._terminated[:], self._truncated[:], self._valid[:] = 0, False, False, True
         self._episodes: list[Episode] = []
 
-    def step(self, row: int) -> None:
+    def step(self, row: int, stop: Callable[[], object] | None) -> None:
         """Take the actions of `row`, and write their results and the next row's observations."""
         pulse = self._pulse.cells
         pulse[Pulse.ROWS] += 1
         pulse[Pulse.PHASE] = Phase.STEP
         try:
-            self._step(row)
+            self._step(row, stop)
         except Terminated:
             raise
         except (Exception, SystemExit) as error:
-            raise _named(error, EnvError, self.source, *self._place()) from error
+            used_up = 0 < self.restarts_left == len(self.failures)
+            raise _named(
+                error, OutOfRestarts if used_up else EnvError, self.source, *self._place()
+            ) from error
         pulse[Pulse.PHASE] = Phase.IDLE
 
-    def hold(self, rows: slice) -> None:
+    def hold(self, rows: slice, envs: slice = slice(None)) -> None:
         """Leave these rows invalid, with the envs where they are."""
-        self._valid[rows] = False
-        self._state[rows.start + 1 : rows.stop + 1] = self._state[rows.start]
+        self._valid[rows, envs] = False
+        self._state[rows.start + 1 : rows.stop + 1, envs] = self._state[rows.start, envs]
 
     def finish(self) -> list[Episode]:
         self._carried[0] = self._state[-1]
         return self._episodes
 
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any], seed: int) -> list[int]:
+        """Bring back the envs that can be. The others start anew from `seed`, and their columns are given."""
+        self._seed = seed
+        self._point_at(self._carried)
+        with naming_the_env(self.source, self._pulse):
+            return self._restore(state)
+
     def close(self) -> None:
-        while self._unclosed:
-            column, env = self._unclosed.pop()
-            self._pulse.enter(column, Phase.CLOSE)
-            try:
-                env.close()
-            except Exception as error:
-                # Raising would hide the error that led here, and leave the other envs open.
-                warnings.warn(str(_named(error, EnvError, self.source, column, "in close")), stacklevel=2)
+        for column in list(self._unclosed):
+            self._close_one(column)
 
     @abstractmethod
     def _start(self) -> None:
         """Write each env's first observation into row 0."""
 
     @abstractmethod
-    def _step(self, row: int) -> None: ...
+    def _step(self, row: int, stop: Callable[[], object] | None) -> None:
+        """Envs that have not stepped when `stop()` turns true may be held."""
+
+    @abstractmethod
+    def _restore(self, state: Mapping[str, Any]) -> list[int]: ...
 
     @abstractmethod
     def _place(self) -> tuple[int, str]:
         """The env that a step failed in, and in words how far it had come."""
+
+    def _close_one(self, column: int) -> None:
+        self._pulse.enter(column, Phase.CLOSE)
+        try:
+            self._unclosed.pop(column).close()
+        except Exception as error:
+            # Raising would hide the error that led here, and leave the other envs open.
+            warn(str(_named(error, EnvError, self.source, column, "in close")))
+
+    def _note_failure(self, error: BaseException) -> None:
+        self.failures.append(str(_named(error, EnvError, self.source, *self._place())))
 
     def _point_at(self, rows: Tree) -> None:
         self._state = Tree({name: rows[name] for name in self._carried})

@@ -34,6 +34,7 @@ class OldGymEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, env: Any) -> None:
         self.old = env
+        self.metadata = {"tags": (getattr(env, "metadata", None) or {}).get("tags", {})}
         self.observation_space = spaces.from_json(spaces.to_json(env.observation_space, "observation_space"))
         self.action_space = spaces.from_json(spaces.to_json(env.action_space, "action_space"))
 

@@ -4,6 +4,8 @@ import math
 import time
 from enum import IntEnum
 
+import numpy as np
+
 from rlkit.buffers import Array
 
 POLL_SECONDS = 0.05
@@ -27,7 +29,8 @@ class Pulse:
 
     ROWS, ENV, PHASE = range(3)
 
-    def __init__(self, cells: Array) -> None:
+    def __init__(self, cells: Array | None = None) -> None:
+        cells = np.zeros(3, np.int64) if cells is None else cells
         self.cells = cells.data  # a memoryview takes a write faster than an array does
         self.watch()
 

@@ -1,5 +1,6 @@
 """Which env to make, and how to take its masks."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -33,6 +34,7 @@ class EnvSource:
         self.masks = checks.flag("masks", masks)
         self.mask_key = mask_key
         self.vectorized = checks.flag("vectorized", vectorized)
+        self.env = env
         self.id = env if isinstance(env, str) else None
         if isinstance(env, str):
             self.name, self._make = env, env_maker(env, self.env_args, vectorized)
@@ -65,12 +67,12 @@ class EnvSource:
         return EnvSpec.of(env, mask_source, self.masks, self.mask_key)
 
 
-def reset_with_seed(env: Any, seed: int) -> tuple[Any, Any]:
+def reset_with_seed(env: Any, seed: int, options: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
     """Seed the env's spaces too, since a scripted opponent often samples from them."""
     space_seeds = seeding.derive_seeds(seed, seeding.Stream.SPACES, count=2)
     for space, space_seed in zip((env.observation_space, env.action_space), space_seeds, strict=True):
         space.seed(space_seed)
-    result = env.reset(seed=seed)
+    result = env.reset(seed=seed, options=copy.deepcopy(options)) if options else env.reset(seed=seed)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise UsageError(f"reset(seed=...) must return an observation and an info dict, not {result!r:.200}")
     return result

@@ -1,11 +1,13 @@
 """All that an agent needs to know of an env."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Space
 
+from rlkit import checks
 from rlkit.adapters import spaces
 from rlkit.adapters.masks import DEFAULT_KEY, MaskSource, mask_sizes
 from rlkit.errors import UsageError
@@ -21,6 +23,8 @@ class EnvSpec:
     masks: bool = True
     mask_key: str | None = None
     """The sampler's two mask options, which evaluation follows."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """What the env declares in `metadata["tags"]`, such as the version of its features."""
 
     @classmethod
     def of(cls, env: Any, mask_source: MaskSource | None, masks: bool, mask_key: str | None) -> "EnvSpec":
@@ -29,8 +33,11 @@ class EnvSpec:
             observation_space = Dict(
                 [item for item in observation_space.items() if item[0] != mask_source.key]
             )
+        tags = checks.tags("the env's metadata['tags']", env.metadata.get("tags", {}))
         # The round trip refuses what we cannot take, and leaves plain spaces that can be pickled.
-        spec = cls.from_json(cls(observation_space, env.action_space, mask_source, masks, mask_key).to_json())
+        spec = cls.from_json(
+            cls(observation_space, env.action_space, mask_source, masks, mask_key, tags).to_json()
+        )
         if not any(np.prod(leaf.shape or ()) for leaf in spaces.leaf_spaces(spec.observation_space)):
             raise UsageError(f"The observation space {spec.observation_space} holds no values.")
         return spec
@@ -49,7 +56,7 @@ class EnvSpec:
             return f"actions are {other.action_space}, not {self.action_space}"
         if self.mask_source and not other.mask_source:
             return f"there are no masks, which were expected from {self.mask_source}"
-        return None
+        return tag_difference(self.tags, other.tags)
 
     def summary(self) -> dict[str, str]:
         observations = spaces.outline(self.observation_space)
@@ -70,6 +77,7 @@ class EnvSpec:
             "mask_source": asdict(self.mask_source) if self.mask_source else None,
             "masks": self.masks,
             "mask_key": self.mask_key,
+            "tags": self.tags,
         }
 
     @classmethod
@@ -80,4 +88,13 @@ class EnvSpec:
             MaskSource(**data["mask_source"]) if data["mask_source"] else None,
             data["masks"],
             data["mask_key"],
+            data["tags"],
         )
+
+
+def tag_difference(trained: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    changed = (key for key in sorted({*trained, *now}) if trained.get(key) != now.get(key))
+    lines = (
+        f"the tag {key} is {now.get(key, 'missing')}, not {trained.get(key, 'missing')}" for key in changed
+    )
+    return "; ".join(lines) or None

@@ -76,7 +76,7 @@ class FirstOfVector(gymnasium.Env[Any, Any]):
     """A vector env seen as its first env: to find its spec and, if it has no other, to evaluate."""
 
     def __init__(self, env: Any) -> None:
-        self._env = env
+        self._env, self.metadata = env, env.metadata
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
         if masks := mask_method(env):
             setattr(self, METHOD, lambda: masks()[0])
@@ -84,6 +84,9 @@ class FirstOfVector(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self._env.reset(seed=None if is_envpool(self._env) else seed)
         return observation_of(observation, 0), info_of(info, 0, 1)
+
+    def render(self) -> Any:
+        return self._env.render()[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self._env.step(np.asarray(action)[None])

@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ class VectorGroup(Group):
 
     def probe(self, first_env: Any) -> EnvSpec:
         self._env, size = first_env, len(self.columns)
-        self._unclosed.append((self.columns[0], first_env))
+        self._unclosed[self.columns[0]] = first_env
         if first_env.num_envs != size or getattr(first_env.unwrapped, "batch_size", size) != size:
             raise UsageError(
                 f"{self.source.name} made a vector env of {first_env.num_envs}, but {size} envs must step "
@@ -53,11 +54,11 @@ class VectorGroup(Group):
         self._set_aside: dict[int, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
         self._write(0, *self._first)
 
-    def begin(self, buffer: Tree) -> None:
-        super().begin(buffer)
+    def begin(self, buffer: Tree, restarts_left: int) -> None:
+        super().begin(buffer, restarts_left)
         self._most_set_aside = int(bool(self._set_aside))
 
-    def _step(self, row: int) -> None:
+    def _step(self, row: int, stop: object) -> None:
         if row + self._most_set_aside >= len(self._valid) - 1:
             self.hold(slice(row, row + 1))
             return
@@ -97,6 +98,13 @@ class VectorGroup(Group):
                 if row == last:  # which is the next batch's first
                     self._set_aside[i].append((0, state))
         return episodes
+
+    def _restore(self, state: Mapping[str, Any]) -> list[int]:
+        """Its envs draw from one generator, so no single episode can be replayed."""
+        self._pulse.enter(self.columns[0], Phase.RESET)
+        self._first = vector.reset_with_seeds(self._env, self._seed, self.columns)
+        self._start()
+        return list(self.columns)
 
     def _place(self) -> tuple[int, str]:
         return self._pulse.place[

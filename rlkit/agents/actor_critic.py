@@ -73,6 +73,7 @@ class ActorCriticAgent(Agent):
 
     settings: AgentSettings
 
+    @checks.keywords
     def __init__(
         self,
         spec: EnvSpec,
@@ -148,7 +149,7 @@ class ActorCriticAgent(Agent):
         autocast = partial(torch.autocast, observation[0].device.type, torch.bfloat16, cache_enabled=False)
         with autocast() if self.settings.bfloat16 else nullcontext():
             outputs, value = self.model(prepared if self.encoder is None else [self.encoder(prepared)])
-        return outputs.float(), value.float().reshape(len(outputs))
+        return outputs.float(), value.float().reshape(-1)
 
     def score(
         self, observation: Sequence[Tensor], mask: Tensor | None, action: Tensor

@@ -1,6 +1,7 @@
 """Adam with gradient clipping, in one fused call."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -71,6 +72,10 @@ class ClippedAdam:
     def state_dict(self) -> dict[str, Tensor]:
         """`step`, and each parameter's moments as `mean.NAME` and `square.NAME`."""
         return dict(self._state)
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self._state = {key: tensor.clone() for key, tensor in state.items()}
+        self._layout = []  # so that `prepare` puts them where the parameters are
 
     def _allocate(self, named: list[tuple[str, nn.Parameter]]) -> None:
         device, sizes = named[0][1].device, [p.numel() for _, p in named]

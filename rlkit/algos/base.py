@@ -2,8 +2,6 @@
 
 from typing import Any, Protocol
 
-from torch import Tensor
-
 from rlkit.agents import Agent
 from rlkit.buffers import Batch
 
@@ -26,5 +24,7 @@ class Algo(Protocol):
     def update(self, batch: Batch) -> dict[str, float]:
         """Learn from a batch, and give figures for the log."""
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """All that it has gathered beside the agent's weights."""
+    def state_dict(self) -> dict[str, Any]:
+        """All that it has gathered beside the agent's weights: numbers, arrays and tensors, nested."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...

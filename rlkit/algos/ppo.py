@@ -18,9 +18,9 @@ from rlkit.algos.ppo_gradients import ByAutograd, ByHand
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
 from rlkit.algos.rows import Rows
-from rlkit.algos.schedules import Schedule, as_schedule, value_at
+from rlkit.algos.schedules import Linear, Schedule, as_schedule, value_at
 from rlkit.buffers import Array, Batch
-from rlkit.errors import NonFiniteError, UsageError
+from rlkit.errors import NonFiniteError, UsageError, warn
 from rlkit.system.resources import torch_threads
 
 # The cap on an importance weight, so that one stale action cannot rule a gradient.
@@ -111,6 +111,8 @@ class PPO:
             name: value_at(getattr(self.settings, name), self.steps)
             for name in ("lr", "clip_range", "entropy_coef")
         }
+        if isinstance(self.settings.lr, Linear) and not now["lr"] and self.steps:
+            warn(f"The schedule lr={self.settings.lr} has reached 0, so the weights no longer learn.")
         if not batch.steps:
             return now
         self._optimizer.prepare()
@@ -133,16 +135,18 @@ class PPO:
         self.steps += batch.steps
         return stats | now
 
-    def state_dict(self) -> dict[str, Tensor]:
-        scale = self._reward_scale
-        return {
-            "steps": torch.tensor(self.steps),
-            "updates": torch.tensor(self.updates),
-            "reward_scale.sum_of_squares": torch.tensor(scale.sum_of_squares, dtype=torch.float64),
-            "reward_scale.count": torch.tensor(scale.count),
-            "reward_scale.running": torch.tensor(scale.running),
-            **{f"adam.{name}": tensor for name, tensor in self._optimizer.state_dict().items()},
+    def state_dict(self) -> dict[str, Any]:
+        counters = {"steps": self.steps, "updates": self.updates, "seed": self._seed}
+        return counters | {
+            "adam": self._optimizer.state_dict(),
+            "reward_scale": self._reward_scale.state_dict(),
         }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.updates, self._seed = state["steps"], state["updates"], state["seed"]
+        self.settings = replace(self.settings, seed=self._seed)
+        self._optimizer.load_state_dict(state["adam"])
+        self._reward_scale.load_state_dict(state["reward_scale"])
 
     def _advantages_and_targets(self, batch: Batch, log_prob: Array, value: Array) -> tuple[Array, Array]:
         """Under lag this is the decoupled objective (Hilton et al., 2022): the ratio is clipped around the

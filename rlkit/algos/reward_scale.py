@@ -1,6 +1,7 @@
 """Reward normalisation."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,16 @@ class RewardScale:
         self.count = 0
         self.running: Array = np.zeros(0)
         """The discounted return so far in each column's episode."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sum_of_squares": self.sum_of_squares, "count": self.count, "running": self.running}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sum_of_squares, self.count, self.running = (
+            state["sum_of_squares"],
+            state["count"],
+            state["running"],
+        )
 
     def __call__(self, batch: Batch) -> Array:
         """Take the batch into the statistics, and give its scaled rewards."""

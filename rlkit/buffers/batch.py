@@ -49,6 +49,8 @@ class Batch:
     """[T, B]: each action's log-probability under the weights that acted. Only where it may lag."""
     seconds: dict[str, float] = field(default_factory=dict)
     """Of `env` and `inference`, the most that any one process spent; and this process's `waiting`."""
+    failures: list[str] = field(default_factory=list)
+    """The error behind each restart of an env or worker."""
     free_cores: int | None = None
     """The cores that are left for learning, if sampling goes on meanwhile."""
 

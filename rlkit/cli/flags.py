@@ -45,12 +45,14 @@ def _one_word(metavar: str, read: Any, kinds: Any) -> PrimitiveConstructorSpec[A
     )
 
 
-def take_env_args(args: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The other flags, and the pairs of every --env-args. tyro would keep only the last one's."""
+def take_pairs(args: Sequence[str], flag: str) -> tuple[list[str], list[str]]:
+    """The other flags, and the KEY=VALUE pairs of every use of this one. tyro keeps only the last use."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--env-args", "--env_args", nargs="*", action="extend", default=[])
+    parser.add_argument(
+        *{flag, "--" + flag[2:].replace("-", "_")}, dest="pairs", nargs="*", action="extend", default=[]
+    )
     found, rest = parser.parse_known_args(args)
-    return rest, found.env_args
+    return rest, found.pairs
 
 
 def parse(kind: type[T], args: Sequence[str], prog: str, **options: Any) -> T:

@@ -3,19 +3,35 @@
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import rlkit
 from rlkit import checks
-from rlkit.cli import doctor, evaluate, train
-from rlkit.errors import NotEnoughMemoryError, RlkitError, UsageError
+from rlkit.cli import compare, doctor, evaluate, export, play, plot, resume, train
+from rlkit.errors import NotEnoughMemoryError, RlkitError, RlkitWarning, UsageError
 
-_COMMANDS = {"train": train.main, "eval": evaluate.main, "doctor": doctor.main}
+_COMMANDS = {
+    "train": train.main,
+    "resume": resume.main,
+    "eval": evaluate.main,
+    "compare": compare.main,
+    "plot": plot.main,
+    "play": play.main,
+    "export": export.main,
+    "doctor": doctor.main,
+}
 _USAGE = """\
 usage: rlkit COMMAND ...
 
   rlkit train ppo --env ID --steps N    train an agent into a run folder
+  rlkit resume RUN                      go on from a run's latest checkpoint
   rlkit eval RUN                        run a trained policy for whole episodes
+  rlkit compare A B ...                 runs, functions and random play on the same episodes
+  rlkit plot RUN ...                    learning curves, with bands over seeds
+  rlkit play RUN                        watch a policy, or record it
+  rlkit export RUN                      write a policy as ONNX
   rlkit doctor                          check this machine and its devices
   rlkit COMMAND --help                  list a command's settings
   rlkit --version"""
@@ -31,7 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.path.insert(0, os.getcwd())
     try:
         checks.known("command", args[:1], _COMMANDS)
-        _COMMANDS[args[0]](args[1:])
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", RlkitWarning)
+            warnings.showwarning = _show_warning
+            _COMMANDS[args[0]](args[1:])
     except (RlkitError, OSError) as error:
         is_mistake = isinstance(error, UsageError | NotEnoughMemoryError)
         if "--debug" in args:
@@ -44,3 +63,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _show_warning(
+    message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
+) -> None:
+    """Ours are for the user, who has no use for the line of rlkit that gave one."""
+    is_ours = issubclass(category, RlkitWarning)
+    sys.stderr.write(
+        f"rlkit: {message}\n"
+        if is_ours
+        else warnings.formatwarning(message, category, filename, lineno, line)
+    )

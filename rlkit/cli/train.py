@@ -4,7 +4,7 @@ import argparse
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from rlkit.agents import ActorCriticAgent
 from rlkit.algos import PPO
 from rlkit.cli import flags
 from rlkit.errors import UsageError
-from rlkit.runners import Runner
-from rlkit.runners.config import RunConfig, parse_env_args, read_config
+from rlkit.runners import Runner, checkpoints
+from rlkit.runners.checkpoints import Checkpoint
+from rlkit.runners.config import RunConfig, RunnerSettings, parse_env_args, parse_tags, read_config
 from rlkit.runners.run_folder import check_unused
 from rlkit.samplers import SAMPLERS, Sampler
 from rlkit.system.devices import resolve_device
@@ -38,36 +39,52 @@ class TrainFlags(RunConfig):
 
 def main(args: Sequence[str]) -> None:
     algorithm, run = _parse(args)
+    if run.debug:
+        # CUDA reads this as it starts, so it is set before anything asks for a device.
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+        agent, algo = replace(run.agent, cuda_graphs=False), replace(run.algo, compile=False)
+        run = replace(run, mode="serial", timeout=math.inf, agent=agent, algo=algo)
+    train(algorithm, run, run.run_dir)
+
+
+def train(algorithm: str, run: RunConfig, run_dir: Path | None, resume: bool = False) -> None:
     # What can be refused without the envs is refused first, since they may be slow to make.
     if (env := run.env) is None:
         raise UsageError("Say which env to train on, as in --env Taxi-v4.")
-    if run.steps is None and run.iterations is None and run.max_seconds is None:
-        raise UsageError("Say how long to train, with --steps, --iterations or --max-seconds.")
-    if run.run_dir:
-        check_unused(run.run_dir)
-    if run.debug:
-        os.environ["CUDA_LAUNCH_BLOCKING"] = (
-            "1"  # read as CUDA starts, so set before anything asks for a device
+    limits = {name: getattr(run, name) for name in ("steps", "iterations", "max_seconds", "target_return")}
+    if all(limit is None for limit in limits.values()):
+        raise UsageError(
+            "Say how long to train, with --steps, --iterations, --max-seconds or --target-return."
         )
-        plain: dict[str, Any] = {
-            "agent": replace(run.agent, cuda_graphs=False),
-            "algo": replace(run.algo, compile=False),
-        }
-        run = replace(run, mode="serial", timeout=math.inf, **plain)
+    if run_dir and not resume:
+        check_unused(run_dir)
     if run.device != "auto":
         resolve_device(run.device)
+    has_own_weights = resume and run_dir and checkpoints.listed(run_dir / checkpoints.FOLDER)
+    init = Checkpoint.read(run.init) if run.init and not has_own_weights else None
 
     with _sampler(env, run) as sampler:
         settings = replace(run.agent, seed=sampler.seed) if run.agent.seed is None else run.agent
+        if init and settings.hidden is None:
+            settings = replace(settings, **{key: init.meta["agent"][key] for key in ("hidden", "activation")})
         agent = ActorCriticAgent(sampler.spec, device=run.device, **vars(settings))
+        if init:
+            init.load_into(agent, parse_tags(run.tags), run.ignore_tags)
         algo = _ALGORITHMS[algorithm](agent, **vars(run.algo))
-        runner = Runner(sampler, agent, algo, run.run_dir)
-        runner.train(run.steps, iterations=run.iterations, max_seconds=run.max_seconds)
+        own = {field.name: getattr(run, field.name) for field in fields(RunnerSettings)}
+        runner = Runner(sampler, agent, algo, run_dir, resume=resume, tags=parse_tags(run.tags), **own)
+        if run.init:
+            runner.origin = {
+                "init": str(init.path.absolute()) if init else run.init,
+                "ignore_tags": run.ignore_tags,
+            }
+        runner.train(**limits)
 
 
 def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
     algorithm, args = (args[0], args[1:]) if args and not args[0].startswith("-") else (None, args)
-    args, typed_env_args = flags.take_env_args(args)
+    args, typed_env_args = flags.take_pairs(args, "--env-args")
+    args, typed_tags = flags.take_pairs(args, "--tags")
     # The file gives the flags their defaults, so it is read before them.
     finder = argparse.ArgumentParser("rlkit train", add_help=False, allow_abbrev=False)
     finder.add_argument("--config", type=Path)
@@ -92,12 +109,13 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
                 f"--{name} does nothing in {run.mode} mode. Add --mode {modes[0]}, or leave it out."
             )
     file_env_args = base.env_args if base.env in (None, run.env) else ()
-    return algorithm, replace(run, env_args=(*file_env_args, *typed_env_args))
+    return algorithm, replace(run, env_args=(*file_env_args, *typed_env_args), tags=(*base.tags, *typed_tags))
 
 
 def _sampler(env: str, run: RunConfig) -> Sampler:
     options: dict[str, Any] = {
-        name: getattr(run, name) for name in ("seed", "masks", "mask_key", "vectorized", "timeout")
+        name: getattr(run, name)
+        for name in ("seed", "masks", "mask_key", "vectorized", "timeout", "restarts")
     }
     options["env_args"] = parse_env_args(run.env_args)
     if run.mode != "serial":

@@ -28,6 +28,10 @@ class Distribution(nn.Module, ABC):
         """One action for each of the N rows of `outputs`. Without noise, the likeliest one."""
 
     @abstractmethod
+    def likeliest(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        """`sample` without noise, in torch, for export."""
+
+    @abstractmethod
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probability of `action` and the entropy, each [N]."""
 

@@ -30,7 +30,7 @@ class Categorical(Distribution):
         self.shape = np.shape(sizes)
         counts = np.ravel(sizes).astype(np.int64)
         self.size = int(counts.sum())
-        self._n_parts = len(counts)
+        self._sizes, self._n_parts = counts.tolist(), len(counts)
         self._start = np.broadcast_to(start, self.shape).astype(np.int64).ravel() if np.any(start) else None
         # Parts of one size are worked on together: (size, their positions, their logits' columns).
         self._groups: list[tuple[int, Any, Any]] = []
@@ -70,6 +70,13 @@ class Categorical(Distribution):
         if self._start is not None:
             action += self._start
         return action.reshape(rows, *self.shape)
+
+    def likeliest(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        scores = outputs.clamp(min=_ILLEGAL_LOGIT)
+        if mask is not None:
+            scores = torch.where(mask, scores, -math.inf)
+        parts = torch.stack([part.argmax(1) for part in scores.split(self._sizes, 1)], 1)
+        return (parts + self.starts).reshape(-1, *self.shape)
 
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
         logits = outputs.float().clamp(min=_ILLEGAL_LOGIT)  # a model may rule out actions itself, with -inf

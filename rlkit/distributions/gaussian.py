@@ -51,6 +51,9 @@ class Gaussian(Distribution):
             raise NonFiniteError("The policy gave a NaN or infinite action. Check the model's outputs.")
         return action.reshape(len(action), *self.shape)
 
+    def likeliest(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        return (self.center + self.radius * outputs).reshape(-1, *self.shape)
+
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
         scaled = (action.reshape(len(action), self.size) - self.center) / self.radius
         deviation = (scaled - outputs.float()) / self.log_std.exp()

@@ -1,6 +1,9 @@
-"""Using and measuring a trained agent, with no sampler or algo."""
+"""Using and measuring a policy, with no sampler or algo."""
 
-from rlkit.evaluation.episodes import Evaluation, evaluate
+from rlkit.evaluation.comparison import compare
+from rlkit.evaluation.episodes import Case
+from rlkit.evaluation.evaluation import Evaluation, evaluate
+from rlkit.evaluation.export import export_onnx
 from rlkit.evaluation.policy import Policy
 
-__all__ = ["Evaluation", "Policy", "evaluate"]
+__all__ = ["Case", "Evaluation", "Policy", "compare", "evaluate", "export_onnx"]

@@ -1,95 +1,139 @@
-"""Running a policy for whole episodes."""
+"""Playing whole episodes on one env, in this process or as a worker's role."""
 
-from collections.abc import Mapping
+import pickle
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from gymnasium.vector import VectorEnv
 
-from rlkit import checks, seeding
+from rlkit import seeding
 from rlkit.adapters import EnvSource, values
-from rlkit.adapters.source import EnvLike, reset_with_seed
+from rlkit.adapters.group import naming_the_env
+from rlkit.adapters.pulse import Phase, Pulse
+from rlkit.adapters.source import reset_with_seed
 from rlkit.adapters.vector import FirstOfVector
-from rlkit.agents import Agent
+from rlkit.buffers import Tree
 from rlkit.errors import EnvError, UsageError, describe
-from rlkit.evaluation.policy import Policy
+from rlkit.evaluation import metrics
+from rlkit.evaluation.players import AnyPolicy, player_for
+from rlkit.samplers.chooser import Stop
+from rlkit.samplers.worker import Role
+
+OnStep = Callable[[Any, dict[str, Any]], object]
+"""Gets the env after each step, and that step: seed, step, observation, action, reward, flags and info."""
+
+
+class Case(NamedTuple):
+    """One episode: the seed and options of its reset."""
+
+    seed: int
+    options: Mapping[str, Any] | None = None
+
+
+class Outcome(NamedTuple):
+    total_reward: float
+    length: int
+    info: dict[str, float]
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """Each episode's undiscounted return and length, in the order of their seeds."""
+class Match:
+    """A policy, and the terms that it plays on."""
 
-    returns: list[float]
-    lengths: list[int]
+    policy: AnyPolicy
+    stochastic: bool
+    step_limit: int
 
-    @property
-    def return_mean(self) -> float:
-        return float(np.mean(self.returns))
+    def play(
+        self,
+        source: EnvSource,
+        cases: Sequence[Case],
+        pulse: Pulse,
+        stop: Stop | None,
+        on_step: OnStep | None = None,
+    ) -> list[Outcome]:
+        """One outcome for each case, or fewer if `stop` ends it."""
+        with seeding.GlobalStreams(0).active(), naming_the_env(source, pulse):
+            pulse.enter(0, Phase.CONSTRUCTOR)
+            env = source.make(1, cases[0].seed)
+        outcomes = []
+        with closing(env):
+            if isinstance(env, VectorEnv):
+                if env.num_envs != 1:
+                    raise UsageError(
+                        "To evaluate on a vector env, let its factory take the keyword num_envs."
+                    )
+                env = FirstOfVector(env)
+            for case in cases:
+                with seeding.GlobalStreams(case.seed).active():
+                    outcome = self._episode(source, env, case, pulse, stop, on_step)
+                if outcome is None:
+                    break
+                outcomes.append(outcome)
+            pulse.enter(0, Phase.CLOSE)
+        pulse.enter(0, Phase.IDLE)
+        return outcomes
 
-    @property
-    def return_std(self) -> float:
-        return float(np.std(self.returns))
+    def _episode(
+        self, source: EnvSource, env: Any, case: Case, pulse: Pulse, stop: Stop | None, on_step: OnStep | None
+    ) -> Outcome | None:
+        def failed(where: str, error: Exception) -> EnvError:
+            return EnvError(
+                f"{source.name} failed in {where} of the episode with seed {case.seed}: {describe(error)}"
+            )
 
-
-def evaluate(
-    policy: Policy | Agent,
-    env: EnvLike,
-    episodes: int = 100,
-    *,
-    seed: int = 0,
-    env_args: Mapping[str, Any] | None = None,
-    vectorized: bool = False,
-    stochastic: bool = False,
-    step_limit: int = 1_000_000,
-) -> Evaluation:
-    """Run `episodes` episodes to their ends, the i-th reset with `seed + i`, with masks as in training.
-
-    An episode that passes `step_limit` is an error, since a greedy policy can walk in a circle for ever.
-    """
-    policy = policy if isinstance(policy, Policy) else Policy(policy)
-    episodes, seed = checks.count("episodes", episodes), checks.count("seed", seed, least=0)
-    source = EnvSource(env, env_args, policy.spec.masks, policy.spec.mask_key, vectorized)
-    with seeding.GlobalStreams(seed).active():
-        instance = source.make(1, seed)
-    results = []
-    with closing(instance):
-        if isinstance(instance, VectorEnv):
-            if instance.num_envs != 1:
-                raise UsageError("To evaluate on a vector env, let its factory take the keyword num_envs.")
-            instance = FirstOfVector(instance)
-        for episode_seed in range(seed, seed + episodes):
-            with seeding.GlobalStreams(episode_seed).active():
-                results.append(_run_episode(policy, source, instance, episode_seed, stochastic, step_limit))
-    return Evaluation([total for total, _ in results], [length for _, length in results])
-
-
-def _run_episode(
-    policy: Policy, source: EnvSource, env: Any, seed: int, stochastic: bool, step_limit: int
-) -> tuple[float, int]:
-    try:
-        observation, info = reset_with_seed(env, seed)
-    except Exception as error:
-        raise EnvError(f"{source.name} failed in reset with seed {seed}: {describe(error)}") from error
-    spec = source.spec_of(env, info)
-    if difference := policy.spec.difference(spec):
-        raise UsageError(f"The policy was trained on another kind of env: in {source.name}, {difference}.")
-    get_mask = spec.mask_source.getter(env) if spec.mask_source else lambda *_: None
-    policy.reset(seed)
-    total = 0.0
-    for step in range(1, step_limit + 1):
+        pulse.enter(0, Phase.RESET)
         try:
-            action = policy.act(observation, get_mask(observation, info), stochastic=stochastic)
-            observation, reward, terminated, truncated, info = env.step(action)
-            total += values.read_reward(reward)
+            observation, info = reset_with_seed(env, *case)
         except Exception as error:
-            raise EnvError(
-                f"{source.name} failed in step {step} of the episode with seed {seed}: {describe(error)}"
-            ) from error
-        if terminated or truncated:
-            return total, step
-    raise UsageError(
-        f"The episode of {source.name} with seed {seed} has not ended after {step_limit:,} steps. "
-        "Give the env a time limit, as with --env-args max_episode_steps=1000."
-    )
+            raise failed("the reset", error) from error
+        spec = source.spec_of(env, info)
+        get_mask = spec.mask_source.getter(env) if spec.mask_source else lambda *_: None
+        player, total = player_for(self.policy, env, spec, case.seed, self.stochastic), 0.0
+        for step in range(1, self.step_limit + 1):
+            if stop and stop():
+                return None
+            pulse.cells[Pulse.ROWS] += 1
+            pulse.cells[Pulse.PHASE] = Phase.STEP
+            try:
+                action = player(observation, get_mask(observation, info), info)
+                # A copy, because the env may write the next observation over this one.
+                seen = values.copy_info({"observation": observation, "action": action}) if on_step else {}
+                observation, reward, terminated, truncated, info = env.step(action)
+                total += (reward := values.read_reward(reward))
+            except Exception as error:
+                raise failed(f"step {step}", error) from error
+            if on_step:
+                flags = {"terminated": bool(terminated), "truncated": bool(truncated)}
+                on_step(
+                    env, {"seed": case.seed, "step": step, **seen, "reward": reward, **flags, "info": info}
+                )
+            if terminated or truncated:
+                return Outcome(total, step, metrics.numbers_in(info))
+        raise UsageError(
+            f"The episode of {source.name} with seed {case.seed} has not ended after "
+            f"{self.step_limit:,} steps. Give the env a time limit, as with --env-args max_episode_steps=1000."
+        )
+
+
+class EvaluationWorker(Role):
+    """Plays every n-th case."""
+
+    def __str__(self) -> str:
+        return "an evaluation worker"
+
+    def attach(self, control: Tree) -> None:
+        super().attach(control)
+        self._source = pickle.loads(control.source.data)
+
+    def load(self, job: Tree) -> None:
+        self._match, self._cases, self._n_workers = pickle.loads(job.pickle.data)
+
+    def play(self) -> list[Outcome]:
+        cases = self._cases[self.index :: self._n_workers]
+        return self._match.play(self._source, cases, self._pulse, self._stop)  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        """Its env is closed as `play` ends."""

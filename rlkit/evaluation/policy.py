@@ -27,6 +27,9 @@ class Policy:
         )
         self._generator = np.random.default_rng()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Policy, (self.agent,)
+
     def reset(self, seed: int | None = None) -> None:
         """Call at each episode's start. `seed` makes the stochastic actions that follow repeat."""
         if seed is not None:

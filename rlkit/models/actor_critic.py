@@ -1,6 +1,7 @@
 """The built-in network for policy and value."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,7 +54,7 @@ def side_by_side(parts: list[Any], concatenate: Any) -> Any:
     """Arrays or tensors [N, ...] as one of [N, all their values], or None if there are none."""
     if not parts:
         return None
-    flat = [part if part.ndim == 2 else part.reshape(len(part), -1) for part in parts]
+    flat = [part if part.ndim == 2 else part.reshape(-1, math.prod(part.shape[1:])) for part in parts]
     return flat[0] if len(flat) == 1 else concatenate(flat, 1)
 
 

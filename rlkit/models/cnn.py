@@ -31,7 +31,7 @@ class NatureCnn(nn.Module):
         if self._colours_last:
             images = images.movedim(-1, -3)
         # The first convolution is up to three times faster on channels-last memory.
-        images = images.reshape(len(images), *self._shape).contiguous(memory_format=torch.channels_last)
+        images = images.reshape(-1, *self._shape).contiguous(memory_format=torch.channels_last)
         flat = self.convolutions(images).flatten(1)
         through_onednn = (
             flat.is_cpu and flat.dtype == torch.float32 and _HAS_ONEDNN and not torch.compiler.is_compiling()

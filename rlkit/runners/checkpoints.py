@@ -1,97 +1,95 @@
-"""Checkpoints: tensors in safetensors, all else in JSON. Reading one runs none of its content."""
+"""Finding a run's checkpoints, and taking a policy or weights from one."""
 
 import copy
-import hashlib
 import json
-import os
+import math
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-import safetensors.torch
 import torch
-from torch import Tensor
 
+from rlkit import checks
 from rlkit.adapters import EnvSpec
+from rlkit.adapters.spec import tag_difference
 from rlkit.agents import ActorCriticAgent
 from rlkit.agents.actor_critic import OwnModule
-from rlkit.algos import Algo
-from rlkit.errors import UsageError
+from rlkit.errors import UsageError, warn
 from rlkit.evaluation import Policy
-from rlkit.runners import files
+from rlkit.runners import checkpoint_format
+from rlkit.runners.checkpoint_format import META, TENSORS, DamagedCheckpoint
+from rlkit.system.files import PathLike
 
-FORMAT_VERSION = 1
 FOLDER = "checkpoints"
-_TENSORS, _META = "state.safetensors", "meta.json"
 _NAME = re.compile(r"step_(\d+)(?:_(\d+))?")
 
 
-def write_checkpoint(
-    folder: Path, steps: int, agent: ActorCriticAgent, algo: Algo, config: Mapping[str, Any]
-) -> Path:
-    """Add a checkpoint to `folder`. One from the same step is kept, and the new one gets a suffix."""
-    tensors = {
-        # Copies, because safetensors refuses tied weights.
-        f"{owner}.{name}": tensor.detach().to("cpu", copy=True).contiguous()
-        for owner, state in (("agent", agent.state_dict()), ("algo", algo.state_dict()))
-        for name, tensor in state.items()
-    }
-    content = safetensors.torch.save(tensors)
-    meta = {
-        "format_version": FORMAT_VERSION,
-        "steps": steps,
-        "sha256": hashlib.sha256(content).hexdigest(),
-        "versions": {"torch": torch.__version__, "gymnasium": gymnasium.__version__},
-        "algorithm": algo.name,
-        **{key: config.get(key) for key in ("env", "env_args", "vectorized")},
-        "agent": asdict(agent.settings),
-        "own_module": agent.own_module,
-        "spec": agent.spec.to_json(),
-    }
-    path, repeat = folder / f"step_{steps:010d}", 0
-    while path.exists():
-        repeat += 1
-        path = folder / f"step_{steps:010d}_{repeat}"
-    files.create_folder(path, {_TENSORS: content, _META: json.dumps(meta, indent=1).encode()})
-    return path
+def listed(folder: Path) -> list[Path]:
+    """The checkpoints in `folder`, oldest first."""
+    matches = {entry: _NAME.fullmatch(entry.name) for entry in folder.glob("step_*")}
+    order = {entry: (int(match[1]), int(match[2] or 0)) for entry, match in matches.items() if match}
+    return sorted(order, key=order.__getitem__)
+
+
+def next_path(folder: Path, steps: int) -> Path:
+    """One from the same step is kept, and the new one gets a suffix."""
+    name = f"step_{steps:010d}"
+    repeats = [
+        int(path.name.removeprefix(name).lstrip("_") or 0)
+        for path in listed(folder)
+        if path.name.startswith(name)
+    ]
+    return folder / (f"{name}_{max(repeats) + 1}" if repeats else name)
+
+
+def ranked(folder: Path) -> list[Path]:
+    """Those that have a score, the best last. Any score from evaluation outranks those from training."""
+    scores = _scores(folder)
+    return sorted(scores, key=scores.__getitem__)
+
+
+def best_evaluation(folder: Path) -> float:
+    return max((value for evaluated, value in _scores(folder).values() if evaluated), default=-math.inf)
+
+
+def _scores(folder: Path) -> dict[Path, tuple[bool, float]]:
+    scores = {}
+    for path in listed(folder):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            score = json.loads((path / META).read_bytes())["score"]
+            scores[path] = (score["of"] == "eval_return_mean", float(score["value"]))
+    return scores
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     meta: dict[str, Any]
-    tensors: dict[str, Tensor]
+    state: dict[str, Any]
 
     @classmethod
-    def read(cls, run: str | os.PathLike[str]) -> "Checkpoint":
-        """The latest checkpoint of a run folder, or the one that the path names."""
-        path = _find(Path(run).expanduser())
-        try:
-            meta = json.loads((path / _META).read_bytes())
-            if meta["format_version"] > FORMAT_VERSION:
-                raise UsageError(
-                    f"{path} has format version {meta['format_version']}, and this rlkit reads up to "
-                    f"{FORMAT_VERSION}. Upgrade rlkit."
-                )
-            content = (path / _TENSORS).read_bytes()
-            if hashlib.sha256(content).hexdigest() != meta["sha256"]:
-                raise _damaged(path, f"{_TENSORS} does not match its SHA-256")
-        except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError) as error:
-            raise _damaged(path, f"{type(error).__name__}: {error}") from None
-        return cls(path, meta, safetensors.torch.load(content))
+    def read(cls, run: PathLike) -> "Checkpoint":
+        """The checkpoint that the path names, a run's latest, or with RUN/best its best.
+
+        Where there is a choice, a damaged one is reported and the next is taken.
+        """
+        *others, last_resort = reversed(_candidates(Path(run).expanduser()))
+        for path in others:
+            try:
+                return cls(path, *checkpoint_format.read(path))
+            except DamagedCheckpoint as error:
+                warn(f"{error}, so the one before it is used.")
+        return cls(last_resort, *checkpoint_format.read(last_resort))
+
+    @property
+    def spec(self) -> EnvSpec:
+        return EnvSpec.from_json(self.meta["spec"])
 
     def policy(self, model: OwnModule | None = None, device: str | torch.device = "cpu") -> Policy:
-        try:
-            role, settings, spec = (
-                self.meta["own_module"],
-                self.meta["agent"],
-                EnvSpec.from_json(self.meta["spec"]),
-            )
-        except (LookupError, TypeError, ValueError) as error:
-            raise _damaged(self.path, f"{type(error).__name__}: {error}") from None
+        role = self.meta["own_module"]
         if role and model is None:
             raise UsageError(
                 f"{self.path} was trained with a custom {role}, and a checkpoint holds no code. "
@@ -101,46 +99,85 @@ class Checkpoint:
             raise UsageError(f"{self.path} holds the built-in model. Leave out model=.")
         if isinstance(model, torch.nn.Module):
             model = copy.deepcopy(model)  # the caller's own may still be training, or serve another policy
-        agent = ActorCriticAgent(spec, device=device, **settings | ({role: model} if role else {}))
-        weights = {
-            key.removeprefix("agent."): t for key, t in self.tensors.items() if key.startswith("agent.")
-        }
-        try:
-            agent.load_state_dict(weights)
-        except RuntimeError as error:
-            raise UsageError(
-                f"The weights in {self.path} do not fit this {role or 'model'}. {error}"
-            ) from None
+        agent = ActorCriticAgent(
+            self.spec, device=device, **self.meta["agent"] | ({role: model} if role else {})
+        )
+        self.load_into(agent)
         return Policy(agent)
 
+    def load_into(
+        self,
+        agent: ActorCriticAgent,
+        tags: Mapping[str, Any] | None = None,
+        ignore_tags: Collection[str] = (),
+    ) -> None:
+        """Give `agent` these weights, if its env, its layers and any `tags` are as in training."""
 
+        def kept(all_tags: Mapping[str, str]) -> dict[str, str]:
+            return {key: value for key, value in all_tags.items() if key not in ignore_tags}
+
+        trained, now = (replace(spec, tags=kept(spec.tags)) for spec in (self.spec, agent.spec))
+        differences = [trained.difference(now), *_layer_differences(self.state["agent"], agent.state_dict())]
+        if tags is not None:
+            differences.append(tag_difference(kept(self.meta["tags"]), kept(checks.tags("tags", tags))))
+        if (activation := self.meta["agent"]["activation"]) != agent.settings.activation:
+            differences.append(f"the activation is {agent.settings.activation}, not {activation}")
+        if found := [difference for difference in differences if difference]:
+            raise UsageError(f"The weights in {self.path} do not fit: {'; '.join(found[:6])}.")
+        agent.load_state_dict(self.state["agent"])
+
+
+@checks.keywords
 def load_policy(
-    run: str | os.PathLike[str], *, model: OwnModule | None = None, device: str | torch.device = "cpu"
+    run: PathLike,
+    *,
+    model: OwnModule | None = None,
+    device: str | torch.device = "cpu",
+    tags: Mapping[str, Any] | None = None,
 ) -> Policy:
-    """The policy of a run's latest checkpoint, or of the checkpoint that `run` names.
+    """The policy of a run's latest checkpoint, of its best as RUN/best, or of the one that `run` names.
 
     `model` is your own model or encoder, in the form that the agent took it, if the run had one.
+    Each of `tags` must be as the run or its env declared it.
     """
-    return Checkpoint.read(run).policy(model, device)
+    checkpoint, expected = Checkpoint.read(run), checks.tags("tags", tags or {})
+    recorded = checkpoint.spec.tags | checkpoint.meta["tags"]
+    if difference := tag_difference({key: recorded[key] for key in expected if key in recorded}, expected):
+        raise UsageError(f"{checkpoint.path} was trained for something else: here, {difference}.")
+    return checkpoint.policy(model, device)
 
 
-def _find(path: Path) -> Path:
-    if path.name in (_TENSORS, _META):
+def load_weights(
+    agent: ActorCriticAgent,
+    run: PathLike,
+    *,
+    tags: Mapping[str, Any] | None = None,
+    ignore_tags: Collection[str] = (),
+) -> None:
+    """Start a new stage or task from a run's weights and observation statistics, and nothing else."""
+    Checkpoint.read(run).load_into(agent, tags, ignore_tags)
+
+
+def _candidates(path: Path) -> list[Path]:
+    """The likeliest to be meant is last."""
+    wants_best = path.name == "best" and not path.exists()
+    if wants_best or path.name in (TENSORS, META):
         path = path.parent
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder. Give a run folder, or one of its checkpoints.")
-    if (path / _META).exists() or (path / _TENSORS).exists():
-        return path
+    if (path / META).exists() or (path / TENSORS).exists():
+        return [path]
     folder = path / FOLDER if (path / FOLDER).is_dir() else path
-    found = {
-        (int(match[1]), int(match[2] or 0)): entry
-        for entry in folder.iterdir()
-        if (match := _NAME.fullmatch(entry.name))
-    }
-    if not found:
-        raise UsageError(f"{path} holds no checkpoint. Give the folder of a run that has saved one.")
-    return found[max(found)]
+    if found := (ranked if wants_best else listed)(folder):
+        return found
+    raise UsageError(
+        f"{path} holds no checkpoint{' with a score' * wants_best}. Give a run that has saved one."
+    )
 
 
-def _damaged(path: Path, reason: str) -> UsageError:
-    return UsageError(f"The checkpoint {path} is damaged ({reason}). Copy it again, or name an earlier one.")
+def _layer_differences(trained: Mapping[str, torch.Tensor], now: Mapping[str, torch.Tensor]) -> list[str]:
+    theirs, ours = (
+        {name: list(tensor.shape) for name, tensor in weights.items()} for weights in (trained, now)
+    )
+    changed = (name for name in theirs | ours if theirs.get(name) != ours.get(name))
+    return [f"{name} is {ours.get(name, 'missing')}, not {theirs.get(name, 'missing')}" for name in changed]

@@ -7,6 +7,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +21,37 @@ from rlkit.samplers import SAMPLERS, Sampler
 
 
 @dataclass(frozen=True)
-class RunConfig:
+class RunnerSettings:
+    checkpoint_every_seconds: float = 60.0
+    """Training time between checkpoints. There is always one at the end."""
+    checkpoint_every_steps: int | None = None
+    """Also save at each multiple of this many steps."""
+    checkpoint_every_iterations: int | None = None
+    """Also save after each this many batches."""
+    keep_checkpoints: int = 3
+    """How many of the latest to keep. The best is kept too."""
+    eval_every_steps: int | None = None
+    """Evaluate the greedy policy at each multiple of this many steps."""
+    eval_episodes: int = 20
+    """Episodes in each such evaluation."""
+    eval_workers: int = 0
+    """Processes for each such evaluation."""
+    info_keys: tuple[str, ...] = ()
+    """Keys of an episode's last info, such as success, whose means are logged."""
+    tensorboard: bool = False
+    """Also log to TensorBoard, in the run folder."""
+
+    def __post_init__(self) -> None:
+        counts = "checkpoint_every_steps", "checkpoint_every_iterations", "keep_checkpoints"
+        checks.fields(self, checks.count, *counts, "eval_every_steps", "eval_episodes")
+        checks.fields(self, partial(checks.count, least=0), "eval_workers")
+        checks.fields(self, checks.limit, "checkpoint_every_seconds")
+        checks.fields(self, checks.texts, "info_keys")
+        checks.fields(self, checks.flag, "tensorboard")
+
+
+@dataclass(frozen=True)
+class _Basics:
     env: str | None = None
     """An id that gymnasium.make takes, such as Taxi-v4 or my_module:MyEnv-v0."""
     env_args: tuple[str, ...] = ()
@@ -31,6 +62,8 @@ class RunConfig:
     """Stop after this many batches."""
     max_seconds: float | None = None
     """Stop after this much training time."""
+    target_return: float | None = None
+    """Stop once the mean return reaches this: in evaluation if there is any, else over 100 episodes."""
     seed: int | None = None
     """Seed of the whole run. Default: drawn, and recorded."""
     mode: Literal["serial", "cpu", "gpu", "async"] = "serial"
@@ -54,12 +87,28 @@ class RunConfig:
     """Use the id's own vector env, as CartPole-v1 and the ALE games have."""
     timeout: float = 300.0
     """Seconds that one call of an env may take before it counts as stuck."""
+    restarts: int = 0
+    """How many times a failed env or worker is made anew, before a failure ends the run."""
+    init: str | None = None
+    """A run or checkpoint to take the first weights from."""
+    ignore_tags: tuple[str, ...] = ()
+    """Tags that may differ from those of --init."""
+    tags: tuple[str, ...] = ()
+    """Your own versions to record and check, each as KEY=VALUE."""
+
+
+@dataclass(frozen=True)
+class RunConfig(RunnerSettings, _Basics):
     agent: AgentSettings = field(default_factory=AgentSettings)
     algo: PPOSettings = field(default_factory=PPOSettings)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for check, names in (
-            (checks.text, ("env", "device", "mask_key")),
+            (checks.text, ("env", "device", "mask_key", "init")),
+            (checks.texts, ("ignore_tags", "tags")),
+            (checks.finite, ("target_return",)),
+            (partial(checks.count, least=0), ("restarts",)),
             (checks.count, ("steps", "iterations", "workers", "n_envs", "horizon")),
             (checks.limit, ("max_seconds", "timeout")),
             (checks.seed, ("seed",)),
@@ -68,16 +117,21 @@ class RunConfig:
             checks.fields(self, check, *names)
         checks.choice("mode", self.mode, SAMPLERS)
         parse_env_args(self.env_args)
+        parse_tags(self.tags)
+
+
+def parse_tags(pairs: Iterable[str]) -> dict[str, str]:
+    found = {}
+    for pair in pairs:
+        key, equals, text = (part.strip() for part in str(pair).partition("="))
+        if not equals or not key:
+            raise UsageError(f"Expected KEY=VALUE, such as is_slippery=false, not {pair!r}")
+        found[key] = text
+    return found
 
 
 def parse_env_args(pairs: Iterable[str]) -> dict[str, Any]:
-    env_args = {}
-    for pair in pairs:
-        key, equals, text = (part.strip() for part in str(pair).partition("="))
-        if not equals or not key.isidentifier():
-            raise UsageError(f"Each env arg must be KEY=VALUE, such as is_slippery=false, not {pair!r}")
-        env_args[key] = _read_value(text)
-    return env_args
+    return {key: _read_value(text) for key, text in parse_tags(pairs).items()}
 
 
 def _read_value(text: str) -> Any:
@@ -102,7 +156,7 @@ def env_args_as_text(env_args: Mapping[str, Any]) -> list[str] | None:
 
 
 def describe_run(
-    sampler: Sampler, agent: ActorCriticAgent, algo: Algo, limits: Mapping[str, Any]
+    sampler: Sampler, agent: ActorCriticAgent, algo: Algo, extras: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Every resolved setting. `python_only` lists the parts that no file can hold."""
     source = sampler.source
@@ -117,10 +171,10 @@ def describe_run(
         "algorithm": algo.name,
         **({} if python_only else {"env": source.id, "env_args": env_args}),
         "python_only": python_only + ([agent.own_module] if agent.own_module else []) or None,
-        **limits,
+        **extras,
         **{
             name: getattr(sampler, name)
-            for name in ("seed", "mode", "workers", "inference", "n_envs", "horizon", "timeout")
+            for name in ("seed", "mode", "workers", "inference", "n_envs", "horizon", "timeout", "restarts")
         },
         "device": str(agent.device),
         "vectorized": source.vectorized,
@@ -130,6 +184,14 @@ def describe_run(
         "algo": algo_settings,
     }
     return {key: value for key, value in config.items() if value is not None}
+
+
+def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With the keys of the tables spelled as the flags are, such as algo.lr."""
+    tables = {
+        f"{name}.{key}": value for name in ("agent", "algo") for key, value in config.get(name, {}).items()
+    }
+    return {key: value for key, value in config.items() if key not in ("agent", "algo")} | tables
 
 
 def to_toml(config: Mapping[str, Any]) -> bytes:
@@ -159,6 +221,8 @@ def read_config(path: Path) -> tuple[str | None, RunConfig]:
             else env_args
         )
         table["env_args"] = tuple(pairs)
+        if isinstance(table.get("tags"), dict):
+            table["tags"] = [f"{key}={value}" for key, value in table["tags"].items()]
         for name, kind in (("agent", AgentSettings), ("algo", PPOSettings)):
             table[name] = _from_table(kind, table.get(name, {}), f"[{name}] setting")
         return algorithm, _from_table(RunConfig, table, "setting")

@@ -1,9 +1,7 @@
-"""Where rows of figures go: a CSV file, and the screen."""
+"""Where rows of figures go: a CSV file, TensorBoard and the screen."""
 
 import csv
-import io
 import math
-import os
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -13,7 +11,8 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from rlkit.runners import files
+from rlkit import checks
+from rlkit.system import files
 
 
 class Logger(Protocol):
@@ -23,35 +22,50 @@ class Logger(Protocol):
 class CsvLogger:
     """Appends each row at once, so a crash loses none. NaN is an empty cell, and a new key a new column."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: files.PathLike) -> None:
         self._path = Path(path)
         self._columns = next(iter(self._read()), [])
 
     def log(self, row: Mapping[str, float]) -> None:
-        cells = {_as_text(key): "" if math.isnan(value) else f"{value:.12g}" for key, value in row.items()}
+        cells = {
+            files.as_csv_text(key): "" if math.isnan(value) else f"{value:.12g}" for key, value in row.items()
+        }
         if new := [key for key in cells if key not in self._columns]:
             self._columns += new
             widened = [line + [""] * len(new) for line in self._read()[1:]]
-            files.replace_file(self._path, _encode([self._columns, *widened]))
+            files.replace_file(self._path, files.csv_bytes([self._columns, *widened]))
         with self._path.open("ab") as file:
-            file.write(_encode([[cells.get(key, "") for key in self._columns]]))
+            file.write(files.csv_bytes([[cells.get(key, "") for key in self._columns]]))
+
+    def cut_after(self, steps: int) -> None:
+        """Drop the rows past this step, and a last one that was left half written."""
+        if "steps" in self._columns:
+            column, (_, *lines) = self._columns.index("steps"), self._read()
+            whole = lines if self._path.read_bytes().endswith(b"\n") else lines[:-1]
+            kept = (line for line in whole if len(line) > column and float(line[column] or 0) <= steps)
+            files.replace_file(self._path, files.csv_bytes([self._columns, *kept]))
 
     def _read(self) -> list[list[str]]:
         if not self._path.exists():
             return []
-        with self._path.open(encoding="utf-8", newline="") as file:
+        with self._path.open(encoding="utf-8-sig", newline="") as file:
             return list(csv.reader(file))
 
 
-def _as_text(key: str) -> str:
-    """A spreadsheet would run a header with one of these first characters as a formula."""
-    return f"'{key}" if key.startswith(("=", "+", "-", "@", "\t", "\r")) else key
+class TensorBoardLogger:
+    """Writes each figure against `steps`. `after` hides what an earlier process logged past that step."""
 
+    def __init__(self, folder: files.PathLike, after: int | None = None) -> None:
+        writer = checks.extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
+        self._writer = writer(str(folder), purge_step=None if after is None else after + 1)
 
-def _encode(lines: list[list[str]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(lines)
-    return text.getvalue().encode()
+    def log(self, row: Mapping[str, float]) -> None:
+        for key, value in row.items():
+            if not math.isnan(value):
+                self._writer.add_scalar(key, value, row["steps"])
+
+    def close(self) -> None:
+        self._writer.close()
 
 
 class ProgressBar:

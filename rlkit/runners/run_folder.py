@@ -2,84 +2,228 @@
 
 import itertools
 import json
+import math
 import os
+import platform
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import filelock
+import gymnasium
+import numpy
+import torch
+
+from rlkit import checks
 from rlkit.agents import ActorCriticAgent
 from rlkit.algos import Algo
-from rlkit.errors import UsageError
-from rlkit.runners import checkpoints, files
-from rlkit.runners.config import describe_run, to_toml
+from rlkit.errors import UsageError, warn
+from rlkit.runners import checkpoint_format, checkpoints
+from rlkit.runners.checkpoints import Checkpoint
+from rlkit.runners.config import describe_run, flat_settings, to_toml
+from rlkit.runners.loggers import CsvLogger
 from rlkit.samplers import Sampler
+from rlkit.system import files
+from rlkit.system.files import PathLike
+from rlkit.version import __version__
 
 CONFIG, PROGRESS, SUMMARY = "config.toml", "progress.csv", "summary.json"
-
-PathLike = str | os.PathLike[str]
 
 
 def check_unused(path: PathLike) -> Path:
     """`path` made absolute, unless it already holds a run."""
     path = Path(path).expanduser()
-    for name in (CONFIG, PROGRESS, SUMMARY, checkpoints.FOLDER):
-        if os.path.lexists(path / name):
-            raise _in_use(path, name)
+    held = [name for name in (CONFIG, PROGRESS, SUMMARY) if os.path.lexists(path / name)]
+    if held or any((path / checkpoints.FOLDER).glob("*")):
+        raise UsageError(
+            f"{path} already holds a run (it has {[*held, checkpoints.FOLDER][0]}). "
+            "Choose another run folder, or go on with that run (rlkit resume, or resume=True)."
+        )
     return path.absolute()
 
 
 class RunFolder:
-    """Claims a folder for a new run, and writes the run's files. It never takes one that holds a run.
+    """Holds a run's folder against all other writers until it is closed, and writes the run's files.
 
-    With no `path`, that is a fresh folder under runs/, named for the env and the time.
+    Args:
+        path: a folder that holds no run. Default: a fresh one under runs/, named for the env and the time.
+        resume: go on with the run in `path`: load its latest sound checkpoint, and cut the log back to it.
+        parts: further objects to save and load, by name, each with `state_dict` and `load_state_dict`.
+        tags: your own versions. A checkpoint records them, and resuming with others is an error.
+        settings: further entries for config.toml, such as the run's `steps`.
     """
 
+    @checks.keywords
     def __init__(
-        self, sampler: Sampler, agent: ActorCriticAgent, algo: Algo, path: PathLike | None = None
+        self,
+        sampler: Sampler,
+        agent: ActorCriticAgent,
+        algo: Algo,
+        path: PathLike | None = None,
+        *,
+        resume: bool = False,
+        parts: Mapping[str, Any] | None = None,
+        tags: Mapping[str, Any] | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
-        self._sampler, self._agent, self._algo = sampler, agent, algo
-        if path is None:
-            name = re.sub(r"[^\w-]+", "-", sampler.source.name).strip("-") + time.strftime("-%Y%m%d-%H%M%S")
-            paths = (Path("runs", f"{name}-{n}" if n > 1 else name).absolute() for n in itertools.count(1))
-            self.path = next(fresh for fresh in paths if not fresh.exists() and _claim(fresh))
-        else:
-            self.path = check_unused(path)
-            if not _claim(self.path):
-                raise _in_use(self.path, checkpoints.FOLDER)
-        self.progress_csv = self.path / PROGRESS
-        self.write_config()
+        self.sampler, self._agent, self._algo = sampler, agent, algo
+        self._parts, self._tags = dict(parts or {}), checks.tags("tags", tags or {})
+        self.resumed_from: Path | None = None
+        self.path = _run_to_resume(path) if resume else _new_folder(path, sampler.source.name)
+        self.progress_csv, self.checkpoints = self.path / PROGRESS, self.path / checkpoints.FOLDER
+        self._lock = filelock.FileLock(self.path / ".lock", thread_local=False)
+        self._left_as: Any = None
+        self.open()
+        try:
+            if resume:
+                self._resume()
+            else:
+                check_unused(self.path)  # again, now that no one else can be starting here
+                self.write_config(settings or {})
+            self._config = self._describe(settings or {})
+            self.checkpoints.mkdir(exist_ok=True)
+        except BaseException:
+            self.close()
+            raise
 
-    def write_config(self, **limits: Any) -> None:
-        """Record every resolved setting, with the run's `steps`, `iterations` and `max_seconds`."""
-        self._config = describe_run(self._sampler, self._agent, self._algo, limits)
+    def open(self) -> None:
+        """Take the folder again after `close`."""
+        if self._lock.is_locked:
+            return
+        try:
+            self._lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise UsageError(
+                f"{self.path} is being written by another run. Stop or close that one first."
+            ) from None
+        except OSError as error:
+            raise UsageError(f"Cannot write in the run folder {self.path}: {error.strerror}.") from None
+        if self._left_as not in (None, self._marks()):
+            self._lock.release()
+            raise UsageError(
+                f"Another run has written to {self.path} meanwhile. Resume it with a new runner."
+            )
+
+    def close(self) -> None:
+        self._left_as = self._marks()
+        self._lock.release()
+
+    def __enter__(self) -> Self:
+        self.open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def write_config(self, settings: Mapping[str, Any]) -> None:
+        """Record every resolved setting of sampler, agent and algo, and these."""
+        self._config = self._describe(settings)
         files.replace_file(self.path / CONFIG, to_toml(self._config))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.replace_file(self.path / SUMMARY, json.dumps(summary, indent=1).encode() + b"\n")
 
-    def save_checkpoint(self) -> Path:
-        """Add a checkpoint of the agent and the algo as they are now."""
-        folder = self.path / checkpoints.FOLDER
-        return checkpoints.write_checkpoint(
-            folder, self._sampler.steps, self._agent, self._algo, self._config
+    def save_checkpoint(self, row: Mapping[str, float] | None = None) -> Path:
+        """Add a checkpoint of everything as it is now. The log's `row` gives it a score."""
+        agent = self._agent
+        scores = (
+            {"of": key, "value": row[key]}
+            for key in ("eval_return_mean", "return_mean")
+            if row and key in row
         )
+        meta = {
+            "steps": self.sampler.steps,
+            "score": next((score for score in scores if math.isfinite(score["value"])), None),  # type: ignore[arg-type]
+            "versions": _versions(),
+            "tags": self._tags,
+            "config": self._config,
+            "agent": asdict(agent.settings),
+            "own_module": agent.own_module,
+            "spec": agent.spec.to_json(),
+        }
+        state = {
+            "agent": agent.state_dict(),
+            "algo": self._algo.state_dict(),
+            "sampler": self.sampler.state_dict(),
+        }
+        state["parts"] = {name: part.state_dict() for name, part in self._parts.items()}
+        path = checkpoints.next_path(self.checkpoints, self.sampler.steps)
+        checkpoint_format.write(path, meta, state)
+        return path
+
+    def _describe(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        tags = [f"{key}={value}" for key, value in self._tags.items()]
+        return describe_run(self.sampler, self._agent, self._algo, {**settings, "tags": tags})
+
+    def _resume(self) -> None:
+        files.remove_leftovers(self.checkpoints)
+        # Without a checkpoint the run was killed very early, and simply starts again.
+        if found := checkpoints.listed(self.checkpoints):
+            checkpoint = Checkpoint.read(self.checkpoints)
+            self._load(checkpoint)
+            self.resumed_from = checkpoint.path
+            for damaged in found[found.index(checkpoint.path) + 1 :]:
+                damaged.rename(damaged.with_name(f"damaged_{damaged.name}_{time.time_ns()}"))
+        elif (self.path / SUMMARY).exists() and json.loads((self.path / SUMMARY).read_bytes())["updates"]:
+            raise UsageError(f"{self.path} holds a run whose checkpoints are gone, so it cannot go on.")
+        CsvLogger(self.progress_csv).cut_after(self.sampler.steps if found else -1)
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        meta, state, agent = checkpoint.meta, checkpoint.state, self._agent
+        if meta["config"]["algorithm"] != self._algo.name:
+            raise UsageError(
+                f"{self.path} is a run of {meta['config']['algorithm']}, not of {self._algo.name}."
+            )
+        checkpoint.load_into(agent, self._tags)
+        agent.seed = meta["agent"]["seed"]
+        agent.settings = replace(agent.settings, seed=agent.seed)
+        self._algo.load_state_dict(state["algo"])
+        for name, part in self._parts.items():
+            if name in state["parts"]:
+                part.load_state_dict(state["parts"][name])
+            else:
+                warn(f"The checkpoint has no part {name!r}, which starts afresh.")
+        if begun_anew := self.sampler.load_state_dict(state["sampler"]):
+            warn(f"{len(begun_anew)} of {self.sampler.n_envs} envs could not be replayed, and start anew.")
+        before = flat_settings(meta["config"]) | meta["versions"]
+        now = flat_settings(json.loads(json.dumps(self._describe({})))) | _versions()
+        if changes := [
+            f"{key} {before[key]} -> {now[key]}" for key in now if before.get(key, now[key]) != now[key]
+        ]:
+            warn(f"Changed since the checkpoint: {', '.join(changes)}.")
+
+    def _marks(self) -> Any:
+        """What any writer would change."""
+        return checkpoints.listed(
+            self.checkpoints
+        ), self.progress_csv.exists() and self.progress_csv.stat().st_size
 
 
-def _claim(path: Path) -> bool:
-    """Of two processes that make the same folder, only one succeeds."""
+def _new_folder(path: PathLike | None, env_name: str) -> Path:
+    folder = Path("runs").absolute() if path is None else check_unused(path)
+    name = re.sub(r"[^\w-]+", "-", env_name).strip("-") + time.strftime("-%Y%m%d-%H%M%S")
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        (path / checkpoints.FOLDER).mkdir()
+        folder.mkdir(parents=True, exist_ok=True)
+        for n in itertools.count(1) if path is None else ():
+            with suppress(FileExistsError):
+                (fresh := folder / (f"{name}-{n}" if n > 1 else name)).mkdir()
+                return fresh
     except OSError as error:
-        if isinstance(error, FileExistsError) and path.is_dir():
-            return False
-        raise UsageError(f"Cannot make the run folder {path}: {error.strerror}. Choose another.") from None
-    return True
+        raise UsageError(f"Cannot make the run folder {folder}: {error.strerror}. Choose another.") from None
+    return folder
 
 
-def _in_use(path: Path, name: str) -> UsageError:
-    return UsageError(
-        f"{path} already holds a run (it has {name}). Choose another run folder, or move that one."
-    )
+def _run_to_resume(path: PathLike | None) -> Path:
+    folder = Path(path or "").expanduser()
+    if path is None or not ((folder / CONFIG).exists() or checkpoints.listed(folder / checkpoints.FOLDER)):
+        raise UsageError(f"There is no run to resume in {path}. Give the folder that has its {CONFIG}.")
+    return folder.absolute()
+
+
+def _versions() -> dict[str, str]:
+    libraries = {library.__name__: str(library.__version__) for library in (torch, gymnasium, numpy)}
+    return {"rlkit": __version__, "python": platform.python_version(), **libraries}

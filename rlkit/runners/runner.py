@@ -2,29 +2,38 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from rlkit import checks
 from rlkit.agents import ActorCriticAgent
 from rlkit.algos import Algo
-from rlkit.errors import Terminated, UsageError
-from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar
-from rlkit.runners.run_folder import PathLike, RunFolder, check_unused
+from rlkit.errors import Terminated, UsageError, warn
+from rlkit.runners.config import RunnerSettings
+from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
+from rlkit.runners.periodic import Checkpointer, Evaluator
+from rlkit.runners.run_folder import RunFolder, check_unused
 from rlkit.runners.stopping import Stopper
 from rlkit.runners.tracker import Tracker
 from rlkit.samplers import Sampler
+from rlkit.system.files import PathLike
 
 
 class Runner:
-    """Collects and learns in turn, logs each batch, and saves a checkpoint however training ends.
+    """Collects and learns in turn, logs each batch, and saves checkpoints on the way and however it ends.
 
     Args:
         run_dir: a folder that holds no run yet. Default: a fresh one under runs/.
+        resume: go on with the run in `run_dir`.
+        tags: your own versions, such as {"reward_version": 2}, which checkpoints record and check.
         loggers: further objects with a method `log(row)`.
         quiet: print nothing.
+        settings: any field of `RunnerSettings`, such as `eval_every_steps`.
     """
 
     def __init__(
@@ -34,58 +43,109 @@ class Runner:
         algo: Algo,
         run_dir: PathLike | None = None,
         *,
+        resume: bool = False,
+        tags: Mapping[str, Any] | None = None,
         loggers: Sequence[Logger] = (),
         quiet: bool = False,
+        **settings: Any,
     ) -> None:
+        own = ["run_dir", "resume", "tags", "loggers", "quiet"]
+        checks.known("setting", settings, own + [field.name for field in fields(RunnerSettings)])
         if algo.agent is not agent:
             raise UsageError("The algo was built for another agent, so this one would never learn.")
         self.sampler, self.agent, self.algo = sampler, agent, algo
-        self.run_dir: Path | None = None if run_dir is None else check_unused(run_dir)
-        self._loggers = list(loggers)
-        self._console = Console(quiet=quiet)
-        self._tracker = Tracker()
+        self.settings = RunnerSettings(**settings)
+        self.origin: dict[str, Any] = {}
+        """Further entries for config.toml, such as where the first weights came from."""
+        if self.settings.tensorboard:
+            checks.extra("tensorboard", "tensorboard")
+        self._tags, self._loggers, self._console = tags, list(loggers), Console(quiet=quiet)
+        self._tracker = Tracker(info_keys=self.settings.info_keys)
         self._folder: RunFolder | None = None
-        self._saved_at_update = algo.updates
+        self._checkpointer: Checkpointer | None = None
+        self.run_dir: Path | None = check_unused(run_dir) if run_dir and not resume else None
+        if resume:
+            self._take_folder(run_dir, resume=True).close()
 
+    @checks.keywords
     def train(
-        self, steps: int | None = None, *, iterations: int | None = None, max_seconds: float | None = None
+        self,
+        steps: int | None = None,
+        *,
+        iterations: int | None = None,
+        max_seconds: float | None = None,
+        target_return: float | None = None,
+        until: Callable[[Mapping[str, float]], object] | None = None,
     ) -> dict[str, Any]:
-        """Train until a limit is reached, and give the run's summary.
+        """Train until one of the limits is reached, and give the run's summary.
 
-        `steps` and `iterations` are totals, so a later call with more goes on from here.
+        `steps` and `iterations` are totals, so a later call with more goes on from here. `until` is
+        your own condition, and gets each row of the log.
         """
-        if steps is None and iterations is None and max_seconds is None:
-            raise UsageError("Say how long to train, with steps, iterations or max_seconds.")
-        sampler, tracker = self.sampler, self._tracker
-        stopper = Stopper(steps, iterations, max_seconds)
-        folder = self._folder or self._begin()
-        folder.write_config(
-            steps=stopper.steps, iterations=stopper.iterations, max_seconds=stopper.max_seconds
+        if all(limit is None for limit in (steps, iterations, max_seconds, target_return, until)):
+            raise UsageError("Say how long to train: steps, iterations, max_seconds, target_return or until.")
+        stopper = Stopper(
+            steps, iterations, max_seconds, target_return, until, bool(self.settings.eval_every_steps)
         )
-        tracker.steps = sampler.steps
-        with stopper:
+        config = stopper.limits | asdict(self.settings) | self.origin
+        with stopper, self._folder or self._take_folder(self.run_dir, settings=config) as folder:
+            folder.write_config(config)
+            checkpointer = self._checkpointer or self._begin(folder)
+            self._tracker.steps = self.sampler.steps
+            self._row = self._tracker.row()
             try:
-                with ProgressBar(stopper.steps, self._console) as bar:
-                    loggers: list[Logger] = [CsvLogger(folder.progress_csv), bar, *self._loggers]
-                    tracker.restart_clock()
-                    while not (reason := stopper.reason(sampler.steps, tracker.iterations)):
-                        batch = sampler.collect(self.agent, stop=stopper.at_once)
-                        started = time.perf_counter()
-                        stats = self.algo.update(batch)
-                        row = tracker.add(batch, time.perf_counter() - started) | stats
-                        for logger in loggers:
-                            logger.log(row)
+                reason = self._loop(folder, checkpointer, stopper)
             except BaseException as error:
                 # What was learned up to here is still good.
                 signalled = isinstance(error, KeyboardInterrupt | Terminated)
-                self._end(folder, (signalled and stopper.reason(0, 0)) or "error")
+                self._end(folder, checkpointer, (signalled and stopper.signal_name) or "error")
                 raise
-            return self._end(folder, reason)
+            return self._end(folder, checkpointer, reason)
 
-    def _begin(self) -> RunFolder:
-        sampler, agent = self.sampler, self.agent
-        self._folder = RunFolder(sampler, agent, self.algo, self.run_dir)
+    def _loop(self, folder: RunFolder, checkpointer: Checkpointer, stopper: Stopper) -> str:
+        sampler, settings, tracker = self.sampler, self.settings, self._tracker
+        evaluator = Evaluator(
+            sampler,
+            self.agent,
+            settings.eval_every_steps,
+            settings.eval_episodes,
+            settings.eval_workers,
+            settings.info_keys,
+        )
+        with ExitStack() as stack:
+            loggers: list[Logger] = [CsvLogger(folder.progress_csv), *self._loggers]
+            loggers.append(stack.enter_context(ProgressBar(stopper.steps, self._console)))
+            if settings.tensorboard:
+                loggers.append(
+                    stack.enter_context(
+                        closing(TensorBoardLogger(folder.path / "tensorboard", sampler.steps))
+                    )
+                )
+            tracker.restart_clock()
+            reason = stopper.limit_reached(self._row)
+            while not reason:
+                batch = sampler.collect(self.agent, stop=stopper.at_once)
+                for failure in batch.failures:
+                    warn(f"Restarted after this: {failure}")
+                started = time.perf_counter()
+                stats = self.algo.update(batch)
+                self._row = tracker.add(batch, time.perf_counter() - started) | stats
+                self._row |= evaluator.figures(stop=stopper.at_once)
+                for logger in (*loggers, checkpointer):
+                    logger.log(self._row)
+                reason = stopper.reason(self._row)
+        return reason
+
+    def _take_folder(self, path: PathLike | None, **options: Any) -> RunFolder:
+        parts = {"tracker": self._tracker}
+        self._folder = RunFolder(
+            self.sampler, self.agent, self.algo, path, parts=parts, tags=self._tags, **options
+        )
         self.run_dir = self._folder.path
+        return self._folder
+
+    def _begin(self, folder: RunFolder) -> Checkpointer:
+        sampler, agent, settings = self.sampler, self.agent, self.settings
         workers = f" with {sampler.workers} worker{'s' * (sampler.workers > 1)}" if sampler.workers else ""
         workers += " and an action server" if sampler.inference == "server" else ""
         device = f"{agent.device} (auto: {agent.device_reason})" if agent.device_reason else agent.device
@@ -96,23 +156,36 @@ class Runner:
                 "sampler": f"{sampler.mode}{workers}, {sampler.n_envs} envs x {sampler.horizon} steps",
                 "seed": sampler.seed,
                 "agent": f"{sum(p.numel() for p in agent.parameters()):,} weights on {device}",
-                "run folder": self.run_dir,
+                "run folder": folder.path,
+                "resumed from": folder.resumed_from,
             }
         )
-        return self._folder
+        self._checkpointer = Checkpointer(
+            folder,
+            settings.checkpoint_every_seconds,
+            settings.checkpoint_every_steps,
+            settings.checkpoint_every_iterations,
+            settings.keep_checkpoints,
+        )
+        return self._checkpointer
 
-    def _end(self, folder: RunFolder, reason: str) -> dict[str, Any]:
-        has_news = self.algo.updates != self._saved_at_update or reason != "error"
+    def _end(self, folder: RunFolder, checkpointer: Checkpointer, reason: str) -> dict[str, Any]:
         is_sound = all(parameter.isfinite().all() for parameter in self.agent.parameters())
-        checkpoint = folder.save_checkpoint() if has_news and is_sound else None
-        self._saved_at_update = self.algo.updates
+        is_worth_saving = is_sound and (self.algo.updates or reason != "error")
+        checkpoint = checkpointer.save(self._row) if is_worth_saving else None
         figures = {key: None if math.isnan(value) else value for key, value in self._tracker.row().items()}
         summary = figures | {"steps": self.sampler.steps, "updates": self.algo.updates, "stop_reason": reason}
         folder.write_summary(summary)
         times = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in self._tracker.spent.items())
-        times = f"{self._tracker.seconds:.1f} s: {times}"
-        self._say({"stopped by": reason, "time": times} | ({"checkpoint": checkpoint} if checkpoint else {}))
+        self._say(
+            {
+                "stopped by": reason,
+                "time": f"{self._tracker.seconds:.1f} s: {times}",
+                "checkpoint": checkpoint,
+            }
+        )
         return summary
 
     def _say(self, lines: dict[str, Any]) -> None:
-        self._console.out("\n".join(f"{name:<13} {text}" for name, text in lines.items()), highlight=False)
+        text = "\n".join(f"{name:<13} {text}" for name, text in lines.items() if text is not None)
+        self._console.out(text, highlight=False)

@@ -5,11 +5,15 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from rlkit import checks
 from rlkit.errors import Terminated
+
+# A batch that ends this soon is not cut short, so that a resumed run equals one that never stopped.
+_GRACE_SECONDS = 1.0
 
 
 class Stopper:
@@ -20,11 +24,20 @@ class Stopper:
     """
 
     def __init__(
-        self, steps: int | None = None, iterations: int | None = None, max_seconds: float | None = None
+        self,
+        steps: int | None = None,
+        iterations: int | None = None,
+        max_seconds: float | None = None,
+        target_return: float | None = None,
+        until: Callable[[Mapping[str, float]], object] | None = None,
+        by_evaluation: bool = False,
     ) -> None:
+        """`target_return` is for the mean of 100 episodes, or with `by_evaluation` for an evaluation's."""
         self.steps = None if steps is None else checks.count("steps", steps)
         self.iterations = None if iterations is None else checks.count("iterations", iterations)
         self.max_seconds = None if max_seconds is None else checks.limit("max_seconds", max_seconds)
+        self.target_return = None if target_return is None else checks.finite("target_return", target_return)
+        self._until, self._by_evaluation = until, by_evaluation
         self._deadline = time.monotonic() + (self.max_seconds or math.inf)
         self._signal: signal.Signals | None = None
         self._handlers: dict[signal.Signals, Any] = {}
@@ -44,22 +57,42 @@ class Stopper:
 
     def at_once(self) -> bool:
         """Whether to cut the present batch short. Pass it to `collect` as `stop`."""
-        return self._signal is not None or time.monotonic() >= self._deadline
+        return time.monotonic() >= self._deadline + _GRACE_SECONDS
 
-    def reason(self, steps: int, iterations: int) -> str | None:
-        """Why to stop now, or None to go on."""
+    def limit_reached(self, row: Mapping[str, float]) -> str | None:
+        """The part of `reason` that can hold before any batch."""
         if self._signal:
-            return self._signal.name
-        if self.steps and steps >= self.steps:
+            return self.signal_name
+        if self.steps and row["steps"] >= self.steps:
             return "steps"
-        if self.iterations and iterations >= self.iterations:
-            return "iterations"
-        return "max_seconds" if self.at_once() else None
+        return "iterations" if self.iterations and row["iteration"] >= self.iterations else None
+
+    def reason(self, row: Mapping[str, float]) -> str | None:
+        """Why to stop after this row of a `Tracker`, or None to go on."""
+        if reason := self.limit_reached(row):
+            return reason
+        if self._by_evaluation:
+            mean = row.get("eval_return_mean", math.nan)
+        else:
+            mean = row["return_mean"] if row["episodes"] >= 100 else math.nan
+        if self.target_return is not None and mean >= self.target_return:
+            return "target_return"
+        if self._until and self._until(row):
+            return "condition"
+        return "max_seconds" if time.monotonic() >= self._deadline else None
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("steps", "iterations", "max_seconds", "target_return")}
+
+    @property
+    def signal_name(self) -> str | None:
+        return self._signal.name if self._signal else None
 
     def _note(self, number: int, _: object) -> None:
         if self._signal:
             raise _exception_for(number)
-        self._signal = signal.Signals(number)
+        self._signal, self._deadline = signal.Signals(number), min(self._deadline, time.monotonic())
         # Not print, which a handler must not enter while the main thread is inside it.
         with suppress(OSError):
             os.write(2, b"\nStopping to save. If an env is stuck, send the signal again.\n")

@@ -2,22 +2,28 @@
 
 import time
 from collections import deque
-from statistics import fmean
+from collections.abc import Sequence
+from typing import Any
 
 from rlkit.buffers import Batch
+from rlkit.evaluation import metrics
 
 
 class Tracker:
-    """Counts batches, and averages the last `window` episodes, or all of a batch's if it has more."""
+    """Counts batches, and averages the last `window` episodes, or all of a batch's if it has more.
 
-    def __init__(self, window: int = 100) -> None:
-        self.iterations = self.steps = self.episodes = 0
-        self._window = window
-        self._recent: deque[tuple[float, int]] = deque()
+    Each of `info_keys` is read from an episode's last info, and gets a mean of its own.
+    """
+
+    _COUNTERS = ("iterations", "steps", "episodes", "restarts", "seconds", "spent")
+
+    def __init__(self, window: int = 100, info_keys: Sequence[str] = ()) -> None:
+        self.iterations = self.steps = self.episodes = self.restarts = self._lag = 0
+        self._window, self._info_keys = window, info_keys
+        self._recent: deque[tuple[float, int, dict[str, float]]] = deque()
         self.seconds = 0.0
         self.spent = dict.fromkeys(("env", "inference", "learning", "waiting"), 0.0)
         """Seconds so far. Outside serial mode they overlap, so they do not add up to `seconds`."""
-        self._lag = 0
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -29,27 +35,40 @@ class Tracker:
         self.iterations += 1
         self.steps += batch.steps
         self.episodes += len(batch.episodes)
-        self.seconds = time.perf_counter() - self._started
-        self._lag = batch.lag
+        self.restarts += len(batch.failures)
+        self.seconds, self._lag = time.perf_counter() - self._started, batch.lag
         for name, seconds in (batch.seconds | {"learning": learning_seconds}).items():
             self.spent[name] += seconds
-        if batch.episodes:
-            self._recent.extend((episode.total_reward, episode.length) for episode in batch.episodes)
-            while len(self._recent) > max(self._window, len(batch.episodes)):
-                self._recent.popleft()
+        for episode in batch.episodes:
+            chosen = {key: episode.info[key] for key in self._info_keys if key in episode.info}
+            self._recent.append((episode.total_reward, episode.length, metrics.numbers_in(chosen)))
+        while batch.episodes and len(self._recent) > max(self._window, len(batch.episodes)):
+            self._recent.popleft()
         return self.row()
 
     def row(self) -> dict[str, float]:
         """The means are NaN until an episode has ended."""
-        returns, lengths = zip(*self._recent or [(float("nan"), float("nan"))], strict=True)
+        returns, lengths, infos = zip(*self._recent, strict=True) if self._recent else ((), (), ())
         return {
             "iteration": self.iterations,
             "steps": self.steps,
             "seconds": self.seconds,
             "steps_per_second": self.steps / self.seconds if self.seconds else 0.0,
             "episodes": self.episodes,
-            "return_mean": fmean(returns),
-            "length_mean": fmean(lengths),
+            **{f"{key}_mean": metrics.mean(metrics.values_of(key, infos)) for key in self._info_keys},
+            "return_mean": metrics.mean(returns),
+            "length_mean": metrics.mean(lengths),
             "lag": self._lag,
+            "restarts": self.restarts,
             **{f"{name}_seconds": seconds for name, seconds in self.spent.items()},
         }
+
+    def state_dict(self) -> dict[str, Any]:
+        recent = [list(episode) for episode in self._recent]
+        return {name: getattr(self, name) for name in self._COUNTERS} | {"recent": recent}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self._COUNTERS:
+            setattr(self, name, state[name])
+        self._recent = deque(map(tuple, state["recent"]))
+        self.restart_clock()

@@ -5,6 +5,7 @@ Observations and actions are in shared memory. A link carries one byte each way 
 
 import socket
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse
 from rlkit.agents import Agent
@@ -39,7 +40,7 @@ class ActionServer:
     """Serves two groups of columns in turn, so that the workers step one while it works on the other.
 
     `links` has, for each group, a socket to every worker with envs in it. While it waits it calls
-    `check`, which may raise.
+    `check(stop)`, which may raise.
     """
 
     def __init__(
@@ -49,9 +50,9 @@ class ActionServer:
         seed: int,
         threads: int,
         pulse: Pulse,
-        check: Callable[[], object] | None = None,
+        check: Callable[[Stop | None], object] | None = None,
     ) -> None:
-        self._chooser, self._links = Chooser(groups, seed), links
+        self.chooser, self._links = Chooser(groups, seed), links
         self._threads, self._pulse, self._check = threads, pulse, check
         for link in {link for group in links for link in group}:
             link.settimeout(POLL_SECONDS if check else None)
@@ -60,19 +61,20 @@ class ActionServer:
         """Act for one batch, which the workers have been asked to collect."""
         if agent.device.type == "cuda":
             pin(buffer)
-        self._chooser.begin(buffer, agent, stop)
+        self.chooser.begin(buffer, agent, stop)
+        check = partial(self._check, stop) if self._check else None
         with torch_threads(min(self._threads, agent.useful_threads)):
             for row in range(len(buffer.valid) - 1):
                 self._pulse.cells[Pulse.ROWS] += 1
                 for index, links in enumerate(self._links):
                     for link in links:
-                        _receive(link, self._pulse, self._check)
-                    goes_on = self._chooser.choose(index, row)
+                        _receive(link, self._pulse, check)
+                    goes_on = self.chooser.choose(index, row)
                     for link in links:
                         _send(link, _GO if goes_on else _CUT)
                 if not goes_on:
                     break
-        return Report(inference_seconds=self._chooser.seconds)
+        return Report(inference_seconds=self.chooser.seconds)
 
 
 def _send(link: socket.socket, token: bytes) -> None:

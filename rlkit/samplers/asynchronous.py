@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import replace
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 import torch
 
@@ -49,16 +49,16 @@ class AsyncSampler(ParallelSampler):
         self._kept_cores = 2 if self.inference == "server" else 1
         self._version = 0
         self._filling = 0
-        self._filling_version: int | None = None
         super().__init__(env, n_envs, horizon, workers=workers, **options)
 
-    def _start(self) -> None:
+    def _start(self, seed: int) -> None:
+        self._filling_version: int | None = None
         if self.inference == "server":
-            roles, groups, links = self._served_workers()
+            roles, groups, links = self._served_workers(seed)
             self._actors = range(self.workers, self.workers + 1)
-            roles.append(ServerWorker(groups, links, self.seed, max(1, (self._cores - self.workers) // 2)))
+            roles.append(ServerWorker(groups, links, seed, max(1, (self._cores - self.workers) // 2)))
         else:
-            roles, self._actors = self._self_acting_workers(), range(self.workers)
+            roles, self._actors = self._self_acting_workers(seed), range(self.workers)
         self._learner_cores = max(1, self._cores - len(roles))
         self._launch(roles)
 
@@ -76,8 +76,17 @@ class AsyncSampler(ParallelSampler):
             self._start_batch(agent, stop)
         return replace(self._batch(filled, reports, waiting), lag=lag, free_cores=self._learner_cores)
 
+    def _ask_parts(self, method: str, *args: Any) -> list[Any]:
+        assert self._pool
+        if method == "state_dict":
+            return []  # the envs are a batch ahead of the weights, so their state is of no use
+        if self._filling_version is not None:
+            self._pool.wait(stop=lambda: True)
+            self._filling_version = None
+        return super()._ask_parts(method, *args)
+
     def _start_batch(self, agent: Agent, stop: Stop | None) -> None:
         assert self._pool
         self._publish(agent, to=self._actors)
         self._filling_version = self._version
-        self._pool.send("collect", self._filling, stop=stop)
+        self._pool.send("collect", self._filling, self._restarts_left, stop=stop)

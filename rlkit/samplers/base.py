@@ -13,7 +13,7 @@ from rlkit.adapters.group import row_example
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import Agent
 from rlkit.buffers import Batch, Tree, allocate, pin
-from rlkit.errors import UsageError
+from rlkit.errors import EnvError, OutOfRestarts, UsageError, WorkerError
 from rlkit.samplers.chooser import Stop
 from rlkit.samplers.collector import Report
 
@@ -30,6 +30,7 @@ class SamplerOptions(TypedDict, total=False):
     mask_key: str | None
     vectorized: bool
     timeout: float
+    restarts: int
 
 
 class Sampler(ABC):
@@ -44,6 +45,7 @@ class Sampler(ABC):
         mask_key: the key of the mask in the observation or info, if it is not "action_mask".
         vectorized: make an id's own vector env, where it has both kinds.
         timeout: the seconds that one call of an env may take before it counts as stuck.
+        restarts: how many times in all a failed env or worker is made anew, before a failure is an error.
     """
 
     mode: ClassVar[str]
@@ -51,7 +53,9 @@ class Sampler(ABC):
     workers: int | None = None
     inference: str | None = None
     _n_buffers = 1
+    _buffers: list[Tree]
 
+    @checks.keywords
     def __init__(
         self,
         env: EnvLike,
@@ -64,17 +68,19 @@ class Sampler(ABC):
         mask_key: str | None = None,
         vectorized: bool = False,
         timeout: float = 300.0,
+        restarts: int = 0,
     ) -> None:
         self.n_envs, self.horizon = checks.count("n_envs", n_envs), checks.count("horizon", horizon)
         self.seed = seeding.resolve_seed(seed)
         self.timeout = checks.limit("timeout", timeout)
+        self.restarts = self._restarts_left = checks.count("restarts", restarts, least=0)
         self.source = EnvSource(env, env_args, masks, mask_key, vectorized)
         self.steps = 0
         """The real env steps delivered so far."""
         self._closed = False
         self._checked_spec: EnvSpec | None = None
         with self._closing_on_error():
-            self._start()
+            self._start(self.seed)
 
     def collect(self, agent: Agent, stop: Stop | None = None) -> Batch:
         """Publish `agent`'s weights, and give a batch that is yours until the next call.
@@ -85,11 +91,26 @@ class Sampler(ABC):
             raise UsageError("This sampler is closed, by close() or after an error. Make a new one.")
         self._check(agent)
         with self._closing_on_error():
-            batch = self._collect(agent, stop)
+            batch = self._collect_with_restarts(agent, stop)
         if agent.device.type == "cuda":
             pin(self._buffers[0])
         self.steps += batch.steps
         return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step count, the random streams, and what it takes to replay each env's present episode."""
+        with self._closing_on_error():
+            parts = [] if self._closed else self._ask_parts("state_dict")
+        return {"steps": self.steps, "seed": self.seed} | {
+            key: state for part in parts for key, state in part.items()
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
+        """Go on from `state`. Gives the indices of the envs that did not replay, which start new episodes."""
+        self.steps, self.seed = state["steps"], state["seed"]
+        with self._closing_on_error():
+            parts = self._ask_parts("load_state_dict", state, seeding.next_seed(self.seed, self.steps))
+        return sorted(column for part in parts for column in part)
 
     def close(self) -> None:
         """Close the envs and end any workers, within seconds. The last batch stays readable."""
@@ -104,14 +125,44 @@ class Sampler(ABC):
         self.close()
 
     @abstractmethod
-    def _start(self) -> None:
+    def _start(self, seed: int) -> None:
         """Find the spec, call `_allocate`, and make the envs."""
 
     @abstractmethod
     def _collect(self, agent: Agent, stop: Stop | None) -> Batch: ...
 
     @abstractmethod
+    def _ask_parts(self, method: str, *args: Any) -> list[Any]:
+        """Call a method of every collector and chooser, wherever they are."""
+
+    @abstractmethod
     def _shut_down(self) -> None: ...
+
+    def _collect_with_restarts(self, agent: Agent, stop: Stop | None) -> Batch:
+        """A group makes a single env anew by itself. For any other failure, all envs and workers are."""
+        failures: list[str] = []
+        while True:
+            try:
+                if failures:
+                    self._shut_down()
+                    self._buffers = []  # or the memory check would count them beside the new ones
+                    self._start(
+                        seeding.next_seed(seeding.next_seed(self.seed, self.steps), self._restarts_left)
+                    )
+                batch = self._collect(agent, stop)
+                break
+            except (EnvError, WorkerError) as error:
+                if not self._restarts_left or isinstance(error, OutOfRestarts):
+                    if self.restarts:
+                        error.args = (f"{error} (after {self.restarts} restarts, the most allowed)",)
+                    raise
+                self._restarts_left -= 1
+                failures.append(str(error))
+        self._restarts_left -= len(batch.failures)
+        if self._restarts_left < 0:
+            raise EnvError(f"{batch.failures[-1]} (after {self.restarts} restarts, the most allowed)")
+        batch.failures[:0] = failures
+        return batch
 
     def _allocate(self, spec: EnvSpec, shared: bool) -> None:
         self.spec = spec
@@ -128,7 +179,7 @@ class Sampler(ABC):
             reserve={"(the algo's working arrays)": _LEARNER_BYTES_A_ROW * self.horizon * self.n_envs},
             describe=lambda shape: f"n_envs={shape[1]}, horizon={shape[0] - 1}",
         )
-        self._buffers: list[Tree] = [tree[name] for name in tree] if self._n_buffers > 1 else [tree]
+        self._buffers = [tree[name] for name in tree] if self._n_buffers > 1 else [tree]
 
     def _batch(self, buffer_index: int, reports: list[Report], waiting: float) -> Batch:
         fields = dict(self._buffers[buffer_index].items())
@@ -137,6 +188,7 @@ class Sampler(ABC):
             observation=fields.pop("observation"),
             mask=fields.pop("mask", None),
             episodes=sorted(episodes, key=lambda episode: (episode.row, episode.env)),
+            failures=[failure for report in reports for failure in report.failures],
             seconds={
                 "env": max(report.env_seconds for report in reports),
                 "inference": max(report.inference_seconds for report in reports),

@@ -1,7 +1,8 @@
 """Choosing actions for columns of a buffer, in whichever process holds the weights."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,17 @@ class Chooser:
         self._is_cut, self.seconds = False, 0.0
         for group in self._groups:
             group.begin(buffer, agent)
+
+    def state_dict(self) -> dict[str, Any]:
+        streams = (item for group in self._groups for item in group.streams.items())
+        return {f"noise {column}": stream.bit_generator.state for column, stream in streams}
+
+    def load_state_dict(self, state: Mapping[str, Any], seed: int) -> list[int]:
+        for group in self._groups:
+            for column in group.streams:
+                group.streams[column] = stream = seeding.generator(seed, seeding.Stream.ACTIONS, column)
+                stream.bit_generator.state = state.get(f"noise {column}", stream.bit_generator.state)
+        return []
 
     def observed(self) -> None:
         """Nothing: whoever has stepped the envs calls `choose` next."""
@@ -57,7 +69,7 @@ class _Columns:
     def __init__(self, columns: range, seed: int) -> None:
         self._columns = slice(columns.start, columns.stop)
         # A stream for each column, so that a batch does not depend on who acts for which env.
-        self._streams = [seeding.generator(seed, seeding.Stream.ACTIONS, column) for column in columns]
+        self.streams = {column: seeding.generator(seed, seeding.Stream.ACTIONS, column) for column in columns}
 
     def begin(self, buffer: Tree, agent: Agent) -> None:
         fields = dict(buffer[:, self._columns].items())
@@ -67,10 +79,10 @@ class _Columns:
         self.outputs: list[Array] = []
 
     def draw_noise(self, row: int) -> None:
-        rows = max(1, _NOISE_BLOCK // (len(self._streams) * self._agent.noise_size))
+        rows = max(1, _NOISE_BLOCK // (len(self.streams) * self._agent.noise_size))
         self.block = range(row, min(row + rows, len(self.action) - 1))
-        self.noise = np.empty((len(self.block), len(self._streams), self._agent.noise_size), np.float32)
-        for i, stream in enumerate(self._streams):
+        self.noise = np.empty((len(self.block), len(self.streams), self._agent.noise_size), np.float32)
+        for i, stream in enumerate(self.streams.values()):
             self.noise[:, i] = self._agent.noise(stream, len(self.block))
 
     def record_log_probs(self, end: int) -> None:

@@ -1,9 +1,10 @@
 """The one collection loop. Every sampler runs it, on all of a buffer's columns or on some."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from gymnasium.vector import VectorEnv
 
@@ -14,6 +15,10 @@ from rlkit.adapters.group import Group, naming_the_env
 from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.vector_group import VectorGroup
 from rlkit.buffers import Episode, Tree
+from rlkit.samplers.chooser import Stop
+
+# After a row this slow, `stop` is asked before each env, and not only before each row.
+_SLOW_ROW_SECONDS = 0.05
 
 
 class Actions(Protocol):
@@ -36,6 +41,7 @@ class Report:
     episodes: list[Episode] = field(default_factory=list)
     env_seconds: float = 0.0
     inference_seconds: float = 0.0
+    failures: list[str] = field(default_factory=list)
 
 
 class Collector:
@@ -58,19 +64,20 @@ class Collector:
             for group in self._groups:
                 group.start(spec)
 
-    def collect(self, buffer: Tree, actions: Actions) -> Report:
+    def collect(self, buffer: Tree, actions: Actions, stop: Stop | None, restarts_left: int) -> Report:
         """Fill our columns of `buffer`, going on from where the last batch ended."""
-        horizon, env_seconds = len(buffer.valid) - 1, 0.0
+        horizon, env_seconds, took = len(buffer.valid) - 1, 0.0, math.inf
         with self._global_streams.active():
             for group in self._groups:
-                group.begin(buffer)
+                group.begin(buffer, restarts_left)
                 actions.observed()
             for row in range(horizon):
                 for index, group in enumerate(self._groups):
                     if goes_on := actions.choose(index, row):
                         started = time.perf_counter()
-                        group.step(row)
-                        env_seconds += time.perf_counter() - started
+                        group.step(row, stop if took > _SLOW_ROW_SECONDS else None)
+                        took = time.perf_counter() - started
+                        env_seconds += took
                         if row + 1 < horizon:
                             actions.observed()
                     else:
@@ -78,7 +85,22 @@ class Collector:
                 if not goes_on:
                     break
         episodes = [episode for group in self._groups for episode in group.finish()]
-        return Report(episodes, env_seconds, actions.seconds)
+        failures = [failure for group in self._groups for failure in group.failures]
+        return Report(episodes, env_seconds, actions.seconds, failures)
+
+    def state_dict(self) -> dict[str, Any]:
+        envs = {key: state for group in self._groups for key, state in group.state_dict().items()}
+        return envs | {f"globals {self._columns[0][0]}": self._global_streams.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any], seed: int) -> list[int]:
+        """Give the columns whose envs could not be brought back, and start anew from `seed`."""
+        column = self._columns[0][0]
+        self._global_streams = seeding.GlobalStreams(seed, column=column)
+        with self._global_streams.active():
+            begun_anew = [column for group in self._groups for column in group.load_state_dict(state, seed)]
+        if saved := state.get(f"globals {column}"):
+            self._global_streams.load_state_dict(saved)
+        return begun_anew
 
     def close(self) -> None:
         for group in self._groups:

@@ -16,12 +16,12 @@ class CpuSampler(ParallelSampler):
 
     mode = "cpu"
 
-    def _start(self) -> None:
-        self._launch(self._self_acting_workers())
+    def _start(self, seed: int) -> None:
+        self._launch(self._self_acting_workers(seed))
 
     def _collect(self, agent: Agent, stop: Stop | None) -> Batch:
         assert self._pool
         self._publish(agent, to=range(self.workers))
         started = time.perf_counter()
-        reports = self._pool.call("collect", 0, stop=stop)
+        reports = self._pool.call("collect", 0, self._restarts_left, stop=stop)
         return self._batch(0, reports, waiting=time.perf_counter() - started)

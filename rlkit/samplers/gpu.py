@@ -2,8 +2,7 @@
 
 import time
 from contextlib import suppress
-
-import numpy as np
+from typing import Any
 
 from rlkit.adapters.pulse import Pulse
 from rlkit.agents import Agent
@@ -23,21 +22,22 @@ class GpuSampler(ParallelSampler):
     mode = "gpu"
     _kept_cores = 1
 
-    def _start(self) -> None:
-        workers, groups, links = self._served_workers()
+    def _start(self, seed: int) -> None:
+        workers, groups, links = self._served_workers(seed)
         pool = self._launch(workers, keep=links)
         threads = max(1, self._cores - self.workers)
-        self._server = ActionServer(
-            groups, links, self.seed, threads, Pulse(np.zeros(3, np.int64)), pool.poll
-        )
+        self._server = ActionServer(groups, links, seed, threads, Pulse(), pool.poll)
 
     def _collect(self, agent: Agent, stop: Stop | None) -> Batch:
         assert self._pool
         started, served = time.perf_counter(), Report()
-        self._pool.send("collect", 0)
+        self._pool.send("collect", 0, self._restarts_left, stop=stop)
         with suppress(PeerLost):  # the wait below says what became of it
             served = self._server.serve(self._buffers[0], agent, stop)
         reports = self._pool.wait()
         return self._batch(
             0, [*reports, served], waiting=time.perf_counter() - started - served.inference_seconds
         )
+
+    def _ask_parts(self, method: str, *args: Any) -> list[Any]:
+        return [*super()._ask_parts(method, *args), getattr(self._server.chooser, method)(*args)]

@@ -2,7 +2,7 @@
 
 import itertools
 import socket
-from typing import Unpack
+from typing import Any, Unpack
 
 from rlkit import checks
 from rlkit.adapters.source import EnvLike
@@ -40,10 +40,10 @@ class ParallelSampler(Sampler):
         self._sockets: list[socket.socket] = []
         super().__init__(env, n_envs, horizon, **options)
 
-    def _self_acting_workers(self) -> list[Role]:
-        return [EnvWorker([columns], self.seed) for columns in _runs(self._shares())]
+    def _self_acting_workers(self, seed: int) -> list[Role]:
+        return [EnvWorker([columns], seed) for columns in _runs(self._shares())]
 
-    def _served_workers(self) -> tuple[list[Role], list[range], list[list[socket.socket]]]:
+    def _served_workers(self, seed: int) -> tuple[list[Role], list[range], list[list[socket.socket]]]:
         """Workers for an action server; the server's groups; and for each group its ends of the links.
 
         A group is adjacent columns, so that it is one slice for the server. Each worker has half of its
@@ -58,7 +58,7 @@ class ParallelSampler(Sampler):
         for halves in zip(runs[: self.workers], runs[self.workers :], strict=True):
             ours, theirs = socket.socketpair()
             self._sockets += ours, theirs
-            workers.append(EnvWorker([columns for columns in halves if columns], self.seed, theirs))
+            workers.append(EnvWorker([columns for columns in halves if columns], seed, theirs))
             for group_links, columns in zip(links, halves, strict=True):
                 group_links += [ours] if columns else []
         groups = _runs([sum(firsts), self.n_envs - sum(firsts)])
@@ -83,9 +83,13 @@ class ParallelSampler(Sampler):
             seal(self._shared_agent.tree)
         self._shared_agent.publish()
 
+    def _ask_parts(self, method: str, *args: Any) -> list[Any]:
+        assert self._pool
+        return [answer for answers in self._pool.call("ask_parts", method, *args) for answer in answers]
+
     def _shut_down(self) -> None:
-        for link in self._sockets:
-            link.close()
+        while self._sockets:
+            self._sockets.pop().close()
         if self._pool:
             self._pool.close()
         self._pool = self._shared_agent = None

@@ -106,13 +106,13 @@ class WorkerPool:
     def wait(self, stop: Stop | None = None) -> list[Any]:
         """The answers to the last `send`, in order. Once `stop()` is true the workers are told."""
         while len(self._answers) < len(self._asked):
-            if stop and stop():
-                self._control.stop[...] = True
-            self.poll(POLL_SECONDS)
+            self.poll(stop, POLL_SECONDS)
         return [self._answers[handle.index] for handle in self._asked]
 
-    def poll(self, seconds: float = 0.0) -> None:
+    def poll(self, stop: Stop | None, seconds: float = 0.0) -> None:
         """Take in the answers that have come. Raises for a worker that has failed, died or got stuck."""
+        if stop and stop():
+            self._control.stop[...] = True
         busy = [handle for handle in self._asked if handle.index not in self._answers]
         ready = wait([handle.connection for handle in busy], seconds)
         for handle in busy:

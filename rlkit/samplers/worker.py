@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import Any
 
 import cloudpickle
 import torch
@@ -41,19 +42,26 @@ class Role(ABC):
         self._stop, self._pulse = control.stop.item, Pulse(control.pulses[self.index, :3])
 
     @abstractmethod
+    def close(self) -> None: ...
+
+
+class SamplingRole(Role):
+    _parts: list[Any]
+
+    @abstractmethod
     def start(self, buffers: list[Tree], spec: EnvSpec) -> None: ...
 
     def load_agent(self, tree: Tree, device: torch.device) -> None:
         self._agent = SharedAgent.load(tree)
 
     @abstractmethod
-    def collect(self, buffer_index: int) -> Report: ...
+    def collect(self, buffer_index: int, restarts_left: int) -> Report: ...
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def ask_parts(self, method: str, *args: Any) -> list[Any]:
+        return [getattr(part, method)(*args) for part in self._parts]
 
 
-class EnvWorker(Role):
+class EnvWorker(SamplingRole):
     """Steps the envs of `groups`. With a `link` the action server acts for them; without, it does itself."""
 
     def __init__(self, groups: Sequence[range], seed: int, link: socket.socket | None = None) -> None:
@@ -78,14 +86,15 @@ class EnvWorker(Role):
         self._actions = (
             ServerLink(self._link, self._pulse) if self._link else Chooser(self.groups, self._seed)
         )
+        self._parts = [self._collector] if self._link else [self._collector, self._actions]
         self._collector.start(spec)
 
-    def collect(self, buffer_index: int) -> Report:
+    def collect(self, buffer_index: int, restarts_left: int) -> Report:
         assert self._collector
         buffer = self._buffers[buffer_index]
         if isinstance(self._actions, Chooser):
             self._actions.begin(buffer, self._agent, self._stop)
-        return self._collector.collect(buffer, self._actions)
+        return self._collector.collect(buffer, self._actions, self._stop, restarts_left)
 
     def close(self) -> None:
         if self._link:
@@ -94,7 +103,7 @@ class EnvWorker(Role):
             self._collector.close()
 
 
-class ServerWorker(Role):
+class ServerWorker(SamplingRole):
     """The action server in a process of its own, where the learner does not hold it up."""
 
     def __init__(
@@ -109,12 +118,13 @@ class ServerWorker(Role):
         torch.set_num_threads(self._threads)
         self._buffers = buffers
         self._server = ActionServer(self._groups, self._links, self._seed, self._threads, self._pulse)
+        self._parts = [self._server.chooser]
 
     def load_agent(self, tree: Tree, device: torch.device) -> None:
         super().load_agent(tree, device)
         self._acting = self._agent if device.type == "cpu" else copy.deepcopy(self._agent).to(device)
 
-    def collect(self, buffer_index: int) -> Report:
+    def collect(self, buffer_index: int, restarts_left: int) -> Report:
         if self._acting is not self._agent:
             for on_device, published in zip(tensors_of(self._acting), tensors_of(self._agent), strict=True):
                 on_device.data.copy_(published)

@@ -12,27 +12,11 @@ import torch
 
 from rlkit import Runner, evaluate, load_policy
 from rlkit.cli import doctor
-from rlkit.cli.main import main
 from rlkit.runners.config import env_args_as_text, parse_env_args, read_config
 from tests.samplers.test_processes import wait_until
 from tests.toys import Counter, parts, run, weights
 
 RLKIT = [sys.executable, "-m", "rlkit"]
-
-
-@pytest.fixture
-def rlkit(capsys, monkeypatch):
-    """Runs a command line in this process, for its exit code, output and errors."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def call(line):
-        try:
-            code = main(line.split())
-        except SystemExit as exit:
-            code = exit.code
-        return code, *capsys.readouterr()
-
-    return call
 
 
 def same_weights(*runs):
@@ -53,7 +37,10 @@ def test_train_then_eval(rlkit):
     assert code == 0
     assert (
         json.loads(out).items()
-        >= (vars(expected) | {"episodes": 9, "return_std": expected.return_std}).items()
+        >= (
+            {"lengths": expected.lengths, "returns": expected.returns}
+            | {"episodes": 9, "return_std": expected.return_std}
+        ).items()
     )
     assert "mean return 0.00" in rlkit("eval a --episodes 2")[1]
 

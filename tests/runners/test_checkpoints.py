@@ -66,7 +66,7 @@ def test_a_checkpoint_is_strict_json_and_safetensors_only():
     [
         ("state.safetensors", lambda data: data[:-1] + b"\x55", "does not match its SHA-256"),
         ("meta.json", lambda data: data[:50], "damaged"),
-        ("meta.json", lambda data: data.replace(b'"spec"', b'"spek"'), "damaged"),
+        ("meta.json", lambda data: data.replace(b'"spec"', b'"spek"'), "does not match its SHA-256"),
         (
             "meta.json",
             lambda data: data.replace(b'"format_version": 1', b'"format_version": 9'),

@@ -5,14 +5,18 @@ import signal
 import time
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
+import gymnasium
 import pytest
 import torch
 from rich.console import Console
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rlkit import (
     PPO,
     ActorCriticAgent,
+    CpuSampler,
     CsvLogger,
     EnvError,
     Linear,
@@ -22,7 +26,7 @@ from rlkit import (
     UsageError,
     load_policy,
 )
-from tests.toys import Counter, failing, parts, weights
+from tests.toys import Counter, UsesGlobals, failing, parts, weights
 
 
 def rows_of(path):
@@ -77,11 +81,80 @@ def test_ten_short_calls_equal_one_long_one():
     assert logs[0] == logs[1]
 
 
-def test_max_seconds_cuts_a_long_batch():
-    runner = Runner(*parts(lambda: Counter(change=lambda *_: time.sleep(0.02)), 1, 10_000), quiet=True)
-    summary = runner.train(max_seconds=0.3)
+def test_max_seconds_cuts_a_long_batch_even_inside_a_row(make_sampler):
+    sampler = make_sampler(lambda: Counter(change=lambda *_: time.sleep(0.125)), 200, 10_000)
+    agent = ActorCriticAgent(sampler.spec)
+    summary = Runner(sampler, agent, PPO(agent), quiet=True).train(max_seconds=0.2)
     assert summary["stop_reason"] == "max_seconds"
-    assert 0 < summary["steps"] < 10_000
+    assert summary["steps"] < 100
+
+
+def test_stopping_at_a_target_return_or_a_condition():
+    def stopped(settings=None, **limits):
+        summary = Runner(*parts(Counter), quiet=True, **settings or {}).train(iterations=9, **limits)
+        return summary["stop_reason"], summary["iteration"]
+
+    # Every episode returns 6, and the hundredth ends in the fifth batch.
+    assert stopped(target_return=6) == ("target_return", 5)
+    assert stopped(target_return=6.1) == ("iterations", 9)
+    assert stopped({"eval_every_steps": 7 * 64}, target_return=6) == ("target_return", 7)
+    assert stopped(until=lambda row: row["steps"] > 100) == ("condition", 2)
+
+
+def test_evaluation_leaves_training_as_it_was(make_sampler):
+    def train(**settings):
+        sampler = make_sampler(lambda: gymnasium.wrappers.TimeLimit(UsesGlobals(), 5))
+        agent = ActorCriticAgent(sampler.spec, seed=0)
+        runner = Runner(sampler, agent, PPO(agent), quiet=True, **settings)
+        runner.train(iterations=3)
+        return weights(agent), [
+            row.get("eval_return_mean") for row in rows_of(runner.run_dir / "progress.csv")
+        ]
+
+    (plain, _), (serial, scores), (parallel, same_scores) = (
+        train(**settings)
+        for settings in ({}, {"eval_every_steps": 50}, {"eval_every_steps": 50, "eval_workers": 2})
+    )
+    assert torch.equal(plain, serial)
+    assert torch.equal(plain, parallel)
+    assert [bool(score) for score in scores] == [False, True, False]
+    assert scores == same_scores
+
+
+def test_info_keys_reach_every_logger():
+    def report(env, result):
+        result[4] = {"time": 2.5} | ({"success": True} if env.episode % 2 else {})
+
+    seen = []
+    settings = {"info_keys": ["success", "time"], "eval_every_steps": 1, "tensorboard": True}
+    Runner(
+        *parts(lambda: Counter(4, change=report)),
+        "run",
+        loggers=[SimpleNamespace(log=seen.append)],
+        **settings,
+    ).train(1)
+    assert [seen[0][f"{key}_mean"] for key in ("success", "time", "eval_success", "eval_time")] == [
+        0.5,
+        2.5,
+        0.5,
+        2.5,
+    ]
+    events = EventAccumulator("run/tensorboard").Reload().Scalars("success_mean")
+    assert [(event.step, event.value) for event in events] == [(64, 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("call", "nearest"),
+    [
+        (lambda: CpuSampler(Counter, worker=2), "workers"),
+        (lambda: parts(Counter, agent={"hiden": [8]}), "hidden"),
+        (lambda: Runner(*parts(Counter), eval_every_step=5), "eval_every_steps"),
+        (lambda: Runner(*parts(Counter)).train(max_second=5), "max_seconds"),
+    ],
+)
+def test_a_mistyped_setting_gets_the_nearest_name(call, nearest):
+    with pytest.raises(UsageError, match=f"Did you mean '{nearest}'"):
+        call()
 
 
 def test_what_was_learned_before_a_nan_observation_is_saved():

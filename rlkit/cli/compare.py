@@ -1,0 +1,115 @@
+"""`rlkit compare`."""
+
+import json
+import pkgutil
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tyro
+from rich.console import Console
+from rich.table import Column, Table
+
+from rlkit.cli import env_choice
+from rlkit.errors import UsageError
+from rlkit.evaluation import compare
+from rlkit.evaluation.episodes import OnStep
+from rlkit.evaluation.evaluation import cases_for
+from rlkit.experiments import results
+from rlkit.runners.checkpoints import Checkpoint
+
+
+@dataclass(frozen=True)
+class CompareFlags(env_choice.EnvFlags):
+    """Play several policies on the same episodes, and give their paired differences."""
+
+    policies: tyro.conf.Positional[tuple[str, ...]]
+    """Each is a run or checkpoint, a function as module:function, or the word random."""
+    episodes: int | None = None
+    """How many episodes. Default: 100, or those of the manifest."""
+    manifest: Path | None = None
+    """A JSON list of episodes, each {"seed": ..., "options": ...}, such as an earlier comparison wrote."""
+    out: Path | None = None
+    """A folder for results.json, aggregate.csv and manifest.json."""
+    record_steps: bool = False
+    """Also write each policy's steps there, as JSON Lines. The episodes then run in this process."""
+    info_keys: tuple[str, ...] = ()
+    """Keys of an episode's last info to compare too. success and is_success need no naming."""
+    workers: int = 0
+    """Processes to share the episodes."""
+    mask_key: str | None = None
+    """The mask's key, for functions and random. Default: that of the runs."""
+
+
+def main(args: Sequence[str]) -> None:
+    given = env_choice.parse(CompareFlags, args, "rlkit compare")
+    if not given.policies or len(set(given.policies)) < len(given.policies):
+        raise UsageError("Name each policy once, as in: rlkit compare runs/a runs/b random")
+    if given.manifest and given.episodes is not None:
+        raise UsageError("A manifest lists the episodes. Leave out --episodes.")
+    if given.record_steps and not given.out:
+        raise UsageError("--record-steps needs a folder, given with --out.")
+    cases = (
+        results.read_manifest(given.manifest)
+        if given.manifest
+        else cases_for(100 if given.episodes is None else given.episodes, given.seed)
+    )
+    loaded = {name: _load(name) for name in given.policies}
+    configs = [config for _, config in loaded.values() if config] or [{}]
+    options, *others = (given.options(config) for config in configs)
+    if any(other != options for other in others):
+        raise UsageError(
+            "These runs trained on different envs or env args. Settle them with --env and --env-args."
+        )
+    if given.out:
+        results.prepare_folder(given.out)
+
+    with ExitStack() as stack:
+
+        def recorder(name: str) -> OnStep:
+            assert given.out
+            safe = re.sub(r"[^\w-]+", "-", name).strip("-")[-80:]
+            path = given.out / f"steps-{given.policies.index(name) + 1}-{safe}.jsonl"
+            file = stack.enter_context(path.open("w", encoding="utf-8"))
+            return lambda _, step: file.write(results.json_line(step))
+
+        comparison = compare(
+            {name: policy for name, (policy, _) in loaded.items()},
+            episodes=cases,
+            info_keys=given.info_keys,
+            on_step=recorder if given.record_steps else None,
+            workers=given.workers,
+            mask_key=given.mask_key or configs[0].get("mask_key"),
+            **options,
+        )
+    if given.out:
+        setting = {key: options[key] for key in ("env", "env_args", "stochastic")}
+        results.write_comparison(given.out, json.loads(results.json_line(setting)) | comparison, cases)
+    _show(comparison)
+
+
+def _load(name: str) -> tuple[Any, dict[str, Any]]:
+    if name == "random":
+        return name, {}
+    if not re.fullmatch(r"[\w.]+:[\w.]+", name) or Path(name).exists():
+        checkpoint = Checkpoint.read(name)
+        return checkpoint.policy(), checkpoint.meta["config"]
+    try:
+        return pkgutil.resolve_name(name), {}
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"Cannot load the policy {name}: {error}. Write it as module:function.") from None
+
+
+def _show(comparison: dict[str, Any]) -> None:
+    console, lines = Console(markup=False, highlight=False, emoji=False), results.aggregate(comparison)
+    headers = (Column(header.replace("_", " "), overflow="fold") for header in lines[0])
+    table = Table(*headers, box=None, title=f"{comparison['episodes']} episodes", title_justify="left")
+    for name, *figures in lines[1:]:
+        table.add_row(name, *("-" if figure is None else f"{figure:.2f}" for figure in figures))
+    console.print(table)
+    for pair in comparison["differences"]:
+        interval = f"95% interval {pair['low']:+.2f} to {pair['high']:+.2f}"
+        console.out(f"{pair['first']} - {pair['second']}, {pair['metric']}: {pair['mean']:+.2f} ({interval})")

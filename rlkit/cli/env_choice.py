@@ -1,0 +1,47 @@
+"""The flags that say which env a trained policy plays on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import tyro
+
+from rlkit.cli import flags
+from rlkit.errors import UsageError
+from rlkit.runners.config import parse_env_args
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvFlags:
+    env: str | None = None
+    """An env id. Default: the one that the run trained on."""
+    env_args: tuple[str, ...] = ()
+    """Keywords for the env, each as KEY=VALUE. On the run's own env they add to those of the run."""
+    seed: int = 0
+    """Episode i is reset with this seed plus i."""
+    stochastic: bool = False
+    """Sample a trained policy's actions, instead of taking the likeliest."""
+
+    def options(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Keywords for `evaluate`, given the config of a run."""
+        env = self.env or config.get("env")
+        if env is None:
+            raise UsageError("No run here names an env id, as when it came from Python code. Use --env.")
+        is_own = env == config.get("env")
+        return {
+            "env": env,
+            "env_args": parse_env_args([*(config["env_args"] if is_own else ()), *self.env_args]),
+            "vectorized": is_own and config["vectorized"],
+            "seed": self.seed,
+            "stochastic": self.stochastic,
+        }
+
+
+Flags = TypeVar("Flags", bound=EnvFlags)
+
+
+def parse(kind: type[Flags], args: Sequence[str], prog: str) -> Flags:
+    args, env_args = flags.take_pairs(args, "--env-args")
+    return replace(
+        flags.parse(kind, args, prog, config=(tyro.conf.FlagCreatePairsOff,)), env_args=tuple(env_args)
+    )

@@ -1,0 +1,58 @@
+"""`rlkit play`."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import tyro
+
+from rlkit import checks
+from rlkit.cli import env_choice
+from rlkit.errors import EnvError, UsageError
+from rlkit.evaluation import evaluate
+from rlkit.experiments.video import Video
+from rlkit.runners.checkpoints import Checkpoint
+
+
+@dataclass(frozen=True)
+class PlayFlags(env_choice.EnvFlags):
+    """Watch a trained policy in a window, or record it."""
+
+    run: tyro.conf.Positional[Path]
+    """A run folder for its latest checkpoint, RUN/best, or one checkpoint."""
+    episodes: int = 1
+    """How many episodes."""
+    out: Path | None = None
+    """A GIF or MP4 file to write, instead of opening a window."""
+    max_frames: int = 2000
+    """The most frames to record."""
+
+
+def main(args: Sequence[str]) -> None:
+    given = env_choice.parse(PlayFlags, args, "rlkit play")
+    checkpoint = Checkpoint.read(given.run)
+    options = given.options(checkpoint.meta["config"])
+    options["env_args"]["render_mode"] = "rgb_array" if given.out else "human"
+    with ExitStack() as stack:
+        if given.out:
+            video = stack.enter_context(Video(given.out))
+            most = checks.count("max_frames", given.max_frames)
+
+            def record(env: Any, _: object) -> None:
+                video.add(env.render(), env.metadata.get("render_fps") or 30)
+
+            options |= {"on_step": record, "stop": lambda: video.frames >= most}
+        try:
+            result = evaluate(checkpoint.policy(), episodes=given.episodes, **options)
+        except (EnvError, gymnasium.error.DependencyNotInstalled) as error:
+            if isinstance(missing := error.__cause__ or error, gymnasium.error.DependencyNotInstalled):
+                raise UsageError(f"This env cannot draw: {missing}") from None
+            raise
+    for seed, total in enumerate(result.returns, given.seed):
+        print(f"Episode with seed {seed}: return {total:.2f}")
+    if given.out:
+        cut = ", cut at --max-frames" if len(result.returns) < given.episodes else ""
+        print(f"Wrote {given.out}: {video.frames} frames{cut}")

@@ -1,0 +1,89 @@
+"""Paired evaluation: several policies on the very same episodes."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rlkit.adapters.source import EnvLike
+from rlkit.evaluation import metrics
+from rlkit.evaluation.episodes import Case, OnStep
+from rlkit.evaluation.evaluation import Evaluation, cases_for, evaluate
+from rlkit.evaluation.players import AnyPolicy
+
+
+def compare(
+    policies: Mapping[str, AnyPolicy],
+    env: EnvLike,
+    episodes: int | Sequence[Case] = 100,
+    *,
+    seed: int = 0,
+    info_keys: Sequence[str] = (),
+    on_step: Callable[[str], OnStep] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Figures for each named policy, and the paired differences of each two, as plain data.
+
+    `on_step` makes a callback for a policy's name. `options` are those of `evaluate`.
+    """
+    cases = cases_for(episodes, seed)
+    results = {
+        name: evaluate(policy, env, cases, on_step=on_step(name) if on_step else None, **options)
+        for name, policy in policies.items()
+    }
+    seen = {key for result in results.values() for info in result.infos for key in info}
+    success_key = next((key for key in ("success", "is_success") if key in seen), None)
+    series = {name: {"return": result.returns} for name, result in results.items()}
+    if success_key:
+        _add_metric(series, results, "success", success_key)
+    metrics.warn_of_unseen(info_keys, seen)
+    for key in info_keys:
+        _add_metric(series, results, key, key)
+    return {
+        "episodes": len(cases),
+        "seeds": [case.seed for case in cases],
+        "policies": {name: _figures(results[name], series[name]) for name in results},
+        "differences": [
+            difference
+            for first, second in itertools.combinations(series, 2)
+            for metric in series[first]
+            if (difference := _difference(first, second, metric, series))
+        ],
+    }
+
+
+def _add_metric(
+    series: dict[str, dict[str, list[float]]], results: Mapping[str, Evaluation], label: str, key: str
+) -> None:
+    # Over all policies at once, so that one that never sets a flag gets 0 where another has set it.
+    values = iter(metrics.values_of(key, (info for result in results.values() for info in result.infos)))
+    for name, result in results.items():
+        series[name][label] = list(itertools.islice(values, len(result.infos)))
+
+
+def _figures(result: Evaluation, series: Mapping[str, list[float]]) -> dict[str, Any]:
+    means = {
+        f"{key}_mean": metrics.mean(values)
+        for key, values in series.items()
+        if key not in ("return", "success")
+    }
+    return {
+        "return_mean": result.return_mean,
+        "return_std": result.return_std,
+        "return_iqm": metrics.interquartile_mean(result.returns),
+        "success_rate": metrics.mean(series["success"]) if "success" in series else None,
+        "length_mean": metrics.mean(result.lengths),
+        **{key: None if math.isnan(value) else value for key, value in means.items()},
+        "returns": result.returns,
+    }
+
+
+def _difference(first: str, second: str, metric: str, series: Mapping[str, Mapping[str, list[float]]]) -> Any:
+    """The first less the second, over the episodes in which both have the metric."""
+    pairs = zip(series[first][metric], series[second][metric], strict=True)
+    differences = [ours - theirs for ours, theirs in pairs if not math.isnan(ours - theirs)]
+    if not differences:
+        return None
+    low, high = metrics.bootstrap_interval(differences)
+    figures = {"mean": metrics.mean(differences), "low": low, "high": high, "episodes": len(differences)}
+    return {"first": first, "second": second, "metric": metric, **figures}

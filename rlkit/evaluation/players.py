@@ -1,0 +1,72 @@
+"""Trained policies, plain functions and random play, behind one call."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from rlkit import seeding
+from rlkit.adapters import EnvSpec, spaces, values
+from rlkit.adapters.masks import MaskReader
+from rlkit.agents import Agent
+from rlkit.distributions import Categorical
+from rlkit.errors import UsageError
+from rlkit.evaluation.policy import Policy
+
+AnyPolicy = Policy | Agent | Callable[..., Any] | Literal["random"]
+Player = Callable[[Any, Any, Any], Any]
+"""From an env's raw observation, raw mask (or None) and info, to an action."""
+
+
+def player_for(policy: AnyPolicy, env: Any, spec: EnvSpec, seed: int, stochastic: bool) -> Player:
+    """`policy`, ready for one episode of `env`."""
+    if isinstance(policy, Policy):
+        if difference := policy.spec.difference(spec):
+            raise UsageError(f"The policy was trained on another kind of env: here, {difference}.")
+        policy.reset(seed)
+        return lambda observation, mask, _: policy.act(observation, mask, stochastic=stochastic)
+    reader = MaskReader(spec.action_space, spec.mask_source) if spec.mask_source else None
+    act = _random(spec, seed) if policy == "random" else _plain(policy, env)
+    return lambda observation, mask, info: act(
+        observation, reader.read(mask).astype(bool) if reader else None, info
+    )
+
+
+def _plain(function: Any, env: Any) -> Player:
+    """It takes the observation, perhaps the mask, and perhaps keywords named `info` and `env`."""
+    if isinstance(function, type):
+        function = function()  # afresh for each episode, so that it may keep state
+    if not callable(function):
+        raise UsageError(f"A policy must be a trained one, a function, or 'random', not {function!r}")
+    later = list(inspect.signature(function).parameters.values())[1:]
+    names = [parameter.name for parameter in later]
+    required = (p.name for p in later if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD)
+    mask_name = next((name for name in names if "mask" in name), None) or next(
+        (name for name in required if name not in ("info", "env")), None
+    )
+
+    def act(observation: Any, mask: Any, info: Any) -> Any:
+        offered = {"info": info, "env": env, mask_name: mask}
+        return function(observation, **{name: offered[name] for name in names if name in offered})
+
+    return act
+
+
+def _random(spec: EnvSpec, seed: int) -> Player:
+    """Uniform over the legal actions, from a stream that is not the env's."""
+    choices = spaces.choices(spec.action_space)
+    if choices is None:
+        space = copy.deepcopy(spec.action_space)
+        space.seed(seeding.derive_seeds(seed, seeding.Stream.ACTIONS)[0])
+        return lambda *_: space.sample()
+    uniform, generator = Categorical(*choices), seeding.generator(seed, seeding.Stream.ACTIONS)
+    for_env, logits = values.actions_for_env(spec.action_space), np.zeros((1, uniform.size))
+
+    def act(_observation: Any, mask: Any, _info: Any) -> Any:
+        return for_env(
+            uniform.sample(logits, None if mask is None else mask[None], uniform.noise(generator, 1))
+        )[0]
+
+    return act

@@ -1,0 +1,1 @@
+"""What is made from finished runs: result files, plots and videos."""

@@ -1,0 +1,85 @@
+"""A comparison's files: the manifest of its episodes, its results and its table."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlkit import checks
+from rlkit.errors import UsageError
+from rlkit.evaluation import Case
+from rlkit.system import files
+
+RESULTS, AGGREGATE, MANIFEST = "results.json", "aggregate.csv", "manifest.json"
+
+
+def read_manifest(path: Path) -> list[Case]:
+    """A JSON list, each entry a seed or {"seed": ..., "options": {...}}."""
+    try:
+        entries = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"Cannot read the manifest {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(f"The manifest {path} is not JSON: {error}") from None
+    if not isinstance(entries, list) or not entries:
+        raise UsageError(
+            f'The manifest {path} must be a list of episodes, such as [{{"seed": 1}}, {{"seed": 2}}].'
+        )
+    cases = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            entry = entry if isinstance(entry, dict) else {"seed": entry}
+            checks.known("key", entry, Case._fields)
+            if not isinstance(options := entry.get("options"), dict | None):
+                raise UsageError(f"options must be an object, not {options!r}")
+            cases.append(Case(checks.seed("seed", entry.get("seed")), options))
+        except UsageError as error:
+            raise UsageError(f"In episode {number} of {path}: {error}") from None
+    return cases
+
+
+def prepare_folder(folder: Path) -> None:
+    if (folder / RESULTS).exists():
+        raise UsageError(f"{folder} already holds a comparison. Choose another folder, or move that one.")
+    files.output_path(folder / RESULTS, ".json")
+
+
+def write_comparison(folder: Path, comparison: Mapping[str, Any], cases: Sequence[Case]) -> None:
+    manifest = ",\n".join(json.dumps(case._asdict()) for case in cases)
+    files.replace_file(folder / MANIFEST, f"[\n{manifest}\n]\n".encode())
+    lines = [
+        [files.as_csv_text(cell) if isinstance(cell, str) else cell for cell in line]
+        for line in aggregate(comparison)
+    ]
+    files.replace_file(folder / AGGREGATE, files.csv_bytes(lines))
+    files.replace_file(folder / RESULTS, json.dumps(comparison, indent=1).encode() + b"\n")
+
+
+def aggregate(comparison: Mapping[str, Any]) -> list[list[Any]]:
+    """A header, and a line for each policy."""
+    policies = comparison["policies"]
+    columns = [key for key in next(iter(policies.values())) if key != "returns"]
+    return [
+        ["policy", *columns],
+        *([name, *(figures[key] for key in columns)] for name, figures in policies.items()),
+    ]
+
+
+def json_line(value: Any) -> str:
+    """Strict JSON of anything: arrays become lists, NaN and infinity null, and other objects their repr."""
+    return json.dumps(_plain(value)) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else repr(value)
