@@ -48,8 +48,9 @@ def run_rlkit(work: Work, steps: int, seed: int, mode: str) -> dict[str, float]:
     import rlkit
 
     kind = rlkit.samplers.SAMPLERS[mode.split()[0]]
+    options = {"workers": 2} if "workers=2" in mode else {}
     with (
-        kind(partial(make_env, work), work.n_envs, HORIZON, seed=seed) as sampler,
+        kind(partial(make_env, work), work.n_envs, HORIZON, seed=seed, **options) as sampler,
         tempfile.TemporaryDirectory() as folder,
     ):
         agent = rlkit.ActorCriticAgent(sampler.spec, seed=seed, bfloat16="bfloat16" in mode)

@@ -24,7 +24,9 @@ class Work:
 WORKS = {
     "cartpole": Work("CartPole-v1", 8, 256, 100_000, target=195),
     "taxi": Work("Taxi-v4", 8, 256, 100_000, target=0, masked=True),
-    "lunar": Work("LunarLander-v3", 16, 512, 60_000, target=-100),
+    "lunar": Work(
+        "LunarLander-v3", 16, 512, 60_000, target=-100, modes=("serial", "cpu", "async", "async workers=2")
+    ),
     "pong": Work("ale_py:ALE/Pong-v5", 8, 256, 5_000, target=0, modes=("cpu", "cpu bfloat16"), pixels=True),
 }
 

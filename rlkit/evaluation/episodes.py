@@ -114,7 +114,7 @@ class Match:
                 return Outcome(total, step, metrics.numbers_in(info))
         raise UsageError(
             f"The episode of {source.name} with seed {case.seed} has not ended after "
-            f"{self.step_limit:,} steps. Give the env a time limit, as with --env-args max_episode_steps=1000."
+            f"{self.step_limit:,} steps. Give the env a time limit: --env-args max_episode_steps=1000"
         )
 
 
