@@ -23,6 +23,10 @@ class OutOfRestarts(EnvError):
     """An env failed when the restarts of its batch had used up all that were left."""
 
 
+class PolicyError(RlkitError, RuntimeError):
+    """A user's plain policy raised, or gave no action of the space."""
+
+
 class WorkerError(RlkitError, RuntimeError):
     """A worker process died, or failed outside any env."""
 

@@ -133,7 +133,7 @@ class Group(ABC):
     def _restore(self, state: Mapping[str, Any]) -> list[int]: ...
 
     @abstractmethod
-    def _place(self) -> tuple[int, str]:
+    def _place(self) -> tuple[int | str, str]:
         """The env that a step failed in, and in words how far it had come."""
 
     def _close_one(self, column: int) -> None:
@@ -173,6 +173,6 @@ def naming_the_env(source: EnvSource, pulse: Pulse) -> Iterator[None]:
 
 
 def _named(
-    error: BaseException, kind: type[RlkitError], source: EnvSource, column: int, where: str
+    error: BaseException, kind: type[RlkitError], source: EnvSource, column: int | str, where: str
 ) -> RlkitError:
     return kind(f"env {column} ({source.name}) failed {where}: {describe(error)}")

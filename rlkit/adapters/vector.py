@@ -17,6 +17,12 @@ def is_envpool(env: Any) -> bool:
     return any(base.__module__.startswith("envpool.") for base in type(env.unwrapped).__mro__)
 
 
+def steps_all_at_once(env: Any) -> bool:
+    """ALE and envpool can also return whichever few envs are ready first."""
+    settings = env.unwrapped.config if is_envpool(env) else vars(env.unwrapped)
+    return bool(settings.get("batch_size", env.num_envs) == env.num_envs)
+
+
 def resets_on_the_same_step(env: Any) -> bool:
     # The attribute comes first, because some envs write their mode into metadata that their class shares.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")

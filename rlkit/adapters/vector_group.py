@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit import seeding
 from rlkit.adapters import values, vector
 from rlkit.adapters.group import LATE_MASK, Group
 from rlkit.adapters.masks import DEFAULT_KEY, mask_sizes
@@ -27,11 +28,14 @@ class VectorGroup(Group):
     def probe(self, first_env: Any) -> EnvSpec:
         self._env, size = first_env, len(self.columns)
         self._unclosed[self.columns[0]] = first_env
-        if first_env.num_envs != size or getattr(first_env.unwrapped, "batch_size", size) != size:
+        if first_env.num_envs != size:
             raise UsageError(
-                f"{self.source.name} made a vector env of {first_env.num_envs}, but {size} envs must step "
-                "together here. Let the factory take their number, as in `lambda num_envs: ...`."
+                f"{self.source.name} made a vector env of {first_env.num_envs}, but {size} of the n_envs step "
+                "together here. Each worker has its own, or two beside an action server. "
+                "Let the factory take their number, as in `lambda num_envs: ...`."
             )
+        if not vector.steps_all_at_once(first_env):
+            raise UsageError("A vector env must step all of its envs at once. Leave out its batch_size.")
         self._same_step = vector.resets_on_the_same_step(first_env)
         self._pulse.enter(self.columns[0], Phase.RESET)
         self._first = vector.reset_with_seeds(first_env, self._seed, self.columns)
@@ -49,7 +53,7 @@ class VectorGroup(Group):
             self._part_starts = np.cumsum([0, *mask_sizes(self.spec.action_space)[:-1]])
         self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)
         self._resetting = np.zeros(size, bool)
-        self._calls = 0
+        self._calls, self._is_narrowed_down = 0, False
         # For same-step resets, by env: the rows that its final observations belong in, and those states.
         self._set_aside: dict[int, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
         self._write(0, *self._first)
@@ -101,21 +105,23 @@ class VectorGroup(Group):
 
     def _restore(self, state: Mapping[str, Any]) -> list[int]:
         """Its envs draw from one generator, so no single episode can be replayed."""
-        self._pulse.enter(self.columns[0], Phase.RESET)
-        self._first = vector.reset_with_seeds(self._env, self._seed, self.columns)
+        if vector.is_envpool(self._env):  # which takes a seed only as it is made
+            self.close()
+            self._env = self.source.make(len(self.columns), seeding.next_seed(self._seed, self.columns[0]))
+        self.probe(self._env)
         self._start()
         return list(self.columns)
 
-    def _place(self) -> tuple[int, str]:
-        return self._pulse.place[
-            0
-        ], f"in step {self._calls} of the vector env of envs {self.columns[0]} to {self.columns[-1]}"
+    def _place(self) -> tuple[int | str, str]:
+        column, span = self._pulse.place[0], f"{self.columns[0]} to {self.columns[-1]}"
+        return column if self._is_narrowed_down else span, f"in step {self._calls} of a vector env"
 
     def _end_episode(self, row: int, i: int, info: Any) -> None:
         own, final_row = vector.info_of(info, i, len(self.columns)), row
         if self._same_step:
             final_observation, final_row = own.pop("final_obs", None), row + len(self._set_aside.get(i, ()))
-            own = own.get("final_info", own)
+            # The rest is the next episode's, but for what a vector wrapper has added.
+            own |= own.pop("final_info", {})
             if self._truncated[row, i]:
                 self._pulse.enter(self.columns[i], Phase.STEP)
                 state = {"observation": copy.deepcopy(self._read_observation(final_observation))}
@@ -153,8 +159,9 @@ class VectorGroup(Group):
 
     def _one_by_one(self, read: Any) -> list[Any]:
         """The slow way, for odd forms, and to find the env that an error should name."""
-        results = []
+        results, self._is_narrowed_down = [], True
         for i, column in enumerate(self.columns):
             self._pulse.enter(column, self._pulse.place[1])
             results.append(read(i))
+        self._is_narrowed_down = False
         return results

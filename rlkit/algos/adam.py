@@ -40,17 +40,18 @@ class ClippedAdam:
         self._flat_grad.zero_()
 
     def step(self, lr: float) -> Any:
-        """Descend the gradients, and give their norm before clipping (a tensor, off the CPU)."""
+        """Descend the gradients, and give their norm before clipping (a tensor, on CUDA)."""
         grad, step = self._flat_grad, self._state["step"]
         norm: Any
         options: dict[str, Any] = {"lr": lr, **self._constants}
-        if grad.is_cpu:
+        # Not every torch's MPS kernel heeds the options below.
+        if grad.is_cpu or grad.is_mps:
             norm = math.sqrt(grad.dot(grad))
             if not math.isfinite(norm):
                 return norm
             if norm > self._max_grad_norm:
-                grad.numpy()[...] *= self._max_grad_norm / norm
-            step.numpy()[...] += 1
+                grad *= self._max_grad_norm / norm
+            step += 1
         else:
             # The kernel clips and skips, so that the host need not wait for the norm.
             norm = torch.linalg.vector_norm(grad)

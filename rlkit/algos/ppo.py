@@ -1,7 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017), with action masks."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from rlkit import checks, seeding
 from rlkit.agents import ActorCriticAgent
 from rlkit.algos import losses
 from rlkit.algos.adam import ClippedAdam
-from rlkit.algos.ppo_gradients import ByAutograd, ByHand
+from rlkit.algos.ppo_gradients import ByAutograd, ByHand, Gradient
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
 from rlkit.algos.rows import Rows
@@ -118,7 +117,7 @@ class PPO:
         self._optimizer.prepare()
         # The twin's backward pass is written by hand, for the case that every weight learns.
         twin = self.agent.in_numpy() if all(p.requires_grad for p in self.agent.parameters()) else None
-        gradient = ByHand(twin, self._optimizer) if twin else self._by_autograd
+        method = ByHand(twin, self._optimizer) if twin else self._by_autograd
         rows = Rows(batch, None if twin else self.agent.device, self.settings.minibatch_size)
         threads = min(self.agent.useful_threads, batch.free_cores or self.agent.useful_threads)
         with torch_threads(threads), np.errstate(all="ignore"):
@@ -126,7 +125,8 @@ class PPO:
                 log_prob, value = rows.scored((twin or self.agent).score)
             advantage, target = self._advantages_and_targets(batch, log_prob, value)
             columns = [rows.place(column.ravel()) for column in (log_prob, advantage, target)]
-            gradient.begin(rows, columns, (now["clip_range"], self.settings.value_coef, now["entropy_coef"]))
+            coefficients = now["clip_range"], self.settings.value_coef, now["entropy_coef"]
+            gradient = method.for_batch(rows, columns, coefficients)
             stats = self._stats(*self._optimize(rows, gradient, now["lr"]), now["clip_range"])
         stats["explained_variance"] = explained_variance(value[:-1][batch.valid], target[batch.valid])
         if self.settings.normalize_observations:
@@ -165,9 +165,7 @@ class PPO:
             advantage = (advantage - used.mean()) / (used.std() + 1e-8)
         return advantage if weight is None else weight * advantage, target
 
-    def _optimize(
-        self, rows: Rows, gradient: Callable[[Any], Tensor], lr: float
-    ) -> tuple[list[Tensor], list[Any]]:
+    def _optimize(self, rows: Rows, gradient: Gradient, lr: float) -> tuple[list[Tensor], list[Any]]:
         """The figures of the last epoch's rows, and every step's gradient norm.
 
         Nothing here waits for a GPU, unless there is a target KL to compare with.

@@ -1,10 +1,6 @@
-"""The gradient of PPO's loss on one minibatch: by autograd, or by hand where that is faster.
+"""The gradient of PPO's loss on one minibatch: by autograd, or by hand where that is faster."""
 
-Both leave it in the parameters' `grad`, and give four figures for each row: log-ratio, advantage,
-value error and entropy.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +15,10 @@ from rlkit.algos.rows import Rows
 from rlkit.buffers import Array
 from rlkit.system.cuda_graphs import CudaGraphs
 
+Gradient = Callable[[Any], Tensor]
+"""Leaves the gradient for these rows in the parameters' `grad`, and gives four figures for each row:
+log-ratio, advantage, value error and entropy."""
+
 
 class ByAutograd:
     """For any agent. Every minibatch is padded to one shape, so that it can be compiled or captured."""
@@ -28,20 +28,23 @@ class ByAutograd:
         self._loss: Any = torch.compile(_loss, dynamic=False) if compile else _loss
         self._graphs = CudaGraphs()
 
-    def begin(self, rows: Rows, targets: Sequence[Tensor], coefficients: Sequence[float]) -> None:
-        self._rows, self._targets = rows, targets
-        self._coefficients = rows.place(np.array(coefficients, np.float32))
-        self._positions = rows.place(np.arange(rows.minibatch_size))
-        self._run = (
+    def for_batch(self, rows: Rows, targets: Sequence[Tensor], coefficients: Sequence[float]) -> Gradient:
+        placed, positions = (
+            rows.place(np.array(coefficients, np.float32)),
+            rows.place(np.arange(rows.minibatch_size)),
+        )
+        run = (
             self._graphs.wrap(self._backward, self._agent) if self._agent.uses_cuda_graphs else self._backward
         )
 
-    def __call__(self, picked: Tensor) -> Tensor:
-        size = len(picked)
-        padded, weight = picked[self._positions % size], (self._positions < size) / size
-        observation, mask, action = self._rows.take(padded)
-        targets = (self._rows.pick(column, padded) for column in self._targets)
-        return self._run(self._coefficients, weight, mask, action, *targets, *observation)[:, :size]
+        def gradient(picked: Tensor) -> Tensor:
+            size = len(picked)
+            padded, weight = picked[positions % size], (positions < size) / size
+            observation, mask, action = rows.take(padded)
+            fixed = (rows.pick(column, padded) for column in targets)
+            return run(placed, weight, mask, action, *fixed, *observation)[:, :size]
+
+        return gradient
 
     def _backward(self, *args: Tensor | None) -> Tensor:
         self._optimizer.zero_grad()
@@ -75,15 +78,16 @@ class ByHand:
     def __init__(self, twin: NumpyAgent, optimizer: ClippedAdam) -> None:
         self._twin, self._optimizer = twin, optimizer
 
-    def begin(self, rows: Rows, targets: Sequence[Array], coefficients: Sequence[float]) -> None:
-        self._rows, self._targets, self._coefficients = rows, np.array(targets), coefficients
+    def for_batch(self, rows: Rows, targets: Sequence[Array], coefficients: Sequence[float]) -> Gradient:
+        fixed, (clip_range, value_coef, entropy_coef) = np.array(targets), coefficients
 
-    def __call__(self, picked: Array) -> Tensor:
-        clip_range, value_coef, entropy_coef = self._coefficients
-        old_log_prob, advantage, target = self._targets.take(picked, 1)
-        log_prob, entropy, value = self._twin.score(*self._rows.take(picked))
-        log_ratio, error, weight = log_prob - old_log_prob, value - target, 1 / len(picked)
-        at_log_prob = weight * losses.clipped_policy_gradient(log_ratio, advantage, clip_range)
-        self._optimizer.zero_grad()
-        self._twin.backward(at_log_prob, -weight * entropy_coef, 2 * weight * value_coef * error)
-        return torch.from_numpy(np.array([log_ratio, advantage, error, entropy]))
+        def gradient(picked: Array) -> Tensor:
+            old_log_prob, advantage, target = fixed.take(picked, 1)
+            log_prob, entropy, value = self._twin.score(*rows.take(picked))
+            log_ratio, error, weight = log_prob - old_log_prob, value - target, 1 / len(picked)
+            at_log_prob = weight * losses.clipped_policy_gradient(log_ratio, advantage, clip_range)
+            self._optimizer.zero_grad()
+            self._twin.backward(at_log_prob, -weight * entropy_coef, 2 * weight * value_coef * error)
+            return torch.from_numpy(np.array([log_ratio, advantage, error, entropy]))
+
+        return gradient

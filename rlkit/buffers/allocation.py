@@ -7,6 +7,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from rlkit import checks
 from rlkit.buffers.memory import require_memory
@@ -67,10 +68,10 @@ def seal(tree: Tree) -> None:
             block.seal()
 
 
-def pin(tree: Tree) -> None:
+def pin(tree: Tree, device: torch.device) -> None:
     """Page-lock a shared tree where it lies, so that copies from it to a GPU overlap other work."""
     if block := _block_under(leaves(tree)[0]):
-        block.pin()
+        block.pin(device)
 
 
 def _aligned(size: int) -> int:

@@ -65,7 +65,7 @@ def main(args: Sequence[str]) -> None:
             "These runs trained on different envs or env args. Settle them with --env and --env-args."
         )
     if given.out:
-        results.prepare_folder(given.out)
+        results.prepare_folder(given.out, given.manifest)
 
     with ExitStack() as stack:
 
@@ -108,8 +108,8 @@ def _show(comparison: dict[str, Any]) -> None:
     headers = (Column(header.replace("_", " "), overflow="fold") for header in lines[0])
     table = Table(*headers, box=None, title=f"{comparison['episodes']} episodes", title_justify="left")
     for name, *figures in lines[1:]:
-        table.add_row(name, *("-" if figure is None else f"{figure:.2f}" for figure in figures))
+        table.add_row(name, *("-" if figure is None else f"{figure:.5g}" for figure in figures))
     console.print(table)
     for pair in comparison["differences"]:
-        interval = f"95% interval {pair['low']:+.2f} to {pair['high']:+.2f}"
-        console.out(f"{pair['first']} - {pair['second']}, {pair['metric']}: {pair['mean']:+.2f} ({interval})")
+        interval = "" if pair["low"] is None else f" (95% interval {pair['low']:+.4g} to {pair['high']:+.4g})"
+        console.out(f"{pair['first']} - {pair['second']}, {pair['metric']}: {pair['mean']:+.4g}{interval}")

@@ -2,9 +2,10 @@
 
 import json
 import math
+import os
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,8 +37,7 @@ def main(args: Sequence[str]) -> None:
     checkpoint = Checkpoint.read(given.run)
     policy, config = checkpoint.policy(), checkpoint.meta["config"]
     options = given.options(config)
-    # What an env prints must not end up in the JSON.
-    with redirect_stdout(sys.stderr if given.json else sys.stdout):
+    with _stdout_to_stderr() if given.json else nullcontext():
         result = evaluate(policy, episodes=given.episodes, workers=given.workers, **options)
     keys = [*config.get("info_keys", ()), *given.info_keys]
     metrics.warn_of_unseen(keys, {key for info in result.infos for key in info})
@@ -57,3 +57,16 @@ def main(args: Sequence[str]) -> None:
             f"(std {result.return_std:.2f}, least {min(result.returns):.2f}, most {max(result.returns):.2f})"
             + "".join(f", {key} {mean:.3g}" for key, mean in means.items())
         )
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """What an env prints, from Python, from C or in a worker, must not end up in the JSON."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

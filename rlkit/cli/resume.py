@@ -56,9 +56,7 @@ def main(args: Sequence[str]) -> None:
         run = replace(run, steps=total, iterations=None, max_seconds=None, target_return=None)
     if given.mode not in (None, run.mode):
         run = replace(run, workers=None, inference=None)
-    changes: dict[str, Any] = {
-        name: getattr(given, name) for name in ("max_seconds", "device", "mode", "workers")
-    }
+    changes: dict[str, Any] = {name: getattr(given, name) for name in ("device", "mode", "workers")}
     run = replace(run, **{name: value for name, value in changes.items() if value is not None})
     if given.lr is not None:
         run = replace(run, algo=replace(run.algo, lr=given.lr))
@@ -70,4 +68,5 @@ def main(args: Sequence[str]) -> None:
             f"The learning rate {lr} is 0 from step {lr.steps:,} on, so nothing would be learned after it. "
             f"Give another, such as --algo.lr {Linear(lr.start, 0, total)}"
         )
-    train(str(algorithm), run, given.run, resume=True)
+    for_now = {} if given.max_seconds is None else {"max_seconds": given.max_seconds}
+    train(str(algorithm), run, given.run, resume=True, **for_now)

@@ -47,12 +47,15 @@ def main(args: Sequence[str]) -> None:
     train(algorithm, run, run.run_dir)
 
 
-def train(algorithm: str, run: RunConfig, run_dir: Path | None, resume: bool = False) -> None:
+def train(
+    algorithm: str, run: RunConfig, run_dir: Path | None, resume: bool = False, **only_this_time: Any
+) -> None:
+    """`only_this_time` are limits that config.toml does not take up."""
     # What can be refused without the envs is refused first, since they may be slow to make.
     if (env := run.env) is None:
         raise UsageError("Say which env to train on, as in --env Taxi-v4.")
     limits = {name: getattr(run, name) for name in ("steps", "iterations", "max_seconds", "target_return")}
-    if all(limit is None for limit in limits.values()):
+    if all(limit is None for limit in (limits | only_this_time).values()):
         raise UsageError(
             "Say how long to train, with --steps, --iterations, --max-seconds or --target-return."
         )
@@ -73,12 +76,10 @@ def train(algorithm: str, run: RunConfig, run_dir: Path | None, resume: bool = F
         algo = _ALGORITHMS[algorithm](agent, **vars(run.algo))
         own = {field.name: getattr(run, field.name) for field in fields(RunnerSettings)}
         runner = Runner(sampler, agent, algo, run_dir, resume=resume, tags=parse_tags(run.tags), **own)
-        if run.init:
-            runner.origin = {
-                "init": str(init.path.absolute()) if init else run.init,
-                "ignore_tags": run.ignore_tags,
-            }
-        runner.train(**limits)
+        if init:
+            runner.config_entries |= {"init": str(init.path.absolute()), "ignore_tags": run.ignore_tags}
+        runner.config_entries |= {name: limits[name] for name in only_this_time}
+        runner.train(**limits | only_this_time)
 
 
 def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:

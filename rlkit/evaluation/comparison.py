@@ -6,10 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rlkit.adapters.source import EnvLike
+from rlkit.errors import RlkitError
 from rlkit.evaluation import metrics
 from rlkit.evaluation.episodes import Case, OnStep
 from rlkit.evaluation.evaluation import Evaluation, cases_for, evaluate
 from rlkit.evaluation.players import AnyPolicy
+
+# With fewer episodes, a bootstrap's interval is far too narrow.
+_LEAST_FOR_AN_INTERVAL = 5
 
 
 def compare(
@@ -27,10 +31,15 @@ def compare(
     `on_step` makes a callback for a policy's name. `options` are those of `evaluate`.
     """
     cases = cases_for(episodes, seed)
-    results = {
-        name: evaluate(policy, env, cases, on_step=on_step(name) if on_step else None, **options)
-        for name, policy in policies.items()
-    }
+    results = {}
+    for name, policy in policies.items():
+        try:
+            results[name] = evaluate(
+                policy, env, cases, on_step=on_step(name) if on_step else None, **options
+            )
+        except RlkitError as error:
+            error.args = (f"With the policy {name}: {error}",)
+            raise
     seen = {key for result in results.values() for info in result.infos for key in info}
     success_key = next((key for key in ("success", "is_success") if key in seen), None)
     series = {name: {"return": result.returns} for name, result in results.items()}
@@ -38,7 +47,7 @@ def compare(
         _add_metric(series, results, "success", success_key)
     metrics.warn_of_unseen(info_keys, seen)
     for key in info_keys:
-        _add_metric(series, results, key, key)
+        _add_metric(series, results, f"info_{key}" if key in ("return", "length") else key, key)
     return {
         "episodes": len(cases),
         "seeds": [case.seed for case in cases],
@@ -84,6 +93,10 @@ def _difference(first: str, second: str, metric: str, series: Mapping[str, Mappi
     differences = [ours - theirs for ours, theirs in pairs if not math.isnan(ours - theirs)]
     if not differences:
         return None
-    low, high = metrics.bootstrap_interval(differences)
+    low, high = (
+        metrics.bootstrap_interval(differences)
+        if len(differences) >= _LEAST_FOR_AN_INTERVAL
+        else (None, None)
+    )
     figures = {"mean": metrics.mean(differences), "low": low, "high": high, "episodes": len(differences)}
     return {"first": first, "second": second, "metric": metric, **figures}

@@ -15,7 +15,7 @@ from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import reset_with_seed
 from rlkit.adapters.vector import FirstOfVector
 from rlkit.buffers import Tree
-from rlkit.errors import EnvError, UsageError, describe
+from rlkit.errors import EnvError, PolicyError, UsageError, describe
 from rlkit.evaluation import metrics
 from rlkit.evaluation.players import AnyPolicy, player_for
 from rlkit.samplers.chooser import Stop
@@ -103,6 +103,8 @@ class Match:
                 seen = values.copy_info({"observation": observation, "action": action}) if on_step else {}
                 observation, reward, terminated, truncated, info = env.step(action)
                 total += (reward := values.read_reward(reward))
+            except PolicyError:
+                raise
             except Exception as error:
                 raise failed(f"step {step}", error) from error
             if on_step:

@@ -27,15 +27,16 @@ def values_of(key: str, infos: Iterable[Mapping[str, float]]) -> list[float]:
     """NaN where an episode lacks the key. A flag, which envs often set only when true, is then 0."""
     found = [info.get(key) for info in infos]
     present = [value for value in found if value is not None]
-    is_flag = key in ("success", "is_success") or all(isinstance(value, bool) for value in present)
-    missing = 0.0 if present and is_flag else math.nan
+    is_flag = key in ("success", "is_success") or {type(value) for value in present} == {bool}
+    missing = 0.0 if is_flag else math.nan
     return [missing if value is None else float(value) for value in found]
 
 
 def warn_of_unseen(wanted: Iterable[str], seen: Collection[str]) -> None:
+    others = f" These were seen: {sorted(seen)}" if seen else ""
     for key in wanted:
         if key not in seen:
-            warn(f"No episode's last info has a number under {key!r}. These were seen: {sorted(seen)}")
+            warn(f"No episode's last info has a number under {key!r}.{others}")
 
 
 def mean(values: Sequence[float]) -> float:

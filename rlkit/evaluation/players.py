@@ -12,7 +12,7 @@ from rlkit.adapters import EnvSpec, spaces, values
 from rlkit.adapters.masks import MaskReader
 from rlkit.agents import Agent
 from rlkit.distributions import Categorical
-from rlkit.errors import UsageError
+from rlkit.errors import PolicyError, UsageError, describe
 from rlkit.evaluation.policy import Policy
 
 AnyPolicy = Policy | Agent | Callable[..., Any] | Literal["random"]
@@ -28,13 +28,13 @@ def player_for(policy: AnyPolicy, env: Any, spec: EnvSpec, seed: int, stochastic
         policy.reset(seed)
         return lambda observation, mask, _: policy.act(observation, mask, stochastic=stochastic)
     reader = MaskReader(spec.action_space, spec.mask_source) if spec.mask_source else None
-    act = _random(spec, seed) if policy == "random" else _plain(policy, env)
+    act = _random(spec, seed) if policy == "random" else _plain(policy, env, spec)
     return lambda observation, mask, info: act(
         observation, reader.read(mask).astype(bool) if reader else None, info
     )
 
 
-def _plain(function: Any, env: Any) -> Player:
+def _plain(function: Any, env: Any, spec: EnvSpec) -> Player:
     """It takes the observation, perhaps the mask, and perhaps keywords named `info` and `env`."""
     if isinstance(function, type):
         function = function()  # afresh for each episode, so that it may keep state
@@ -46,10 +46,17 @@ def _plain(function: Any, env: Any) -> Player:
     mask_name = next((name for name in names if "mask" in name), None) or next(
         (name for name in required if name not in ("info", "env")), None
     )
+    check = values.observation_reader(spec.action_space, "its action")
 
     def act(observation: Any, mask: Any, info: Any) -> Any:
         offered = {"info": info, "env": env, mask_name: mask}
-        return function(observation, **{name: offered[name] for name in names if name in offered})
+        try:
+            action = function(observation, **{name: offered[name] for name in names if name in offered})
+            # An env may well take an action from outside its space, and reward it.
+            check(action)
+        except Exception as error:
+            raise PolicyError(f"The policy failed: {describe(error)}") from error
+        return action
 
     return act
 

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,14 +10,16 @@ import numpy as np
 
 from rlkit import checks
 from rlkit.buffers import Array
-from rlkit.errors import UsageError
-from rlkit.runners.config import RunnerSettings, flat_settings
+from rlkit.errors import UsageError, warn
+from rlkit.runners.config import RunnerSettings, flat_settings, read_table
 from rlkit.runners.run_folder import CONFIG, PROGRESS
 from rlkit.system import files
 
+_SEEDS = ("seed", "agent.seed", "algo.seed")
 # Runs that differ only in these are repeats of one experiment.
 _INCIDENTAL = {
-    *("seed", "agent.seed", "algo.seed", "steps", "iterations", "max_seconds", "target_return", "timeout"),
+    *_SEEDS,
+    *("steps", "iterations", "max_seconds", "target_return", "timeout"),
     *RunnerSettings.__dataclass_fields__,
 }
 _POINTS = 500
@@ -37,9 +38,13 @@ class Curve(NamedTuple):
 def curves(paths: Iterable[Path], x: str = "steps", y: str = "return_mean") -> list[Curve]:
     """One for each experiment, over the stretch that all of its runs cover."""
     groups: dict[str, tuple[dict[str, Any], list[Path]]] = {}
+    seeds: set[tuple[str, str]] = set()
     for run in _runs_in(paths):
-        settings = _settings_of(run)
-        groups.setdefault(repr(sorted(settings.items())), (settings, []))[1].append(run)
+        settings, seed = _settings_of(run)
+        if (repr(sorted(settings.items())), seed) in seeds:
+            settings["name"] = str(run)  # the same seed twice is no repeat, so something else differs
+        seeds.add((key := repr(sorted(settings.items())), seed))
+        groups.setdefault(key, (settings, []))[1].append(run)
     every = [settings for settings, _ in groups.values()]
     keys = dict.fromkeys(key for settings in every for key in settings)
     telling = [key for key in keys if any(settings.get(key) != every[0].get(key) for settings in every)]
@@ -53,6 +58,9 @@ def curves(paths: Iterable[Path], x: str = "steps", y: str = "return_mean") -> l
             raise UsageError(
                 f"The runs {', '.join(map(str, runs))} cover no {x} in common. Leave out the short one."
             )
+        if end < 0.75 * max(xs[-1] for xs, _ in series):
+            short = runs[int(np.argmin([xs[-1] for xs, _ in series]))]
+            warn(f"{short} ends at {end:,.0f} {x}, and so does the curve of its {len(runs)} seeds.")
         grid = series[0][0] if len(series) == 1 else np.unique(np.linspace(start, end, _POINTS))
         values = np.array([np.interp(grid, xs, ys) for xs, ys in series])
         label = ", ".join(f"{key}={settings[key]}" for key in telling if key in settings) or settings.get(
@@ -98,15 +106,16 @@ def _runs_in(paths: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(runs))
 
 
-def _settings_of(run: Path) -> dict[str, Any]:
-    try:
-        settings = flat_settings(tomllib.loads((run / CONFIG).read_text(encoding="utf-8-sig")))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {run / CONFIG}: {error}") from None
+def _settings_of(run: Path) -> tuple[dict[str, Any], str]:
+    """What tells experiments apart, and the seeds."""
+    settings = flat_settings(read_table(run / CONFIG))
+    if "init" in settings:
+        settings["init"] = "yes"  # each seed may have a first stage of its own
     if "python_only" in settings:
         # The config cannot tell two programs apart, so the folder's name must, less the seed at its end.
         settings["name"] = run.name.rstrip("0123456789-_") or run.parent.name
-    return {key: value for key, value in settings.items() if key not in _INCIDENTAL}
+    seeds = repr([settings.get(key) for key in _SEEDS])
+    return {key: value for key, value in settings.items() if key not in _INCIDENTAL}, seeds
 
 
 def _series(run: Path, x: str, y: str) -> Sequence[Array]:

@@ -41,15 +41,20 @@ def read_manifest(path: Path) -> list[Case]:
     return cases
 
 
-def prepare_folder(folder: Path) -> None:
-    if (folder / RESULTS).exists():
-        raise UsageError(f"{folder} already holds a comparison. Choose another folder, or move that one.")
+def prepare_folder(folder: Path, manifest: Path | None) -> None:
+    """The `manifest` that is being played may lie in it."""
+    for path in (folder / RESULTS, folder / AGGREGATE, folder / MANIFEST):
+        if path.exists() and not (manifest and path.samefile(manifest)):
+            raise UsageError(
+                f"{folder} already holds a comparison (it has {path.name}). Choose another folder."
+            )
     files.output_path(folder / RESULTS, ".json")
 
 
 def write_comparison(folder: Path, comparison: Mapping[str, Any], cases: Sequence[Case]) -> None:
     manifest = ",\n".join(json.dumps(case._asdict()) for case in cases)
-    files.replace_file(folder / MANIFEST, f"[\n{manifest}\n]\n".encode())
+    if not (folder / MANIFEST).exists():
+        files.replace_file(folder / MANIFEST, f"[\n{manifest}\n]\n".encode())
     lines = [
         [files.as_csv_text(cell) if isinstance(cell, str) else cell for cell in line]
         for line in aggregate(comparison)

@@ -198,14 +198,18 @@ def to_toml(config: Mapping[str, Any]) -> bytes:
     return tomli_w.dumps(config).encode()
 
 
-def read_config(path: Path) -> tuple[str | None, RunConfig]:
-    """The algorithm that a TOML file names, and its settings over the defaults."""
+def read_table(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UsageError(f"Cannot read the config {path}: {error.strerror}") from None
     except ValueError as error:
         raise UsageError(f"The config {path} is not TOML in UTF-8: {error}") from None
+
+
+def read_config(path: Path) -> tuple[str | None, RunConfig]:
+    """The algorithm that a TOML file names, and its settings over the defaults."""
+    table = read_table(path)
     try:
         if parts := table.pop("python_only", None):
             raise UsageError(

@@ -8,6 +8,7 @@ from typing import Any
 
 from rlkit import checks, seeding
 from rlkit.agents import Agent
+from rlkit.errors import EnvError, WorkerError, warn
 from rlkit.evaluation import evaluate, metrics
 from rlkit.runners import checkpoints
 from rlkit.runners.run_folder import RunFolder
@@ -54,9 +55,21 @@ class Evaluator:
             "vectorized": source.vectorized,
             "timeout": sampler.timeout,
         }
-        result = evaluate(
-            self._agent, source.env, self._episodes, seed=seed, workers=self._workers, stop=stop, **options
-        )
+        try:
+            result = evaluate(
+                self._agent,
+                source.env,
+                self._episodes,
+                seed=seed,
+                workers=self._workers,
+                stop=stop,
+                **options,
+            )
+        except (EnvError, WorkerError) as error:
+            if not sampler.restarts:
+                raise
+            warn(f"An evaluation was skipped, as the env is known to be flaky: {error}")
+            return {}
         if len(result.returns) < self._episodes:
             return {}  # the episodes that ended first are not a fair sample
         means = {f"eval_{key}_mean": metrics.mean(result.metric(key)) for key in self._info_keys}
@@ -78,24 +91,25 @@ class Checkpointer:
         self._every_seconds, self._every_iterations = every_seconds, every_iterations
         self._by_steps, self._saved_at = _Multiples(every_steps, folder.sampler.steps), time.monotonic()
         self._saved_steps = folder.sampler.steps if folder.resumed_from else None
-        self._best = checkpoints.best_evaluation(folder.checkpoints)
+        self.best_evaluation = checkpoints.best_evaluation(folder.checkpoints)
 
     def log(self, row: Mapping[str, float]) -> None:
         """Save if it is time. Call it after the loggers, so that a checkpoint is never ahead of the log."""
         evaluated = row.get("eval_return_mean", -math.inf)
-        is_best, self._best = evaluated > self._best, max(self._best, evaluated)
+        is_best, self.best_evaluation = evaluated > self.best_evaluation, max(self.best_evaluation, evaluated)
         by_steps = self._by_steps.passed(self._folder.sampler.steps)
         by_iterations = self._every_iterations and row["iteration"] % self._every_iterations == 0
         if is_best or by_steps or by_iterations or time.monotonic() - self._saved_at >= self._every_seconds:
             self.save(row)
 
-    def save(self, row: Mapping[str, float] | None = None) -> Path:
+    def save(self, row: Mapping[str, float] | None = None, prune: bool = True) -> Path:
         """Save now, unless this step has been saved. Gives the latest checkpoint."""
         folder = self._folder
         if folder.sampler.steps != self._saved_steps:
             folder.save_checkpoint(row)
             self._saved_steps, self._saved_at = folder.sampler.steps, time.monotonic()
         found = checkpoints.listed(folder.checkpoints)
-        for path in set(found[: -self._keep]).difference(checkpoints.ranked(folder.checkpoints)[-1:]):
+        old = found[: -self._keep] if prune else []
+        for path in set(old).difference(checkpoints.ranked(folder.checkpoints)[-1:]):
             files.remove_folder(path)
         return found[-1]

@@ -24,7 +24,7 @@ from rlkit.algos import Algo
 from rlkit.errors import UsageError, warn
 from rlkit.runners import checkpoint_format, checkpoints
 from rlkit.runners.checkpoints import Checkpoint
-from rlkit.runners.config import describe_run, flat_settings, to_toml
+from rlkit.runners.config import describe_run, flat_settings, read_table, to_toml
 from rlkit.runners.loggers import CsvLogger
 from rlkit.samplers import Sampler
 from rlkit.system import files
@@ -46,6 +46,12 @@ def check_unused(path: PathLike) -> Path:
     return path.absolute()
 
 
+def recorded_settings(run: PathLike) -> dict[str, Any]:
+    """The table in a run's config.toml. Empty if there is none."""
+    path = Path(run).expanduser() / CONFIG
+    return read_table(path) if path.exists() else {}
+
+
 class RunFolder:
     """Holds a run's folder against all other writers until it is closed, and writes the run's files.
 
@@ -54,7 +60,7 @@ class RunFolder:
         resume: go on with the run in `path`: load its latest sound checkpoint, and cut the log back to it.
         parts: further objects to save and load, by name, each with `state_dict` and `load_state_dict`.
         tags: your own versions. A checkpoint records them, and resuming with others is an error.
-        settings: further entries for config.toml, such as the run's `steps`.
+        settings: the stock runner's entries for config.toml. Without them it is marked as a custom runner's.
     """
 
     @checks.keywords
@@ -83,8 +89,8 @@ class RunFolder:
                 self._resume()
             else:
                 check_unused(self.path)  # again, now that no one else can be starting here
-                self.write_config(settings or {})
-            self._config = self._describe(settings or {})
+                self.write_config(settings)
+            self._config = self._describe(settings)
             self.checkpoints.mkdir(exist_ok=True)
         except BaseException:
             self.close()
@@ -119,13 +125,17 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def write_config(self, settings: Mapping[str, Any]) -> None:
+    def write_config(self, settings: Mapping[str, Any] | None) -> None:
         """Record every resolved setting of sampler, agent and algo, and these."""
         self._config = self._describe(settings)
         files.replace_file(self.path / CONFIG, to_toml(self._config))
 
-    def write_summary(self, summary: Mapping[str, Any]) -> None:
-        files.replace_file(self.path / SUMMARY, json.dumps(summary, indent=1).encode() + b"\n")
+    def write_summary(self, summary: Mapping[str, Any] | None) -> None:
+        """None, as training goes on, removes one that would no longer be true."""
+        if summary is None:
+            (self.path / SUMMARY).unlink(missing_ok=True)
+        else:
+            files.replace_file(self.path / SUMMARY, json.dumps(summary, indent=1).encode() + b"\n")
 
     def save_checkpoint(self, row: Mapping[str, float] | None = None) -> Path:
         """Add a checkpoint of everything as it is now. The log's `row` gives it a score."""
@@ -155,13 +165,17 @@ class RunFolder:
         checkpoint_format.write(path, meta, state)
         return path
 
-    def _describe(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def _describe(self, settings: Mapping[str, Any] | None) -> dict[str, Any]:
         tags = [f"{key}={value}" for key, value in self._tags.items()]
-        return describe_run(self.sampler, self._agent, self._algo, {**settings, "tags": tags})
+        config = describe_run(self.sampler, self._agent, self._algo, {**(settings or {}), "tags": tags})
+        return (
+            config | {"python_only": [*config.get("python_only", ()), "runner"]}
+            if settings is None
+            else config
+        )
 
     def _resume(self) -> None:
         files.remove_leftovers(self.checkpoints)
-        # Without a checkpoint the run was killed very early, and simply starts again.
         if found := checkpoints.listed(self.checkpoints):
             checkpoint = Checkpoint.read(self.checkpoints)
             self._load(checkpoint)
@@ -170,13 +184,22 @@ class RunFolder:
                 damaged.rename(damaged.with_name(f"damaged_{damaged.name}_{time.time_ns()}"))
         elif (self.path / SUMMARY).exists() and json.loads((self.path / SUMMARY).read_bytes())["updates"]:
             raise UsageError(f"{self.path} holds a run whose checkpoints are gone, so it cannot go on.")
-        CsvLogger(self.progress_csv).cut_after(self.sampler.steps if found else -1)
+        elif self.progress_csv.exists():
+            old_log = self.progress_csv.rename(self.path / f"progress_{time.time_ns()}.csv")
+            warn(
+                f"{self.path} has no checkpoint, so the run starts again. Its log is kept as {old_log.name}."
+            )
+        CsvLogger(self.progress_csv).cut_after(self.sampler.steps)
 
     def _load(self, checkpoint: Checkpoint) -> None:
         meta, state, agent = checkpoint.meta, checkpoint.state, self._agent
         if meta["config"]["algorithm"] != self._algo.name:
             raise UsageError(
                 f"{self.path} is a run of {meta['config']['algorithm']}, not of {self._algo.name}."
+            )
+        if unclaimed := sorted(state["parts"].keys() - self._parts.keys()):
+            raise UsageError(
+                f"The checkpoint has the parts {unclaimed}, which would be lost. Pass them in parts=."
             )
         checkpoint.load_into(agent, self._tags)
         agent.seed = meta["agent"]["seed"]
@@ -189,8 +212,11 @@ class RunFolder:
                 warn(f"The checkpoint has no part {name!r}, which starts afresh.")
         if begun_anew := self.sampler.load_state_dict(state["sampler"]):
             warn(f"{len(begun_anew)} of {self.sampler.n_envs} envs could not be replayed, and start anew.")
+        elif state["sampler"]["cut_short"]:
+            warn("The last batch was cut short, so this will differ from an unbroken run.")
         before = flat_settings(meta["config"]) | meta["versions"]
         now = flat_settings(json.loads(json.dumps(self._describe({})))) | _versions()
+        now.pop("python_only", None)
         if changes := [
             f"{key} {before[key]} -> {now[key]}" for key in now if before.get(key, now[key]) != now[key]
         ]:
@@ -198,9 +224,8 @@ class RunFolder:
 
     def _marks(self) -> Any:
         """What any writer would change."""
-        return checkpoints.listed(
-            self.checkpoints
-        ), self.progress_csv.exists() and self.progress_csv.stat().st_size
+        log_size = self.progress_csv.stat().st_size if self.progress_csv.exists() else None
+        return checkpoints.listed(self.checkpoints), log_size
 
 
 def _new_folder(path: PathLike | None, env_name: str) -> Path:

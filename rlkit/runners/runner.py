@@ -14,10 +14,11 @@ from rlkit import checks
 from rlkit.agents import ActorCriticAgent
 from rlkit.algos import Algo
 from rlkit.errors import Terminated, UsageError, warn
+from rlkit.evaluation import metrics
 from rlkit.runners.config import RunnerSettings
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
 from rlkit.runners.periodic import Checkpointer, Evaluator
-from rlkit.runners.run_folder import RunFolder, check_unused
+from rlkit.runners.run_folder import RunFolder, check_unused, recorded_settings
 from rlkit.runners.stopping import Stopper
 from rlkit.runners.tracker import Tracker
 from rlkit.samplers import Sampler
@@ -29,7 +30,7 @@ class Runner:
 
     Args:
         run_dir: a folder that holds no run yet. Default: a fresh one under runs/.
-        resume: go on with the run in `run_dir`.
+        resume: go on with the run in `run_dir`, whose own settings stand unless they are given here.
         tags: your own versions, such as {"reward_version": 2}, which checkpoints record and check.
         loggers: further objects with a method `log(row)`.
         quiet: print nothing.
@@ -49,14 +50,17 @@ class Runner:
         quiet: bool = False,
         **settings: Any,
     ) -> None:
-        own = ["run_dir", "resume", "tags", "loggers", "quiet"]
-        checks.known("setting", settings, own + [field.name for field in fields(RunnerSettings)])
+        names = [field.name for field in fields(RunnerSettings)]
+        checks.known("setting", settings, [*names, "run_dir", "resume", "tags", "loggers", "quiet"])
         if algo.agent is not agent:
             raise UsageError("The algo was built for another agent, so this one would never learn.")
         self.sampler, self.agent, self.algo = sampler, agent, algo
-        self.settings = RunnerSettings(**settings)
-        self.origin: dict[str, Any] = {}
-        """Further entries for config.toml, such as where the first weights came from."""
+        recorded = recorded_settings(run_dir) if resume and run_dir else {}
+        self.settings = RunnerSettings(**{key: recorded[key] for key in names if key in recorded} | settings)
+        self.config_entries: dict[str, Any] = {
+            key: recorded[key] for key in ("init", "ignore_tags") if key in recorded
+        }
+        """For config.toml, over the runner's own: for one, where the first weights came from."""
         if self.settings.tensorboard:
             checks.extra("tensorboard", "tensorboard")
         self._tags, self._loggers, self._console = tags, list(loggers), Console(quiet=quiet)
@@ -66,6 +70,8 @@ class Runner:
         self.run_dir: Path | None = check_unused(run_dir) if run_dir and not resume else None
         if resume:
             self._take_folder(run_dir, resume=True).close()
+            if self._tracker.steps != sampler.steps:
+                warn("It was saved in the middle of an update, so this will differ from an unbroken run.")
 
     @checks.keywords
     def train(
@@ -87,9 +93,10 @@ class Runner:
         stopper = Stopper(
             steps, iterations, max_seconds, target_return, until, bool(self.settings.eval_every_steps)
         )
-        config = stopper.limits | asdict(self.settings) | self.origin
+        config = stopper.limits | asdict(self.settings) | self.config_entries
         with stopper, self._folder or self._take_folder(self.run_dir, settings=config) as folder:
             folder.write_config(config)
+            folder.write_summary(None)
             checkpointer = self._checkpointer or self._begin(folder)
             self._tracker.steps = self.sampler.steps
             self._row = self._tracker.row()
@@ -122,7 +129,7 @@ class Runner:
                     )
                 )
             tracker.restart_clock()
-            reason = stopper.limit_reached(self._row)
+            reason = stopper.limit_reached(self._row | {"eval_return_mean": checkpointer.best_evaluation})
             while not reason:
                 batch = sampler.collect(self.agent, stop=stopper.at_once)
                 for failure in batch.failures:
@@ -130,9 +137,12 @@ class Runner:
                 started = time.perf_counter()
                 stats = self.algo.update(batch)
                 self._row = tracker.add(batch, time.perf_counter() - started) | stats
-                self._row |= evaluator.figures(stop=stopper.at_once)
-                for logger in (*loggers, checkpointer):
-                    logger.log(self._row)
+                try:
+                    self._row |= evaluator.figures(stop=stopper.at_once)
+                finally:
+                    for logger in loggers:
+                        logger.log(self._row)
+                checkpointer.log(self._row)
                 reason = stopper.reason(self._row)
         return reason
 
@@ -172,10 +182,14 @@ class Runner:
     def _end(self, folder: RunFolder, checkpointer: Checkpointer, reason: str) -> dict[str, Any]:
         is_sound = all(parameter.isfinite().all() for parameter in self.agent.parameters())
         is_worth_saving = is_sound and (self.algo.updates or reason != "error")
-        checkpoint = checkpointer.save(self._row) if is_worth_saving else None
         figures = {key: None if math.isnan(value) else value for key, value in self._tracker.row().items()}
         summary = figures | {"steps": self.sampler.steps, "updates": self.algo.updates, "stop_reason": reason}
+        # After a failure nothing is deleted, since the older checkpoints may be the better ones.
+        is_clean = reason != "error" and self._tracker.steps == self.sampler.steps
+        checkpoint = checkpointer.save(self._row, prune=is_clean) if is_worth_saving else None
         folder.write_summary(summary)
+        if self._tracker.episodes:
+            metrics.warn_of_unseen(self.settings.info_keys, self._tracker.info_keys_seen)
         times = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in self._tracker.spent.items())
         self._say(
             {

@@ -65,18 +65,18 @@ class Stopper:
             return self.signal_name
         if self.steps and row["steps"] >= self.steps:
             return "steps"
-        return "iterations" if self.iterations and row["iteration"] >= self.iterations else None
+        if self.iterations and row["iteration"] >= self.iterations:
+            return "iterations"
+        if self._by_evaluation:
+            mean = row.get("eval_return_mean", math.nan)
+        else:
+            mean = row["return_mean"] if row["episodes"] >= 100 else math.nan
+        return "target_return" if self.target_return is not None and mean >= self.target_return else None
 
     def reason(self, row: Mapping[str, float]) -> str | None:
         """Why to stop after this row of a `Tracker`, or None to go on."""
         if reason := self.limit_reached(row):
             return reason
-        if self._by_evaluation:
-            mean = row.get("eval_return_mean", math.nan)
-        else:
-            mean = row["return_mean"] if row["episodes"] >= 100 else math.nan
-        if self.target_return is not None and mean >= self.target_return:
-            return "target_return"
         if self._until and self._until(row):
             return "condition"
         return "max_seconds" if time.monotonic() >= self._deadline else None

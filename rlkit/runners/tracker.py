@@ -22,6 +22,7 @@ class Tracker:
         self._window, self._info_keys = window, info_keys
         self._recent: deque[tuple[float, int, dict[str, float]]] = deque()
         self.seconds = 0.0
+        self.info_keys_seen: set[str] = set()
         self.spent = dict.fromkeys(("env", "inference", "learning", "waiting"), 0.0)
         """Seconds so far. Outside serial mode they overlap, so they do not add up to `seconds`."""
         self.restart_clock()
@@ -41,6 +42,7 @@ class Tracker:
             self.spent[name] += seconds
         for episode in batch.episodes:
             chosen = {key: episode.info[key] for key in self._info_keys if key in episode.info}
+            self.info_keys_seen.update(chosen)
             self._recent.append((episode.total_reward, episode.length, metrics.numbers_in(chosen)))
         while batch.episodes and len(self._recent) > max(self._window, len(batch.episodes)):
             self._recent.popleft()
@@ -71,4 +73,5 @@ class Tracker:
         for name in self._COUNTERS:
             setattr(self, name, state[name])
         self._recent = deque(map(tuple, state["recent"]))
+        self.info_keys_seen = {key for *_, info in self._recent for key in info}
         self.restart_clock()

@@ -60,7 +60,7 @@ class ActionServer:
     def serve(self, buffer: Tree, agent: Agent, stop: Stop | None) -> Report:
         """Act for one batch, which the workers have been asked to collect."""
         if agent.device.type == "cuda":
-            pin(buffer)
+            pin(buffer, agent.device)
         self.chooser.begin(buffer, agent, stop)
         check = partial(self._check, stop) if self._check else None
         with torch_threads(min(self._threads, agent.useful_threads)):

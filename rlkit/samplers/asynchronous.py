@@ -53,13 +53,15 @@ class AsyncSampler(ParallelSampler):
 
     def _start(self, seed: int) -> None:
         self._filling_version: int | None = None
-        if self.inference == "server":
+        spare = self._cores - self.workers
+        server_threads = max(1, spare // 2) if self.inference == "server" else 0
+        if server_threads:
             roles, groups, links = self._served_workers(seed)
             self._actors = range(self.workers, self.workers + 1)
-            roles.append(ServerWorker(groups, links, seed, max(1, (self._cores - self.workers) // 2)))
+            roles.append(ServerWorker(groups, links, seed, server_threads))
         else:
             roles, self._actors = self._self_acting_workers(seed), range(self.workers)
-        self._learner_cores = max(1, self._cores - len(roles))
+        self._learner_cores = max(1, spare - server_threads)
         self._launch(roles)
 
     def _collect(self, agent: Agent, stop: Stop | None) -> Batch:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, Self, TypedDict
 
 import numpy as np
+import torch
 
 from rlkit import checks, seeding
 from rlkit.adapters import EnvSource, EnvSpec
@@ -45,7 +46,7 @@ class Sampler(ABC):
         mask_key: the key of the mask in the observation or info, if it is not "action_mask".
         vectorized: make an id's own vector env, where it has both kinds.
         timeout: the seconds that one call of an env may take before it counts as stuck.
-        restarts: how many times in all a failed env or worker is made anew, before a failure is an error.
+        restarts: how many times this sampler makes a failed env or worker anew, before a failure is an error.
     """
 
     mode: ClassVar[str]
@@ -77,7 +78,7 @@ class Sampler(ABC):
         self.source = EnvSource(env, env_args, masks, mask_key, vectorized)
         self.steps = 0
         """The real env steps delivered so far."""
-        self._closed = False
+        self._closed = self._cut_short = False
         self._checked_spec: EnvSpec | None = None
         with self._closing_on_error():
             self._start(self.seed)
@@ -90,18 +91,21 @@ class Sampler(ABC):
         if self._closed:
             raise UsageError("This sampler is closed, by close() or after an error. Make a new one.")
         self._check(agent)
+        if agent.device.type == "cuda":
+            torch.cuda.synchronize(agent.device)  # copies from the last batch may still be under way
         with self._closing_on_error():
             batch = self._collect_with_restarts(agent, stop)
         if agent.device.type == "cuda":
-            pin(self._buffers[0])
+            pin(self._buffers[0], agent.device)
         self.steps += batch.steps
+        self._cut_short = bool(stop and not batch.valid[-1].all() and stop())
         return batch
 
     def state_dict(self) -> dict[str, Any]:
         """The step count, the random streams, and what it takes to replay each env's present episode."""
         with self._closing_on_error():
             parts = [] if self._closed else self._ask_parts("state_dict")
-        return {"steps": self.steps, "seed": self.seed} | {
+        return {"steps": self.steps, "seed": self.seed, "cut_short": self._cut_short} | {
             key: state for part in parts for key, state in part.items()
         }
 

@@ -34,7 +34,7 @@ class SharedAgent:
     """The pickled agent, which workers read once, and its weights, which they use in place."""
 
     def __init__(self, agent: Agent) -> None:
-        self.agent = agent
+        self.agent, self._device = agent, agent.device
         # Plain bytes, because numpy lacks some of torch's dtypes.
         weights = tuple(np.zeros(tensor.nbytes, np.uint8) for tensor in tensors_of(agent))
         self.tree = shared_copy({"pickle": pickled("The agent", _on_cpu(agent)), "weights": weights})
@@ -42,7 +42,11 @@ class SharedAgent:
 
     def fits(self, agent: Agent) -> bool:
         shapes = [(tensor.shape, tensor.dtype) for tensor in tensors_of(agent)]
-        return agent is self.agent and shapes == [(view.shape, view.dtype) for view in self._views]
+        return (
+            agent is self.agent
+            and agent.device == self._device
+            and shapes == [(view.shape, view.dtype) for view in self._views]
+        )
 
     def publish(self) -> None:
         for view, tensor in zip(self._views, tensors_of(self.agent), strict=True):

@@ -1,5 +1,6 @@
 """Replaying a function of tensors as one CUDA graph, which saves launching its kernels one by one."""
 
+import gc
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -60,6 +61,13 @@ def _capture(function: Function, inputs: list[Any]) -> tuple[Any, list[Any], Ten
             function(*inputs)
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        output = function(*inputs)
+    # Freeing an old graph or a pinned block in the middle of a capture would break it.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            output = function(*inputs)
+    finally:
+        if was_collecting:
+            gc.enable()
     return graph, inputs, output

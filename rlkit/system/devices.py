@@ -21,10 +21,12 @@ def resolve_device(name: str | torch.device) -> torch.device:
     if kind not in ("cpu", "cuda", "mps") or (colon and not index.isdecimal()):
         raise UsageError(f"device must be auto, cpu, cuda, cuda:N or mps, not {name!r}")
     if kind != "cpu":
-        found = torch.cuda.device_count() if kind == "cuda" else int(torch.backends.mps.is_available())
+        # `device_count` alone also counts GPUs whose driver is too old.
+        usable_cuda = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        found = usable_cuda if kind == "cuda" else int(torch.backends.mps.is_available())
         if int(index or 0) >= found:
             raise UsageError(
                 f"Device {name} is not there: torch {torch.__version__} finds {found} {kind} devices. "
-                "Use the device cpu, or install a torch build that matches your hardware and driver."
+                "Use the device cpu, or run `rlkit doctor` for the likely cause."
             )
     return torch.device(name)

@@ -58,19 +58,23 @@ class SharedBlock:
         if self._unlink:
             self._unlink()
 
-    def pin(self) -> None:
+    def pin(self, device: torch.device) -> None:
         """Register the block with CUDA in place. `Tensor.pin_memory` would make a private copy."""
         if not self._is_pinned:
             portable = 1  # pinned for every device
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.address, self.size, portable))
-            weakref.finalize(self, _unpin, self.address, self._named or self._map).atexit = False
+            with torch.cuda.device(device):
+                torch.cuda.check_error(
+                    torch.cuda.cudart().cudaHostRegister(self.address, self.size, portable)
+                )
+            weakref.finalize(self, _unpin, device, self.address, self._named or self._map).atexit = False
             self._is_pinned = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedBlock, (self.size, self._named.name if self._named else reduction.DupFd(self._fd))
 
 
-def _unpin(address: int, mapping: object) -> None:
+def _unpin(device: torch.device, address: int, mapping: object) -> None:
     """Holding `mapping` keeps the block mapped until CUDA has let go of it."""
-    torch.cuda.synchronize()
-    torch.cuda.cudart().cudaHostUnregister(address)
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
+        torch.cuda.cudart().cudaHostUnregister(address)

@@ -97,6 +97,17 @@ def test_a_bad_value_names_its_env(position, value):
         first_batch(vectorised(failing(2, 2, lambda result: result.__setitem__(position, value))))
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_vector_wrappers_info_reaches_the_episode(mode):
+    wrapper = gymnasium.wrappers.vector.RecordEpisodeStatistics
+    assert (
+        first_batch(lambda num_envs: wrapper(vectorised(Counter, mode)(num_envs)))
+        .episodes[0]
+        .info["episode"]["r"]
+        == 6
+    )
+
+
 def test_an_env_that_never_resets_is_refused():
     with pytest.raises(UsageError, match="NextStep or SameStep"):
         SerialSampler(vectorised(Counter, "Disabled"))
@@ -135,5 +146,14 @@ def test_envpool(make_sampler):
     assert all(episode.total_reward == episode.length for episode in batch.episodes)
     np.testing.assert_array_equal(batch.terminated[:-1], ~batch.valid[1:])
     assert evaluate(agent, make, 3).return_mean > 5
+    starts = []
+    for steps in (1, 2):
+        sampler.load_state_dict({"steps": steps, "seed": 0})
+        starts.append(sampler.collect(agent).observation[0, 0, 0])
+    assert starts[0] != starts[1]
+    with pytest.raises(UsageError, match="batch_size"):
+        SerialSampler(
+            lambda num_envs, seed: envpool.make_gymnasium("CartPole-v1", num_envs=num_envs, batch_size=2)
+        )
     with pytest.raises(UsageError, match="seeded only as it is made"):
         SerialSampler(lambda num_envs: make(num_envs, 0))

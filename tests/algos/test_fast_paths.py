@@ -12,6 +12,7 @@ from rlkit import PPO, ActorCriticAgent, Runner, load_policy
 from rlkit.algos.rows import Rows
 from rlkit.buffers import to_device
 from rlkit.buffers.allocation import _block_under
+from rlkit.samplers.shared_agent import SharedAgent
 from tests.agents.test_actor_critic import Own
 from tests.toys import NESTED, Masked, Sampled, arrays_of, first_batch, parts, weights
 
@@ -35,6 +36,7 @@ def assert_learns_alike(env, agent=None, fast_agent=None, fast_algo=None, tolera
         ours, theirs = fast_algo.update(batch), plain_algo.update(batch)
         for name in ("value_loss", "entropy", "grad_norm"):
             assert ours[name] == pytest.approx(theirs[name], rel=tolerance)
+    assert bool(fast_algo._by_autograd._graphs._graphs) == fast.uses_cuda_graphs
     moves = [torch.nn.utils.parameters_to_vector(agent.parameters()).cpu() - start for agent in (plain, fast)]
     assert torch.cosine_similarity(*moves, dim=0) > 1 - 4 * tolerance
 
@@ -88,9 +90,15 @@ def test_the_minibatch_loop_never_reads_from_the_device(env):
     batch, algo = sampler.collect(agent), PPO(copy.deepcopy(agent).to("meta"), minibatch_size=24)
     rows = Rows(batch, torch.device("meta"), 24)
     algo._optimizer.prepare()
-    algo._by_autograd.begin(rows, [rows.place(batch.reward.ravel())] * 3, (0.2, 0.5, 0.01))
-    algo._optimize(rows, algo._by_autograd, lr=1e-3)
+    gradient = algo._by_autograd.for_batch(rows, [rows.place(batch.reward.ravel())] * 3, (0.2, 0.5, 0.01))
+    algo._optimize(rows, gradient, lr=1e-3)
     assert algo.updates == 4 * 3
+
+
+def test_workers_are_sent_an_agent_again_once_it_has_moved():
+    shared = SharedAgent(agent := parts(Sampled)[1])
+    assert shared.fits(agent)
+    assert not shared.fits(agent.to("meta"))
 
 
 def test_no_float64_leaves_the_cpu():
@@ -111,7 +119,9 @@ def test_cuda_learns_as_the_cpu_does(env, agent, graphs):
 @pytest.mark.parametrize("graphs", [False, True])
 def test_cuda_acts_as_the_cpu_does(make_sampler, graphs):
     sampler = make_sampler(ENVS["mixed"], 4, 16)
-    batch = sampler.collect(ActorCriticAgent(sampler.spec, seed=0, device="cuda", cuda_graphs=graphs))
+    agent = ActorCriticAgent(sampler.spec, seed=0, device="cuda", cuda_graphs=graphs)
+    batch = sampler.collect(agent)
+    assert bool(agent._act_graphs._graphs) == (graphs and sampler.mode in ("serial", "gpu"))
     for ours, theirs in zip(arrays_of(batch), arrays_of(first_batch(ENVS["mixed"])), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-2)
     assert bool(_block_under(batch.reward)) == torch.from_numpy(batch.reward).is_pinned()

@@ -107,10 +107,11 @@ def test_schedules():
 
 
 @pytest.mark.parametrize("max_norm", [0.1, math.inf])
-def test_adam_equals_torchs(max_norm):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_adam_equals_torchs(max_norm, device):
     torch.manual_seed(0)
-    ours = torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
-    theirs, images = copy.deepcopy(ours), torch.randn(5, 2, 3, 4, 4)
+    ours = torch.nn.Conv2d(3, 4, 2).to(device, memory_format=torch.channels_last)
+    theirs, images = copy.deepcopy(ours), torch.randn(5, 2, 3, 4, 4).to(device)
     adam, reference = ClippedAdam(ours, max_norm), torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
     for step, batch in enumerate(images):
         if step == 3:
@@ -122,5 +123,7 @@ def test_adam_equals_torchs(max_norm):
             module(batch).square().sum().backward()
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_norm)
         reference.step()
-        assert adam.step(0.01) == pytest.approx(norm.item(), rel=1e-4)
+        assert float(adam.step(0.01)) == pytest.approx(norm.item(), rel=1e-4)
+        ours.bias.grad[0] = math.inf
+        assert float(adam.step(0.01)) == math.inf  # and it is skipped
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

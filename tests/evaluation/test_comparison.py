@@ -36,6 +36,7 @@ def test_statistics_by_hand():
     infos = [{"won": True, "time": 4}, {}]
     assert metrics.values_of("won", infos) == [1, 0]
     assert metrics.mean(metrics.values_of("time", infos)) == 4
+    assert metrics.values_of("success", infos) == [0, 0]
     assert math.isnan(metrics.mean(metrics.values_of("absent", infos)))
 
 
@@ -53,6 +54,14 @@ def test_pairing_removes_the_luck_of_the_episodes():
         ("success", 1, 1, 1),
         ("time", -1, -1, -1),
     ]
+
+
+@pytest.mark.parametrize(
+    ("policy", "reason"), [(lambda _: 7, "its action is 7"), (lambda _: {}["x"], "KeyError")]
+)
+def test_a_bad_policy_is_named(policy, reason):
+    with pytest.raises(RuntimeError, match=f"the policy mine: The policy failed: {reason}"):
+        compare({"mine": policy}, Lottery)
 
 
 def test_cases_carry_reset_options():

@@ -17,10 +17,15 @@ def test_seeds_make_one_curve_with_a_band():
     fake_run("all/a", "0,0,,0\n10,1,0,0\n30,2,4,0\n")
     fake_run("all/b", "10,1,2,0\n20,2,10,0\n25,3,1", seed=1)
     fake_run("all/c", "10,5,7,0\n", lr=0.2)
-    seeds, other = curves([Path("all")])
+    with pytest.warns(UserWarning, match="all/b ends at 20 steps"):
+        seeds, other = curves([Path("all")])
     assert (seeds.label, other.label) == ("algo.lr=0.1 (2 seeds)", "algo.lr=0.2")
     assert [values[[0, -1]].tolist() for values in seeds[1:]] == [[10, 20], [1, 6], [0, 2], [2, 10]]
     assert curves([Path("all/c")], x="seconds")[0].x.tolist() == [5]
+
+
+def test_the_same_seed_twice_is_not_two_seeds():
+    assert len(curves([fake_run(name, "10,1,0,0\n") for name in "ab"])) == 2
 
 
 def test_png_and_svg_with_the_users_text_as_text():

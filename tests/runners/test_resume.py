@@ -100,8 +100,36 @@ def test_a_run_killed_between_checkpoints_ends_as_an_unbroken_one(tmp_path):
 def test_a_run_killed_before_any_checkpoint_starts_again():
     RunFolder(*parts(Counter), "run").close()
     Path("run/progress.csv").write_text("iteration,steps\n1,64\n2,128\n")
-    Runner(*parts(Counter), "run", resume=True).train(steps=1)
+    with pytest.warns(RlkitWarning, match="starts again"):
+        Runner(*parts(Counter), "run", resume=True).train(steps=1)
     assert [row["steps"] for row in log_of("run")] == ["64"]
+    assert "2,128" in next(Path("run").glob("progress_*.csv")).read_text()
+
+
+def test_resuming_keeps_the_runs_own_settings_and_target():
+    limits = {"steps": 9999, "target_return": 6}
+    Runner(*parts(Counter), "run", checkpoint_every_iterations=1, keep_checkpoints=99).train(**limits)
+    with pytest.warns(RlkitWarning, match="could not be replayed"):
+        summary = Runner(*parts(Counter), "run", resume=True).train(**limits)
+    assert (summary["iteration"], summary["stop_reason"], len(names("run"))) == (5, "target_return", 5)
+
+
+def test_an_inexact_resume_says_so():
+    sampler, agent, algo = parts("CartPole-v1")
+    with RunFolder(sampler, agent, algo, "cut") as folder:
+        sampler.collect(agent, stop=lambda: True)
+        folder.save_checkpoint()
+    with pytest.warns(RlkitWarning, match="cut short"):
+        RunFolder(*parts("CartPole-v1"), "cut", resume=True)
+
+    runner = Runner(*parts("CartPole-v1"), "torn", keep_checkpoints=1)
+    runner.train(steps=1)
+    runner.algo.update = lambda _: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        runner.train(steps=999)
+    assert len(names("torn")) == 2
+    with pytest.warns(RlkitWarning, match="middle of an update"):
+        Runner(*parts("CartPole-v1"), "torn", resume=True)
 
 
 def test_the_worker_count_may_change():
@@ -153,6 +181,8 @@ def test_a_custom_runner_resumes_with_parts_of_its_own():
 
     train("broken", 2)
     assert train("broken", 5, resume=True) == train("whole", 5)
+    with pytest.raises(UsageError, match=r"\['adam', 'extra'\], which would be lost"):
+        Runner(*parts(Masked), "whole", resume=True)
 
 
 def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_is_used():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlkit import PPO, ActorCriticAgent, NotEnoughMemoryError
-from rlkit.system.resources import usable_cores
+from rlkit.samplers import parallel
 from tests.samplers.test_processes import wait_until
 from tests.toys import Counter, Masked, arrays_of
 
@@ -45,10 +45,13 @@ def test_sampling_goes_on_for_one_batch_and_leaves_the_borrowed_one_alone(make_s
         np.testing.assert_array_equal(now, then)
 
 
-def test_the_learner_keeps_off_the_workers_cores(make_sampler):
-    sampler = make_sampler(Counter)
-    busy = sampler.workers + (sampler.inference == "server")
-    assert sampler.collect(ActorCriticAgent(sampler.spec)).free_cores == max(1, usable_cores() - busy)
+def test_the_learner_keeps_off_the_cores_of_the_others(make_sampler, monkeypatch):
+    monkeypatch.setattr(parallel, "usable_cores", lambda: 16)
+    sampler = make_sampler(Counter)  # with 2 workers; a server takes half of the rest
+    assert (
+        sampler.collect(ActorCriticAgent(sampler.spec)).free_cores
+        == {"workers": 14, "server": 7}[sampler.inference]
+    )
 
 
 def test_both_buffers_are_checked_together(make_sampler):
