@@ -9,14 +9,14 @@ example: .venv/.base
 	$(BIN)/python examples/example_1.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
 
 test-slow: .venv/.dev
 	$(INSTALL) envpool
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -m slow -n 2
 
 faults: .venv/.base
-	$(BIN)/python tests/faults.py
+	$(BIN)/python -m tests.faults
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

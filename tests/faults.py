@@ -18,6 +18,7 @@ import torch
 import tyro
 
 from rlkit.runners import checkpoints
+from tests.toys import is_running, wait_until
 
 RLKIT = [sys.executable, "-m", "rlkit"]
 MODES = [
@@ -29,22 +30,8 @@ MODES = [
 ]
 
 
-def wait_until(condition, seconds, what, pause=0.01):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, what
-        time.sleep(pause)
-
-
 def latest(run):
     return max((path.name for path in checkpoints.listed(run / "checkpoints")), default="")
-
-
-def is_running(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def kill_once(command, run, rng, in_a_save):
@@ -57,11 +44,11 @@ def kill_once(command, run, rng, in_a_save):
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
         try:
-            wait_until(lambda: latest(run) > before or process.poll() is not None, 120, "no new checkpoint")
+            assert wait_until(lambda: latest(run) > before or process.poll() is not None, 120)
             family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
             time.sleep(rng.uniform(0, 0.2))
             if in_a_save:
-                wait_until(lambda: is_saving() or process.poll() is not None, 60, "no save", pause=0)
+                assert wait_until(lambda: is_saving() or process.poll() is not None, 60, pause=0)
                 time.sleep(rng.uniform(0, 0.001))
         finally:
             process.kill()
@@ -70,7 +57,7 @@ def kill_once(command, run, rng, in_a_save):
         said = errors.read()
     assert code == -9, f"it ended by itself: {said}"
     assert "damaged" not in said, said
-    wait_until(lambda: not any(map(is_running, family)), 10, "a process was left")
+    assert wait_until(lambda: not any(is_running(child.pid) for child in family), 10), "a process was left"
     return is_saving()
 
 

@@ -6,10 +6,12 @@ import random
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import gymnasium
 import numpy as np
+import psutil
 import torch
 from gymnasium import spaces
 
@@ -166,6 +168,20 @@ def arrays_of(batch):
 
 def weights(agent):
     return torch.cat([tensor.flatten().double() for tensor in agent.state_dict().values()])
+
+
+def wait_until(condition, seconds, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(pause)
+    return holds
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def script(folder, source):

@@ -30,7 +30,7 @@ class VectorGroup(Group):
         self._unclosed[self.columns[0]] = first_env
         if first_env.num_envs != size:
             raise UsageError(
-                f"{self.source.name} made a vector env of {first_env.num_envs}, but {size} of the n_envs step "
+                f"{self.source.name} made a vector env of {first_env.num_envs}, but {size} envs step "
                 "together here. Each worker has its own, or two beside an action server. "
                 "Let the factory take their number, as in `lambda num_envs: ...`."
             )

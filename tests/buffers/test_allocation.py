@@ -1,4 +1,5 @@
 import copy
+import gc
 import multiprocessing
 import os
 import pickle
@@ -13,7 +14,7 @@ import torch
 
 from rlkit import NotEnoughMemoryError, SerialSampler, UsageError, allocate
 from rlkit.buffers import leaves
-from tests.toys import run, script
+from tests.toys import run, script, wait_until
 
 EXAMPLE = {"image": np.zeros((2, 3), np.uint8), "pair": (np.float32(0), {"flag": False}), "none": np.zeros(0)}
 
@@ -78,16 +79,18 @@ def test_copies_of_a_shared_tree_are_private():
 
 
 def test_shared_memory_lives_exactly_as_long_as_its_views(both_platforms):
-    def handles():
-        return psutil.Process().num_fds(), set(os.listdir("/dev/shm"))
-
     allocate(0, (1,), shared=True)  # starts multiprocessing's resource tracker
-    before = handles()
+    gc.collect()
+    descriptors, names = psutil.Process().num_fds(), set(os.listdir("/dev/shm"))
     view = allocate(EXAMPLE, (1000,), shared=True).image[5:]
     view[:] = 3
     assert view.min() == 3
+    assert psutil.Process().num_fds() > descriptors
     del view
-    assert handles() == before
+    assert psutil.Process().num_fds() <= descriptors
+    assert wait_until(
+        lambda: set(os.listdir("/dev/shm")) <= names, 20
+    )  # other tests may hold some for a while
 
 
 def test_refusal_lists_fields_and_free_memory():

@@ -13,8 +13,7 @@ import torch
 from rlkit import Runner, evaluate, load_policy
 from rlkit.cli import doctor
 from rlkit.runners.config import env_args_as_text, parse_env_args, read_config
-from tests.samplers.test_processes import wait_until
-from tests.toys import Counter, parts, run, weights
+from tests.toys import Counter, parts, run, wait_until, weights
 
 RLKIT = [sys.executable, "-m", "rlkit"]
 

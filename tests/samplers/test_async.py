@@ -7,8 +7,7 @@ import torch
 
 from rlkit import PPO, ActorCriticAgent, NotEnoughMemoryError
 from rlkit.samplers import parallel
-from tests.samplers.test_processes import wait_until
-from tests.toys import Counter, Masked, arrays_of
+from tests.toys import Counter, Masked, arrays_of, wait_until
 
 pytestmark = pytest.mark.parametrize("make_sampler", ["async", "async-server"], indirect=True)
 

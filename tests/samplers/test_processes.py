@@ -16,21 +16,18 @@ import torch
 
 from rlkit import ActorCriticAgent, AsyncSampler, CpuSampler, EnvError, UsageError, WorkerError
 from tests.conftest import WITH_WORKERS
-from tests.toys import NESTED, Counter, Sampled, arrays_of, failing, first_batch, run, script
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()
+from tests.toys import (
+    NESTED,
+    Counter,
+    Sampled,
+    arrays_of,
+    failing,
+    first_batch,
+    is_running,
+    run,
+    script,
+    wait_until,
+)
 
 
 def leaving_its_pid(make):
@@ -147,7 +144,7 @@ def test_nothing_is_left_after_sigkill_of_the_main_process(both_platforms, tmp_p
         import ctypes, os, subprocess
         from rlkit import ActorCriticAgent
         from tests.conftest import MODES
-        from tests.toys import Counter
+        from tests.toys import is_running, wait_until, Counter
 
         def hang(*_):
             subprocess.Popen(["sleep", "999"])
@@ -166,7 +163,7 @@ def test_nothing_is_left_after_sigkill_of_the_main_process(both_platforms, tmp_p
         main.kill()
     assert len(family) >= 4
     assert wait_until(lambda: not any(map(is_running, family)), 10)
-    assert set(os.listdir("/dev/shm")) == before
+    assert wait_until(lambda: set(os.listdir("/dev/shm")) <= before, 10)
 
 
 def test_a_missing_main_guard_is_explained(both_platforms, tmp_path):
@@ -179,7 +176,7 @@ def test_a_script_with_its_own_classes_exits_without_close(tmp_path):
     source = """
         import multiprocessing
         from rlkit import ActorCriticAgent, CpuSampler
-        from tests.toys import Counter
+        from tests.toys import is_running, wait_until, Counter
 
         class HasChild(Counter):
             def __init__(self):
