@@ -15,6 +15,18 @@ MODES = {
 WITH_WORKERS = [mode for mode in MODES if mode != "serial"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Spawning costs seconds a process, so the quick run tries the portable path in cpu mode alone."""
+    for item in items:
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        if (
+            params.get("both_platforms") == "portable"
+            and params.get("parallel", params.get("mode", "cpu")) != "cpu"
+        ):
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from rlkit.cli.main import main
 from tests.toys import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,10 +30,10 @@ def test_python_samples_run(page, tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
-def test_commands_run(page, tmp_path):
+def test_commands_run(page, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
     for command in commands(page):
-        result = run([sys.executable, "-m", *shlex.split(command, comments=True)], tmp_path)
-        assert result.returncode == 0, result.stderr
+        assert main(shlex.split(command, comments=True)[1:]) == 0, command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -73,10 +73,9 @@ def test_bfloat16_is_really_used_but_not_for_the_outputs():
     assert seen == [torch.bfloat16, torch.bfloat16, torch.float32]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
-@pytest.mark.parametrize(
-    ("env", "agent"), [("masked", OWN), pytest.param("mixed", {}, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("env", "agent"), [("masked", OWN), ("mixed", {})])
 def test_compile_once(env, agent):
     torch.compiler.reset()
     with torch._dynamo.config.patch(error_on_recompile=True):

@@ -88,9 +88,8 @@ def test_shared_memory_lives_exactly_as_long_as_its_views(both_platforms):
     assert psutil.Process().num_fds() > descriptors
     del view
     assert psutil.Process().num_fds() <= descriptors
-    assert wait_until(
-        lambda: set(os.listdir("/dev/shm")) <= names, 20
-    )  # other tests may hold some for a while
+    # Tests in other processes may hold names for a while.
+    assert wait_until(lambda: set(os.listdir("/dev/shm")) <= names, 20)
 
 
 def test_refusal_lists_fields_and_free_memory():
