@@ -31,7 +31,7 @@ class PPOSettings:
     """PPO. A schedule is a number, or linear:START:END:STEPS."""
 
     lr: Schedule = 3e-4
-    """Adam's learning rate."""
+    """Adam's learning rate. With --steps, the command line's default falls from 4e-4 to 4e-5 over them."""
     epochs: int = 4
     """Passes over each batch."""
     minibatch_size: int = 256

@@ -11,7 +11,7 @@ from rlkit import checks
 from rlkit.algos.schedules import Linear, Schedule
 from rlkit.cli import flags
 from rlkit.cli.train import train
-from rlkit.errors import UsageError
+from rlkit.errors import UsageError, warn
 from rlkit.runners import checkpoints
 from rlkit.runners.checkpoints import Checkpoint
 from rlkit.runners.config import read_config
@@ -68,5 +68,7 @@ def main(args: Sequence[str]) -> None:
             f"The learning rate {lr} is 0 from step {lr.steps:,} on, so nothing would be learned after it. "
             f"Give another, such as --algo.lr {Linear(lr.start, 0, total)}"
         )
+    if total and isinstance(lr, Linear) and total > lr.steps:
+        warn(f"From step {lr.steps:,} on the learning rate stays at {lr.end:g}. --algo.lr sets another.")
     for_now = {} if given.max_seconds is None else {"max_seconds": given.max_seconds}
     train(str(algorithm), run, given.run, resume=True, **for_now)

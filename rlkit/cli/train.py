@@ -12,17 +12,27 @@ import tyro
 
 from rlkit import checks
 from rlkit.agents import ActorCriticAgent
-from rlkit.algos import PPO
+from rlkit.algos import PPO, Linear
 from rlkit.cli import flags
 from rlkit.errors import UsageError
 from rlkit.runners import Runner, checkpoints
 from rlkit.runners.checkpoints import Checkpoint
-from rlkit.runners.config import RunConfig, RunnerSettings, parse_env_args, parse_tags, read_config
+from rlkit.runners.config import (
+    RunConfig,
+    RunnerSettings,
+    parse_env_args,
+    parse_tags,
+    read_config,
+    read_table,
+)
 from rlkit.runners.run_folder import check_unused
 from rlkit.samplers import SAMPLERS, Sampler
 from rlkit.system.devices import resolve_device
 
 _ALGORITHMS = {PPO.name: PPO}
+# At a constant rate, a rare state's best action keeps flipping, and a few final policies in a hundred
+# walk in a circle. The rate ends above 0, so that a run can be extended.
+_ANNEALED_LR = 4e-4, 4e-5
 
 
 @dataclass(frozen=True)
@@ -89,7 +99,9 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
     # The file gives the flags their defaults, so it is read before them.
     finder = argparse.ArgumentParser("rlkit train", add_help=False, allow_abbrev=False)
     finder.add_argument("--config", type=Path)
-    path = finder.parse_known_args(args)[0].config
+    finder.add_argument("--algo.lr", dest="lr")
+    found = finder.parse_known_args(args)[0]
+    path = found.config
     named_in_file, base = read_config(path) if path else (None, RunConfig())
     algorithm = algorithm or named_in_file
     if algorithm:
@@ -109,6 +121,8 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
             raise UsageError(
                 f"--{name} does nothing in {run.mode} mode. Add --mode {modes[0]}, or leave it out."
             )
+    if run.steps and found.lr is None and not (path and "lr" in read_table(path).get("algo", {})):
+        run = replace(run, algo=replace(run.algo, lr=Linear(*_ANNEALED_LR, run.steps)))
     file_env_args = base.env_args if base.env in (None, run.env) else ()
     return algorithm, replace(run, env_args=(*file_env_args, *typed_env_args), tags=(*base.tags, *typed_tags))
 

@@ -19,10 +19,22 @@ def test_steps_is_the_total_and_more_steps_the_addition(rlkit):
     rlkit(f"{TRAIN} --iterations 1 --algo.lr linear:1e-2:1e-3:400 --run-dir a")
     for flags, steps in (("", 100), ("--steps 300", 300), ("--more-steps 200", 500), ("--steps 200", 500)):
         code, _, err = rlkit(f"resume a {flags}")
-        assert (code, err, summary("a")["steps"]) == (0, "", steps)
+        assert (code, summary("a")["steps"]) == (0, steps)
+        assert "stays at 0.001" in err if "more" in flags else not err
     rlkit(f"{TRAIN} --steps 500 --algo.lr linear:1e-2:1e-3:400 --run-dir b")
     assert same_weights("a", "b")
     assert [float(row["lr"]) for row in log_of("a")] == pytest.approx([0.01, 0.00775, 0.0055, 0.00325, 0.001])
+
+
+def test_the_learning_rate_falls_over_the_steps_unless_it_is_given(rlkit):
+    Path("c.toml").write_text("[algo]\nlr = 3e-4\n")
+    for run, flags, second in (
+        ("a", "", 2.2e-4),
+        ("b", "--algo.lr=3e-4", 3e-4),
+        ("c", "--config c.toml", 3e-4),
+    ):
+        rlkit(f"{TRAIN} --steps 200 --run-dir {run} {flags}")
+        assert float(log_of(run)[1]["lr"]) == pytest.approx(second)
 
 
 def test_a_run_is_never_extended_at_a_learning_rate_of_zero(rlkit):
