@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=find_packages(include=["rlkit", "rlkit.*"]) + find_packages("envs"),
     package_dir={"rlkit": "rlkit", "rlkit_envs": "envs/rlkit_envs"},
-    package_data={"": ["py.typed"]},
+    package_data={"": ["py.typed"], "rlkit": ["presets/*/*.toml"]},
 )

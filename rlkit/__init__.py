@@ -2,7 +2,7 @@
 
 from rlkit.adapters import EnvSpec
 from rlkit.agents import ActorCriticAgent
-from rlkit.algos import PPO, Linear
+from rlkit.algos import A2C, PPO, Linear
 from rlkit.buffers import Batch, Episode, Tree, allocate
 from rlkit.errors import EnvError, NonFiniteError, NotEnoughMemoryError, RlkitError, UsageError, WorkerError
 from rlkit.evaluation import Case, Evaluation, Policy, compare, evaluate, export_onnx
@@ -18,11 +18,13 @@ from rlkit.runners import (
     Tracker,
     load_policy,
     load_weights,
+    train,
 )
 from rlkit.samplers import AsyncSampler, CpuSampler, GpuSampler, SerialSampler
 from rlkit.version import __version__
 
 __all__ = [
+    "A2C",
     "PPO",
     "ActorCriticAgent",
     "AsyncSampler",
@@ -59,4 +61,5 @@ __all__ = [
     "export_onnx",
     "load_policy",
     "load_weights",
+    "train",
 ]

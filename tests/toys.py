@@ -132,6 +132,39 @@ class Masked(gymnasium.Env):
         } if self.convention == "info" else {}
 
 
+class Orders(gymnasium.Env):
+    """Pick a unit, then a target that this unit may take, and a speed. An illegal action raises.
+
+    The reward is highest for the last legal unit, its first legal target, and a speed of 3.
+    """
+
+    def __init__(self, change=lambda mask: mask):
+        self.change, self.observation_space = change, copy.deepcopy(VECTOR)
+        parts = {
+            "unit": spaces.Discrete(3, start=1),
+            "target": spaces.Discrete(4),
+            "speed": spaces.Box(0, 4, (1,)),
+        }
+        self.action_space = spaces.Dict(parts)  # which sorts the keys, so that the unit comes last
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.look()
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        assert self.targets[action["unit"] - 1, action["target"]], "illegal action"
+        reward = action["unit"] - action["target"] - abs(action["speed"][0] - 3)
+        (observation, info), ending = self.look(), self.np_random.random()
+        return observation, reward, ending < 0.1, ending > 0.9, info
+
+    def look(self):
+        self.targets = self.np_random.random((3, 4)) < 0.3
+        self.targets[self.np_random.integers(3), self.np_random.integers(4)] = True
+        mask = {"unit": self.targets.any(1), "target": self.targets.copy()}
+        return self.np_random.uniform(-1, 1, 3).astype(np.float32), {"action_mask": self.change(mask)}
+
+
 class UsesGlobals(Sampled):
     """Draws from every generator but its own."""
 
@@ -162,7 +195,7 @@ def first_batch(env, *args, **options):
 
 
 def arrays_of(batch):
-    fields = batch.mask, batch.action, batch.reward, batch.terminated, batch.truncated, batch.valid
+    fields = batch.mask, *leaves(batch.action), batch.reward, batch.terminated, batch.truncated, batch.valid
     return [array.copy() for array in (*leaves(batch.observation), *fields) if array is not None]
 
 

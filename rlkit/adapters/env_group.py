@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from rlkit import seeding
-from rlkit.adapters import values
+from rlkit.adapters import spaces, values
 from rlkit.adapters.episode_record import EpisodeRecord
 from rlkit.adapters.group import LATE_MASK, Group
 from rlkit.adapters.masks import DEFAULT_KEY
@@ -39,16 +39,17 @@ class EnvGroup(Group):
     def probe(self, first_env: Any) -> EnvSpec:
         self._slots: list[_Slot] = []
         self._identities: set[int] = set()
-        self._first = self._open(0, first_env, self._seed)
-        return self._first[0]
+        self._probed = self._open(0, first_env, self._seed)
+        return self._probed[0]
 
     def _start(self) -> None:
         for i in range(len(self.columns)):
-            self._enter(0, i, self._make(i, self._seed) if i else self._first)
+            self._enter(0, i, self._make(i, self._seed) if i else self._probed)
 
     def _step(self, row: int, stop: Callable[[], object] | None) -> None:
         pulse, rewards, write = self._pulse.cells, self._reward[row], self._write
         actions = values.one_by_one(self._actions_for_env(self._action[row]), self.spec.action_space)
+        duration_key = self.spec.duration_key
         for i, slot in enumerate(self._slots):
             pulse[Pulse.ENV] = slot.column
             if stop and stop():
@@ -66,6 +67,8 @@ class EnvGroup(Group):
                 observation, reward, terminated, truncated, info = result
                 rewards[i] = reward = values.read_reward(reward)
                 slot.total_reward += reward
+                if duration_key:
+                    self._duration[row, i] = values.read_duration(info, duration_key)
                 if self._watch_for_masks and DEFAULT_KEY in info:
                     raise UsageError(LATE_MASK)
                 if terminated:
@@ -124,18 +127,19 @@ class EnvGroup(Group):
         if saved["generators"]:
             record.set_generators(saved["generators"])
             self._reset(0, i, slot)
-        if (actions := saved["actions"]) is not None:
+        if saved["actions"]:
+            actions, length = spaces.tree(self.spec.action_space, saved["actions"]), len(saved["actions"][0])
             for action in values.one_by_one(self._actions_for_env(actions), self.spec.action_space):
                 self._pulse.cells[Pulse.ROWS] += 1
                 observation, reward, terminated, truncated, info = slot.env.step(action)
                 slot.length += 1
-                if terminated or (truncated and slot.length < len(actions)):
+                if terminated or (truncated and slot.length < length):
                     return False
                 slot.total_reward += values.read_reward(reward)
                 slot.needs_reset = bool(truncated)
                 self._write(0, i, slot, observation, info)
             record.add(actions)
-        slot.earlier_steps = saved["earlier_steps"]
+        slot.earlier_steps, self._first[0, i] = saved["earlier_steps"], not slot.length
         return bool(self._digest(i) == saved["digest"])
 
     def _digest(self, i: int) -> str:
@@ -172,7 +176,7 @@ class EnvGroup(Group):
         self._pulse.enter(column, Phase.RESET)
         (own_seed,) = seeding.derive_seeds(seed, seeding.Stream.ENV, column)
         observation, info = reset_with_seed(env, own_seed)
-        spec, slot = self.source.spec_of(env, info), _Slot(column, env, own_seed)
+        spec, slot = self.source.spec_of(env, observation, info), _Slot(column, env, own_seed)
         if spec.mask_source:
             slot.get_mask = spec.mask_source.getter(env)
         self._slots[i : i + 1] = [slot]
@@ -182,7 +186,7 @@ class EnvGroup(Group):
         spec, observation, info = seeded
         self._pulse.enter(self.columns[i], Phase.RESET)
         self._require_alike(spec)
-        self._slots[i].first_row = row
+        self._slots[i].first_row, self._first[row, i] = row, True
         self._write(row, i, self._slots[i], observation, info)
 
     def _replace(self, row: int, i: int, error: BaseException) -> None:
@@ -207,6 +211,7 @@ class EnvGroup(Group):
         self._pulse.cells[Pulse.PHASE] = Phase.RESET
         slot.earlier_steps += slot.length
         slot.length, slot.total_reward, slot.needs_reset, slot.first_row = 0, 0.0, False, row
+        self._first[row, i] = True
         slot.record.before_reset()
         observation, info = slot.env.reset()
         self._write(row, i, slot, observation, info)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.buffers import Array
+from rlkit.buffers import Array, leaves
 
 # An episode longer than this is not recorded, which bounds the memory and the time to resume.
 MOST_STEPS = 100_000
@@ -20,22 +20,22 @@ class EpisodeRecord:
         self._owners = (env.unwrapped, env.action_space, env.observation_space)
         self.generators: list[Any] | None = None
         """None in the first episode, which follows from the seed."""
-        self._chunks: list[Array] = []
+        self._chunks: list[list[Array]] = []
         self._steps = 0
 
     def before_reset(self) -> None:
         self.generators, self._chunks, self._steps = self.generator_states(), [], 0
 
-    def add(self, actions: Array) -> None:
-        self._steps += len(actions)
+    def add(self, actions: Any) -> None:
+        self._steps += len(leaves(actions)[0])
         if self._steps <= MOST_STEPS:
-            self._chunks.append(actions)
+            self._chunks.append(leaves(actions))
         else:
             self._chunks = []
 
-    def actions(self) -> Array | None:
-        """None if there is no whole record."""
-        return np.concatenate(self._chunks) if self._chunks else None
+    def actions(self) -> list[Array]:
+        """Their leaves, or none if there is no whole record."""
+        return [np.concatenate(chunks) for chunks in zip(*self._chunks, strict=True)]
 
     def generator_states(self) -> list[Any]:
         return [

@@ -25,8 +25,9 @@ def row_example(spec: EnvSpec) -> dict[str, Any]:
     """What one env has in one row."""
     return {
         **_state_example(spec),
-        "action": np.zeros(spec.action_space.shape or (), values.stored_action_dtype(spec.action_space)),
+        "action": values.stored_action(spec.action_space),
         "reward": np.float32(0),
+        **({"duration": np.float32(0)} if spec.duration_key else {}),
         "terminated": False,
         "truncated": False,
         "valid": False,
@@ -35,7 +36,7 @@ def row_example(spec: EnvSpec) -> dict[str, Any]:
 
 def _state_example(spec: EnvSpec) -> dict[str, Any]:
     mask = {"mask": np.zeros(spec.mask_size, bool)} if spec.mask_source else {}
-    return {"observation": spaces.example(spec.observation_space), **mask}
+    return {"observation": spaces.example(spec.observation_space), **mask, "first": False}
 
 
 class Group(ABC):
@@ -76,8 +77,10 @@ class Group(ABC):
         """Why envs were made anew in this batch."""
         self._rows = rows = buffer[:, self.columns.start : self.columns.stop]
         self._point_at(rows)
+        self._first[:] = False
         self._state[0] = self._carried[0]
         self._action, self._reward, self._valid = rows.action, rows.reward, rows.valid
+        self._duration: Any = rows.duration if self.spec.duration_key else None
         self._terminated, self._truncated = rows.terminated, rows.truncated
         self._reward[:], self._terminated[:], self._truncated[:], self._valid[:] = 0, False, False, True
         self._episodes: list[Episode] = []
@@ -150,6 +153,7 @@ class Group(ABC):
     def _point_at(self, rows: Tree) -> None:
         self._state = Tree({name: rows[name] for name in self._carried})
         self._observation: Any = rows.observation
+        self._first: Any = rows.first
         self._mask: Any = rows.mask if self.spec.mask_source else None
 
     def _require_alike(self, own: EnvSpec) -> None:

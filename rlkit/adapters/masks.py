@@ -1,14 +1,16 @@
 """Finding an env's action masks, and reading them into one flat form. True is legal."""
 
 import itertools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium.spaces import Space
 
 from rlkit.adapters import spaces
+from rlkit.adapters.mask_forms import Given, by_part, find_given, part_sizes
 from rlkit.buffers import Array
 from rlkit.errors import UsageError
 
@@ -20,6 +22,10 @@ DEFAULT_KEY = "action_mask"
 class MaskSource:
     place: Literal["method", "observation", "info"]
     key: str
+    given: Given = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "given", tuple(map(tuple, self.given)))
 
     def __str__(self) -> str:
         return f"env.{self.key}()" if self.place == "method" else f"{self.place}[{self.key!r}]"
@@ -35,8 +41,16 @@ class MaskSource:
         return (lambda *_: method()) if callable(method) else (lambda *_: env.get_wrapper_attr(key))
 
 
-def find_mask_source(env: Any, info: Any, key: str | None = None) -> MaskSource | None:
-    """Where `env` keeps its masks, given the `info` of a reset and perhaps the user's own key."""
+def find_mask_source(env: Any, observation: Any, info: Any, key: str | None = None) -> MaskSource | None:
+    """Where and how `env` gives its masks, from what a reset returned and perhaps the user's own key."""
+    source = _find_place(env, info, key)
+    if source is None or len(part_sizes(env.action_space)) < 2:
+        return source
+    raw = source.getter(env)(observation, info)
+    return replace(source, given=find_given(raw, env.action_space, f"the mask from {source}"))
+
+
+def _find_place(env: Any, info: Any, key: str | None) -> MaskSource | None:
     if spaces.choices(env.action_space) is None:
         if key is None:
             return None
@@ -57,12 +71,12 @@ def find_mask_source(env: Any, info: Any, key: str | None = None) -> MaskSource 
     return None
 
 
-def mask_sizes(action_space: Space[Any]) -> list[int]:
-    """The number of mask entries for each part of an action."""
-    choices = spaces.choices(action_space)
-    if choices is None:
+def mask_shapes(action_space: Space[Any], source: MaskSource | None = None) -> list[tuple[int, ...]]:
+    """The shape of each part's mask. A flat mask is all of them, side by side."""
+    if not (sizes := part_sizes(action_space)):
         raise UsageError(f"Masks do not apply to {action_space}.")
-    return [int(size) for size in choices[0].flat]
+    given = (source and source.given) or [()] * len(sizes)
+    return [tuple(sizes[axis] for axis in (*parents, part)) for part, parents in enumerate(given)]
 
 
 class MaskReader:
@@ -70,10 +84,10 @@ class MaskReader:
 
     def __init__(self, action_space: Space[Any], source: MaskSource | None = None) -> None:
         self._name = f"the mask from {source}" if source else "the mask"
-        self._space = action_space
-        self._sizes = mask_sizes(action_space)
-        self._shape = (sum(self._sizes),)
-        self._spans = list(itertools.pairwise(itertools.accumulate(self._sizes, initial=0)))
+        self._space, self._given = action_space, source.given if source else ()
+        self._shapes = mask_shapes(action_space, source)
+        self._spans = list(itertools.pairwise(itertools.accumulate(map(math.prod, self._shapes), initial=0)))
+        self._shape = (self._spans[-1][1],)
 
     def read(self, raw: Any, final: bool = False) -> Array:
         """Nothing is chosen on a `final` observation, so there the mask may be empty or missing."""
@@ -94,29 +108,52 @@ class MaskReader:
                     raise UsageError(f"{self._name} has no legal action{part}. Allow one, or end the episode")
                 mask = mask.copy()
                 mask[start:end] = 1
+        if self._given and not final:
+            self._check_for_dead_ends(mask)
         return mask
 
     def _flatten(self, raw: Any) -> Array:
-        parts = _rows(raw)
-        lengths = [len(part) for part in parts]
-        if lengths != self._sizes and lengths != list(self._shape):
-            found = f"shape {np.shape(raw)}" if len(set(lengths)) < 2 else f"arrays of lengths {lengths}"
-            split = f", or one array for each part, of lengths {self._sizes}" if len(self._sizes) > 1 else ""
-            raise UsageError(f"{self._name} has {found}, but {self._space} needs shape {self._shape}{split}")
-        flat = np.concatenate(parts)
+        if isinstance(raw, np.ndarray) and raw.shape == self._shape and raw.dtype != object:
+            flat = raw
+        else:
+            masks = by_part(raw, self._space, self._name)
+            flat = np.concatenate([self._fitted(masks.get(i), i) for i in range(len(self._shapes))])
         legal: Array = flat == 1
         if flat.dtype != bool and np.count_nonzero(legal) != np.count_nonzero(flat):
             raise _not_binary(raw)
         return legal
 
+    def _fitted(self, mask: Array | None, part: int) -> Array:
+        shape = self._shapes[part]
+        if mask is None or mask.ndim == 1:
+            return np.broadcast_to(True if mask is None else mask, shape).ravel()
+        if [size for size in mask.shape if size > 1] != [size for size in shape if size > 1]:
+            raise UsageError(
+                f"{self._name} has shape {mask.shape} for part {part}, but needs shape {shape}, as it "
+                "had after the first reset"
+            )
+        return mask.ravel()
 
-def _rows(raw: Any) -> list[Array]:
-    """The innermost arrays of a nested mask."""
-    if not isinstance(raw, list | tuple):
-        raw = np.atleast_1d(raw)
-    if len(raw) == 0 or (not isinstance(raw[0], list | tuple) and np.ndim(raw[0]) == 0):
-        return [np.asarray(raw)]
-    return [row for part in raw for row in _rows(part)]
+    def _check_for_dead_ends(self, mask: Array) -> None:
+        """A table may have empty rows, but only for choices that are not legal themselves."""
+        tables = [mask[a:b].reshape(shape) for (a, b), shape in zip(self._spans, self._shapes, strict=True)]
+        for part, parents in enumerate(self._given):
+            if not (is_empty := ~tables[part].any(-1)).any():
+                continue
+            earlier = list(parents)
+            for parent in earlier:
+                earlier += [other for other in self._given[parent] if other not in earlier]
+            # The product of the earlier tables counts the legal ways to each row.
+            operands: list[Any] = []
+            for other in earlier:
+                axes = [earlier.index(axis) for axis in (*self._given[other], other)]
+                operands += tables[other].astype(np.float32), axes
+            ways = np.einsum(*operands, list(range(len(parents))), optimize=len(earlier) > 2)
+            if (dead := is_empty & (ways > 0)).any():
+                raise UsageError(
+                    f"{self._name} has no legal action for part {part} after the legal choice "
+                    f"{np.argwhere(dead)[0].tolist()} of parts {list(parents)}. Allow one, or mask that"
+                )
 
 
 def _not_binary(raw: Any) -> UsageError:

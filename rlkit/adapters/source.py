@@ -1,7 +1,8 @@
-"""Which env to make, and how to take its masks."""
+"""Which env to make, how to wrap it, and how to take its masks and durations."""
 
 import copy
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -18,9 +19,11 @@ from rlkit.errors import UsageError
 
 EnvLike = str | Callable[..., Any]
 
+_PREPROCESSING = {"atari": "rlkit_envs.pixels:atari", "car-racing": "rlkit_envs.pixels:car_racing"}
+
 
 class EnvSource:
-    """An id or a factory, the keywords to call it with, and the mask settings."""
+    """An id or a factory, the keywords to call it with, and the sampler's options for it."""
 
     def __init__(
         self,
@@ -29,10 +32,14 @@ class EnvSource:
         masks: bool = True,
         mask_key: str | None = None,
         vectorized: bool = False,
+        preprocess: EnvLike | None = None,
+        duration_key: str | None = None,
+        training: bool = True,
     ) -> None:
         self.env_args = dict(env_args or {})
         self.masks = checks.flag("masks", masks)
-        self.mask_key = mask_key
+        self.mask_key, self.duration_key, self.preprocess = mask_key, duration_key, preprocess
+        self._wrap = _wrapper_for(preprocess, training) if preprocess else lambda env: env
         self.vectorized = checks.flag("vectorized", vectorized)
         self.env = env
         self.id = env if isinstance(env, str) else None
@@ -56,15 +63,47 @@ class EnvSource:
                     "envpool is seeded only as it is made. Give a factory such as "
                     "`lambda num_envs, seed: envpool.make_gymnasium(ID, num_envs=num_envs, seed=seed)`."
                 )
-            return env
+            return self._wrap(env)
         for attribute in ("observation_space", "action_space", "reset", "step"):
             if getattr(env, attribute, None) is None:
                 raise UsageError(f"{self.name} made {env!r}, which is not an env: it has no {attribute}.")
-        return as_gymnasium(env)
+        if (wrapped := self._wrap(as_gymnasium(env))) is None:
+            raise UsageError(f"The preprocessing {self.preprocess} must return the env that it wraps.")
+        return wrapped
 
-    def spec_of(self, env: Any, reset_info: Any) -> EnvSpec:
-        mask_source = find_mask_source(env, reset_info, self.mask_key) if self.masks else None
-        return EnvSpec.of(env, mask_source, self.masks, self.mask_key)
+    def spec_of(self, env: Any, observation: Any, info: Any) -> EnvSpec:
+        """From what a reset returned."""
+        mask_source = find_mask_source(env, observation, info, self.mask_key) if self.masks else None
+        duration_key = self.duration_key or env.metadata.get("duration_key")
+        return EnvSpec.of(
+            env, mask_source, masks=self.masks, mask_key=self.mask_key, duration_key=duration_key
+        )
+
+
+def resolve_function(what: str, name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"Cannot load the {what} {name}: {error}. Write it as module:function.") from None
+
+
+def _wrapper_for(preprocess: EnvLike, training: bool) -> Callable[[Any], Any]:
+    function = preprocess
+    if isinstance(preprocess, str):
+        if ":" not in preprocess:
+            checks.known("preprocessing", [preprocess], [*_PREPROCESSING, "module:function"])
+        function = resolve_function("preprocessing", _PREPROCESSING.get(preprocess, preprocess))
+    if not callable(function):
+        raise UsageError(f"preprocess must be a name, or a function that wraps an env, not {preprocess!r}")
+    options = {"training": training} if "training" in inspect.signature(function).parameters else {}
+
+    def wrap(env: Any) -> Any:
+        try:
+            return function(env, **options)
+        except (ValueError, gymnasium.error.DependencyNotInstalled) as error:
+            raise UsageError(f"Cannot preprocess with {preprocess}: {error}") from error
+
+    return wrap
 
 
 def reset_with_seed(env: Any, seed: int, options: Mapping[str, Any] | None = None) -> tuple[Any, Any]:

@@ -1,27 +1,29 @@
 """The spaces that rlkit takes: checking them, walking them and storing them as JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
+from rlkit.buffers import Tree
 from rlkit.errors import UsageError
 
-ACTION_KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Box")
-OBSERVATION_KINDS = (*ACTION_KINDS, "Dict", "Tuple")
+_KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Box", "Dict", "Tuple")
 
 
-def to_json(space: Any, path: str, kinds: tuple[str, ...] = OBSERVATION_KINDS) -> dict[str, Any]:
+def to_json(space: Any, path: str) -> dict[str, Any]:
     """Describe a space of gymnasium or of old gym, or refuse it by name."""
     # By name, because old gym's classes are not gymnasium's.
-    kind = next((base.__name__ for base in type(space).__mro__ if base.__name__ in kinds), None)
+    kind = next((base.__name__ for base in type(space).__mro__ if base.__name__ in _KINDS), None)
     if kind is None:
         raise UsageError(
             f"rlkit cannot take the {type(space).__name__} space at {path}: {space}. "
-            f"Wrap the env so that it uses {', '.join(kinds)}."
+            f"Wrap the env so that it uses {', '.join(_KINDS)}."
         )
     if kind == "Dict":
+        if path.startswith("action") and not all(isinstance(key, str) for key in space.spaces):
+            raise UsageError(f"The keys of the Dict at {path} must be strings, not {list(space.spaces)}.")
         fields = [[str(key), to_json(part, f"{path}[{key!r}]")] for key, part in space.spaces.items()]
         return {"kind": kind, "fields": fields}
     if kind == "Tuple":
@@ -85,13 +87,26 @@ def nest(space: Space[Any], leaves: Iterator[Any]) -> Any:
     return values if isinstance(space, Dict) else tuple(values.values())
 
 
+def tree(space: Space[Any], leaves: Iterable[Any]) -> Any:
+    """`leaves` as a buffer holds them: a `Tree`, or the only one if the space has no parts."""
+    nested = nest(space, iter(leaves))
+    return nested if children(space) is None else Tree(nested)
+
+
 def example(space: Space[Any]) -> Any:
     """Zeros with the shapes and dtypes of `space`."""
     return nest(space, (np.zeros(leaf.shape or (), leaf.dtype) for leaf in leaf_spaces(space)))
 
 
 def choices(space: Space[Any]) -> tuple[Any, Any] | None:
-    """The number of values and the first value of each part of a discrete space. None for a Box."""
+    """The number of values and the first value of each discrete part of a space. None if it has none.
+
+    The parts of a Dict or Tuple are those of its leaves, side by side.
+    """
+    if children(space) is not None:
+        found = [own for leaf in leaf_spaces(space) if (own := choices(leaf))]
+        sizes, starts = ([np.ravel(own[i]) for own in found] for i in (0, 1))
+        return (np.concatenate(sizes), np.concatenate(starts)) if found else None
     if isinstance(space, Discrete):
         return np.array(space.n, np.int64), np.array(space.start, np.int64)
     if isinstance(space, MultiDiscrete):
@@ -99,6 +114,10 @@ def choices(space: Space[Any]) -> tuple[Any, Any] | None:
     if isinstance(space, MultiBinary):
         return np.full(space.shape, 2), np.zeros(space.shape, np.int64)
     return None
+
+
+def boxes(space: Space[Any]) -> list[Box]:
+    return [leaf for leaf in leaf_spaces(space) if isinstance(leaf, Box)]
 
 
 def outline(space: Space[Any]) -> str:

@@ -4,7 +4,9 @@ These run at every step, so each has a short way out for a value that is already
 """
 
 import math
+import operator
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import cloudpickle
@@ -12,7 +14,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 
 from rlkit.adapters import spaces
-from rlkit.buffers import Array
+from rlkit.buffers import Array, leaves
 from rlkit.errors import UsageError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -95,6 +97,16 @@ def read_reward(reward: Any) -> float:
     return value
 
 
+def read_duration(info: Any, key: str) -> float:
+    """How long a step took, in the unit that gamma discounts."""
+    duration = info.get(key)
+    if not (isinstance(duration, Real) and 0 <= float(duration) <= FLOAT32_MAX):
+        raise UsageError(
+            f"info[{key!r}] is {duration!r:.200}, but each step's must be a number of at least 0"
+        )
+    return float(duration)
+
+
 def copy_info(info: dict[Any, Any]) -> dict[Any, Any]:
     """A copy that the env cannot change later and that can leave its process."""
     return {key: _copy_value(value) for key, value in info.items()}
@@ -113,12 +125,19 @@ def _copy_value(value: Any) -> Any:
         return repr(value)
 
 
-def stored_action_dtype(space: Space[Any]) -> np.dtype[Any]:
-    return np.dtype(np.float32 if isinstance(space, Box) else np.int64)
+def stored_action(space: Space[Any]) -> Any:
+    """Zeros in the form that a buffer holds one action in."""
+    parts = spaces.leaf_spaces(space)
+    return spaces.nest(
+        space, (np.zeros(p.shape or (), np.float32 if isinstance(p, Box) else np.int64) for p in parts)
+    )
 
 
-def actions_for_env(space: Space[Any]) -> Callable[[Array], Array]:
-    """From N stored actions to a new array of members of `space`, which envs may keep or change."""
+def actions_for_env(space: Space[Any]) -> Callable[[Any], Any]:
+    """From N stored actions to new arrays of members of `space`, which envs may keep or change."""
+    if spaces.children(space) is not None:
+        for_leaves = [actions_for_env(leaf) for leaf in spaces.leaf_spaces(space)]
+        return lambda actions: spaces.nest(space, map(operator.call, for_leaves, leaves(actions)))
     dtype = np.dtype(space.dtype)
     if not isinstance(space, Box):
         return lambda actions: actions.astype(dtype)
@@ -131,8 +150,13 @@ def actions_for_env(space: Space[Any]) -> Callable[[Array], Array]:
     return clip
 
 
-def one_by_one(actions: Array, space: Space[Any]) -> list[Any]:
-    """A Box of shape () holds arrays, where iterating would give scalars."""
+def one_by_one(actions: Any, space: Space[Any]) -> list[Any]:
+    """What `actions_for_env` gave, as a list of N actions."""
+    if not isinstance(actions, np.ndarray):
+        parts = {key: one_by_one(actions[key], part) for key, part in spaces.children(space) or ()}
+        rows = zip(*parts.values(), strict=True)
+        return [dict(zip(parts, row, strict=True)) if isinstance(actions, dict) else row for row in rows]
+    # A Box of shape () holds arrays, where iterating would give scalars.
     if actions.ndim == 1 and isinstance(space, Box):
         return [np.array(action) for action in actions]
     return [*actions.flat] if actions.ndim == 1 else list(actions)

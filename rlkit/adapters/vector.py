@@ -1,14 +1,16 @@
 """The quirks of vector envs: gymnasium's own, ALE's and envpool's."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Space, Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rlkit import seeding
+from rlkit.adapters import spaces
 from rlkit.adapters.masks import METHOD
 from rlkit.errors import UsageError
 
@@ -54,7 +56,7 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
     if hasattr(env, METHOD):
         return getattr(env, METHOD)  # type: ignore[no-any-return]
     if isinstance(env, SyncVectorEnv | AsyncVectorEnv) and env.call("has_wrapper_attr", METHOD)[0]:
-        return partial(env.call, METHOD)
+        return lambda: list(env.call(METHOD))
     return None
 
 
@@ -62,6 +64,17 @@ def observation_of(batch: Any, i: int) -> Any:
     if isinstance(batch, Mapping):
         return {key: observation_of(part, i) for key, part in batch.items()}
     return tuple(observation_of(part, i) for part in batch) if isinstance(batch, tuple) else batch[i]
+
+
+def mask_of(masks: Any, i: int, space: Space[Any]) -> Any:
+    """One env's raw mask. A Dict or Tuple action's may be batched part by part."""
+    parts = dict(spaces.children(space) or ())
+    if isinstance(masks, Mapping):
+        marked = {f"_{key}" for key in masks}
+        return {key: mask_of(masks[key], i, parts.get(key, space)) for key in masks if key not in marked}
+    if isinstance(masks, tuple) and isinstance(space, Tuple):
+        return tuple(mask_of(mask, i, parts.get(key, space)) for key, mask in enumerate(masks))
+    return None if masks is None else masks[i]
 
 
 def info_of(info: Mapping[Any, Any], i: int, n_envs: int) -> dict[Any, Any]:
@@ -85,7 +98,7 @@ class FirstOfVector(gymnasium.Env[Any, Any]):
         self._env, self.metadata = env, env.metadata
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
         if masks := mask_method(env):
-            setattr(self, METHOD, lambda: masks()[0])
+            setattr(self, METHOD, lambda: mask_of(masks(), 0, self.action_space))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self._env.reset(seed=None if is_envpool(self._env) else seed)
@@ -95,5 +108,7 @@ class FirstOfVector(gymnasium.Env[Any, Any]):
         return self._env.render()[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self._env.step(np.asarray(action)[None])
+        empty: Any = create_empty_array(self.action_space, 1)
+        batch = concatenate(self.action_space, [action], empty)
+        observation, reward, terminated, truncated, info = self._env.step(batch)
         return observation_of(observation, 0), reward[0], terminated[0], truncated[0], info_of(info, 0, 1)

@@ -1,6 +1,7 @@
 """One vector env for a whole group, with no Python loop over the envs that go on."""
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from rlkit import seeding
 from rlkit.adapters import values, vector
 from rlkit.adapters.group import LATE_MASK, Group
-from rlkit.adapters.masks import DEFAULT_KEY, mask_sizes
+from rlkit.adapters.masks import DEFAULT_KEY, mask_shapes
 from rlkit.adapters.pulse import Phase
 from rlkit.adapters.spec import EnvSpec
 from rlkit.buffers import Array, Episode, Tree
@@ -38,8 +39,9 @@ class VectorGroup(Group):
             raise UsageError("A vector env must step all of its envs at once. Leave out its batch_size.")
         self._same_step = vector.resets_on_the_same_step(first_env)
         self._pulse.enter(self.columns[0], Phase.RESET)
-        self._first = vector.reset_with_seeds(first_env, self._seed, self.columns)
-        self._own_spec = self.source.spec_of(vector.FirstOfVector(first_env), self._first[1])
+        observation, info = self._probed = vector.reset_with_seeds(first_env, self._seed, self.columns)
+        own = vector.observation_of(observation, 0), vector.info_of(info, 0, size)
+        self._own_spec = self.source.spec_of(vector.FirstOfVector(first_env), *own)
         return self._own_spec
 
     def _start(self) -> None:
@@ -50,13 +52,16 @@ class VectorGroup(Group):
         if source := self.spec.mask_source:
             method = vector.mask_method(self._env) if source.place == "method" else None
             self._get_masks = (lambda *_: method()) if method else source.getter(self._env)
-            self._part_starts = np.cumsum([0, *mask_sizes(self.spec.action_space)[:-1]])
+            self._part_starts = np.cumsum([0, *map(math.prod, mask_shapes(self.spec.action_space, source))])[
+                :-1
+            ]
         self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)
         self._resetting = np.zeros(size, bool)
         self._calls, self._is_narrowed_down = 0, False
         # For same-step resets, by env: the rows that its final observations belong in, and those states.
         self._set_aside: dict[int, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
-        self._write(0, *self._first)
+        self._first[0] = True
+        self._write(0, *self._probed)
 
     def begin(self, buffer: Tree, restarts_left: int) -> None:
         super().begin(buffer, restarts_left)
@@ -78,6 +83,9 @@ class VectorGroup(Group):
         self._returns += reward
         self._lengths += stepped
         ended = np.logical_or(terminated, truncated) & stepped
+        self._first[row + 1] = ended if self._same_step else self._resetting
+        if key := self.spec.duration_key:
+            self._duration[row] = self._durations(info, key, stepped, ended)
         if not self._same_step:
             self._resetting = ended
         self._write(row + 1, observation, info)
@@ -124,7 +132,10 @@ class VectorGroup(Group):
             own |= own.pop("final_info", {})
             if self._truncated[row, i]:
                 self._pulse.enter(self.columns[i], Phase.STEP)
-                state = {"observation": copy.deepcopy(self._read_observation(final_observation))}
+                state = {
+                    "observation": copy.deepcopy(self._read_observation(final_observation)),
+                    "first": False,
+                }
                 if source := self.spec.mask_source:
                     raw = None if source.place == "method" else self._get_masks(final_observation, own)
                     state["mask"] = self._read_mask(raw, True).copy()
@@ -132,6 +143,18 @@ class VectorGroup(Group):
                 self._most_set_aside = max(self._most_set_aside, len(self._set_aside[i]))
         total, length = float(self._returns[i]), int(self._lengths[i])
         self._episodes.append(Episode(total, length, values.copy_info(own), self.columns[i], final_row))
+
+    def _durations(self, info: Any, key: str, stepped: Array, ended: Array) -> Any:
+        def of_all(own: Any) -> Any:
+            return np.where(own.get(f"_{key}", True), own.get(key, np.nan), np.nan)
+
+        durations = of_all(info)
+        if self._same_step:
+            durations = np.where(ended, of_all(info.get("final_info", {})), durations)
+        durations = np.where(stepped, durations, 0)
+        if durations.dtype.kind not in "fiu" or not (np.isfinite(durations) & (durations >= 0)).all():
+            self._one_by_one(lambda i: values.read_duration({key: durations[i]}, key))
+        return durations
 
     def _checked_rewards(self, reward: Array) -> Array:
         if not np.abs(reward).max() <= values.FLOAT32_MAX:
@@ -147,14 +170,15 @@ class VectorGroup(Group):
         if not self._read_mask:
             return
         raw, mask = self._get_masks(observation, info), self._mask[row]
-        if isinstance(raw, np.ndarray) and raw.shape == mask.shape and raw.dtype != object:
+        is_flat = isinstance(raw, np.ndarray) and raw.shape == mask.shape and raw.dtype != object
+        if is_flat and not (self.spec.mask_source and self.spec.mask_source.given):
             mask[:] = raw
             has_legal = np.logical_or.reduceat(mask, self._part_starts, 1).all(1)
             if (has_legal | self._resetting).all() and (raw.dtype == bool or (mask == raw).all()):
                 mask[~has_legal] = True
                 return
         mask[:] = self._one_by_one(
-            lambda i: self._read_mask(None if raw is None else raw[i], self._resetting[i])
+            lambda i: self._read_mask(vector.mask_of(raw, i, self.spec.action_space), self._resetting[i])
         )
 
     def _one_by_one(self, read: Any) -> list[Any]:

@@ -1,8 +1,8 @@
 """What samplers and policies ask of an agent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,9 +11,17 @@ from torch import nn
 from rlkit.adapters import EnvSpec
 from rlkit.buffers import Array
 
-Actor = Callable[[Sequence[Array], Array | None, Array | None], tuple[Array, Array]]
-"""From the leaves of N raw observations, their masks and their noise (none for greedy): the actions, and
-the model's outputs that they were drawn from."""
+
+class Actor(Protocol):
+    def __call__(
+        self,
+        observation: Sequence[Array],
+        mask: Array | None,
+        noise: Array | None,
+        state: Array | None = None,
+    ) -> tuple[Any, Array, Array | None]:
+        """From the leaves of N raw observations, their masks, their noise (none for greedy) and any state:
+        the actions as a buffer holds them, the outputs that they were drawn from, and the hidden state."""
 
 
 class Agent(nn.Module, ABC):
@@ -23,6 +31,8 @@ class Agent(nn.Module, ABC):
     """A dataclass of all that is needed, beside `spec`, to build the agent again."""
     noise_size: int
     """The number of random values that one action takes."""
+    state_size: int = 0
+    """The number of values that it remembers of an episode. They are zeros at the episode's start."""
     useful_threads: int
     """The most torch threads that still make it faster."""
 
@@ -31,13 +41,17 @@ class Agent(nn.Module, ABC):
         return next(self.parameters()).device
 
     @abstractmethod
-    def noise(self, generator: np.random.Generator, rows: int) -> Array:
-        """[rows, noise_size] for one env's next steps."""
+    def noise(self, generator: np.random.Generator, rows: int, column: int = 0) -> Array:
+        """[rows, noise_size] for the next steps of the env in this column."""
 
     @abstractmethod
     def actor(self) -> Actor:
         """A pure function that acts with the present weights. Get a new one after they change."""
 
-    @abstractmethod
-    def log_prob(self, outputs: Array, mask: Array | None, action: Array) -> Array:
-        """[N], of what an actor gave."""
+    def next_state(self, hidden: Array, action: Any, reward: Array) -> Array:
+        """[N, state_size], once the steps that an actor chose have been taken."""
+        return hidden
+
+    def log_prob(self, outputs: Array, mask: Array | None, action: Any) -> Array:
+        """[N], of what an actor gave. NaN for an agent that no algo asks this of."""
+        return np.full(len(outputs), np.nan, np.float32)

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from rlkit.agents import Agent
+from rlkit.agents import NetworkAgent
 from rlkit.buffers import Batch
 
 
@@ -11,7 +11,7 @@ class Algo(Protocol):
     def name(self) -> str: ...
 
     @property
-    def agent(self) -> Agent: ...
+    def agent(self) -> NetworkAgent: ...
 
     @property
     def settings(self) -> Any:

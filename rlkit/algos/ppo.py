@@ -2,21 +2,21 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
 from torch import Tensor
 
 from rlkit import checks, seeding
+from rlkit.adapters import spaces
 from rlkit.agents import ActorCriticAgent
 from rlkit.algos import losses
 from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.ppo_gradients import ByAutograd, ByHand, Gradient
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
-from rlkit.algos.rows import Rows
+from rlkit.algos.rows import Rows, Sequences
 from rlkit.algos.schedules import Linear, Schedule, as_schedule, value_at
 from rlkit.buffers import Array, Batch
 from rlkit.errors import NonFiniteError, UsageError, warn
@@ -35,15 +35,15 @@ class PPOSettings:
     epochs: int = 4
     """Passes over each batch."""
     minibatch_size: int = 256
-    """The most rows in one gradient step."""
+    """The most rows in one gradient step. A recurrent agent takes whole columns, and at least one."""
     gamma: float = 0.99
-    """Discount."""
+    """Discount for a step, or for a unit of time if the env gives durations."""
     gae_lambda: float = 0.95
     """0 trusts the value function, 1 trusts the sampled returns."""
     clip_range: Schedule = 0.2
     """How far the probability ratio may leave 1 and still be rewarded."""
     entropy_coef: Schedule | None = None
-    """Weight of the entropy bonus. Default: 0.02, or 0 for Box actions, whose entropy has no ceiling."""
+    """Weight of the entropy bonus. Default: 0.02, or 0 with Box actions, whose entropy has no ceiling."""
     value_coef: float = 0.5
     """Weight of the value's squared error."""
     max_grad_norm: float = 0.5
@@ -78,12 +78,23 @@ class PPO:
     """`PPO(agent, lr=1e-3, epochs=10)` takes any field of `PPOSettings` as a keyword."""
 
     name = "ppo"
+    Settings: ClassVar[type[PPOSettings]] = PPOSettings
+    Agent = ActorCriticAgent
+
+    @staticmethod
+    def run_defaults(steps: int | None) -> dict[str, Any]:
+        """The config of a run of this length, where it differs from the defaults in Python."""
+        # At a constant rate, a rare state's best action keeps flipping, and a few final policies in a
+        # hundred walk in a circle. The rate ends above 0, so that a run can be extended.
+        return {"algo": {"lr": Linear(4e-4, 4e-5, steps)}} if steps else {}
 
     def __init__(self, agent: ActorCriticAgent, **settings: Any) -> None:
         if not isinstance(agent, ActorCriticAgent):
-            raise UsageError(f"PPO takes an ActorCriticAgent, not {agent!r}")
-        checks.known("PPO setting", settings, [field.name for field in fields(PPOSettings)])
-        given = PPOSettings(**settings)
+            raise UsageError(f"{type(self).__name__} takes an ActorCriticAgent, not {agent!r}")
+        checks.known(
+            f"{type(self).__name__} setting", settings, [field.name for field in fields(self.Settings)]
+        )
+        given = self.Settings(**settings)
         seed = agent.seed if given.seed is None else given.seed
         # A user's module may count on raw values, such as the zeros that mark padding.
         normalize = (
@@ -91,7 +102,7 @@ class PPO:
         )
         entropy_coef = given.entropy_coef
         if entropy_coef is None:
-            entropy_coef = 0.0 if isinstance(agent.spec.action_space, Box) else 0.02
+            entropy_coef = 0.0 if spaces.boxes(agent.spec.action_space) else 0.02
         self.settings = replace(given, seed=seed, normalize_observations=normalize, entropy_coef=entropy_coef)
         self.agent = agent
         self.steps = 0
@@ -118,7 +129,8 @@ class PPO:
         # The twin's backward pass is written by hand, for the case that every weight learns.
         twin = self.agent.in_numpy() if all(p.requires_grad for p in self.agent.parameters()) else None
         method = ByHand(twin, self._optimizer) if twin else self._by_autograd
-        rows = Rows(batch, None if twin else self.agent.device, self.settings.minibatch_size)
+        size, device = self.settings.minibatch_size, None if twin else self.agent.device
+        rows = Sequences(batch, self.agent, size) if self.agent.state_size else Rows(batch, device, size)
         threads = min(self.agent.useful_threads, batch.free_cores or self.agent.useful_threads)
         with torch_threads(threads), np.errstate(all="ignore"):
             with torch.no_grad():
@@ -131,7 +143,7 @@ class PPO:
         stats["explained_variance"] = explained_variance(value[:-1][batch.valid], target[batch.valid])
         if self.settings.normalize_observations:
             # Only now: until here the policy had to see its inputs as it did when it acted.
-            self.agent.observe(rows.raw_observation, rows.valid)
+            self.agent.observe(rows.raw_observation, rows.valid, rows.raw_mask)
         self.steps += batch.steps
         return stats | now
 
@@ -158,7 +170,7 @@ class PPO:
             weight = np.where(batch.valid, np.exp(log_prob - batch.log_prob), 0).clip(max=_MOST_WEIGHT)
             trust = weight.clip(max=1)
         flags = (batch.terminated, batch.truncated, batch.valid)
-        advantage = gae(reward, value, *flags, settings.gamma, settings.gae_lambda, trust)
+        advantage = gae(reward, value, *flags, batch.discount(settings.gamma), settings.gae_lambda, trust)
         target = value[:-1] + (advantage if trust is None else trust * advantage)
         if settings.normalize_advantages and batch.steps > 1:
             used = advantage[batch.valid]

@@ -21,32 +21,28 @@ log-ratio, advantage, value error and entropy."""
 
 
 class ByAutograd:
-    """For any agent. Every minibatch is padded to one shape, so that it can be compiled or captured."""
+    """For any agent."""
 
     def __init__(self, agent: ActorCriticAgent, optimizer: ClippedAdam, compile: bool) -> None:
         self._agent, self._optimizer = agent, optimizer
-        self._loss: Any = torch.compile(_loss, dynamic=False) if compile else _loss
+        # A sequence is cut up anew at each episode's start, which would be compiled again every time.
+        self._loss: Any = torch.compile(_loss, dynamic=False) if compile and not agent.state_size else _loss
         self._graphs = CudaGraphs()
 
     def for_batch(self, rows: Rows, targets: Sequence[Tensor], coefficients: Sequence[float]) -> Gradient:
-        placed, positions = (
-            rows.place(np.array(coefficients, np.float32)),
-            rows.place(np.arange(rows.minibatch_size)),
-        )
+        placed = rows.place(np.array(coefficients, np.float32))
         run = (
             self._graphs.wrap(self._backward, self._agent) if self._agent.uses_cuda_graphs else self._backward
         )
 
-        def gradient(picked: Tensor) -> Tensor:
-            size = len(picked)
-            padded, weight = picked[positions % size], (positions < size) / size
-            observation, mask, action = rows.take(padded)
-            fixed = (rows.pick(column, padded) for column in targets)
-            return run(placed, weight, mask, action, *fixed, *observation)[:, :size]
+        def gradient(picked: Any) -> Tensor:
+            padded, weight, counted, past = rows.padded(picked)
+            fixed = [rows.pick(column, padded) for column in targets]
+            return run(placed, weight, (*rows.take(padded), past), *fixed)[:, counted]
 
         return gradient
 
-    def _backward(self, *args: Tensor | None) -> Tensor:
+    def _backward(self, *args: Any) -> Tensor:
         self._optimizer.zero_grad()
         loss, figures = self._loss(self._agent, *args)
         loss.backward()
@@ -57,16 +53,14 @@ def _loss(
     agent: ActorCriticAgent,
     coefficients: Tensor,
     weight: Tensor,
-    mask: Tensor | None,
-    action: Tensor,
+    inputs: tuple[Any, ...],
     old_log_prob: Tensor,
     advantage: Tensor,
     target: Tensor,
-    *observation: Tensor,
 ) -> tuple[Tensor, Tensor]:
     clip_range, value_coef, entropy_coef = coefficients.unbind()
-    log_prob, entropy, value = agent.score(observation, mask, action)
-    log_ratio, error = log_prob - old_log_prob, value - target
+    log_prob, entropy, value = agent.score(*inputs)
+    log_ratio, error = torch.where(weight > 0, log_prob - old_log_prob, 0), value - target
     policy_loss = losses.clipped_policy_loss(log_ratio, advantage, clip_range)
     loss = policy_loss + value_coef * error.square() - entropy_coef * entropy
     return (weight * loss).sum(), torch.stack([log_ratio, advantage, error, entropy]).detach()

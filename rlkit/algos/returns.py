@@ -1,5 +1,7 @@
 """Returns and advantages, as pure functions of [T, B] arrays."""
 
+from typing import Any
+
 import numpy as np
 
 from rlkit.buffers import Array
@@ -11,19 +13,20 @@ def gae(
     terminated: Array,
     truncated: Array,
     valid: Array,
-    gamma: float,
+    gamma: Any,
     lam: float,
     trust: Array | None = None,
 ) -> Array:
     """Generalised advantage estimates [T, B], from `value` [T + 1, B]. Invalid rows get 0.
 
+    `gamma` is a number, or [T, B] where steps take different times.
     A step bootstraps from the next row unless it is terminated, and a trace stops at either flag.
     With `trust`, each action's importance weight cut off at 1, the traces are those of V-trace
     (Espeholt et al., 2018), and the value's target is `value + trust * advantage`.
     """
     next_value = np.where(terminated, 0, value[1:])
     advantage: Array = np.where(valid, reward + gamma * next_value - value[:-1], 0)
-    carry = (valid & ~(terminated | truncated)) * advantage.dtype.type(gamma * lam)
+    carry = (valid & ~(terminated | truncated)) * np.asarray(gamma * lam, advantage.dtype)
     if trust is not None:
         carry[:-1] *= trust[1:]
     for row in range(len(advantage) - 2, -1, -1):
@@ -32,7 +35,7 @@ def gae(
 
 
 def discounted_sums(
-    reward: Array, ended: Array, valid: Array, gamma: float, before: Array
+    reward: Array, ended: Array, valid: Array, gamma: Any, before: Array
 ) -> tuple[Array, Array]:
     """Each episode's rewards so far, the older ones discounted: [T, B], and [B] to carry on from."""
     sums = np.where(valid, reward, 0).astype(np.float64)

@@ -38,7 +38,9 @@ class RewardScale:
         if len(self.running) != batch.reward.shape[1]:
             self.running = np.zeros(batch.reward.shape[1])
         ended = batch.terminated | batch.truncated
-        sums, self.running = discounted_sums(batch.reward, ended, batch.valid, self.gamma, self.running)
+        sums, self.running = discounted_sums(
+            batch.reward, ended, batch.valid, batch.discount(self.gamma), self.running
+        )
         self.sum_of_squares += float(np.square(sums[batch.valid]).sum())
         self.count += batch.steps
         scale = math.sqrt(self.sum_of_squares / self.count) if self.sum_of_squares else 1.0

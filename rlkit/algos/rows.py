@@ -2,12 +2,22 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rlkit.buffers import Array, Batch, leaves, require_memory, to_device
+from rlkit.agents import NetworkAgent
+from rlkit.buffers import Array, Batch, Tree, leaves, require_memory, to_device
+
+
+class Minibatch(NamedTuple):
+    rows: Any
+    weight: Any
+    """Each row's share of the loss. Rows that are there only to keep a shape or a sequence whole have 0."""
+    counted: Any
+    """An index of the other rows."""
+    past: Any = None
 
 
 class Rows:
@@ -18,54 +28,95 @@ class Rows:
         # Near-equal parts, so that no gradient step rests on a few leftovers.
         self.minibatch_size = math.ceil(batch.valid.size / math.ceil(batch.valid.size / minibatch_size))
         self.valid = np.flatnonzero(batch.valid)
-        self.raw_observation = [_flat(leaf) for leaf in leaves(batch.observation)]
+        self.raw_observation = [flat(leaf) for leaf in leaves(batch.observation)]
+        self.raw_mask = None if batch.mask is None else flat(batch.mask)
         if device and device.type == "cuda":
             needs = {"observation": sum(leaf.nbytes for leaf in self.raw_observation)}
             advice = "Cut n_envs x horizon to {:.0%} of what it is.".format
             require_memory("a batch on the GPU", needs, advice, device=device)
         self._observation = [self.place(leaf) for leaf in self.raw_observation]
-        self._mask = None if batch.mask is None else self.place(_flat(batch.mask))
-        self._action = self.place(_flat(batch.action))
+        self._mask = None if self.raw_mask is None else self.place(self.raw_mask)
+        # Only the values of the other rows are used, so any action that is in the space will do for them.
+        sources = np.full(batch.first.size, self.valid[0])
+        sources[self.valid] = self.valid
+        self._action = [self.place(flat(leaf)[sources]) for leaf in leaves(batch.action)]
+        self._has_leaves = isinstance(batch.action, Tree)
+        self._positions = self.place(np.arange(self.minibatch_size))
 
     def place(self, array: Array) -> Any:
         """`array` where the rows are. On the CPU that copies nothing."""
         return to_device(array, self._device) if self._device else array
 
     def pick(self, column: Any, picked: Any) -> Any:
+        if isinstance(picked, slice):
+            return column[picked]
         return column.index_select(0, picked) if self._device else column.take(picked, 0)
 
     def take(self, picked: Any) -> tuple[list[Any], Any, Any]:
         """The observation's leaves, the mask and the action of these rows."""
         mask = None if self._mask is None else self.pick(self._mask, picked)
-        return [self.pick(leaf, picked) for leaf in self._observation], mask, self.pick(self._action, picked)
+        action = [self.pick(leaf, picked) for leaf in self._action]
+        observation = [self.pick(leaf, picked) for leaf in self._observation]
+        return observation, mask, action if self._has_leaves else action[0]
 
     def minibatches(self, generator: np.random.Generator) -> list[Any]:
         """Each valid row once, in near-equal parts of at most `minibatch_size`."""
-        shuffled, total = self.place(generator.permutation(self.valid)), len(self.valid)
-        parts = math.ceil(total / self.minibatch_size)
-        return [shuffled[total * i // parts : total * (i + 1) // parts] for i in range(parts)]
+        return _parts(self.place(generator.permutation(self.valid)), self.minibatch_size)
+
+    def padded(self, picked: Any) -> Minibatch:
+        """One of the `minibatches`, always in the same shape, so that it can be compiled or captured."""
+        size = len(picked)
+        return Minibatch(picked[self._positions % size], (self._positions < size) / size, slice(size))
 
     def scored(self, score: Callable[..., tuple[Any, Any, Any]]) -> tuple[Array, Array]:
         """The actions' log-probabilities [T, B] and the values [T + 1, B], a minibatch at a time."""
-        n_actions, n_rows = len(self._action), len(self._observation[0])
-        # The last B rows have no action, and only their values are used, so any action will do.
-        action_rows = self.place(np.arange(n_rows) % n_actions)
-        log_probs, values = [], []
-        for start in range(0, n_rows, self.minibatch_size):
-            rows = slice(start, start + self.minibatch_size)
-            mask = None if self._mask is None else self._mask[rows]
-            action = self.pick(self._action, action_rows[rows])
-            log_prob, _, value = score([leaf[rows] for leaf in self._observation], mask, action)
-            log_probs.append(log_prob)
-            values.append(value)
-        log_prob, value = (
-            (torch.cat(parts).numpy(force=True) if self._device else np.concatenate(parts)).reshape(
-                -1, self._n_envs
-            )
-            for parts in (log_probs, values)
+        size = self.minibatch_size
+        parts = [score(*self.take(slice(i, i + size))) for i in range(0, len(self._observation[0]), size)]
+        log_prob, _, value = (
+            torch.cat(column).numpy(force=True) if self._device else np.concatenate(column)
+            for column in zip(*parts, strict=True)
         )
+        return log_prob.reshape(-1, self._n_envs)[:-1], value.reshape(-1, self._n_envs)
+
+
+class Sequences(Rows):
+    """For a recurrent agent. A minibatch is as many whole columns as fit in its size, and at least one."""
+
+    def __init__(self, batch: Batch, agent: NetworkAgent, minibatch_size: int) -> None:
+        super().__init__(batch, agent.device, minibatch_size)
+        self._batch, self._agent, self._horizon = batch, agent, len(batch.valid)
+        self._width = max(1, minibatch_size // self._horizon)
+
+    def minibatches(self, generator: np.random.Generator) -> list[Any]:
+        return _parts(generator.permutation(np.flatnonzero(self._batch.valid.any(0))), self._width)
+
+    def padded(self, picked: Any) -> Minibatch:
+        rows, past = self._along(picked, self._horizon)
+        valid = self._batch.valid[:, picked].ravel()
+        weight = (valid / valid.sum()).astype(np.float32)
+        return Minibatch(rows, self.place(weight), self.place(np.flatnonzero(valid)), past)
+
+    def scored(self, score: Callable[..., tuple[Any, Any, Any]]) -> tuple[Array, Array]:
+        parts = []
+        for columns in _parts(np.arange(self._n_envs), self._width):
+            rows, past = self._along(columns, self._horizon + 1)
+            parts.append(torch.stack(score(*self.take(rows), past)).view(3, -1, len(columns)))
+        log_prob, _, value = torch.cat(parts, 2).numpy(force=True)
         return log_prob[:-1], value
 
+    def _along(self, columns: Array, length: int) -> tuple[Any, Any]:
+        batch, before = self._batch, (slice(length - 1), columns)
+        assert batch.state is not None
+        first = batch.first[:length, columns]
+        past = self._agent.past_along(batch.state[columns], first, batch.action[before], batch.reward[before])
+        return self.place((np.arange(length)[:, None] * self._n_envs + columns).ravel()), past
 
-def _flat(array: Array) -> Array:
+
+def flat(array: Array) -> Array:
+    """[T, B, ...] as [T * B, ...]."""
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+
+
+def _parts(items: Any, most: int) -> list[Any]:
+    total, count = len(items), math.ceil(len(items) / most)
+    return [items[total * i // count : total * (i + 1) // count] for i in range(count)]

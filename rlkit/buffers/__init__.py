@@ -3,7 +3,7 @@
 from rlkit.buffers.allocation import allocate, pin, seal
 from rlkit.buffers.batch import Batch, Episode
 from rlkit.buffers.memory import require_memory
-from rlkit.buffers.tree import Array, Tree, leaves, to_device
+from rlkit.buffers.tree import Array, Tree, leaves, map_leaves, to_device
 
 __all__ = [
     "Array",
@@ -12,6 +12,7 @@ __all__ = [
     "Tree",
     "allocate",
     "leaves",
+    "map_leaves",
     "pin",
     "require_memory",
     "seal",

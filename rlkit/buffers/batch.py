@@ -34,14 +34,20 @@ class Batch:
     """[T + 1, B, ...]: an array, or a `Tree` for Dict and Tuple spaces."""
     mask: Array | None
     """[T + 1, B, M]: true where an action is legal. None for an env without masks."""
-    action: Array
-    """[T, B, ...], in the env's units. A Box action is stored before it is clipped."""
+    action: Any
+    """[T, B, ...], an array or a `Tree`, in the env's units. A Box's is stored before it is clipped."""
     reward: Array
     terminated: Array
     truncated: Array
     """Never set together with `terminated`, which outranks it."""
     valid: Array
     """[T, B]: true where the env really stepped."""
+    first: Array
+    """[T + 1, B]: true where an observation is its episode's first."""
+    duration: Array | None = None
+    """[T, B]: how long each step took, if the env says."""
+    state: Array | None = None
+    """[B, S]: a recurrent agent's state at row 0."""
     episodes: list[Episode] = field(default_factory=list)
     lag: int = 0
     """How many updates old the weights that acted are."""
@@ -53,6 +59,10 @@ class Batch:
     """The error behind each restart of an env or worker."""
     free_cores: int | None = None
     """The cores that are left for learning, if sampling goes on meanwhile."""
+
+    def discount(self, gamma: float) -> Any:
+        """What each step's successor is worth beside it: gamma, or [T, B] where steps take time."""
+        return gamma if self.duration is None else np.float32(gamma) ** self.duration
 
     @property
     def steps(self) -> int:

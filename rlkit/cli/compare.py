@@ -1,7 +1,6 @@
 """`rlkit compare`."""
 
 import json
-import pkgutil
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ import tyro
 from rich.console import Console
 from rich.table import Column, Table
 
+from rlkit.adapters.source import resolve_function
 from rlkit.cli import env_choice
 from rlkit.errors import UsageError
 from rlkit.evaluation import compare
@@ -86,7 +86,7 @@ def main(args: Sequence[str]) -> None:
             **options,
         )
     if given.out:
-        setting = {key: options[key] for key in ("env", "env_args", "stochastic")}
+        setting = {key: options[key] for key in ("env", "env_args", "preprocess", "stochastic")}
         results.write_comparison(given.out, json.loads(results.json_line(setting)) | comparison, cases)
     _show(comparison)
 
@@ -97,10 +97,7 @@ def _load(name: str) -> tuple[Any, dict[str, Any]]:
     if not re.fullmatch(r"[\w.]+:[\w.]+", name) or Path(name).exists():
         checkpoint = Checkpoint.read(name)
         return checkpoint.policy(), checkpoint.meta["config"]
-    try:
-        return pkgutil.resolve_name(name), {}
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"Cannot load the policy {name}: {error}. Write it as module:function.") from None
+    return resolve_function("policy", name), {}
 
 
 def _show(comparison: dict[str, Any]) -> None:

@@ -17,6 +17,8 @@ class EnvFlags:
     """An env id. Default: the one that the run trained on."""
     env_args: tuple[str, ...] = ()
     """Keywords for the env, each as KEY=VALUE. On the run's own env they add to those of the run."""
+    preprocess: str | None = None
+    """What wraps the env. Default: what the run trained with."""
     seed: int = 0
     """Episode i is reset with this seed plus i."""
     stochastic: bool = False
@@ -32,6 +34,7 @@ class EnvFlags:
             "env": env,
             "env_args": parse_env_args([*(config["env_args"] if is_own else ()), *self.env_args]),
             "vectorized": is_own and config["vectorized"],
+            "preprocess": self.preprocess or config.get("preprocess"),
             "seed": self.seed,
             "stochastic": self.stochastic,
         }

@@ -24,5 +24,5 @@ class ExportFlags:
 
 def main(args: Sequence[str]) -> None:
     given = flags.parse(ExportFlags, args, "rlkit export")
-    inputs = export_onnx(load_policy(given.run), files.output_path(given.out, ".onnx"))
-    print(f"Wrote {given.out}: {', '.join(f'{name} {kind}' for name, kind in inputs.items())} -> action")
+    arrays = export_onnx(load_policy(given.run), files.output_path(given.out, ".onnx"))
+    print(f"Wrote {given.out}: {', '.join(f'{name} {kind}' for name, kind in arrays.items())}")

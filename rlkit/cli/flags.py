@@ -15,7 +15,7 @@ T = TypeVar("T")
 _REGISTRY = ConstructorRegistry()
 
 
-def _whole_number(text: str) -> int:
+def whole_number(text: str) -> int:
     """Counts may be typed 1e6 or 1_000_000."""
     try:
         number = Decimal(text)
@@ -29,7 +29,7 @@ def _whole_number(text: str) -> int:
 @_REGISTRY.primitive_rule
 def _rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
     if info.type is int:
-        return _one_word("INT", _whole_number, int)
+        return _one_word("INT", whole_number, int)
     if info.type in (Schedule, Schedule | None):
         return _one_word("SCHEDULE", lambda text: as_schedule("it", text), (float, Linear, type(None)))
     return None

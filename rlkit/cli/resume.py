@@ -10,9 +10,9 @@ import tyro
 from rlkit import checks
 from rlkit.algos.schedules import Linear, Schedule
 from rlkit.cli import flags
-from rlkit.cli.train import train
 from rlkit.errors import UsageError, warn
 from rlkit.runners import checkpoints
+from rlkit.runners.assembly import train_config
 from rlkit.runners.checkpoints import Checkpoint
 from rlkit.runners.config import read_config
 from rlkit.runners.run_folder import CONFIG
@@ -70,5 +70,5 @@ def main(args: Sequence[str]) -> None:
         )
     if total and isinstance(lr, Linear) and total > lr.steps:
         warn(f"From step {lr.steps:,} on the learning rate stays at {lr.end:g}. --algo.lr sets another.")
-    for_now = {} if given.max_seconds is None else {"max_seconds": given.max_seconds}
-    train(str(algorithm), run, given.run, resume=True, **for_now)
+    for_now: dict[str, Any] = {} if given.max_seconds is None else {"max_seconds": given.max_seconds}
+    train_config(algorithm, run, given.run, resume=True, **for_now)

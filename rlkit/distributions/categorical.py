@@ -1,6 +1,7 @@
-"""One or several independent choices, each among its legal values."""
+"""One or several choices, each among its legal values."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from rlkit.distributions.base import Backward, Distribution
+from rlkit.distributions.conditions import Conditions
 from rlkit.errors import NonFiniteError
 
 # Low enough for a probability of exactly 0, yet finite, so that 0 * log 0 gives no NaN.
@@ -18,20 +20,22 @@ _ILLEGAL_LOGIT = -1e20
 class Categorical(Distribution):
     """Part i takes `sizes[i]` values from `start[i]` on. An action has the shape of `sizes`.
 
-    Logits and masks are flat: all the values of one part, then those of the next.
+    Logits and masks are flat: all the values of one part, then those of the next. With `given`, a mask
+    holds the tables of `Conditions`, and the entropy is each part's given the action's earlier ones.
     """
 
     starts: Tensor
     part_order: Tensor
     column_order: Tensor
 
-    def __init__(self, sizes: ArrayLike, start: ArrayLike = 0) -> None:
+    def __init__(self, sizes: ArrayLike, start: ArrayLike = 0, given: Sequence[Sequence[int]] = ()) -> None:
         super().__init__()
         self.shape = np.shape(sizes)
         counts = np.ravel(sizes).astype(np.int64)
-        self.size = int(counts.sum())
+        self.size = self.noise_size = int(counts.sum())
         self._sizes, self._n_parts = counts.tolist(), len(counts)
         self._start = np.broadcast_to(start, self.shape).astype(np.int64).ravel() if np.any(start) else None
+        self.conditions = Conditions(self._sizes, given) if any(given) else None
         # Parts of one size are worked on together: (size, their positions, their logits' columns).
         self._groups: list[tuple[int, Any, Any]] = []
         first_columns = np.cumsum(counts) - counts
@@ -57,32 +61,44 @@ class Categorical(Distribution):
                 raise NonFiniteError("The policy gave a NaN or infinite logit. Check the model's outputs.")
             outputs = np.maximum(outputs, _ILLEGAL_LOGIT)
         scores = outputs if noise is None else outputs + noise
-        if mask is not None:
-            scores = np.where(mask, scores, -np.inf)
-        rows = len(scores)
-        action: NDArray[Any]
-        if len(self._groups) == 1:
-            action = scores.reshape(rows, self._n_parts, -1).argmax(2)
+        if mask is None or self.conditions is None:
+            action = self._best(scores if mask is None else np.where(mask, scores, -np.inf))
         else:
-            action = np.empty((rows, self._n_parts), np.int64)
-            for size, parts, columns in self._groups:
-                action[:, parts] = scores[:, columns].reshape(rows, -1, size).argmax(2)
+            # The noise stays the same, so each round settles one more link of every chain.
+            action = np.zeros((len(scores), self._n_parts), np.int64)
+            for _ in range(self.conditions.depth):
+                action = self._best(np.where(self.conditions.in_numpy(mask, action), scores, -np.inf))
         if self._start is not None:
             action += self._start
-        return action.reshape(rows, *self.shape)
+        return action.reshape(len(action), *self.shape)
 
-    def likeliest(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        scores = outputs.clamp(min=_ILLEGAL_LOGIT)
-        if mask is not None:
-            scores = torch.where(mask, scores, -math.inf)
-        parts = torch.stack([part.argmax(1) for part in scores.split(self._sizes, 1)], 1)
+    def _best(self, scores: NDArray[Any]) -> NDArray[Any]:
+        rows = len(scores)
+        if len(self._groups) == 1:
+            return scores.reshape(rows, self._n_parts, -1).argmax(2)
+        action = np.empty((rows, self._n_parts), np.int64)
+        for size, parts, columns in self._groups:
+            action[:, parts] = scores[:, columns].reshape(rows, -1, size).argmax(2)
+        return action
+
+    def greedy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        logits, parts = (
+            outputs.clamp(min=_ILLEGAL_LOGIT),
+            torch.zeros_like(outputs[:, : self._n_parts]).long(),
+        )
+        for _ in range(self.conditions.depth if self.conditions else 1):
+            scores = logits if mask is None else torch.where(self._legal(mask, parts), logits, -math.inf)
+            parts = torch.stack([part.argmax(1) for part in scores.split(self._sizes, 1)], 1)
         return (parts + self.starts).reshape(-1, *self.shape)
+
+    def _legal(self, mask: Tensor, chosen: Tensor) -> Tensor:
+        return self.conditions(mask, chosen) if self.conditions else mask  # type: ignore[no-any-return]
 
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
         logits = outputs.float().clamp(min=_ILLEGAL_LOGIT)  # a model may rule out actions itself, with -inf
-        if mask is not None:
-            logits = torch.where(mask, logits, _ILLEGAL_LOGIT)
         chosen = action.reshape(len(action), self._n_parts) - self.starts
+        if mask is not None:
+            logits = torch.where(self._legal(mask, chosen), logits, _ILLEGAL_LOGIT)
         if len(self._groups) == 1:
             return _score_equal_parts(logits, chosen)
         logit_groups = logits.index_select(1, self.column_order).split([len(c) for *_, c in self._groups], 1)
@@ -93,10 +109,12 @@ class Categorical(Distribution):
     def score_in_numpy(
         self, outputs: NDArray[Any], mask: NDArray[Any] | None, action: NDArray[Any]
     ) -> tuple[NDArray[Any], NDArray[Any], Backward]:
-        logits = np.maximum(outputs if mask is None else np.where(mask, outputs, -np.inf), _ILLEGAL_LOGIT)
         chosen = action.reshape(len(action), self._n_parts)
         if self._start is not None:
             chosen = chosen - self._start
+        if self.conditions and mask is not None:
+            mask = self.conditions.in_numpy(mask, chosen)
+        logits = np.maximum(outputs if mask is None else np.where(mask, outputs, -np.inf), _ILLEGAL_LOGIT)
         if len(self._groups) == 1:
             return _score_equal_parts_in_numpy(logits, chosen)
         log_probs, entropies, backwards = zip(

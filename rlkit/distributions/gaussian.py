@@ -1,4 +1,4 @@
-"""A diagonal Gaussian over a Box."""
+"""Diagonal Gaussians over a Box: plain, or squashed into its bounds."""
 
 import math
 from typing import Any
@@ -8,68 +8,41 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from rlkit.distributions.base import Backward, Distribution
-from rlkit.errors import NonFiniteError
+from rlkit.distributions.base import Backward
+from rlkit.distributions.box import EDGE, Bounds, BoxDistribution
 
-_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-# Envs write "no bound" as 1e10, or as the largest float, about as often as they write infinity.
-_LARGEST_REAL_BOUND = 1e9
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
-class Gaussian(Distribution):
-    """The model gives the mean, and the spread is a weight of its own.
+class Gaussian(BoxDistribution):
+    """The model gives the mean, and the spread is a weight of its own."""
 
-    Both are in units where -1 and 1 are the bounds, as are log-probability and entropy, so that
-    one set of defaults suits any Box. A dimension without two bounds keeps the env's units.
-    """
-
-    center: Tensor
-    radius: Tensor
-
-    def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
-        super().__init__()
-        self.shape = np.shape(low)
-        low, high = (np.ravel(bound).astype(np.float64) for bound in (low, high))
-        self.size = len(low)
-        bounded = (np.maximum(abs(low), abs(high)) < _LARGEST_REAL_BOUND) & (low < high)
-        nearest_to_zero = np.clip(0, low, high)
-        low, high = np.where(bounded, low, nearest_to_zero - 1), np.where(bounded, high, nearest_to_zero + 1)
-        self.register_buffer("center", torch.tensor((high + low) / 2, dtype=torch.float32))
-        self.register_buffer("radius", torch.tensor((high - low) / 2, dtype=torch.float32))
-        self.log_std = nn.Parameter(torch.zeros(self.size))
-
-    def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
-        return generator.standard_normal((rows, self.size))
+    def __init__(self, low: ArrayLike, high: ArrayLike, log_std: float = 0.0) -> None:
+        super().__init__(Bounds(low, high))
+        self.log_std = nn.Parameter(torch.full((self.size,), log_std))
 
     def sample(
         self, outputs: NDArray[Any], mask: NDArray[Any] | None, noise: NDArray[Any] | None
     ) -> NDArray[Any]:
-        if noise is not None:
-            outputs = outputs + np.exp(self.log_std.numpy(force=True)) * noise
-        action: NDArray[Any] = self.center.numpy(force=True) + self.radius.numpy(force=True) * outputs
-        if not np.isfinite(action).all():
-            raise NonFiniteError("The policy gave a NaN or infinite action. Check the model's outputs.")
-        return action.reshape(len(action), *self.shape)
+        return self.bounds.action_in_numpy(_draw(outputs, self.log_std, noise))
 
-    def likeliest(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        return (self.center + self.radius * outputs).reshape(-1, *self.shape)
+    def greedy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        return self.bounds.action(outputs)
 
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
-        scaled = (action.reshape(len(action), self.size) - self.center) / self.radius
-        deviation = (scaled - outputs.float()) / self.log_std.exp()
-        log_normalizer = self.log_std.sum() + self.size * _HALF_LOG_2PI
-        log_prob = -0.5 * deviation.square().sum(1) - log_normalizer
-        return log_prob, (log_normalizer + 0.5 * self.size).expand_as(log_prob)
+        return _score(self.bounds.scaled(action), outputs.float(), self.log_std)
 
     def score_in_numpy(
         self, outputs: NDArray[Any], mask: NDArray[Any] | None, action: NDArray[Any]
     ) -> tuple[NDArray[Any], NDArray[Any], Backward]:
-        log_std, center, radius = (x.numpy(force=True) for x in (self.log_std, self.center, self.radius))
+        log_std, center, radius = (
+            x.numpy(force=True) for x in (self.log_std, self.bounds.center, self.bounds.radius)
+        )
         std = np.exp(log_std)
         scaled = (action.reshape(len(action), self.size) - center) / radius
         deviation = (scaled - outputs) / std
         squared = deviation * deviation
-        log_normalizer = log_std.sum() + self.size * _HALF_LOG_2PI
+        log_normalizer = log_std.sum() + self.size * HALF_LOG_2PI
         log_prob = -0.5 * squared.sum(1) - log_normalizer
 
         def backward(at_log_prob: NDArray[Any], at_entropy: float) -> NDArray[Any]:
@@ -79,3 +52,47 @@ class Gaussian(Distribution):
             return grad
 
         return log_prob, np.full_like(log_prob, log_normalizer + 0.5 * self.size), backward
+
+
+class SquashedGaussian(BoxDistribution):
+    """The tanh of a `Gaussian`'s sample, so that no action is clipped."""
+
+    nodes: Tensor
+    node_weights: Tensor
+
+    def __init__(self, low: ArrayLike, high: ArrayLike, log_std: float = 0.0) -> None:
+        super().__init__(Bounds(low, high, needed_by="A squashed Gaussian"))
+        self.log_std = nn.Parameter(torch.full((self.size,), log_std))
+        # The entropy has no closed form. Gauss-Hermite quadrature gives it with no sampling noise.
+        nodes, weights = np.polynomial.hermite_e.hermegauss(16)
+        self.register_buffer("nodes", torch.tensor(nodes).float(), persistent=False)
+        self.register_buffer("node_weights", torch.tensor(weights / weights.sum()).float(), persistent=False)
+
+    def sample(
+        self, outputs: NDArray[Any], mask: NDArray[Any] | None, noise: NDArray[Any] | None
+    ) -> NDArray[Any]:
+        return self.bounds.action_in_numpy(np.tanh(_draw(outputs, self.log_std, noise)))
+
+    def greedy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        return self.bounds.action(outputs.tanh())
+
+    def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
+        mean, drawn = outputs.float(), self.bounds.scaled(action).clamp(-EDGE, EDGE).atanh()
+        log_prob, entropy = _score(drawn, mean, self.log_std)
+        at_nodes = log_tanh_slope(mean[..., None] + self.log_std.exp()[:, None] * self.nodes)
+        return log_prob - log_tanh_slope(drawn).sum(1), entropy + (at_nodes * self.node_weights).sum((1, 2))
+
+
+def log_tanh_slope(x: Tensor) -> Tensor:
+    """log(1 - tanh(x)^2), in a form that stays finite far from 0."""
+    return 2 * (math.log(2) - x - nn.functional.softplus(-2 * x))
+
+
+def _draw(mean: NDArray[Any], log_std: Tensor, noise: NDArray[Any] | None) -> NDArray[Any]:
+    return mean if noise is None else mean + np.exp(log_std.numpy(force=True)) * noise
+
+
+def _score(drawn: Tensor, mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
+    log_normalizer = log_std.sum() + len(log_std) * HALF_LOG_2PI
+    log_prob = -0.5 * ((drawn - mean) / log_std.exp()).square().sum(1) - log_normalizer
+    return log_prob, (log_normalizer + 0.5 * len(log_std)).expand_as(log_prob)

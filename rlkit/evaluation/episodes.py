@@ -89,16 +89,16 @@ class Match:
             observation, info = reset_with_seed(env, *case)
         except Exception as error:
             raise failed("the reset", error) from error
-        spec = source.spec_of(env, info)
+        spec = source.spec_of(env, observation, info)
         get_mask = spec.mask_source.getter(env) if spec.mask_source else lambda *_: None
-        player, total = player_for(self.policy, env, spec, case.seed, self.stochastic), 0.0
+        player, total, reward = player_for(self.policy, env, spec, case.seed, self.stochastic), 0.0, 0.0
         for step in range(1, self.step_limit + 1):
             if stop and stop():
                 return None
             pulse.cells[Pulse.ROWS] += 1
             pulse.cells[Pulse.PHASE] = Phase.STEP
             try:
-                action = player(observation, get_mask(observation, info), info)
+                action = player(observation, get_mask(observation, info), info, reward)
                 # A copy, because the env may write the next observation over this one.
                 seen = values.copy_info({"observation": observation, "action": action}) if on_step else {}
                 observation, reward, terminated, truncated, info = env.step(action)

@@ -65,6 +65,7 @@ def evaluate(
     seed: int = 0,
     env_args: Mapping[str, Any] | None = None,
     vectorized: bool = False,
+    preprocess: EnvLike | None = None,
     mask_key: str | None = None,
     stochastic: bool = False,
     workers: int = 0,
@@ -90,7 +91,8 @@ def evaluate(
     masks, mask_key = (
         (policy.spec.masks, policy.spec.mask_key) if isinstance(policy, Policy) else (True, mask_key)
     )
-    source, timeout = EnvSource(env, env_args, masks, mask_key, vectorized), checks.limit("timeout", timeout)
+    source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, training=False)
+    timeout = checks.limit("timeout", timeout)
     if workers and isinstance(policy, Policy):
         policy = Policy(copy.deepcopy(policy.agent).cpu())
     match = Match(policy, stochastic, checks.count("step_limit", step_limit))

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from rlkit import checks
 from rlkit.adapters import spaces, values
-from rlkit.agents import ActorCriticAgent
-from rlkit.buffers import Array, allocate
+from rlkit.adapters.masks import mask_shapes
+from rlkit.agents import NetworkAgent
+from rlkit.buffers import Array, Tree, allocate
 from rlkit.buffers.tree import named_leaves
 from rlkit.errors import RlkitError, UsageError
 from rlkit.evaluation.policy import Policy
+from rlkit.models.features import side_by_side
 from rlkit.system import files
 
 _PACKAGES = "onnx onnxscript onnxruntime"
@@ -25,32 +27,48 @@ _TRIALS = 64
 
 
 class _Greedy(nn.Module):
-    def __init__(self, agent: ActorCriticAgent) -> None:
+    def __init__(self, agent: NetworkAgent, names: list[str]) -> None:
         super().__init__()
-        self.agent = agent
+        self.agent, self._names = agent, names
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        spec = self.agent.spec
-        observation, mask = (inputs[:-1], inputs[-1]) if spec.mask_source else (inputs, None)
-        action = self.agent.distribution.likeliest(self.agent(observation)[0], mask)
-        if not isinstance(space := spec.action_space, Box):
-            return action
-        low, high = (torch.tensor(np.array(bound), dtype=torch.float32) for bound in (space.low, space.high))
-        return (action if np.dtype(space.dtype).kind == "f" else action.round()).clamp(low, high)
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = dict(zip(self._names, tensors, strict=True))
+        mask, state, reward = (inputs.pop(name, None) for name in ("mask", "state", "reward"))
+        if state is not None and reward is not None:
+            state = torch.cat([state[:, :-1], reward[:, None]], 1)
+        action, hidden = self.agent.greedy(list(inputs.values()), mask, self.agent.past_of(state))
+        parts = action if isinstance(action, list) else [action]
+        for_env = map(_for_env, parts, spaces.leaf_spaces(self.agent.spec.action_space))
+        if state is None:
+            return tuple(for_env)
+        # As `PreviousStep.pack`, with 0 in the place of the reward that is yet to come.
+        previous, one = self.agent.memory.previous, torch.ones_like(hidden[:, :1])
+        step = [one, *(part.float() for part in parts)] * previous.takes_action + [
+            0 * one
+        ] * previous.takes_reward
+        return (*for_env, side_by_side([hidden, *step], torch.cat))
+
+
+def _for_env(action: Tensor, space: Any) -> Tensor:
+    if not isinstance(space, Box):
+        return action
+    low, high = (torch.tensor(np.array(bound), dtype=torch.float32) for bound in (space.low, space.high))
+    return (action if np.dtype(space.dtype).kind == "f" else action.round()).clamp(low, high)
 
 
 def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
     """Write the greedy policy, normaliser included, once onnxruntime has given its actions on trial inputs.
 
-    Gives the inputs' names, each with its type and shape.
+    Gives the names of the inputs and then of the outputs, each with its type and shape.
     """
     runtime = checks.extra("onnxruntime", _PACKAGES)
     checks.extra("onnxscript", _PACKAGES)
-    if not isinstance(policy.agent, ActorCriticAgent):
-        raise UsageError(f"Only an ActorCriticAgent can be exported, not {policy.agent!r}")
+    if not isinstance(policy.agent, NetworkAgent):
+        raise UsageError(f"Only rlkit's own agents can be exported, not {policy.agent!r}")
     agent = copy.deepcopy(policy.agent).cpu()
     agent.settings = replace(agent.settings, bfloat16=False)
     inputs = _trial_inputs(agent)
+    expected = _outputs(agent, inputs)
     # Fewer rows than are tried below, so that a batch size that got fixed is found out.
     example = tuple(torch.from_numpy(array[:5].copy()) for array in inputs.values())
     logger = logging.getLogger("torch.onnx")
@@ -59,10 +77,10 @@ def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
     try:
         with warnings.catch_warnings(action="ignore"):
             program: Any = torch.onnx.export(
-                _Greedy(agent).eval(),
+                _Greedy(agent, list(inputs)).eval(),
                 example,
                 input_names=list(inputs),
-                output_names=["action"],
+                output_names=list(expected),
                 dynamic_shapes=(tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),),
                 dynamo=True,
                 verbose=False,
@@ -72,12 +90,12 @@ def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
     content = program.model_proto.SerializeToString()
 
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    (theirs,) = session.run(None, inputs)
-    observation = [array for name, array in inputs.items() if name != "mask"]
-    ours = values.actions_for_env(agent.spec.action_space)(
-        agent.actor()(observation, inputs.get("mask"), None)[0]
+    pairs = zip(expected.values(), session.run(None, inputs), strict=True)
+    agreed = (
+        np.hstack([np.isclose(*pair, rtol=1e-3, atol=1e-3).reshape(_TRIALS, -1) for pair in pairs])
+        .all(1)
+        .sum()
     )
-    agreed = np.isclose(ours, theirs, rtol=1e-3, atol=1e-3).reshape(_TRIALS, -1).all(1).sum()
     # Rounding may settle a near tie between two actions the other way.
     if agreed < _TRIALS - 2:
         raise RlkitError(
@@ -85,11 +103,25 @@ def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
         )
     files.replace_file(path, content)
     return {
-        name: f"{array.dtype}{['N', *array.shape[1:]]}".replace("'", "") for name, array in inputs.items()
+        name: f"{array.dtype}{['N', *array.shape[1:]]}".replace("'", "")
+        for name, array in (inputs | expected).items()
     }
 
 
-def _trial_inputs(agent: ActorCriticAgent) -> dict[str, Array]:
+def _outputs(agent: NetworkAgent, inputs: dict[str, Array]) -> dict[str, Array]:
+    observation = [array for name, array in inputs.items() if name.startswith("observation")]
+    state = inputs.get("state")
+    if state is not None and "reward" in inputs:
+        state = np.column_stack([state[:, :-1], inputs["reward"]])
+    action, _, hidden = agent.actor()(observation, inputs.get("mask"), None, state)
+    for_env = values.actions_for_env(agent.spec.action_space)(action)
+    outputs = dict(named_leaves(for_env if isinstance(for_env, np.ndarray) else Tree(for_env), "action"))
+    if hidden is not None:
+        outputs["next_state"] = agent.next_state(hidden, action, np.zeros(_TRIALS, np.float32))
+    return outputs
+
+
+def _trial_inputs(agent: NetworkAgent) -> dict[str, Array]:
     space, generator = copy.deepcopy(agent.spec.observation_space), np.random.default_rng(0)
     space.seed(0)
     observations = allocate(spaces.example(space), (_TRIALS,))
@@ -97,8 +129,11 @@ def _trial_inputs(agent: ActorCriticAgent) -> dict[str, Array]:
         observations[row] = space.sample()
     inputs = dict(named_leaves(observations, "observation"))
     if agent.spec.mask_source:
-        choices = spaces.choices(agent.spec.action_space)
-        assert choices
-        parts = [generator.random((_TRIALS, size)) for size in choices[0].flat]
-        inputs["mask"] = np.concatenate([part >= part.max(1, keepdims=True) / 2 for part in parts], 1)
+        shapes = mask_shapes(agent.spec.action_space, agent.spec.mask_source)
+        parts = [generator.random((_TRIALS, *shape)) for shape in shapes]
+        inputs["mask"] = np.hstack([(p >= p.max(-1, keepdims=True) / 2).reshape(_TRIALS, -1) for p in parts])
+    if agent.state_size:
+        inputs["state"] = generator.integers(-2, 3, (_TRIALS, agent.state_size)).astype(np.float32) / 2
+        if agent.memory.previous.takes_reward:
+            inputs["reward"] = generator.standard_normal(_TRIALS, np.float32)
     return inputs

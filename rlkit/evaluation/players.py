@@ -6,18 +6,19 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from rlkit import seeding
 from rlkit.adapters import EnvSpec, spaces, values
 from rlkit.adapters.masks import MaskReader
 from rlkit.agents import Agent
-from rlkit.distributions import Categorical
+from rlkit.agents.actions import distribution_for
 from rlkit.errors import PolicyError, UsageError, describe
 from rlkit.evaluation.policy import Policy
 
 AnyPolicy = Policy | Agent | Callable[..., Any] | Literal["random"]
-Player = Callable[[Any, Any, Any], Any]
-"""From an env's raw observation, raw mask (or None) and info, to an action."""
+Player = Callable[[Any, Any, Any, float], Any]
+"""From an env's raw observation, raw mask (or None), info and last reward, to an action."""
 
 
 def player_for(policy: AnyPolicy, env: Any, spec: EnvSpec, seed: int, stochastic: bool) -> Player:
@@ -26,15 +27,17 @@ def player_for(policy: AnyPolicy, env: Any, spec: EnvSpec, seed: int, stochastic
         if difference := policy.spec.difference(spec):
             raise UsageError(f"The policy was trained on another kind of env: here, {difference}.")
         policy.reset(seed)
-        return lambda observation, mask, _: policy.act(observation, mask, stochastic=stochastic)
+        return lambda observation, mask, _, reward: policy.act(
+            observation, mask, reward=reward, stochastic=stochastic
+        )
     reader = MaskReader(spec.action_space, spec.mask_source) if spec.mask_source else None
     act = _random(spec, seed) if policy == "random" else _plain(policy, env, spec)
-    return lambda observation, mask, info: act(
+    return lambda observation, mask, info, _: act(
         observation, reader.read(mask).astype(bool) if reader else None, info
     )
 
 
-def _plain(function: Any, env: Any, spec: EnvSpec) -> Player:
+def _plain(function: Any, env: Any, spec: EnvSpec) -> Callable[..., Any]:
     """It takes the observation, perhaps the mask, and perhaps keywords named `info` and `env`."""
     if isinstance(function, type):
         function = function()  # afresh for each episode, so that it may keep state
@@ -61,19 +64,17 @@ def _plain(function: Any, env: Any, spec: EnvSpec) -> Player:
     return act
 
 
-def _random(spec: EnvSpec, seed: int) -> Player:
-    """Uniform over the legal actions, from a stream that is not the env's."""
-    choices = spaces.choices(spec.action_space)
-    if choices is None:
-        space = copy.deepcopy(spec.action_space)
-        space.seed(seeding.derive_seeds(seed, seeding.Stream.ACTIONS)[0])
-        return lambda *_: space.sample()
-    uniform, generator = Categorical(*choices), seeding.generator(seed, seeding.Stream.ACTIONS)
-    for_env, logits = values.actions_for_env(spec.action_space), np.zeros((1, uniform.size))
+def _random(spec: EnvSpec, seed: int) -> Callable[..., Any]:
+    """Uniform over the legal values of each part, from a stream that is not the env's."""
+    space, generator = copy.deepcopy(spec.action_space), seeding.generator(seed, seeding.Stream.ACTIONS)
+    space.seed(seeding.derive_seeds(seed, seeding.Stream.ACTIONS)[0])
+    uniform, for_env = distribution_for(spec), values.actions_for_env(space)
 
     def act(_observation: Any, mask: Any, _info: Any) -> Any:
-        return for_env(
-            uniform.sample(logits, None if mask is None else mask[None], uniform.noise(generator, 1))
-        )[0]
+        logits, noise = np.zeros((1, uniform.size)), uniform.noise(generator, 1)
+        drawn = uniform.sample(logits, None if mask is None else mask[None], noise)
+        pairs = zip(spaces.leaf_spaces(space), drawn if isinstance(drawn, list) else [drawn], strict=True)
+        chosen = (leaf.sample()[None] if isinstance(leaf, Box) else value for leaf, value in pairs)
+        return values.one_by_one(for_env(spaces.tree(space, chosen)), space)[0]
 
     return act

@@ -9,13 +9,16 @@ from rlkit import seeding
 from rlkit.adapters import spaces, values
 from rlkit.adapters.masks import MaskReader
 from rlkit.agents import Agent
-from rlkit.buffers import allocate, leaves
+from rlkit.buffers import Array, allocate, leaves
 from rlkit.errors import UsageError
 from rlkit.system.resources import torch_threads
 
 
 class Policy:
-    """Acts with `agent`'s weights as they are at each call, and never changes them."""
+    """Acts with `agent`'s weights as they are at each call, and never changes them.
+
+    It keeps a recurrent agent's state, so use one policy for one episode at a time.
+    """
 
     def __init__(self, agent: Agent) -> None:
         self.agent, self.spec = agent, agent.spec
@@ -23,22 +26,27 @@ class Policy:
         self._observation = allocate(spaces.example(self.spec.observation_space), (1,))
         self._actions_for_env = values.actions_for_env(self.spec.action_space)
         self._mask_reader = (
-            MaskReader(self.spec.action_space) if spaces.choices(self.spec.action_space) else None
+            MaskReader(self.spec.action_space, self.spec.mask_source)
+            if spaces.choices(self.spec.action_space)
+            else None
         )
         self._generator = np.random.default_rng()
+        self.reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Policy, (self.agent,)
 
     def reset(self, seed: int | None = None) -> None:
         """Call at each episode's start. `seed` makes the stochastic actions that follow repeat."""
+        self._last_step: tuple[Any, Any] | None = None
         if seed is not None:
             self._generator = seeding.generator(seed, seeding.Stream.ACTIONS)
 
-    def act(self, observation: Any, mask: Any = None, *, stochastic: bool = False) -> Any:
+    def act(self, observation: Any, mask: Any = None, *, reward: Any = None, stochastic: bool = False) -> Any:
         """An action for `env.step`: the likeliest legal one, or a sample if `stochastic`.
 
-        A policy trained with masks needs `mask`, unless the observation holds it.
+        A policy trained with masks needs `mask`, unless the observation holds it. One trained with
+        `previous_reward` needs the last step's `reward`.
         """
         source = self.spec.mask_source
         if mask is None and source and source.place == "observation" and isinstance(observation, Mapping):
@@ -52,5 +60,21 @@ class Policy:
         self._observation[0] = self._read_observation(observation)
         noise = self.agent.noise(self._generator, 1).astype(np.float32) if stochastic else None
         with torch_threads(self.agent.useful_threads):
-            action, _ = self.agent.actor()(leaves(self._observation), mask, noise)
+            action, _, hidden = self.agent.actor()(
+                leaves(self._observation), mask, noise, self._state(reward)
+            )
+        self._last_step = hidden, action
         return values.one_by_one(self._actions_for_env(action), self.spec.action_space)[0]
+
+    def _state(self, reward: Any) -> Array | None:
+        if not self.agent.state_size:
+            return None
+        if self._last_step is None:
+            return np.zeros((1, self.agent.state_size), np.float32)
+        if reward is None and getattr(self.agent.settings, "previous_reward", False):
+            raise UsageError(
+                "This policy was trained on the previous reward. Call act(observation, reward=reward), "
+                "and reset() at each episode's start."
+            )
+        paid = np.array([0 if reward is None else values.read_reward(reward)], np.float32)
+        return self.agent.next_state(*self._last_step, paid)

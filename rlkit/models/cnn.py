@@ -8,24 +8,29 @@ from rlkit.models.inputs import image_layout
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
+CNNS = {
+    "nature": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512),
+    "small": ([(16, 4, 2), (32, 4, 2), (32, 3, 2)], 256),
+}
+"""Each layer's filters, kernel and stride, and the features. "nature" is that of Mnih et al. (2015)."""
 
-class NatureCnn(nn.Module):
-    """The network of Mnih et al. (2015), for images in any layout that `image_layout` knows."""
 
-    FEATURES = 512
+class Cnn(nn.Module):
+    """For images in any layout that `image_layout` knows."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], kind: str) -> None:
         super().__init__()
         layout = image_layout(shape)
         assert layout is not None
         channels, height, width, self._colours_last = layout
         self._shape = (channels, height, width)
         layers: list[nn.Module] = []
-        for filters, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+        convolutions, n_features = CNNS[kind]
+        for filters, kernel, stride in convolutions:
             layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU(inplace=True)]
             channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
         self.convolutions = nn.Sequential(*layers)
-        self.dense = orthogonal(nn.Linear(channels * height * width, self.FEATURES))
+        self.dense = orthogonal(nn.Linear(channels * height * width, n_features))
 
     def forward(self, images: Tensor) -> Tensor:
         if self._colours_last:

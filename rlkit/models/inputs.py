@@ -107,6 +107,14 @@ class NormalizedInput(Input):
         self.limit.fill_(self.CLIP)
 
 
+class CandidateInput(NormalizedInput):
+    """A list of candidates [n, F]. All share their statistics, so that their order does not matter."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape[1:])
+        self.shape, self.size = shape, math.prod(shape)
+
+
 def input_for(space: Space[Any], channels_last: bool = False) -> Input:
     """`channels_last` is for the built-in CNN. A user's module may count on contiguous memory."""
     if isinstance(space, Discrete):

@@ -21,21 +21,27 @@ class Mlp(nn.Module):
     """Takes `n_dense` floats, and indices that each pick one of `categories[i]` one-hot inputs.
 
     The one-hot part of the first layer is a table lookup, which gives the same sums for less work.
-    `widths` are those of the hidden layers and the output, and `gain` scales the output's weights.
+    `widths` are those of the hidden layers and the output, and `gain` scales the output's weights. Without
+    a gain, all layers start as torch's do, which suits Q-learning better than orthogonal ones.
     """
 
     def __init__(
-        self, n_dense: int, categories: Sequence[int], widths: Sequence[int], activation: str, gain: float
+        self,
+        n_dense: int,
+        categories: Sequence[int],
+        widths: Sequence[int],
+        activation: str,
+        gain: float | None,
     ) -> None:
         super().__init__()
         self.activation = activation
-        gains = [HIDDEN_GAIN] * (len(widths) - 1) + [gain]
+        gains = [HIDDEN_GAIN] * (len(widths) - 1) + [gain or 1.0]
         self.table = None
         if categories:
             spread = _TABLE_SCALE * gains[0] / math.sqrt(len(categories))
             self.table = nn.Parameter(spread * torch.randn(sum(categories), widths[0]))
         self.layers: Any = nn.ModuleList(
-            orthogonal(nn.Linear(n_in, n_out), layer_gain)
+            orthogonal(nn.Linear(n_in, n_out), layer_gain) if gain else nn.Linear(n_in, n_out)
             for (n_in, n_out), layer_gain in zip(itertools.pairwise([n_dense, *widths]), gains, strict=True)
             if n_in
         )

@@ -1,11 +1,14 @@
 """A perceptron's forward and backward passes in numpy. `Mlp` is the reference that they must equal."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from rlkit.buffers import Array
+from rlkit.models.features import Features, side_by_side
+from rlkit.models.inputs import Input
 from rlkit.models.mlp import Mlp
 
 # Above this many multiplications numpy's BLAS starts threads of its own, which rlkit cannot limit.
@@ -17,6 +20,24 @@ def _matmul(a: Array, b: Array, out: Array | None = None) -> Any:
         return a.dot(b, out)
     target = None if out is None else torch.from_numpy(out)
     return torch.mm(torch.from_numpy(a), torch.from_numpy(b), out=target).numpy()
+
+
+class NumpyFeatures:
+    """`Features` that have no weights, from the leaves of raw observations."""
+
+    def __init__(self, inputs: Sequence[Input], features: Features) -> None:
+        self._vectors = [(i, inputs[i].in_numpy()) for i in features.vector_leaves]
+        self._indices = [(i, inputs[i].in_numpy()) for i in features.index_leaves]
+        self._offsets = features.offsets.numpy()
+
+    def __call__(self, observation: Sequence[Array]) -> tuple[Any, Any]:
+        dense = indices = None
+        if self._vectors:
+            dense = side_by_side([prepare(observation[i]) for i, prepare in self._vectors], np.concatenate)
+        if self._indices:
+            indices = side_by_side([prepare(observation[i]) for i, prepare in self._indices], np.concatenate)
+            indices += self._offsets
+        return dense, indices
 
 
 class NumpyMlp:

@@ -1,5 +1,6 @@
 """The stock training loop, and the public parts that it is made of."""
 
+from rlkit.runners.assembly import train
 from rlkit.runners.checkpoints import load_policy, load_weights
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
 from rlkit.runners.periodic import Checkpointer, Evaluator
@@ -21,4 +22,5 @@ __all__ = [
     "Tracker",
     "load_policy",
     "load_weights",
+    "train",
 ]

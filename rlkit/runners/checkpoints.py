@@ -15,8 +15,8 @@ import torch
 from rlkit import checks
 from rlkit.adapters import EnvSpec
 from rlkit.adapters.spec import tag_difference
-from rlkit.agents import ActorCriticAgent
-from rlkit.agents.actor_critic import OwnModule
+from rlkit.agents import AGENTS, NetworkAgent, OwnModule
+from rlkit.agents.settings import FREE_TO_CHANGE
 from rlkit.errors import UsageError, warn
 from rlkit.evaluation import Policy
 from rlkit.runners import checkpoint_format
@@ -88,6 +88,12 @@ class Checkpoint:
     def spec(self) -> EnvSpec:
         return EnvSpec.from_json(self.meta["spec"])
 
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """The agent's settings that its weights depend on."""
+        saved = self.meta["agent"].items()
+        return {key: tuple(v) if isinstance(v, list) else v for key, v in saved if key not in FREE_TO_CHANGE}
+
     def policy(self, model: OwnModule | None = None, device: str | torch.device = "cpu") -> Policy:
         role = self.meta["own_module"]
         if role and model is None:
@@ -99,7 +105,7 @@ class Checkpoint:
             raise UsageError(f"{self.path} holds the built-in model. Leave out model=.")
         if isinstance(model, torch.nn.Module):
             model = copy.deepcopy(model)  # the caller's own may still be training, or serve another policy
-        agent = ActorCriticAgent(
+        agent = AGENTS[self.meta["agent_kind"]](
             self.spec, device=device, **self.meta["agent"] | ({role: model} if role else {})
         )
         self.load_into(agent)
@@ -107,7 +113,7 @@ class Checkpoint:
 
     def load_into(
         self,
-        agent: ActorCriticAgent,
+        agent: NetworkAgent,
         tags: Mapping[str, Any] | None = None,
         ignore_tags: Collection[str] = (),
     ) -> None:
@@ -117,11 +123,19 @@ class Checkpoint:
             return {key: value for key, value in all_tags.items() if key not in ignore_tags}
 
         trained, now = (replace(spec, tags=kept(spec.tags)) for spec in (self.spec, agent.spec))
+        if agent.kind != self.meta["agent_kind"]:
+            raise UsageError(
+                f"{self.path} holds an agent for {self.meta['config']['algorithm']}, which a "
+                f"{type(agent).__name__} cannot take the weights of."
+            )
         differences = [trained.difference(now), *_layer_differences(self.state["agent"], agent.state_dict())]
         if tags is not None:
             differences.append(tag_difference(kept(self.meta["tags"]), kept(checks.tags("tags", tags))))
-        if (activation := self.meta["agent"]["activation"]) != agent.settings.activation:
-            differences.append(f"the activation is {agent.settings.activation}, not {activation}")
+        differences += [
+            f"the {key} is {getattr(agent.settings, key)}, not {value}"
+            for key, value in self.architecture.items()
+            if key != "hidden" and getattr(agent.settings, key) != value
+        ]
         if found := [difference for difference in differences if difference]:
             raise UsageError(f"The weights in {self.path} do not fit: {'; '.join(found[:6])}.")
         agent.load_state_dict(self.state["agent"])
@@ -148,7 +162,7 @@ def load_policy(
 
 
 def load_weights(
-    agent: ActorCriticAgent,
+    agent: NetworkAgent,
     run: PathLike,
     *,
     tags: Mapping[str, Any] | None = None,

@@ -6,7 +6,7 @@ import json
 import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -14,10 +14,12 @@ from typing import Any, Literal
 import tomli_w
 
 from rlkit import checks
-from rlkit.agents import ActorCriticAgent, AgentSettings
-from rlkit.algos import Algo, Linear, PPOSettings
+from rlkit.agents import NetworkAgent
+from rlkit.algos import ALGORITHMS, Algo, Linear
 from rlkit.errors import UsageError
 from rlkit.samplers import SAMPLERS, Sampler
+
+_PRESETS = Path(__file__).parent.parent / "presets"
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class _Basics:
     """An id that gymnasium.make takes, such as Taxi-v4 or my_module:MyEnv-v0."""
     env_args: tuple[str, ...] = ()
     """Keywords for the env, each as KEY=VALUE."""
+    preprocess: str | None = None
+    """atari, car-racing, or a module:function that wraps each env."""
     steps: int | None = None
     """Env steps in all. The run ends with the first batch that reaches them."""
     iterations: int | None = None
@@ -83,6 +87,8 @@ class _Basics:
     """Apply the env's action masks."""
     mask_key: str | None = None
     """The mask's key in the observation or info, if it is not action_mask."""
+    duration_key: str | None = None
+    """The key of info with each step's duration, if the env's metadata does not name it."""
     vectorized: bool = False
     """Use the id's own vector env, as CartPole-v1 and the ALE games have."""
     timeout: float = 300.0
@@ -99,13 +105,14 @@ class _Basics:
 
 @dataclass(frozen=True)
 class RunConfig(RunnerSettings, _Basics):
-    agent: AgentSettings = field(default_factory=AgentSettings)
-    algo: PPOSettings = field(default_factory=PPOSettings)
+    agent: Any = None
+    algo: Any = None
+    """The `Settings` of the algorithm, and of its agent."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for check, names in (
-            (checks.text, ("env", "device", "mask_key", "init")),
+            (checks.text, ("env", "device", "mask_key", "init", "preprocess", "duration_key")),
             (checks.texts, ("ignore_tags", "tags")),
             (checks.finite, ("target_return",)),
             (partial(checks.count, least=0), ("restarts",)),
@@ -156,12 +163,12 @@ def env_args_as_text(env_args: Mapping[str, Any]) -> list[str] | None:
 
 
 def describe_run(
-    sampler: Sampler, agent: ActorCriticAgent, algo: Algo, extras: Mapping[str, Any]
+    sampler: Sampler, agent: NetworkAgent, algo: Algo, extras: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Every resolved setting. `python_only` lists the parts that no file can hold."""
     source = sampler.source
     env_args = env_args_as_text(source.env_args)
-    python_only = ["env"] if source.id is None or env_args is None else []
+    python_only = ["env"] if source.id is None or env_args is None or callable(source.preprocess) else []
     agent_settings, algo_settings = _as_table(agent.settings), _as_table(algo.settings)
     # A seed that follows from the one above it is left out, so that `--seed` changes them all.
     for table, default in ((agent_settings, sampler.seed), (algo_settings, agent.seed)):
@@ -169,7 +176,7 @@ def describe_run(
             del table["seed"]
     config = {
         "algorithm": algo.name,
-        **({} if python_only else {"env": source.id, "env_args": env_args}),
+        **({} if python_only else {"env": source.id, "env_args": env_args, "preprocess": source.preprocess}),
         "python_only": python_only + ([agent.own_module] if agent.own_module else []) or None,
         **extras,
         **{
@@ -180,6 +187,7 @@ def describe_run(
         "vectorized": source.vectorized,
         "masks": source.masks,
         "mask_key": source.mask_key,
+        "duration_key": source.duration_key,
         "agent": agent_settings,
         "algo": algo_settings,
     }
@@ -207,46 +215,70 @@ def read_table(path: Path) -> dict[str, Any]:
         raise UsageError(f"The config {path} is not TOML in UTF-8: {error}") from None
 
 
-def read_config(path: Path) -> tuple[str | None, RunConfig]:
-    """The algorithm that a TOML file names, and its settings over the defaults."""
+def presets(algorithm: str) -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_PRESETS / algorithm).glob("*.toml"))}
+
+
+def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
+    """The algorithm and the settings of a run, from tables in the form of config.toml. Later ones win.
+
+    Beneath them lie the `preset` that they name, if any, and the algorithm's own defaults.
+    """
+    table = merged(*tables)
+    if parts := table.pop("python_only", None):
+        raise UsageError(f"this run's {' and '.join(parts)} came from Python code. Run that program again.")
+    if not (algorithm := table.pop("algorithm", None)):
+        raise UsageError("Name the algorithm first, as in: rlkit train ppo --env Taxi-v4 --steps 3e5")
+    checks.known("algorithm", [checks.text("algorithm", algorithm)], ALGORITHMS)
+    kind = ALGORITHMS[algorithm]
+    if (preset := table.pop("preset", None)) is not None:
+        checks.known(f"{algorithm} preset", [checks.text("preset", preset)], presets(algorithm))
+        table = merged(read_table(presets(algorithm)[preset]), table)
+    steps = None if table.get("steps") is None else checks.count("steps", table["steps"])
+    table = merged(kind.run_defaults(steps), table)
+    env_args = table.get("env_args", [])
+    if not isinstance(env_args, list | tuple | dict):
+        raise UsageError(f'env_args must be a table, or a list such as ["KEY=VALUE"], not {env_args!r}')
+    is_table = isinstance(env_args, dict)
+    table["env_args"] = tuple(f"{key}={env_args[key]!r}" if is_table else key for key in env_args)
+    if isinstance(table.get("tags"), dict):
+        table["tags"] = [f"{key}={value}" for key, value in table["tags"].items()]
+    for name, settings in (("agent", kind.Agent.Settings), ("algo", kind.Settings)):
+        table[name] = _from_table(settings, table[name], f"[{name}] setting")
+    return algorithm, _from_table(RunConfig, table, "setting")
+
+
+def read_config(path: Path, *overrides: Mapping[str, Any]) -> tuple[str, RunConfig]:
     table = read_table(path)
     try:
-        if parts := table.pop("python_only", None):
-            raise UsageError(
-                f"this run's {' and '.join(parts)} came from Python code. Run that program again."
-            )
-        algorithm = table.pop("algorithm", None)
-        env_args = table.pop("env_args", table.pop("env-args", []))
-        if not isinstance(env_args, list | dict):
-            raise UsageError(f'env_args must be a table, or a list such as ["KEY=VALUE"], not {env_args!r}')
-        pairs = (
-            [f"{key}={value!r}" for key, value in env_args.items()]
-            if isinstance(env_args, dict)
-            else env_args
-        )
-        table["env_args"] = tuple(pairs)
-        if isinstance(table.get("tags"), dict):
-            table["tags"] = [f"{key}={value}" for key, value in table["tags"].items()]
-        for name, kind in (("agent", AgentSettings), ("algo", PPOSettings)):
-            table[name] = _from_table(kind, table.get(name, {}), f"[{name}] setting")
-        return algorithm, _from_table(RunConfig, table, "setting")
+        return resolve(table, *overrides)
     except UsageError as error:
         raise UsageError(f"In {path}: {error}") from None
 
 
+def merged(*tables: Mapping[str, Any]) -> dict[str, Any]:
+    """Later ones win, key by key within [agent] and [algo]. Keys may be spelled as the flags are."""
+    result: dict[str, Any] = {"agent": {}, "algo": {}}
+    for table in tables:
+        for key, value in table.items():
+            if key not in ("agent", "algo"):
+                result[key.replace("-", "_")] = value
+            elif isinstance(value, Mapping):
+                result[key] |= {name.replace("-", "_"): setting for name, setting in value.items()}
+            else:
+                raise UsageError(f"expected a table with each [{key}] setting, not {value!r}")
+    return result
+
+
+def as_keywords(settings: Any) -> dict[str, Any]:
+    return {entry.name: getattr(settings, entry.name) for entry in dataclasses.fields(settings)}
+
+
 def _as_table(settings: Any) -> dict[str, Any]:
-    values = {entry.name: getattr(settings, entry.name) for entry in dataclasses.fields(settings)}
-    return {
-        key: str(value) if isinstance(value, Linear) else value
-        for key, value in values.items()
-        if value is not None
-    }
+    given = ((key, value) for key, value in as_keywords(settings).items() if value is not None)
+    return {key: str(value) if isinstance(value, Linear) else value for key, value in given}
 
 
 def _from_table(kind: Any, table: Any, what: str) -> Any:
-    if not isinstance(table, dict):
-        raise UsageError(f"expected a table with each {what}, not {table!r}")
-    # Keys may be spelled as the flags are.
-    table = {key.replace("-", "_"): value for key, value in table.items()}
     checks.known(what, table, [entry.name for entry in dataclasses.fields(kind)])
     return kind(**table)

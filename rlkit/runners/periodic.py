@@ -53,6 +53,7 @@ class Evaluator:
         options: dict[str, Any] = {
             "env_args": source.env_args,
             "vectorized": source.vectorized,
+            "preprocess": source.preprocess,
             "timeout": sampler.timeout,
         }
         try:

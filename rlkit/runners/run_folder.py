@@ -19,7 +19,7 @@ import numpy
 import torch
 
 from rlkit import checks
-from rlkit.agents import ActorCriticAgent
+from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
 from rlkit.errors import UsageError, warn
 from rlkit.runners import checkpoint_format, checkpoints
@@ -67,7 +67,7 @@ class RunFolder:
     def __init__(
         self,
         sampler: Sampler,
-        agent: ActorCriticAgent,
+        agent: NetworkAgent,
         algo: Algo,
         path: PathLike | None = None,
         *,
@@ -151,6 +151,7 @@ class RunFolder:
             "versions": _versions(),
             "tags": self._tags,
             "config": self._config,
+            "agent_kind": agent.kind,
             "agent": asdict(agent.settings),
             "own_module": agent.own_module,
             "spec": agent.spec.to_json(),

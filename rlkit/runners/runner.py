@@ -11,7 +11,7 @@ from typing import Any
 from rich.console import Console
 
 from rlkit import checks
-from rlkit.agents import ActorCriticAgent
+from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
 from rlkit.errors import Terminated, UsageError, warn
 from rlkit.evaluation import metrics
@@ -40,7 +40,7 @@ class Runner:
     def __init__(
         self,
         sampler: Sampler,
-        agent: ActorCriticAgent,
+        agent: NetworkAgent,
         algo: Algo,
         run_dir: PathLike | None = None,
         *,

@@ -9,7 +9,7 @@ from functools import partial
 
 from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse
 from rlkit.agents import Agent
-from rlkit.buffers import Tree, pin
+from rlkit.buffers import Array, Tree, pin
 from rlkit.samplers.chooser import Chooser, Stop
 from rlkit.samplers.collector import Report
 from rlkit.system.resources import torch_threads
@@ -34,6 +34,9 @@ class ServerLink:
 
     def choose(self, index: int, row: int) -> bool:
         return _receive(self._link, self._pulse) == _GO
+
+    def first_states(self) -> dict[int, Array]:
+        return {}
 
 
 class ActionServer:
@@ -64,7 +67,7 @@ class ActionServer:
         self.chooser.begin(buffer, agent, stop)
         check = partial(self._check, stop) if self._check else None
         with torch_threads(min(self._threads, agent.useful_threads)):
-            for row in range(len(buffer.valid) - 1):
+            for row in range(len(buffer.valid)):
                 self._pulse.cells[Pulse.ROWS] += 1
                 for index, links in enumerate(self._links):
                     for link in links:
@@ -74,7 +77,7 @@ class ActionServer:
                         _send(link, _GO if goes_on else _CUT)
                 if not goes_on:
                     break
-        return Report(inference_seconds=self.chooser.seconds)
+        return Report(inference_seconds=self.chooser.seconds, states=self.chooser.first_states())
 
 
 def _send(link: socket.socket, token: bytes) -> None:

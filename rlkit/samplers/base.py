@@ -30,6 +30,8 @@ class SamplerOptions(TypedDict, total=False):
     masks: bool
     mask_key: str | None
     vectorized: bool
+    preprocess: EnvLike | None
+    duration_key: str | None
     timeout: float
     restarts: int
 
@@ -45,6 +47,8 @@ class Sampler(ABC):
         masks: false ignores the env's action masks.
         mask_key: the key of the mask in the observation or info, if it is not "action_mask".
         vectorized: make an id's own vector env, where it has both kinds.
+        preprocess: "atari", "car-racing", "module:function" or a function, which wraps each env.
+        duration_key: the key of `info` with each step's duration, if the env's metadata does not name it.
         timeout: the seconds that one call of an env may take before it counts as stuck.
         restarts: how many times this sampler makes a failed env or worker anew, before a failure is an error.
     """
@@ -68,6 +72,8 @@ class Sampler(ABC):
         masks: bool = True,
         mask_key: str | None = None,
         vectorized: bool = False,
+        preprocess: EnvLike | None = None,
+        duration_key: str | None = None,
         timeout: float = 300.0,
         restarts: int = 0,
     ) -> None:
@@ -75,7 +81,7 @@ class Sampler(ABC):
         self.seed = seeding.resolve_seed(seed)
         self.timeout = checks.limit("timeout", timeout)
         self.restarts = self._restarts_left = checks.count("restarts", restarts, least=0)
-        self.source = EnvSource(env, env_args, masks, mask_key, vectorized)
+        self.source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, duration_key)
         self.steps = 0
         """The real env steps delivered so far."""
         self._closed = self._cut_short = False
@@ -93,6 +99,7 @@ class Sampler(ABC):
         self._check(agent)
         if agent.device.type == "cuda":
             torch.cuda.synchronize(agent.device)  # copies from the last batch may still be under way
+        stop = stop and _latched(stop)
         with self._closing_on_error():
             batch = self._collect_with_restarts(agent, stop)
         if agent.device.type == "cuda":
@@ -188,9 +195,12 @@ class Sampler(ABC):
     def _batch(self, buffer_index: int, reports: list[Report], waiting: float) -> Batch:
         fields = dict(self._buffers[buffer_index].items())
         episodes = [episode for report in reports for episode in report.episodes]
+        states = sorted(item for report in reports for item in report.states.items())
         return Batch(
             observation=fields.pop("observation"),
             mask=fields.pop("mask", None),
+            first=fields.pop("first"),
+            state=np.concatenate([state for _, state in states]) if states else None,
             episodes=sorted(episodes, key=lambda episode: (episode.row, episode.env)),
             failures=[failure for report in reports for failure in report.failures],
             seconds={
@@ -217,3 +227,14 @@ class Sampler(ABC):
         except BaseException:
             self.close()
             raise
+
+
+def _latched(stop: Stop) -> Stop:
+    """True from the first time that `stop` is, so that held rows come only at a batch's end."""
+    stopped = False
+
+    def latched() -> bool:
+        nonlocal stopped
+        return (stopped := stopped or bool(stop()))
+
+    return latched

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlkit import seeding
 from rlkit.agents import Agent
-from rlkit.buffers import Array, Tree, leaves
+from rlkit.buffers import Array, Tree, leaves, map_leaves
 
 Stop = Callable[[], object]
 
@@ -29,24 +29,27 @@ class Chooser:
             group.begin(buffer, agent)
 
     def state_dict(self) -> dict[str, Any]:
-        streams = (item for group in self._groups for item in group.streams.items())
-        return {f"noise {column}": stream.bit_generator.state for column, stream in streams}
+        return {key: state for group in self._groups for key, state in group.state_dict().items()}
 
     def load_state_dict(self, state: Mapping[str, Any], seed: int) -> list[int]:
         for group in self._groups:
-            for column in group.streams:
-                group.streams[column] = stream = seeding.generator(seed, seeding.Stream.ACTIONS, column)
-                stream.bit_generator.state = state.get(f"noise {column}", stream.bit_generator.state)
+            group.load_state_dict(state, seed)
         return []
+
+    def first_states(self) -> dict[int, Array]:
+        """A recurrent agent's states at this batch's row 0, by each group's first column."""
+        return {min(group.streams): group.at_row_0 for group in self._groups if group.state is not None}
 
     def observed(self) -> None:
         """Nothing: whoever has stepped the envs calls `choose` next."""
 
     def choose(self, index: int, row: int) -> bool:
-        """Write this group's actions. False, for every group of a row, if the batch is cut there."""
+        """Write this group's actions. False, for every group of a row, if the batch ends there."""
         started, group = time.perf_counter(), self._groups[index]
-        if index == 0 and self._stop is not None:
-            self._is_cut = bool(self._stop())
+        if group.state is not None:
+            group.remember(row)
+        if index == 0:
+            self._is_cut = row == group.horizon or bool(self._stop and self._stop())
         if self._is_cut:
             group.record_log_probs(row)
             return False
@@ -54,7 +57,8 @@ class Chooser:
             group.draw_noise(row)
         mask = None if group.mask is None else group.mask[row]
         noise = group.noise[row - group.block.start]
-        group.action[row], outputs = self._act([leaf[row] for leaf in group.observation], mask, noise)
+        observation = [leaf[row] for leaf in group.observation]
+        group.action[row], outputs, group.hidden = self._act(observation, mask, noise, group.state)
         if group.log_prob is not None:
             group.outputs.append(outputs)
             if row + 1 == group.block.stop:
@@ -64,26 +68,60 @@ class Chooser:
 
 
 class _Columns:
-    """One group's views and noise. What can be done for many rows at once is done in blocks."""
+    """One group's views, noise and recurrent state. What can be is done in blocks of rows."""
 
     def __init__(self, columns: range, seed: int) -> None:
         self._columns = slice(columns.start, columns.stop)
         # A stream for each column, so that a batch does not depend on who acts for which env.
         self.streams = {column: seeding.generator(seed, seeding.Stream.ACTIONS, column) for column in columns}
+        self.state: Array | None = None
+        self.hidden: Any = None
 
     def begin(self, buffer: Tree, agent: Agent) -> None:
         fields = dict(buffer[:, self._columns].items())
         self.observation, self.action = leaves(fields["observation"]), fields["action"]
         self.mask, self.log_prob = fields.get("mask"), fields.get("log_prob")
-        self._agent, self.block = agent, range(0)
+        self._first, self._reward, self._valid = fields["first"], fields["reward"], fields["valid"]
+        self._agent, self.block, self.horizon = agent, range(0), len(self._valid) - 1
         self.outputs: list[Array] = []
+        if self.state is None or self.state.shape[1] != agent.state_size:
+            shape = len(self.streams), agent.state_size
+            self.state = np.zeros(shape, np.float32) if agent.state_size else None
+
+    def remember(self, row: int) -> None:
+        """Bring the state to `row`. It moves on only for an env that really stepped."""
+        assert self.state is not None
+        if row:
+            after = self._agent.next_state(self.hidden, self.action[row - 1], self._reward[row - 1])
+            self.state = np.where(self._valid[row - 1, :, None], after, self.state)
+        self.state[self._first[row]] = 0
+        if not row:
+            self.at_row_0 = self.state.copy()
+
+    def state_dict(self) -> dict[str, Any]:
+        saved: dict[str, Any] = {
+            f"noise {column}": s.bit_generator.state for column, s in self.streams.items()
+        }
+        if self.state is not None:
+            saved |= {f"state {column}": row for column, row in zip(self.streams, self.state, strict=True)}
+        return saved
+
+    def load_state_dict(self, saved: Mapping[str, Any], seed: int) -> None:
+        for column in self.streams:
+            self.streams[column] = stream = seeding.generator(seed, seeding.Stream.ACTIONS, column)
+            stream.bit_generator.state = saved.get(f"noise {column}", stream.bit_generator.state)
+        rows = {i: saved[key] for i, column in enumerate(self.streams) if (key := f"state {column}") in saved}
+        self.state = None
+        if rows:
+            self.state = np.zeros((len(self.streams), len(rows[min(rows)])), np.float32)
+            self.state[list(rows)] = list(rows.values())
 
     def draw_noise(self, row: int) -> None:
         rows = max(1, _NOISE_BLOCK // (len(self.streams) * self._agent.noise_size))
-        self.block = range(row, min(row + rows, len(self.action) - 1))
+        self.block = range(row, min(row + rows, self.horizon))
         self.noise = np.empty((len(self.block), len(self.streams), self._agent.noise_size), np.float32)
-        for i, stream in enumerate(self.streams.values()):
-            self.noise[:, i] = self._agent.noise(stream, len(self.block))
+        for i, (column, stream) in enumerate(self.streams.items()):
+            self.noise[:, i] = self._agent.noise(stream, len(self.block), column)
 
     def record_log_probs(self, end: int) -> None:
         """Those of the weights that acted, for an algo whose own will have moved on."""
@@ -91,7 +129,7 @@ class _Columns:
             rows = slice(end - len(self.outputs), end)
             mask = None if self.mask is None else np.concatenate(self.mask[rows])
             log_prob = self._agent.log_prob(
-                np.concatenate(self.outputs), mask, np.concatenate(self.action[rows])
+                np.concatenate(self.outputs), mask, map_leaves(np.concatenate, self.action[rows])
             )
             self.log_prob[rows] = log_prob.reshape(len(self.outputs), -1)
             self.outputs = []

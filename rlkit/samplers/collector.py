@@ -14,7 +14,7 @@ from rlkit.adapters.env_group import EnvGroup
 from rlkit.adapters.group import Group, naming_the_env
 from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.vector_group import VectorGroup
-from rlkit.buffers import Episode, Tree
+from rlkit.buffers import Array, Episode, Tree
 from rlkit.samplers.chooser import Stop
 
 # After a row this slow, `stop` is asked before each env, and not only before each row.
@@ -31,7 +31,10 @@ class Actions(Protocol):
         """The observations of the next group in turn are in the buffer."""
 
     def choose(self, index: int, row: int) -> bool:
-        """Return once this group's actions are in the buffer, or with false if the batch is cut."""
+        """Return once this group's actions are in the buffer, or with false if the batch ends here."""
+
+    def first_states(self) -> dict[int, Array]:
+        """As `Chooser.first_states`."""
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Report:
     env_seconds: float = 0.0
     inference_seconds: float = 0.0
     failures: list[str] = field(default_factory=list)
+    states: dict[int, Array] = field(default_factory=dict)
 
 
 class Collector:
@@ -71,22 +75,24 @@ class Collector:
             for group in self._groups:
                 group.begin(buffer, restarts_left)
                 actions.observed()
-            for row in range(horizon):
+            # One row more than is stepped, so that a recurrent state takes in the last step.
+            for row in range(horizon + 1):
                 for index, group in enumerate(self._groups):
                     if goes_on := actions.choose(index, row):
-                        started = time.perf_counter()
-                        group.step(row, stop if took > _SLOW_ROW_SECONDS else None)
+                        started, asked = time.perf_counter(), stop if took > _SLOW_ROW_SECONDS else None
+                        group.step(row, asked)
                         took = time.perf_counter() - started
                         env_seconds += took
-                        if row + 1 < horizon:
-                            actions.observed()
+                        if asked and not buffer.valid[row, group.columns[-1]] and asked():
+                            took = math.inf  # once an env has been held, none may step again in this batch
+                        actions.observed()
                     else:
                         group.hold(slice(row, horizon))
                 if not goes_on:
                     break
         episodes = [episode for group in self._groups for episode in group.finish()]
         failures = [failure for group in self._groups for failure in group.failures]
-        return Report(episodes, env_seconds, actions.seconds, failures)
+        return Report(episodes, env_seconds, actions.seconds, failures, actions.first_states())
 
     def state_dict(self) -> dict[str, Any]:
         envs = {key: state for group in self._groups for key, state in group.state_dict().items()}

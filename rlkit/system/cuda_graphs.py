@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
-Function = Callable[..., Tensor]
+Function = Callable[..., Any]
 
 
 class CudaGraphs:
@@ -20,13 +21,13 @@ class CudaGraphs:
 
     def __init__(self) -> None:
         self._addresses: list[int] = []
-        self._graphs: dict[tuple[Any, ...], tuple[Any, list[Any], Tensor]] = {}
+        self._graphs: dict[tuple[Any, ...], tuple[Any, list[Any], Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CudaGraphs, ()
 
     def wrap(self, function: Function, module: nn.Module) -> Function:
-        """`function` uses `module`, and takes tensors or None. Wrap it again if the module has moved."""
+        """`function` uses `module`, and takes and gives nested tensors. Wrap it anew if the module moves."""
         grads = (parameter.grad for parameter in module.parameters() if parameter.grad is not None)
         addresses = [
             tensor.data_ptr() for tensor in itertools.chain(module.parameters(), module.buffers(), grads)
@@ -35,24 +36,26 @@ class CudaGraphs:
             self._addresses, self._graphs = addresses, {}
         device = next(module.parameters()).device
 
-        def replay(*args: Tensor | None) -> Tensor:
+        def replay(*nested: Any) -> Any:
+            args, nesting = pytree.tree_flatten(nested)
             key = tuple(None if arg is None else (arg.shape, arg.dtype) for arg in args)
             with torch.cuda.device(device):
                 if key not in self._graphs:
                     self._graphs[key] = _capture(
-                        function, [None if arg is None else arg.clone() for arg in args]
+                        lambda *flat: function(*pytree.tree_unflatten(flat, nesting)),
+                        [None if arg is None else arg.clone() for arg in args],
                     )
                 graph, inputs, output = self._graphs[key]
                 for fixed, arg in zip(inputs, args, strict=True):
                     if arg is not None:
                         fixed.copy_(arg)
                 graph.replay()
-                return output.clone()
+                return pytree.tree_map_only(Tensor, Tensor.clone, output)
 
         return replay
 
 
-def _capture(function: Function, inputs: list[Any]) -> tuple[Any, list[Any], Tensor]:
+def _capture(function: Function, inputs: list[Any]) -> tuple[Any, list[Any], Any]:
     # cuDNN, cuBLAS and autograd set themselves up at their first calls, which a capture does not allow.
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

@@ -62,7 +62,7 @@ def test_every_space_trains_saves_and_acts(spaces):
     [
         ((Dict({"deep": Tuple((VECTOR, Text(5)))}), None), r"Text space at observation_space\['deep'\]\[1\]"),
         ((Sequence(VECTOR), None), "Sequence space"),
-        ((VECTOR, Dict({"a": Discrete(2)})), "Dict space at action_space"),
+        ((VECTOR, Dict({1: Discrete(2)})), "Dict at action_space must be strings"),
     ],
 )
 def test_a_space_that_cannot_be_taken_is_named(make_sampler, spaces, named):

@@ -5,7 +5,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 from rlkit import ActorCriticAgent, EnvSpec, NotEnoughMemoryError, UsageError
-from rlkit.models.cnn import NatureCnn
+from rlkit.models.cnn import Cnn
 from rlkit.models.inputs import NormalizedInput, image_layout
 from tests.toys import NESTED, VECTOR, Sampled, first_batch, parts, weights
 
@@ -77,9 +77,9 @@ def test_a_model_too_large_is_refused():
 
 def test_a_subclass_that_changes_forward_is_obeyed():
     class Stubborn(ActorCriticAgent):
-        def forward(self, observation):
-            logits, value = super().forward(observation)
-            return logits + torch.tensor([0, 0, 99]), value
+        def forward(self, *inputs):
+            logits, value, hidden = super().forward(*inputs)
+            return logits + torch.tensor([0, 0, 99]), value, hidden
 
     sampler, *_ = parts(Sampled)
     assert (sampler.collect(Stubborn(sampler.spec)).action == 2).all()
@@ -98,7 +98,7 @@ def test_the_normaliser_by_hand():
 
 
 def test_both_channel_orders_give_the_same_features():
-    first, last, images = NatureCnn((3, 36, 40)), NatureCnn((36, 40, 3)), torch.rand(2, 3, 36, 40)
+    first, last, images = Cnn((3, 36, 40), "nature"), Cnn((36, 40, 3), "nature"), torch.rand(2, 3, 36, 40)
     last.load_state_dict(first.state_dict())
     torch.testing.assert_close(first(images), last(images.permute(0, 2, 3, 1)))
 

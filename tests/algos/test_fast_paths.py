@@ -43,7 +43,7 @@ def assert_learns_alike(env, agent=None, fast_agent=None, fast_algo=None, tolera
 
 def test_channels_last_and_onednn_equal_plain_layers():
     agent = parts(lambda: Sampled(IMAGE))[1]
-    cnn, images = agent.model.cnns[0], torch.randint(256, (5, *IMAGE.shape), dtype=torch.uint8)
+    cnn, images = agent.features.cnns[0], torch.randint(256, (5, *IMAGE.shape), dtype=torch.uint8)
     prepared = agent.inputs[0](images)
     assert prepared.is_contiguous(memory_format=torch.channels_last)
     fast, plain = cnn(prepared), cnn.dense(cnn.convolutions(images / 255).flatten(1)).relu()

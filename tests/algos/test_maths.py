@@ -73,7 +73,7 @@ def test_discounted_sums_by_hand():
 
 def test_reward_scale_by_hand():
     def batch(reward, valid):
-        return Batch(None, None, None, reward, flags(0, 0), flags(0, 0), valid)
+        return Batch(None, None, None, reward, flags(0, 0), flags(0, 0), valid, None)
 
     scale = RewardScale(gamma=0.5)
     assert scale(batch(column(0, 0), flags(1, 1))).tolist() == [[0], [0]]

@@ -1,0 +1,86 @@
+"""Preprocessing for tasks that are learned from pixels. It needs OpenCV, which gymnasium resizes with."""
+
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+from gymnasium import wrappers
+from gymnasium.spaces import Box
+
+Env = gymnasium.Env[Any, Any]
+Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+
+
+def atari(env: Env) -> Env:
+    """No-op starts, 4 frames a step, grey 84 x 84, and a stack of 4. Rewards stay the game's own score."""
+    game: Any = env.unwrapped
+    if not isinstance(env, gymnasium.Env) or not hasattr(game, "_frameskip"):
+        raise ValueError(
+            "it takes one ALE game, such as ALE/Pong-v5. ALE's vector env preprocesses by itself."
+        )
+    game._frameskip = 1  # the wrapper skips them instead, because it pools the last two
+    return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env), 4)
+
+
+def car_racing(env: Env, training: bool = False) -> Env:
+    """5 frames a step, grey 48 x 48, a stack of 3, and one pedal for gas and brake.
+
+    In training alone, an episode ends once the car has reached no new road for a while.
+    """
+    if not hasattr(env.unwrapped, "lap_complete_percent"):
+        raise ValueError("it takes CarRacing-v3.")
+    env = RepeatWithoutDrawing(env, 5)
+    if training:
+        env = EndWhenLost(env, patience=20)
+    if isinstance(env.action_space, Box):
+        env = wrappers.TransformAction(env, _from_one_pedal, Box(-1, 1, (2,), np.float32))
+    grey = wrappers.GrayscaleObservation(wrappers.ResizeObservation(env, (48, 48)))
+    return wrappers.FrameStackObservation(grey, 3)
+
+
+def _from_one_pedal(action: Any) -> Any:
+    steering, pedal = action
+    # From 0.9 on, the brake locks the wheels.
+    return np.array([steering, max(pedal, 0), 0.8 * max(-pedal, 0)], np.float32)
+
+
+class RepeatWithoutDrawing(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Repeats an action in CarRacing and sums the rewards. Only the last frame is drawn, as that is slow."""
+
+    def __init__(self, env: Env, repeats: int) -> None:
+        super().__init__(env)
+        self._repeats = repeats
+        if env.render_mode != "human":
+            self.metadata = env.metadata | {"render_fps": env.metadata["render_fps"] / repeats}
+
+    def step(self, action: Any) -> Step:
+        game: Any = self.env.unwrapped
+        draw, total = game._render, 0.0
+        game._render = lambda mode: game.state.copy() if mode == "state_pixels" else draw(mode)
+        try:
+            for _ in range(self._repeats):
+                _, reward, terminated, truncated, info = self.env.step(action)
+                total += float(reward)
+                if terminated or truncated:
+                    break
+        finally:
+            del game._render
+        game.state = draw("state_pixels")
+        return game.state, total, terminated, truncated, {"lap_finished": False} | info
+
+
+class EndWhenLost(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Terminates an episode after `patience` steps in a row with no positive reward."""
+
+    def __init__(self, env: Env, patience: int) -> None:
+        super().__init__(env)
+        self._patience = self._left = patience
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._left = self._patience
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Step:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._left = self._patience if float(reward) > 0 else self._left - 1
+        return observation, reward, terminated or not self._left, truncated, info

@@ -1,0 +1,73 @@
+"""From an action space to its distribution, and from its masks to the legal candidates."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from rlkit.adapters import EnvSpec, spaces
+from rlkit.adapters.mask_forms import part_sizes
+from rlkit.adapters.masks import mask_shapes
+from rlkit.buffers import Tree
+from rlkit.buffers.tree import named_leaves
+from rlkit.distributions import Beta, Categorical, Distribution, Gaussian, Mixed, SquashedGaussian
+from rlkit.errors import UsageError
+
+BOX_DISTRIBUTIONS = ("gaussian", "squashed", "beta")
+
+
+def distribution_for(spec: EnvSpec, kind: str = "gaussian", log_std: float = 0.0) -> Distribution:
+    def over(low: Any, high: Any) -> Distribution:
+        if kind == "beta":
+            return Beta(low, high)
+        return (Gaussian if kind == "gaussian" else SquashedGaussian)(low, high, log_std)
+
+    space = spec.action_space
+    if isinstance(space, Box):
+        return over(space.low, space.high)
+    choices, boxes = spaces.choices(space), spaces.boxes(space)
+    discrete = Categorical(*choices, spec.mask_source.given if spec.mask_source else ()) if choices else None
+    if discrete and spaces.children(space) is None:
+        return discrete
+    bounds = ([np.ravel(getattr(box, name)) for box in boxes] for name in ("low", "high"))
+    layout = [(leaf.shape or (), isinstance(leaf, Box)) for leaf in spaces.leaf_spaces(space)]
+    return Mixed(discrete, over(*map(np.concatenate, bounds)) if boxes else None, layout)
+
+
+class CandidateSet:
+    """The observation's leaf that lists the candidates, and the Discrete action that picks one."""
+
+    def __init__(self, spec: EnvSpec, name: str) -> None:
+        observed = _by_name(spec.observation_space, "observation")
+        lists = [key for key, leaf in observed.items() if isinstance(leaf, Box) and len(leaf.shape) == 2]
+        if name not in lists:
+            raise UsageError(
+                f"candidates must name a Box of shape (candidates, features) in the observation, not "
+                f"{name!r}. There is {', '.join(lists) or 'none'}."
+            )
+        self.leaf, count = list(observed).index(name), observed[name].shape[0]
+        actions = _by_name(spec.action_space, "action")
+        fitting = [key for key, leaf in actions.items() if isinstance(leaf, Discrete) and leaf.n == count]
+        if len(fitting) != 1 and name not in fitting:
+            raise UsageError(
+                f"{count} candidates need one Discrete({count}) in the action, or else one with the key "
+                f"{name!r}, but the action is {spec.action_space}."
+            )
+        position = list(actions).index(name if name in fitting else fitting[0])
+        before = [size for leaf in list(actions.values())[:position] for size in part_sizes(leaf)]
+        self.logits = range(sum(before), sum(before) + count)
+        sizes = [math.prod(shape) for shape in mask_shapes(spec.action_space, spec.mask_source)]
+        self._table = slice(sum(sizes[: len(before)]), sum(sizes[: len(before) + 1]))
+
+    def legal(self, mask: Any) -> Any:
+        """[N, candidates], array or tensor. Under a conditional mask, those that any choice allows."""
+        if mask is None:
+            return None
+        rows = (self._table.stop - self._table.start) // len(self.logits)
+        return mask[:, self._table].reshape(-1, rows, len(self.logits)).any(1)
+
+
+def _by_name(space: Any, whole: str) -> dict[str, Any]:
+    tree = spaces.tree(space, spaces.leaf_spaces(space))
+    return dict(named_leaves(tree, "" if isinstance(tree, Tree) else whole))

@@ -1,0 +1,221 @@
+"""What the built-in agents share: their inputs, features, memory and device."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit import checks, seeding
+from rlkit.adapters import EnvSpec, spaces
+from rlkit.agents.base import Agent
+from rlkit.agents.settings import MemorySettings, NetworkSettings
+from rlkit.buffers import Array, leaves, to_device
+from rlkit.errors import UsageError
+from rlkit.models import Encoded, Features, Input, Memory, Past, input_for
+from rlkit.models.inputs import IndexInput, NormalizedInput
+from rlkit.models.previous import PreviousStep
+from rlkit.system.devices import auto_device, resolve_device
+from rlkit.system.resources import torch_threads, usable_cores
+
+OwnModule = nn.Module | Callable[[EnvSpec], nn.Module]
+
+# Below this many weights in its dense layers, a model loses more to threads than it gains.
+_SMALL_MODEL = 250_000
+
+
+class NetworkAgent(Agent):
+    """Picks its encoders from the spaces in `spec`. Takes any field of its `Settings` as a keyword.
+
+    `encoder` is a module of your own that maps observations to features [N, F]. Give it as it is, or as
+    a function of `spec`, which is then called under the agent's seed.
+
+    The agent applies the masks itself. It stays in eval mode, because dropout would make the policy that
+    learns differ from the one that acted.
+    """
+
+    kind: ClassVar[str]
+    """Its name in checkpoints."""
+    Settings: ClassVar[type[NetworkSettings]]
+    default_hidden: ClassVar[tuple[int, ...]]
+    own_module: str | None = None
+    """The keyword by which it got a module of the user's."""
+    features: Features
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        *,
+        encoder: OwnModule | None = None,
+        device: str | torch.device = "cpu",
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        if not isinstance(spec, EnvSpec):
+            raise UsageError(
+                f"An agent is built from a sampler's spec, as in Agent(sampler.spec), not {spec!r}"
+            )
+        checks.known(
+            "setting", settings, [*(field.name for field in fields(self.Settings)), "encoder", "device"]
+        )
+        self.spec, self.seed = spec, seeding.resolve_seed(settings.get("seed"))
+        self.settings = replace(self.Settings(**settings), seed=self.seed)
+        self.own_module = self.own_module or (None if encoder is None else "encoder")
+        self.inputs: Any = nn.ModuleList(self._make_inputs())
+        # On one thread, so that the first weights do not depend on the number of cores.
+        with seeding.GlobalStreams(self.seed, seeding.Stream.WEIGHTS).active(), torch_threads(1):
+            self.encoder = None if encoder is None else self._built(encoder)
+            self._build()
+        self.eval()
+
+        dense_weights = sum(p.numel() for name, p in self.named_parameters() if not name.endswith(".table"))
+        is_large = dense_weights > _SMALL_MODEL or any(leaf.is_image for leaf in self.inputs)
+        self.useful_threads = usable_cores() if is_large else 1
+        self.device_reason = None
+        """Why "auto" chose as it did."""
+        if device == "auto":
+            device, self.device_reason = auto_device(worth_a_gpu=is_large)
+        self.to(resolve_device(device))
+
+    @abstractmethod
+    def _build_heads(self, hidden: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def greedy(
+        self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
+    ) -> tuple[Any, Any]:
+        """The greedy actions (a list, if they have several leaves) and the hidden state, all in torch."""
+
+    def train(self, mode: bool = True) -> Self:
+        """Stays in eval mode."""
+        return super().train(False)
+
+    @property
+    def memory(self) -> Memory:
+        assert self.features.memory
+        return self.features.memory
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        # The cache of cast weights would outlive a gradient step inside a CUDA graph.
+        if self.settings.bfloat16:
+            return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+        return nullcontext()
+
+    def encode(
+        self, observation: Sequence[Tensor], past: Past | None = None, legal: Tensor | None = None
+    ) -> Encoded:
+        """The features of the leaves of raw observations."""
+        if self.state_size and past is None:
+            raise UsageError(
+                "A recurrent agent needs its state. Act with rlkit.Policy(agent), which keeps it."
+            )
+        prepared = self._prepare(observation)
+        return self.features.forward(
+            prepared if self.encoder is None else [self.encoder(prepared)], legal, past
+        )
+
+    def past_of(self, state: Tensor | Array | None) -> Past | None:
+        """For a single step from `state`."""
+        if state is None:
+            return None
+        state = state if isinstance(state, Tensor) else to_device(state, self.device)
+        return Past(state[:, : self.memory.hidden_size], state[:, self.memory.hidden_size :])
+
+    def past_along(self, state: Array, first: Array, action: Any, reward: Array) -> Past:
+        """For L rows [L, n] that start from `state`, given the actions and rewards of all but the last."""
+        hidden, before = np.split(state, [self.memory.hidden_size], 1)
+        previous = np.concatenate([before[None], self.memory.previous.pack(leaves(action), reward)])
+        previous[first] = 0
+        flat = previous.reshape(first.size, previous.shape[2])
+        return Past(to_device(hidden, self.device), to_device(flat, self.device), first)
+
+    def next_state(self, hidden: Array, action: Any, reward: Array) -> Array:
+        return np.concatenate([hidden, self.memory.previous.pack(leaves(action), reward)], 1)
+
+    def observe(self, observation: Sequence[Array], rows: Array, mask: Array | None = None) -> None:
+        """Add these `rows` of raw observations to the statistics that normalise Box vectors."""
+        for leaf, raw in zip(self.inputs, observation, strict=True):
+            if isinstance(leaf, NormalizedInput):
+                # In pieces, which bounds the float64 copy.
+                piece = max(1, 2**20 // max(1, leaf.size))
+                for some in np.split(rows, range(piece, len(rows), piece)):
+                    leaf.observe(self._counted(leaf, raw[some], None if mask is None else mask[some]))
+
+    def _counted(self, leaf: Input, raw: Array, mask: Array | None) -> Array:
+        """The part of these rows that the statistics take."""
+        return raw
+
+    def _make_inputs(self) -> list[Input]:
+        leaf_spaces = spaces.leaf_spaces(self.spec.observation_space)
+        return [input_for(space, channels_last=not self.own_module) for space in leaf_spaces]
+
+    def _build(self) -> None:
+        inputs = (
+            [Input((self._encoder_width(self.encoder),))] if self.encoder is not None else list(self.inputs)
+        )
+        recurrent = isinstance(self.settings, MemorySettings) and self.settings.recurrent
+        if self.settings.hidden is None:
+            only_cnns = all(leaf.is_image for leaf in inputs) and self._may_lack_hidden_layers()
+            self.settings = replace(self.settings, hidden=() if only_cnns else self.default_hidden)
+        self.features = Features(inputs, self.settings.cnn, self._make_memory if recurrent else None)
+        self.state_size = self.memory.hidden_size + self.memory.previous.size if recurrent else 0
+        self._build_heads(self.settings.hidden)
+
+    def _may_lack_hidden_layers(self) -> bool:
+        return True
+
+    def _make_memory(self, n_dense: int, categories: list[int]) -> Memory:
+        settings, values = self.settings, list[range | None]()
+        for leaf in spaces.leaf_spaces(self.spec.action_space) if settings.previous_action else ():
+            if choices := spaces.choices(leaf):
+                sizes, starts = (np.ravel(part).tolist() for part in choices)
+                values += [range(start, start + size) for size, start in zip(sizes, starts, strict=True)]
+            else:
+                values += [None] * int(np.prod(leaf.shape or ()))
+        previous = PreviousStep(values, settings.previous_reward)
+        return Memory(n_dense, categories, settings.recurrent, settings.recurrent_size, previous)
+
+    def _prepare(self, observation: Sequence[Tensor]) -> Any:
+        """A flat list for the built-in model; nested as the space is for a user's module."""
+        prepared = [prepare(leaf) for prepare, leaf in zip(self.inputs, observation, strict=True)]
+        return spaces.nest(self.spec.observation_space, iter(prepared)) if self.own_module else prepared
+
+    def _built(self, module: OwnModule) -> nn.Module:
+        built = module(self.spec) if callable(module) and not isinstance(module, nn.Module) else module
+        if not isinstance(built, nn.Module):
+            raise UsageError(
+                f"{self.own_module} must be an nn.Module, or a function of the spec for one, not {built!r}"
+            )
+        if not all(isinstance(value, Tensor) for value in built.state_dict().values()):
+            raise UsageError(
+                f"The {self.own_module}'s state_dict must hold only tensors, or it cannot be saved."
+            )
+        return built
+
+    @torch.no_grad()
+    def _shapes_from(self, module: nn.Module) -> Any:
+        """The shapes of what a user's module makes of three blank observations."""
+        blank = [
+            torch.zeros(
+                (3, *leaf.shape), dtype=torch.int64 if isinstance(leaf, IndexInput) else torch.float32
+            )
+            for leaf in self.inputs
+        ]
+        return _shapes(module.cpu().eval()(spaces.nest(self.spec.observation_space, iter(blank))))
+
+    def _encoder_width(self, encoder: nn.Module) -> int:
+        match self._shapes_from(encoder):
+            case [3, int(width)]:
+                return width
+            case shapes:
+                raise UsageError(f"For 3 observations the encoder must give [3, F], but gave {shapes}.")
+
+
+def _shapes(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_shapes(part) for part in value]
+    return list(value.shape) if isinstance(value, Tensor) else type(value).__name__

@@ -1,0 +1,95 @@
+"""The part of every built-in network that comes before its heads."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.buffers import require_memory
+from rlkit.models.candidates import CandidateEncoder
+from rlkit.models.cnn import CNNS, Cnn
+from rlkit.models.inputs import CandidateInput, IndexInput, Input
+from rlkit.models.memory import Memory, Past
+from rlkit.models.mlp import Mlp
+
+
+class Encoded(NamedTuple):
+    dense: Tensor | None
+    indices: Tensor | None
+    """With `dense`, what an `Mlp` takes."""
+    candidates: Tensor | None = None
+    """[N, n, width]"""
+    hidden: Tensor | None = None
+    """The memory's state afterwards."""
+
+
+class Features(nn.Module):
+    """Puts all inputs side by side: images through a CNN, candidates pooled, and a memory's output too.
+
+    The heads see the present inputs beside the memory, so a task that needs none is no harder with one.
+    """
+
+    offsets: Tensor
+
+    def __init__(
+        self, inputs: Sequence[Input], cnn: str, memory: Callable[[int, list[int]], Memory] | None = None
+    ) -> None:
+        super().__init__()
+        self._images = [i for i, leaf in enumerate(inputs) if leaf.is_image]
+        self.index_leaves = [i for i, leaf in enumerate(inputs) if isinstance(leaf, IndexInput)]
+        self._list = next((i for i, leaf in enumerate(inputs) if isinstance(leaf, CandidateInput)), None)
+        taken = [*self._images, *self.index_leaves, self._list]
+        self.vector_leaves = [i for i, leaf in enumerate(inputs) if leaf.size and i not in taken]
+        self.categories = [size for leaf in inputs if isinstance(leaf, IndexInput) for size in leaf.sizes]
+        # All discrete inputs share one table, each in rows of its own.
+        offsets = [0, *itertools.accumulate(self.categories)][:-1]
+        self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
+        self.cnns = nn.ModuleList(Cnn(inputs[i].shape, cnn) for i in self._images)
+        self.n_dense = sum(inputs[i].size for i in self.vector_leaves) + CNNS[cnn][1] * len(self._images)
+        self.candidates = None if self._list is None else CandidateEncoder(inputs[self._list].shape)
+        self.n_dense += self.candidates.n_pooled if self.candidates else 0
+        self.memory = memory(self.n_dense, self.categories) if memory else None
+        self.n_dense += self.memory.width if self.memory else 0
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.cnns or self.candidates or self.memory)
+
+    def forward(self, leaves: Sequence[Tensor], legal: Tensor | None, past: Past | None) -> Encoded:
+        """From each `Input`'s output. `legal` says which candidates count."""
+        parts = [leaves[i] for i in self.vector_leaves]
+        parts += [cnn(leaves[i]) for cnn, i in zip(self.cnns, self._images, strict=True)]
+        candidates = hidden = None
+        if self.candidates and self._list is not None:
+            candidates, pooled = self.candidates(leaves[self._list], legal)
+            parts.append(pooled)
+        dense = side_by_side(parts, torch.cat)
+        indices = side_by_side([leaves[i] for i in self.index_leaves], torch.cat)
+        if indices is not None:
+            indices = indices + self.offsets
+        if self.memory:
+            remembered, hidden = self.memory(dense, indices, past)
+            dense = remembered if dense is None else torch.cat([dense, remembered], 1)
+        return Encoded(dense, indices, candidates, hidden)
+
+    def head(self, widths: Sequence[int], activation: str, gain: float | None, n_extra: int = 0) -> Mlp:
+        """A perceptron over these features and `n_extra` further floats."""
+        n_dense = self.n_dense + n_extra
+        # Float32 weights, their gradients and Adam's two moments, for this head and one like it.
+        needs = {
+            f"layer {i + 1}, from {a:,} inputs to {b:,}": 2 * 4 * 4 * a * b
+            for i, (a, b) in enumerate(itertools.pairwise([n_dense + sum(self.categories), *widths]))
+        }
+        require_memory("the model", needs, "Use smaller layers: {:.2%} of these weights would fit.".format)
+        return Mlp(n_dense, self.categories, widths, activation, gain)
+
+
+def side_by_side(parts: list[Any], concatenate: Any) -> Any:
+    """Arrays or tensors [N, ...] as one of [N, all their values], or None if there are none."""
+    if not parts:
+        return None
+    flat = [part if part.ndim == 2 else part.reshape(-1, math.prod(part.shape[1:])) for part in parts]
+    return flat[0] if len(flat) == 1 else concatenate(flat, 1)

@@ -1,0 +1,116 @@
+"""The recurrent part of a network, run over whole sequences whose episodes may end anywhere."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.buffers import Array
+from rlkit.models.mlp import Mlp
+from rlkit.models.previous import PreviousStep
+
+# Padding of up to this many rows costs less than another call of the RNN.
+_FREE_PADDING = 512
+
+
+class Past(NamedTuple):
+    """What came before L rows of n sequences. The rows are flat, with row t of sequence i at t * n + i."""
+
+    hidden: Tensor
+    """[n, hidden_size], before the first row."""
+    previous: Tensor
+    """[L * n, previous.size]: for each row, the step before it. Zeros at an episode's start."""
+    first: Array | None = None
+    """[L, n]: where an episode starts, and the state is reset. None for a single step."""
+    wants_hidden: bool = False
+    """Whether to work out the state after a sequence, which rules out padding."""
+
+
+class Memory(nn.Module):
+    """An LSTM or GRU. An agent's state for one env is `hidden_size` values and then the previous step."""
+
+    def __init__(
+        self, n_dense: int, categories: Sequence[int], kind: str, width: int, previous: PreviousStep
+    ) -> None:
+        super().__init__()
+        self.width, self.previous, self._is_lstm = width, previous, kind == "lstm"
+        self.hidden_size = 2 * width if self._is_lstm else width
+        self.embed = Mlp(n_dense + previous.n_features, categories, [width], "tanh", gain=1.0)
+        if self.embed.table is not None:
+            # No layer follows that could learn to magnify small rows, and gates need a clear signal.
+            nn.init.normal_(self.embed.table, std=len(categories) ** -0.5)
+        layer: Any = nn.LSTM if self._is_lstm else nn.GRU
+        self.rnn = layer(width, width)
+        with torch.no_grad():
+            for weight in (self.rnn.weight_ih_l0, self.rnn.weight_hh_l0):
+                nn.init.orthogonal_(weight)
+            self.rnn.bias_ih_l0.zero_()
+            self.rnn.bias_hh_l0.zero_()
+            # The second gate keeps the old state, in both kinds. These biases start the units at time scales
+            # from 2 to 50 steps (Tallec and Ollivier, 2018), so that an early cue can reach a late reward.
+            self.rnn.bias_hh_l0[width : 2 * width] = keep = torch.linspace(0, 4, width)
+            if self._is_lstm:
+                self.rnn.bias_hh_l0[:width] = -keep
+
+    def train(self, mode: bool = True) -> Self:
+        """cuDNN refuses an RNN's backward pass in eval mode, and this one has no dropout."""
+        return super().train(True)
+
+    def forward(self, dense: Tensor | None, indices: Tensor | None, past: Past) -> tuple[Tensor, Any]:
+        """The output for each row, and the hidden state after the last row."""
+        if self.previous.size:
+            before = self.previous(past.previous)
+            dense = before if dense is None else torch.cat([dense, before], 1)
+        x = self.embed(dense, indices).float().tanh()
+        with torch.autocast(x.device.type, enabled=False):
+            return self._step(x, past.hidden) if past.first is None else self._unroll(x, past.first, past)
+
+    def _step(self, x: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        weights = self.rnn.all_weights[0]
+        if not self._is_lstm:
+            return (output := torch.gru_cell(x, hidden, *weights)), output
+        output, cell = torch.lstm_cell(x, hidden.chunk(2, 1), *weights)
+        return output, torch.cat([output, cell], 1)
+
+    def _unroll(self, x: Tensor, first: Array, past: Past) -> tuple[Tensor, Tensor | None]:
+        """Cuts the sequences where episodes start, and runs pieces of like length side by side."""
+
+        def placed(array: Array) -> Tensor:
+            return torch.from_numpy(array).to(x.device, non_blocking=x.is_cuda)
+
+        n_rows, n = first.shape
+        columns, starts = np.nonzero((first | (np.arange(n_rows) == 0)[:, None]).T)
+        lengths = np.diff(columns * n_rows + starts, append=n * n_rows)
+        initial = past.hidden[placed(columns)] * placed(~first[starts, columns])[:, None]
+        outputs, finals, place_of, n_done = [], [], np.empty(len(x), np.int64), 0
+        groups = _like_lengths(lengths, exact=past.wants_hidden)
+        for group in groups:
+            steps = np.arange(lengths[group[0]])[:, None]
+            is_real = steps < lengths[group]
+            rows = np.where(is_real, (starts[group] + steps) * n + columns[group], 0)
+            hidden = [part.contiguous()[None] for part in initial[placed(group)].split(self.width, 1)]
+            inputs = x.index_select(0, placed(rows.ravel())).view(*rows.shape, -1)
+            output, final = self.rnn(inputs, tuple(hidden) if self._is_lstm else hidden[0])
+            outputs.append(output.flatten(0, 1))
+            finals.append((torch.cat(final, 2) if self._is_lstm else final)[0])
+            place_of[rows[is_real]] = n_done + np.flatnonzero(is_real)
+            n_done += rows.size
+        output = torch.cat(outputs).index_select(0, placed(place_of))
+        if not past.wants_hidden:
+            return output, None
+        last_pieces = np.flatnonzero(starts + lengths == n_rows)
+        return output, torch.cat(finals)[placed(np.concatenate(groups).argsort()[last_pieces])]
+
+
+def _like_lengths(lengths: Array, exact: bool) -> list[Array]:
+    """Groups of indices, each with its longest first. Padding to that at most doubles a large group."""
+    left, groups = np.argsort(-lengths, kind="stable"), []
+    while len(left):
+        real = np.cumsum(lengths[left])
+        padding = lengths[left[0]] * np.arange(1, len(left) + 1) - real
+        size = np.count_nonzero(padding <= (0 if exact else np.maximum(real, _FREE_PADDING)))
+        groups.append(left[:size])
+        left = left[size:]
+    return groups

@@ -1,0 +1,56 @@
+"""The previous action and reward, as an input of a recurrent network."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.buffers import Array
+
+
+class PreviousStep(nn.Module):
+    """A step is packed as floats: 1 and the action's raw values, if wanted, and then the reward, if wanted.
+
+    `action_values` has, for each value in an action, the range that it is one of, or None for a Box's.
+    """
+
+    one_hot_columns: Tensor
+    one_hot_values: Tensor
+    real_columns: Tensor
+
+    def __init__(self, action_values: Sequence[range | None], takes_reward: bool) -> None:
+        super().__init__()
+        self.takes_action, self.takes_reward = bool(action_values), takes_reward
+        self.size = self.takes_action + len(action_values) + takes_reward
+        one_hot = [(i, value) for i, values in enumerate(action_values, 1) for value in values or ()]
+        real = [i for i, values in enumerate(action_values, 1) if values is None]
+        real += [self.size - 1] * takes_reward
+        self.n_features = len(one_hot) + len(real)
+        for name, entries in (
+            ("one_hot_columns", [column for column, _ in one_hot]),
+            ("one_hot_values", [value for _, value in one_hot]),
+            ("real_columns", real),
+        ):
+            self.register_buffer(name, torch.tensor(entries, dtype=torch.int64), persistent=False)
+
+    def forward(self, packed: Tensor) -> Tensor:
+        """Discrete values become one-hot, and the rest are squeezed by a signed logarithm."""
+        features = []
+        if len(self.one_hot_columns):
+            features.append(
+                (packed.index_select(1, self.one_hot_columns) == self.one_hot_values) * packed[:, :1]
+            )
+        if len(self.real_columns):
+            real = packed.index_select(1, self.real_columns)
+            features.append(real.sign() * real.abs().log1p())
+        return torch.cat(features, 1)
+
+    def pack(self, action: Sequence[Array], reward: Array) -> Array:
+        """[..., size], from the leaves of some actions and their rewards [...]."""
+        parts: list[Any] = [np.ones_like(reward), *action] if self.takes_action else []
+        parts += [reward] * self.takes_reward
+        flat = [part.reshape(*reward.shape, math.prod(part.shape[reward.ndim :])) for part in parts]
+        return np.concatenate([np.empty((*reward.shape, 0)), *flat], -1, dtype=np.float32)

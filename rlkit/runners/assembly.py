@@ -1,0 +1,91 @@
+"""From a run's settings to its sampler, agent, algo and runner."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from rlkit.algos import ALGORITHMS
+from rlkit.errors import UsageError
+from rlkit.runners import checkpoints
+from rlkit.runners.checkpoints import Checkpoint
+from rlkit.runners.config import RunConfig, RunnerSettings, as_keywords, parse_env_args, parse_tags, resolve
+from rlkit.runners.run_folder import check_unused
+from rlkit.runners.runner import Runner
+from rlkit.samplers import SAMPLERS, Sampler
+from rlkit.system.devices import resolve_device
+from rlkit.system.files import PathLike
+
+
+def train(algorithm: str, run_dir: PathLike | None = None, *, quiet: bool = False, **settings: Any) -> Path:
+    """`rlkit train` in Python. Gives the run folder.
+
+    `settings` are the keys of config.toml, as in `train("ppo", preset="cartpole", algo={"lr": 1e-3})`.
+    """
+    return train_config(*resolve(settings, {"algorithm": algorithm}), run_dir, quiet=quiet)
+
+
+def train_config(
+    algorithm: str,
+    run: RunConfig,
+    run_dir: PathLike | None,
+    resume: bool = False,
+    quiet: bool = False,
+    **only_this_time: Any,
+) -> Path:
+    """`only_this_time` are limits that config.toml does not take up."""
+    limits = {name: getattr(run, name) for name in ("steps", "iterations", "max_seconds", "target_return")}
+    if run.env and all(limit is None for limit in (limits | only_this_time).values()):
+        raise UsageError(
+            "Say how long to train, with --steps, --iterations, --max-seconds or --target-return."
+        )
+    with assembled(algorithm, run, run_dir, resume=resume, quiet=quiet) as runner:
+        runner.config_entries |= {name: limits[name] for name in only_this_time}
+        runner.train(**limits | only_this_time)
+    assert runner.run_dir
+    return runner.run_dir
+
+
+@contextmanager
+def assembled(
+    algorithm: str, run: RunConfig, run_dir: PathLike | None, resume: bool = False, **runner_options: Any
+) -> Iterator[Runner]:
+    """A runner that has not trained yet. Its sampler is closed as the block ends."""
+    # What can be refused without the envs is refused first, since they may be slow to make.
+    if (env := run.env) is None:
+        raise UsageError("Say which env to train on, as in --env Taxi-v4.")
+    if run_dir and not resume:
+        check_unused(run_dir)
+    if run.device != "auto":
+        resolve_device(run.device)
+    has_own_weights = resume and run_dir and checkpoints.listed(Path(run_dir, checkpoints.FOLDER))
+    init = Checkpoint.read(run.init) if run.init and not has_own_weights else None
+
+    kind, settings = ALGORITHMS[algorithm], as_keywords(run.agent)
+    if init and init.meta["agent_kind"] == kind.Agent.kind:
+        defaults = as_keywords(kind.Agent.Settings())
+        settings |= {key: value for key, value in init.architecture.items() if settings[key] == defaults[key]}
+    with _sampler(env, run) as sampler:
+        settings["seed"] = sampler.seed if settings["seed"] is None else settings["seed"]
+        agent = kind.Agent(sampler.spec, device=run.device, **settings)
+        if init:
+            init.load_into(agent, parse_tags(run.tags), run.ignore_tags)
+        algo = kind(agent, **as_keywords(run.algo))
+        own = {field.name: getattr(run, field.name) for field in fields(RunnerSettings)} | runner_options
+        runner = Runner(sampler, agent, algo, run_dir, resume=resume, tags=parse_tags(run.tags), **own)
+        if init:
+            runner.config_entries |= {"init": str(init.path.absolute()), "ignore_tags": run.ignore_tags}
+        yield runner
+
+
+def _sampler(env: str, run: RunConfig) -> Sampler:
+    names = "seed", "masks", "mask_key", "duration_key", "vectorized", "preprocess", "timeout", "restarts"
+    options: dict[str, Any] = {name: getattr(run, name) for name in names}
+    options["env_args"] = parse_env_args(run.env_args)
+    if run.mode != "serial":
+        options["workers"] = run.workers
+    if run.mode == "async":
+        by_device = {"auto": None, "cpu": "workers"}.get(run.device, "server")
+        options["inference"] = run.inference or by_device
+    return SAMPLERS[run.mode](env, run.n_envs, run.horizon, **options)

@@ -1,0 +1,84 @@
+import gymnasium
+import numpy as np
+import pytest
+
+from rlkit import UsageError, compare, evaluate
+from rlkit_envs import SearchAndClearEnv, pixels
+from rlkit_envs.search_and_clear import greedy
+from rlkit_envs.steering import scripted_controller
+from tests.toys import first_batch
+
+
+def test_recall_pays_memory_and_leaves_chance_without():
+    class Remembers:
+        door = None
+
+        def __call__(self, observation, mask):
+            self.door = observation if self.door is None else self.door
+            return self.door if mask[self.door] else mask.argmax()
+
+    assert evaluate(Remembers, "rlkit_envs:Recall-v0", 20).return_mean == 1
+    forgetful = evaluate(lambda _, mask: mask.argmax(), "rlkit_envs:Recall-v0", 300)
+    assert forgetful.return_mean == pytest.approx(1 / 3, abs=0.08)
+
+
+def test_search_and_clear_charges_the_time_and_greedy_is_sensible():
+    result = evaluate(greedy, SearchAndClearEnv, 10)
+    assert result.metric("time") == [-total for total in result.returns]
+    assert all(result.metric("success"))
+    assert compare({"greedy": greedy, "random": "random"}, SearchAndClearEnv, 10)["differences"][0]["low"] > 0
+    batch = first_batch("rlkit_envs:SearchAndClear-v0")
+    assert (batch.duration == -batch.reward).all()
+
+
+def test_a_controller_that_never_arrives_costs_time_and_does_no_work():
+    env = SearchAndClearEnv(controller=lambda _: (0, 0))
+    before, _ = env.reset(seed=0)
+    after, reward, *_ = env.step(3)
+    assert (reward, after["sites"].tolist()) == (-100, before["sites"].tolist())
+    assert (
+        max(
+            evaluate(lambda seen: np.float32(scripted_controller(seen)), "rlkit_envs:Steering-v0", 20).lengths
+        )
+        < 30
+    )
+
+
+def test_not_drawing_skipped_frames_changes_nothing():
+    fast, plain = (gymnasium.make("CarRacing-v3", max_episode_steps=17) for _ in range(2))
+    fast, drawn = pixels.RepeatWithoutDrawing(fast, 5), []
+    assert (fast.reset(seed=0)[0] == plain.reset(seed=0)[0]).all()
+    draw_road = fast.unwrapped._render_road
+    fast.unwrapped._render_road = lambda *args: (drawn.append(1), draw_road(*args))
+    for frames in (5, 5, 5, 2):
+        action = np.float32([0.1 * frames, 1, 0])
+        observation, reward, _, truncated, _ = fast.step(action)
+        steps = [plain.step(action) for _ in range(frames)]
+        assert (observation == steps[-1][0]).all()
+        assert (reward, truncated) == (sum(step[1] for step in steps), steps[-1][3])
+    assert len(drawn) == 4
+
+
+def test_a_stalled_car_ends_its_episode_only_in_training():
+    for training in (True, False):
+        env = pixels.car_racing(gymnasium.make("CarRacing-v3"), training)
+        assert env.reset(seed=0)[0].shape == (3, 48, 48)
+        assert any(env.step(np.float32([0, -1]))[2] for _ in range(22)) == training
+
+
+def test_preprocessing_is_told_whether_it_trains():
+    def pay(env, training):
+        return gymnasium.wrappers.TransformReward(env, lambda _: 2 + training)
+
+    assert first_batch("CartPole-v1", preprocess=pay).reward.max() == 3
+    result = evaluate("random", "CartPole-v1", 1, preprocess=pay)
+    assert result.returns == [2 * result.lengths[0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("atary", "Did you mean 'atari'"), ("atari", "one ALE game"), ("nowhere:f", "Cannot load the prepro")],
+)
+def test_preprocessing_that_does_not_fit_is_refused(name, message):
+    with pytest.raises(UsageError, match=message):
+        first_batch("CartPole-v1", preprocess=name)
