@@ -41,7 +41,7 @@ cuda: .venv/.dev .venv/.bench
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(INSTALL) --editable ".[dev,export,play,plot,tensorboard]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@
 
 .venv/.bench: .venv/.base

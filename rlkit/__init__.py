@@ -1,8 +1,8 @@
 """Fast, small reinforcement learning in PyTorch, with action masks throughout."""
 
 from rlkit.adapters import EnvSpec
-from rlkit.agents import ActorCriticAgent
-from rlkit.algos import A2C, PPO, Linear
+from rlkit.agents import ActorCriticAgent, ActorQAgent, QAgent
+from rlkit.algos import A2C, DDPG, DQN, PPO, R2D1, SAC, TD3, Linear
 from rlkit.buffers import Batch, Episode, Tree, allocate
 from rlkit.errors import EnvError, NonFiniteError, NotEnoughMemoryError, RlkitError, UsageError, WorkerError
 from rlkit.evaluation import Case, Evaluation, Policy, compare, evaluate, export_onnx
@@ -25,8 +25,14 @@ from rlkit.version import __version__
 
 __all__ = [
     "A2C",
+    "DDPG",
+    "DQN",
     "PPO",
+    "R2D1",
+    "SAC",
+    "TD3",
     "ActorCriticAgent",
+    "ActorQAgent",
     "AsyncSampler",
     "Batch",
     "Case",
@@ -44,6 +50,7 @@ __all__ = [
     "NotEnoughMemoryError",
     "Policy",
     "ProgressBar",
+    "QAgent",
     "RlkitError",
     "RunFolder",
     "Runner",

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import math
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any, ParamSpec, TypeVar, cast
@@ -41,6 +42,12 @@ def finite(name: str, value: Any) -> float:
     return number(name, value, low=-math.inf)
 
 
+def positive(name: str, value: Any) -> float:
+    if not number(name, value):
+        raise UsageError(f"{name} must be above 0")
+    return float(value)
+
+
 def fraction(name: str, value: Any) -> float:
     return number(name, value, high=1.0)
 
@@ -62,6 +69,10 @@ def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise UsageError(f"{name} must be text, not {value!r}")
     return value
+
+
+def path(name: str, value: Any) -> str:
+    return text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 def tags(name: str, value: Any) -> dict[str, str]:

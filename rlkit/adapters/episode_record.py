@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.adapters import spaces
 from rlkit.buffers import Array, leaves
 
 # An episode longer than this is not recorded, which bounds the memory and the time to resume.
@@ -17,7 +18,11 @@ class EpisodeRecord:
 
     def __init__(self, env: Any, seed: int) -> None:
         self.seed = seed
-        self._owners = (env.unwrapped, env.action_space, env.observation_space)
+        self._owners = [
+            env.unwrapped,
+            *spaces.leaf_spaces(env.action_space),
+            *spaces.leaf_spaces(env.observation_space),
+        ]
         self.generators: list[Any] | None = None
         """None in the first episode, which follows from the seed."""
         self._chunks: list[list[Array]] = []

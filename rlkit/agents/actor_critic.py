@@ -133,13 +133,9 @@ class ActorCriticAgent(NetworkAgent):
 
     def in_numpy(self) -> NumpyAgent | None:
         """A faster twin that shares the weights, if this is the built-in perceptron in float32 on the CPU."""
-        if not self._is_built_in() or self.settings.bfloat16 or self.features.has_weights:
+        if not (self._is_built_in() and self.is_plain(ActorCriticAgent)):
             return None
-        return (
-            NumpyAgent(self.inputs, self.features, self.model, self.distribution)
-            if self.features.offsets.is_cpu
-            else None
-        )
+        return NumpyAgent(self.inputs, self.features, self.model, self.distribution)
 
     def _is_built_in(self) -> bool:
         """Whether all the code that `score` runs is rlkit's own."""

@@ -18,6 +18,8 @@ from rlkit.buffers import Array, leaves, to_device
 from rlkit.errors import UsageError
 from rlkit.models import Encoded, Features, Input, Memory, Past, input_for
 from rlkit.models.inputs import IndexInput, NormalizedInput
+from rlkit.models.mlp import Mlp
+from rlkit.models.numpy_mlp import NumpyFeatures, NumpyMlp
 from rlkit.models.previous import PreviousStep
 from rlkit.system.devices import auto_device, resolve_device
 from rlkit.system.resources import torch_threads, usable_cores
@@ -117,6 +119,19 @@ class NetworkAgent(Agent):
         return self.features.forward(
             prepared if self.encoder is None else [self.encoder(prepared)], legal, past
         )
+
+    def is_plain(self, kind: type) -> bool:
+        """Whether it is only `kind`'s own perceptrons, in float32 on the CPU, so that numpy can run them."""
+        if self.own_module or self.settings.bfloat16 or type(self).forward is not kind.forward:  # type: ignore[attr-defined]
+            return False
+        return self.features.offsets.is_cpu and not self.features.has_weights
+
+    def head_in_numpy(self, head: Mlp, kind: type) -> Callable[[Sequence[Array]], Array] | None:
+        """A faster twin of one head, from raw observations, if the agent `is_plain`."""
+        if not self.is_plain(kind):
+            return None
+        features, twin = NumpyFeatures(self.inputs, self.features), NumpyMlp(head)
+        return lambda observation: twin.forward(*features(observation))
 
     def past_of(self, state: Tensor | Array | None) -> Past | None:
         """For a single step from `state`."""

@@ -32,8 +32,8 @@ class ClippedAdam:
         if layout != self._layout:
             self._layout = layout
             self._allocate(named)
-        self._parameters: list[Tensor] = [parameter for _, parameter in named]
-        for parameter, grad in zip(self._parameters, self._grads, strict=True):
+        self.parameters: list[Tensor] = [parameter for _, parameter in named]
+        for parameter, grad in zip(self.parameters, self._grads, strict=True):
             parameter.grad = grad
 
     def zero_grad(self) -> None:
@@ -59,7 +59,7 @@ class ClippedAdam:
             options |= {"grad_scale": (norm / self._max_grad_norm).clamp_(min=1), "found_inf": 1 - is_finite}
             step += is_finite
         tensors: Any = (
-            self._parameters,
+            self.parameters,
             self._grads,
             self._means,
             self._squares,

@@ -1,9 +1,13 @@
-"""What a runner asks of an algorithm."""
+"""What a runner asks of an algorithm, and the checks that all of them make."""
 
+import math
+from dataclasses import fields, replace
 from typing import Any, Protocol
 
+from rlkit import checks
 from rlkit.agents import NetworkAgent
 from rlkit.buffers import Batch
+from rlkit.errors import NonFiniteError, UsageError
 
 
 class Algo(Protocol):
@@ -28,3 +32,23 @@ class Algo(Protocol):
         """All that it has gathered beside the agent's weights: numbers, arrays and tensors, nested."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def checked_settings(algo: Any, agent: Any, given: dict[str, Any]) -> Any:
+    """An algo's `Settings`, with a seed, if the agent is of its `Agent` class."""
+    title = type(algo).__name__
+    if not isinstance(agent, algo.Agent):
+        raise UsageError(
+            f"{title} takes an agent made with {algo.Agent.__name__}(spec), not {type(agent).__name__}."
+        )
+    checks.known(f"{title} setting", given, [field.name for field in fields(algo.Settings)])
+    settings = algo.Settings(**given)
+    return replace(settings, seed=agent.seed) if settings.seed is None else settings
+
+
+def require_finite(stats: dict[str, float], steps: int) -> None:
+    if broken := [name for name, value in stats.items() if not math.isfinite(value)]:
+        raise NonFiniteError(
+            f"NaN or infinite {', '.join(broken)} in the update after step {steps}. "
+            "No such gradient has reached the weights. Check the model, the rewards' size and lr."
+        )

@@ -1,7 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017), with action masks."""
 
-import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,13 +12,14 @@ from rlkit.adapters import spaces
 from rlkit.agents import ActorCriticAgent
 from rlkit.algos import losses
 from rlkit.algos.adam import ClippedAdam
+from rlkit.algos.base import checked_settings, require_finite
 from rlkit.algos.ppo_gradients import ByAutograd, ByHand, Gradient
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
 from rlkit.algos.rows import Rows, Sequences
-from rlkit.algos.schedules import Linear, Schedule, as_schedule, value_at
+from rlkit.algos.schedules import Linear, Schedule, as_schedule, learning_rate, value_at
 from rlkit.buffers import Array, Batch
-from rlkit.errors import NonFiniteError, UsageError, warn
+from rlkit.errors import UsageError
 from rlkit.system.resources import torch_threads
 
 # The cap on an importance weight, so that one stale action cannot rule a gradient.
@@ -89,13 +89,7 @@ class PPO:
         return {"algo": {"lr": Linear(4e-4, 4e-5, steps)}} if steps else {}
 
     def __init__(self, agent: ActorCriticAgent, **settings: Any) -> None:
-        if not isinstance(agent, ActorCriticAgent):
-            raise UsageError(f"{type(self).__name__} takes an ActorCriticAgent, not {agent!r}")
-        checks.known(
-            f"{type(self).__name__} setting", settings, [field.name for field in fields(self.Settings)]
-        )
-        given = self.Settings(**settings)
-        seed = agent.seed if given.seed is None else given.seed
+        given = checked_settings(self, agent, settings)
         # A user's module may count on raw values, such as the zeros that mark padding.
         normalize = (
             not agent.own_module if given.normalize_observations is None else given.normalize_observations
@@ -103,7 +97,7 @@ class PPO:
         entropy_coef = given.entropy_coef
         if entropy_coef is None:
             entropy_coef = 0.0 if spaces.boxes(agent.spec.action_space) else 0.02
-        self.settings = replace(given, seed=seed, normalize_observations=normalize, entropy_coef=entropy_coef)
+        self.settings: Any = replace(given, normalize_observations=normalize, entropy_coef=entropy_coef)
         self.agent = agent
         self.steps = 0
         """The env steps learned from, which is the clock of the schedules."""
@@ -111,18 +105,17 @@ class PPO:
         self._optimizer = ClippedAdam(agent, given.max_grad_norm)
         self._by_autograd = ByAutograd(agent, self._optimizer, given.compile)
         self._reward_scale = RewardScale(given.gamma)
-        self._seed = seed
+        self._seed = given.seed
 
     def update(self, batch: Batch) -> dict[str, float]:
         """Learn from a batch, and give figures for the log."""
         if batch.lag and batch.log_prob is None:
             raise UsageError(f"PPO cannot correct for lag {batch.lag} without the batch's log_prob.")
-        now = {
+        now = {"lr": learning_rate(self.settings.lr, self.steps)}
+        now |= {
             name: value_at(getattr(self.settings, name), self.steps)
-            for name in ("lr", "clip_range", "entropy_coef")
+            for name in ("clip_range", "entropy_coef")
         }
-        if isinstance(self.settings.lr, Linear) and not now["lr"] and self.steps:
-            warn(f"The schedule lr={self.settings.lr} has reached 0, so the weights no longer learn.")
         if not batch.steps:
             return now
         self._optimizer.prepare()
@@ -209,9 +202,5 @@ class PPO:
             "clip_fraction": float(losses.clip_fraction(log_ratio, clip_range)),
             "grad_norm": float(sum(grad_norms)) / len(grad_norms),
         }
-        if broken := [name for name, value in stats.items() if not math.isfinite(value)]:
-            raise NonFiniteError(
-                f"NaN or infinite {', '.join(broken)} in the update after step {self.steps}. "
-                "No such gradient has reached the weights. Check the model, the rewards' size and lr."
-            )
+        require_finite(stats, self.steps)
         return stats

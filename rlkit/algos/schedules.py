@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlkit import checks
-from rlkit.errors import UsageError
+from rlkit.errors import UsageError, warn
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,12 @@ def as_schedule(name: str, value: Any) -> Schedule:
     except ValueError:
         pass
     raise UsageError(f"{name} must be a number of at least 0 or linear:START:END:STEPS, not {value!r}")
+
+
+def learning_rate(schedule: Schedule, steps: int) -> float:
+    if not (lr := value_at(schedule, steps)) and isinstance(schedule, Linear) and steps:
+        warn(f"The schedule lr={schedule} has reached 0, so the weights no longer learn.")
+    return lr
 
 
 def value_at(schedule: Schedule, steps: int) -> float:

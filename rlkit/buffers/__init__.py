@@ -3,12 +3,14 @@
 from rlkit.buffers.allocation import allocate, pin, seal
 from rlkit.buffers.batch import Batch, Episode
 from rlkit.buffers.memory import require_memory
+from rlkit.buffers.piece import Piece
 from rlkit.buffers.tree import Array, Tree, leaves, map_leaves, to_device
 
 __all__ = [
     "Array",
     "Batch",
     "Episode",
+    "Piece",
     "Tree",
     "allocate",
     "leaves",

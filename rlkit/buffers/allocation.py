@@ -4,6 +4,7 @@ import math
 import mmap
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from rlkit import checks
 from rlkit.buffers.memory import require_memory
 from rlkit.buffers.tree import Array, Tree, leaves, map_leaves, named_leaves
 from rlkit.errors import UsageError
-from rlkit.system.shared_block import SharedBlock
+from rlkit.system.shared_block import SharedBlock, disk_block
 
 _CACHE_LINE = 64
 
@@ -23,14 +24,16 @@ def allocate(
     shape: Sequence[int],
     *,
     shared: bool = False,
+    folder: Path | None = None,
     reserve: Mapping[str, int] | None = None,
     describe: Callable[[tuple[int, ...]], str] = "the shape {}".format,
 ) -> Any:
     """Zeros like `example`, with `shape` in front: a `Tree` for dicts and tuples, else one array.
 
     A `shared` tree, or any slice of it, that is sent through `multiprocessing` is the same memory
-    on the other side. `reserve` names further bytes that a buffer of this shape will call for,
-    and `describe` puts a shape in the caller's terms; both serve the memory check.
+    on the other side. With `folder` it lies on that disk instead.
+    `reserve` names further bytes that a buffer of this shape will call for, and `describe` puts a shape
+    in the caller's terms; both serve the memory check.
     """
     shape = tuple(checks.count("each size in a buffer's shape", size, least=0) for size in shape)
     example = map_leaves(np.asarray, Tree(example) if isinstance(example, Mapping | tuple) else example)
@@ -44,12 +47,15 @@ def allocate(
         fitting = _shrink(shape, share)
         return f"What would fit: {describe(fitting)}." if fitting else "Not even one row would fit."
 
-    require_memory(f"a buffer with {describe(shape)}", needs, advise, shared=shared)
+    require_memory(f"a buffer with {describe(shape)}", needs, advise, shared=shared, folder=folder)
     size = sum(_aligned(math.prod(shape) * leaf.nbytes) for leaf in leaves(example)) + _CACHE_LINE
-    memory = np.asarray(SharedBlock(size)) if shared else np.zeros(size, np.uint8)
-    # Take every page now. Then the next check, in any process, finds this buffer counted as used,
-    # and a run cannot be killed hours later as the buffer fills.
-    memory[:: mmap.PAGESIZE] = 0
+    if folder:
+        memory = np.frombuffer(disk_block(size, folder), np.uint8)
+    else:
+        memory = np.asarray(SharedBlock(size)) if shared else np.zeros(size, np.uint8)
+        # Take every page now. Then the next check, in any process, finds this buffer counted as used,
+        # and a run cannot be killed hours later as the buffer fills.
+        memory[:: mmap.PAGESIZE] = 0
     offset = -memory.ctypes.data % _CACHE_LINE
 
     def place(leaf: Array) -> Array:

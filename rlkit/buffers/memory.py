@@ -1,6 +1,8 @@
 """The check that comes before memory is taken."""
 
+import shutil
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import torch
 
@@ -18,14 +20,17 @@ def require_memory(
     *,
     shared: bool = False,
     device: torch.device | None = None,
+    folder: Path | None = None,
 ) -> None:
-    """Refuse unless `needs`, in bytes by field, fit together under every limit.
+    """Refuse unless `needs`, in bytes by field, fit together under every limit, or on the disk of `folder`.
 
     `advise` is given the share of the request that would fit, and says what to change.
     """
     if device is not None and device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = {f"GPU memory ({device})": torch.cuda.mem_get_info(device)[0] + cached}
+    elif folder:
+        free = {f"the disk of {folder}": shutil.disk_usage(folder).free}
     else:
         free = free_memory(shared)
     tightest = min(free, key=free.__getitem__)

@@ -75,7 +75,7 @@ class Categorical(Distribution):
     def _best(self, scores: NDArray[Any]) -> NDArray[Any]:
         rows = len(scores)
         if len(self._groups) == 1:
-            return scores.reshape(rows, self._n_parts, -1).argmax(2)
+            return scores.reshape(rows, self._n_parts, -1).argmax(2)  # type: ignore[no-any-return]
         action = np.empty((rows, self._n_parts), np.int64)
         for size, parts, columns in self._groups:
             action[:, parts] = scores[:, columns].reshape(rows, -1, size).argmax(2)
@@ -92,7 +92,7 @@ class Categorical(Distribution):
         return (parts + self.starts).reshape(-1, *self.shape)
 
     def _legal(self, mask: Tensor, chosen: Tensor) -> Tensor:
-        return self.conditions(mask, chosen) if self.conditions else mask  # type: ignore[no-any-return]
+        return self.conditions(mask, chosen) if self.conditions else mask
 
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
         logits = outputs.float().clamp(min=_ILLEGAL_LOGIT)  # a model may rule out actions itself, with -inf

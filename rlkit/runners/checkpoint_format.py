@@ -1,16 +1,19 @@
-"""A checkpoint's two files: tensors in safetensors, all else in JSON. Reading runs none of their content."""
+"""A checkpoint's files: tensors in safetensors, all else in JSON. Reading runs none of their content."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from rlkit.buffers import Piece
 from rlkit.errors import UsageError
 from rlkit.system import files
 
@@ -24,16 +27,32 @@ class DamagedCheckpoint(UsageError):
 
 
 def write(path: Path, meta: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-    """`meta` is plain data. `state` may also hold tensors, arrays, tuples and dicts with any keys."""
+    """`meta` is plain data. `state` may also hold tensors, arrays, pieces, tuples and dicts with any keys."""
     tensors: dict[str, Tensor] = {}
-    content = {"format_version": FORMAT_VERSION, **meta, "state": _pack(state, "", tensors)}
-    tensor_bytes = safetensors.torch.save(tensors)
-    text = json.dumps({"sha256": _digest(content, tensor_bytes), **content})
-    files.create_folder(path, {TENSORS: tensor_bytes, META: text.encode()})
+    pieces: list[Piece] = []
+    packed = _pack(state, "", tensors, pieces)
+
+    def contents() -> Iterator[tuple[str, bytes | Path]]:
+        # One piece at a time, so that saving needs little memory.
+        for number, piece in enumerate(pieces):
+            if piece.path and piece.is_saved:
+                yield _piece_name(number), piece.path
+            else:
+                piece_bytes = safetensors.numpy.save(piece.read())
+                piece.sha256 = hashlib.sha256(piece_bytes).hexdigest()
+                yield _piece_name(number), piece_bytes
+        hashes = [piece.sha256 for piece in pieces]
+        content = {"format_version": FORMAT_VERSION, **meta, "pieces": hashes, "state": packed}
+        yield TENSORS, (tensor_bytes := safetensors.torch.save(tensors))
+        yield META, json.dumps({"sha256": _digest(content, tensor_bytes), **content}).encode()
+
+    files.create_folder(path, contents())
+    for number, piece in enumerate(pieces):
+        piece.path = path / _piece_name(number)
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The meta and the state."""
+def read(path: Path, whole: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The meta and the state. Pieces are checked as they are read, and with `whole` now as well."""
     try:
         meta, tensor_bytes = json.loads((path / META).read_bytes()), (path / TENSORS).read_bytes()
         is_newer, stated = meta["format_version"] > FORMAT_VERSION, meta.pop("sha256")
@@ -46,7 +65,21 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         )
     if _digest(meta, tensor_bytes) != stated:
         raise DamagedCheckpoint(path, "it does not match its SHA-256")
-    return meta, _unpack(meta.pop("state"), safetensors.torch.load(tensor_bytes))
+    saved = [(path / _piece_name(number), sha256) for number, sha256 in enumerate(meta["pieces"])]
+    pieces = [Piece(partial(_read_piece, *each), *each) for each in saved]
+    for piece in pieces if whole else ():
+        piece.read()
+    return meta, _unpack(meta.pop("state"), safetensors.torch.load(tensor_bytes), pieces)
+
+
+def _piece_name(number: int) -> str:
+    return f"piece_{number:05d}.safetensors"
+
+
+def _read_piece(path: Path, sha256: str) -> dict[str, Any]:
+    if not path.is_file() or hashlib.sha256(content := path.read_bytes()).hexdigest() != sha256:
+        raise DamagedCheckpoint(path.parent, f"{path.name} is missing or does not match its SHA-256")
+    return safetensors.numpy.load(content)
 
 
 def _digest(content: Mapping[str, Any], tensor_bytes: bytes) -> str:
@@ -56,7 +89,11 @@ def _digest(content: Mapping[str, Any], tensor_bytes: bytes) -> str:
     return digest.hexdigest()
 
 
-def _pack(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+def _pack(value: Any, path: str, tensors: dict[str, Tensor], pieces: list[Piece]) -> Any:
+    pack = partial(_pack, tensors=tensors, pieces=pieces)
+    if isinstance(value, Piece):
+        pieces.append(value)
+        return {"$piece": len(pieces) - 1}
     if isinstance(value, Tensor | np.ndarray):
         name = path if path not in tensors else f"{path}#{len(tensors)}"
         # A copy, because safetensors refuses tied weights.
@@ -68,15 +105,11 @@ def _pack(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         tensors[name] = tensor.contiguous()
         return {"$tensor" if isinstance(value, Tensor) else "$array": name}
     if isinstance(value, Mapping):
-        items = [(key, _pack(part, f"{path}/{key}".lstrip("/"), tensors)) for key, part in value.items()]
+        items = [(key, pack(part, f"{path}/{key}".lstrip("/"))) for key, part in value.items()]
         is_plain = all(isinstance(key, str) and not key.startswith("$") for key in value)
-        return (
-            dict(items)
-            if is_plain
-            else {"$items": [[_pack(key, path, tensors), part] for key, part in items]}
-        )
+        return dict(items) if is_plain else {"$items": [[pack(key, path), part] for key, part in items]}
     if isinstance(value, list | tuple):
-        parts = [_pack(part, f"{path}/{i}", tensors) for i, part in enumerate(value)]
+        parts = [pack(part, f"{path}/{i}") for i, part in enumerate(value)]
         return parts if isinstance(value, list) else {"$tuple": parts}
     if isinstance(value, np.generic):
         return value.item()
@@ -87,18 +120,20 @@ def _pack(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def _unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _unpack(value: Any, tensors: Mapping[str, Tensor], pieces: list[Piece]) -> Any:
     match value:
+        case {"$piece": number}:
+            return pieces[number]
         case {"$tensor": name}:
             return tensors[name]
         case {"$array": name}:
             return tensors[name].numpy()
         case {"$tuple": parts}:
-            return tuple(_unpack(parts, tensors))
+            return tuple(_unpack(parts, tensors, pieces))
         case {"$items": items}:
-            return dict(_unpack(items, tensors))
+            return dict(_unpack(items, tensors, pieces))
         case dict():
-            return {key: _unpack(part, tensors) for key, part in value.items()}
+            return {key: _unpack(part, tensors, pieces) for key, part in value.items()}
         case list():
-            return [_unpack(part, tensors) for part in value]
+            return [_unpack(part, tensors, pieces) for part in value]
     return value

@@ -71,18 +71,19 @@ class Checkpoint:
     state: dict[str, Any]
 
     @classmethod
-    def read(cls, run: PathLike) -> "Checkpoint":
+    def read(cls, run: PathLike, whole: bool = False) -> "Checkpoint":
         """The checkpoint that the path names, a run's latest, or with RUN/best its best.
 
-        Where there is a choice, a damaged one is reported and the next is taken.
+        Where there is a choice, a damaged one is reported and the next is taken. `whole` checks any
+        replay too.
         """
         *others, last_resort = reversed(_candidates(Path(run).expanduser()))
         for path in others:
             try:
-                return cls(path, *checkpoint_format.read(path))
+                return cls(path, *checkpoint_format.read(path, whole))
             except DamagedCheckpoint as error:
                 warn(f"{error}, so the one before it is used.")
-        return cls(last_resort, *checkpoint_format.read(last_resort))
+        return cls(last_resort, *checkpoint_format.read(last_resort, whole))
 
     @property
     def spec(self) -> EnvSpec:

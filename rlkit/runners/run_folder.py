@@ -178,7 +178,7 @@ class RunFolder:
     def _resume(self) -> None:
         files.remove_leftovers(self.checkpoints)
         if found := checkpoints.listed(self.checkpoints):
-            checkpoint = Checkpoint.read(self.checkpoints)
+            checkpoint = Checkpoint.read(self.checkpoints, whole=True)
             self._load(checkpoint)
             self.resumed_from = checkpoint.path
             for damaged in found[found.index(checkpoint.path) + 1 :]:

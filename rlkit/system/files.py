@@ -5,7 +5,7 @@ import io
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from rlkit.errors import UsageError
@@ -34,13 +34,16 @@ def replace_file(path: PathLike, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def create_folder(path: Path, files: Mapping[str, bytes]) -> None:
-    """The folder appears with all of its files, or not at all."""
+def create_folder(path: Path, files: Iterable[tuple[str, bytes | Path]]) -> None:
+    """The folder appears with all of its files, or not at all. A path among them is a file to share."""
     partial = _partial(path)
     try:
         partial.mkdir(exist_ok=True)
-        for name, content in files.items():
-            _write(partial / name, content)
+        for name, content in files:
+            if isinstance(content, bytes):
+                _write(partial / name, content)
+            else:
+                _link(partial / name, content)
         _sync_folder(partial)
         partial.rename(path)
         _sync_folder(path.parent)
@@ -80,6 +83,13 @@ def _write(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+def _link(path: Path, source: Path) -> None:
+    try:
+        os.link(source, path)
+    except OSError:  # FAT and some network file systems have no hard links
+        _write(path, source.read_bytes())
 
 
 def _sync_folder(path: Path) -> None:

@@ -1,8 +1,9 @@
-"""A block of bytes that several processes map."""
+"""A block of bytes that several processes map, or that lies on a disk."""
 
 import mmap
 import os
 import sys
+import tempfile
 import weakref
 from multiprocessing import reduction
 from multiprocessing.shared_memory import SharedMemory
@@ -71,6 +72,18 @@ class SharedBlock:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedBlock, (self.size, self._named.name if self._named else reduction.DupFd(self._fd))
+
+
+def disk_block(size: int, folder: Path) -> mmap.mmap:
+    """Zeros in a file that has no name, and so is gone with the process however that ends."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        # The space is taken now, since a disk that is full at a later write gives SIGBUS.
+        if sys.platform == "linux" and use_linux_means():
+            os.posix_fallocate(file.fileno(), 0, size)
+        else:
+            file.writelines(bytes(min(2**24, size - start)) for start in range(0, size, 2**24))
+            file.flush()
+        return mmap.mmap(file.fileno(), size)
 
 
 def _unpin(device: torch.device, address: int, mapping: object) -> None:

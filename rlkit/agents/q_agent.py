@@ -1,0 +1,138 @@
+"""An agent that takes the legal action of highest value, and sometimes a random one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete
+from torch import Tensor
+
+from rlkit import checks
+from rlkit.agents.actions import distribution_for
+from rlkit.agents.base import Actor
+from rlkit.agents.network_agent import NetworkAgent
+from rlkit.agents.settings import MemorySettings
+from rlkit.buffers import Array, to_device
+from rlkit.errors import UsageError
+from rlkit.models import Past
+
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+@dataclass(frozen=True)
+class QSettings(MemorySettings):
+    """The agent."""
+
+    dueling: bool = False
+    """Learn a state's value apart from the actions' advantages."""
+    categorical: bool = False
+    """Learn the distribution of the return, and not only its mean."""
+    atoms: int = 51
+    """The values that a categorical return takes."""
+    value_range: tuple[float, float] = (-10.0, 10.0)
+    """The least and the most of them. Returns outside it are cut to it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.fields(self, checks.flag, "dueling", "categorical")
+        checks.fields(self, lambda name, value: checks.count(name, value, least=2), "atoms")
+        is_pair = isinstance(self.value_range, list | tuple) and len(self.value_range) == 2
+        ends = (
+            tuple(checks.finite("each end of value_range", end) for end in self.value_range)
+            if is_pair
+            else ()
+        )
+        if not ends or ends[0] >= ends[1]:
+            raise UsageError(f"value_range must be a low and a higher number, not {self.value_range!r}")
+        object.__setattr__(self, "value_range", ends)
+
+
+class QAgent(NetworkAgent):
+    """For DQN and R2D1. See `NetworkAgent` for the arguments."""
+
+    kind = "q"
+    Settings = QSettings
+    default_hidden = (128, 128)
+    settings: QSettings
+    support: Tensor
+    exploration: Tensor
+
+    def explore(self, epsilon: float, spread: float = 0.0) -> None:
+        """Envs act at random with chances from `epsilon` down to `epsilon ** (1 + spread)`."""
+        self.exploration.copy_(torch.tensor([epsilon, spread]))
+
+    def forward(
+        self, observation: Sequence[Tensor], mask: Tensor | None = None, past: Past | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Values [N, actions], or if categorical their logits [N, actions, atoms]; and any hidden state."""
+        with self.autocast():
+            dense, indices, _, hidden = self.encode(observation, past)
+            outputs = self.actions(dense, indices).view(-1, self.distribution.size, len(self.support))
+            if self.value:
+                # Over the legal actions alone, since the others are never trained.
+                legal = torch.ones_like(outputs, dtype=torch.bool) if mask is None else mask[..., None]
+                mean = torch.where(legal, outputs, 0).sum(1, True) / legal.sum(1, True).clamp(min=1)
+                outputs = outputs - mean + self.value(dense, indices)[:, None]
+        return outputs if self.settings.categorical else outputs[..., 0], hidden
+
+    def values(self, outputs: Tensor) -> Tensor:
+        """The expected returns, from what `forward` gave."""
+        return outputs.softmax(-1) @ self.support if self.settings.categorical else outputs
+
+    def greedy(
+        self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
+    ) -> tuple[Any, Any]:
+        outputs, hidden = self(observation, mask, past)
+        return self.distribution.greedy(self.values(outputs), mask), hidden
+
+    def noise(self, generator: np.random.Generator, rows: int, column: int = 0) -> Array:
+        noise = generator.random((rows, self.noise_size))
+        # The env's place in the spread. Any number of columns covers 0 to 1 evenly.
+        noise[:, 1] = column * _GOLDEN_RATIO % 1
+        return noise
+
+    def actor(self) -> Actor:
+        (epsilon, spread), device = self.exploration.tolist(), self.device
+        # A state's value is the same for every action, so the twin can do without it.
+        twin = None if self.settings.categorical else self.head_in_numpy(self.actions, QAgent)
+
+        def act(
+            observation: Sequence[Array], mask: Array | None, noise: Array | None, state: Array | None = None
+        ) -> tuple[Any, Array, Array | None]:
+            if twin:
+                values, hidden = twin(observation), None
+            else:
+                with torch.no_grad():
+                    legal = None if mask is None else to_device(mask.astype(bool), device)
+                    outputs, after = self(
+                        [to_device(leaf, device) for leaf in observation], legal, self.past_of(state)
+                    )
+                    values = self.values(outputs).numpy(force=True)
+                hidden = None if after is None else after.numpy(force=True)
+            scores = values
+            if noise is not None:
+                explores = noise[:, 0] <= epsilon ** (1 + spread * noise[:, 1])
+                scores = np.where(explores[:, None], noise[:, 2:], values)
+            return self.distribution.sample(scores, mask, None), values, hidden
+
+        return act
+
+    def _build_heads(self, hidden: Sequence[int]) -> None:
+        settings, space = self.settings, self.spec.action_space
+        if not isinstance(space, Discrete):
+            raise UsageError(
+                f"DQN and R2D1 compare all actions' values, so they need a Discrete space, not {space}. "
+                "PPO and A2C take any space, and SAC, TD3 and DDPG a Box."
+            )
+        self.distribution = distribution_for(self.spec)
+        self.noise_size, atoms = 2 + self.distribution.size, settings.atoms if settings.categorical else 1
+        self.register_buffer("support", torch.linspace(*settings.value_range, atoms), persistent=False)
+        self.register_buffer("exploration", torch.tensor([1.0, 0.0]))
+        self.actions = self.features.head(
+            [*hidden, self.distribution.size * atoms], settings.activation, None
+        )
+        self.value = (
+            self.features.head([*hidden, atoms], settings.activation, None) if settings.dueling else None
+        )

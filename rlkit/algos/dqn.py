@@ -1,0 +1,141 @@
+"""Deep Q-learning (Mnih et al., 2015), with action masks and the usual extensions as options."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit import checks
+from rlkit.agents import QAgent
+from rlkit.algos import losses
+from rlkit.algos.adam import ClippedAdam
+from rlkit.algos.off_policy import OffPolicy, OffPolicySettings
+from rlkit.algos.schedules import Linear, Schedule, as_schedule, value_at
+from rlkit.errors import UsageError
+from rlkit.replay import Sample
+from rlkit.replay.storage import Seen
+
+_EPSILON = Linear(1.0, 0.05, 50_000)
+
+
+@dataclass(frozen=True)
+class DQNSettings(OffPolicySettings):
+    """DQN. A schedule is a number, or linear:START:END:STEPS. Dueling and categorical are the agent's."""
+
+    lr: Schedule = 5e-4
+    """Adam's learning rate. With --steps, the command line's default falls from 1e-3 to 5e-5 over them."""
+    minibatch_size: int = 128
+    """Steps in one gradient step."""
+    replay_ratio: float = 16.0
+    """Steps learned from for each step sampled. Over minibatch_size, it is the gradient steps for each."""
+    double: bool = True
+    """Let the learning network choose the next action, and the target network value it."""
+    target_every: int = 100
+    """Gradient steps between copies to the target network."""
+    epsilon: Schedule = _EPSILON
+    """The chance of a random legal action. With --steps, the command line's falls over the first 25%."""
+    epsilon_spread: float = 0.0
+    """Give each env its own, from epsilon down to epsilon ** (1 + this)."""
+    value_rescaling: bool = False
+    """Learn about the square root of the values, which suits rewards of any size."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.fields(self, checks.flag, "double", "value_rescaling")
+        checks.fields(self, checks.count, "target_every")
+        checks.fields(self, as_schedule, "epsilon")
+        checks.fields(self, checks.number, "epsilon_spread")
+        for steps in (0, 2**63):
+            checks.fraction("epsilon", value_at(self.epsilon, steps))
+
+
+class DQN(OffPolicy):
+    """`DQN(QAgent(spec, dueling=True), n_step=3, prioritized=True)` takes any field of `DQNSettings`."""
+
+    name = "dqn"
+    Settings: ClassVar[type[DQNSettings]] = DQNSettings
+    Agent = QAgent
+    agent: QAgent
+
+    @staticmethod
+    def run_defaults(steps: int | None) -> dict[str, Any]:
+        schedules = (
+            {"lr": Linear(1e-3, 5e-5, steps), "epsilon": Linear(1, 0.05, -(-steps // 4))} if steps else {}
+        )
+        return {"horizon": 16, "algo": schedules}
+
+    def _burn_in(self) -> int | None:
+        if self.agent.state_size:
+            raise UsageError("DQN replays single steps, from which a memory cannot learn. Use R2D1.")
+        return None
+
+    def _make_optimizers(self) -> dict[str, ClippedAdam]:
+        return {"q": ClippedAdam(self.agent, self.settings.max_grad_norm, eps=1e-8)}
+
+    def _explore(self) -> dict[str, float]:
+        settings = self.settings
+        epsilon = value_at(settings.epsilon, self.steps) if self.steps >= settings.learning_starts else 1.0
+        self.agent.explore(epsilon, settings.epsilon_spread)
+        return {"epsilon": epsilon}
+
+    def _learn(
+        self, sample: Sample, lr: float, generator: np.random.Generator
+    ) -> tuple[Tensor, dict[str, Any]]:
+        agent, optimizer = self.agent, self._optimizers["q"]
+        outputs, next_outputs, next_target, next_mask = self._outputs(sample)
+        with torch.no_grad():
+            values = agent.values(next_outputs if self.settings.double else next_target)
+            best = (values if next_mask is None else values.masked_fill(~next_mask, -torch.inf)).argmax(1)
+            target = self._targets(_of_action(next_target, best), sample)
+        first_action = int(agent.spec.action_space.start)  # type: ignore[attr-defined]
+        taken = _of_action(outputs, self._place(sample.action - first_action).clamp(0, outputs.shape[1] - 1))
+        if agent.settings.categorical:
+            each = -(target * taken.log_softmax(1)).sum(1)
+            errors = each.detach() + torch.xlogy(target, target).sum(1)  # the KL divergence
+        else:
+            each, errors = nn.functional.huber_loss(taken, target, reduction="none"), taken.detach() - target
+        loss = (each * self._place(sample.weight)).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        grad_norm = optimizer.step(lr)
+        if self.updates % self.settings.target_every == 0:
+            self._move_target(1.0)
+        return errors, {
+            "loss": loss.detach(),
+            "q_mean": agent.values(taken.detach()).mean(),
+            "grad_norm": grad_norm,
+        }
+
+    def _outputs(self, sample: Sample) -> tuple[Tensor, Any, Tensor, Tensor | None]:
+        """The agent's on the steps; and on their successors, the agent's, the target's and the mask."""
+        now, successor = self._inputs(sample.seen), self._inputs(sample.successor)
+        with torch.no_grad():
+            ours = self.agent(*successor)[0] if self.settings.double else None
+            targets = self.target(*successor)[0]
+        return self.agent(*now)[0], ours, targets, successor[1]
+
+    def _inputs(self, seen: Seen, rows: slice = slice(None)) -> tuple[list[Tensor], Tensor | None]:
+        mask = None if seen.mask is None else self._place(seen.mask[rows])
+        return [self._place(leaf[rows]) for leaf in seen.observation], mask
+
+    def _targets(self, ahead: Tensor, sample: Sample) -> Tensor:
+        """From the target network's outputs for the best next action: a value, or chances over the atoms."""
+        returns, discount = self._place(sample.returns), self._place(sample.discount)
+
+        def backed_up(value: Tensor) -> Tensor:
+            if self.settings.value_rescaling:
+                return losses.rescaled(returns + discount * losses.unrescaled(value))
+            return returns + discount * value
+
+        if not self.agent.settings.categorical:
+            return backed_up(ahead)
+        return losses.projected(
+            backed_up(self.agent.support[:, None]).t(), ahead.softmax(1), self.agent.support
+        )
+
+
+def _of_action(outputs: Tensor, action: Tensor) -> Tensor:
+    """[N] of outputs [N, actions], or [N, atoms] of [N, actions, atoms]."""
+    return outputs.take_along_dim(action.view(-1, *[1] * (outputs.ndim - 1)), 1).squeeze(1)

@@ -1,0 +1,193 @@
+"""What the algorithms that learn from a replay share."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit import checks, seeding
+from rlkit.agents import NetworkAgent
+from rlkit.algos.adam import ClippedAdam
+from rlkit.algos.base import checked_settings, require_finite
+from rlkit.algos.rows import flat
+from rlkit.algos.schedules import Schedule, as_schedule, learning_rate, value_at
+from rlkit.buffers import Array, Batch, leaves, to_device
+from rlkit.replay import Replay, ReplaySettings, Sample
+from rlkit.system.resources import torch_threads
+
+# Small minibatches are drawn many at a time, up to this many bytes of observations.
+_BLOCK_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class OffPolicySettings(ReplaySettings):
+    lr: Schedule = 1e-3
+    """Adam's learning rate."""
+    minibatch_size: int = 256
+    """Steps in one gradient step."""
+    replay_ratio: float = 256.0
+    """Steps learned from for each step sampled. Over minibatch_size, it is the gradient steps for each."""
+    learning_starts: int = 1000
+    """Steps of random actions before any learning."""
+    priority_beta: Schedule = 0.6
+    """How much of the bias of priorities to undo, from 0 to 1."""
+    max_grad_norm: float = 10.0
+    """Gradients are scaled down to this norm. inf turns that off."""
+    normalize_observations: bool = False
+    """Standardise Box vectors."""
+    seed: int | None = None
+    """Seed of the draws from the replay. Default: the agent's."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.fields(self, as_schedule, "lr", "priority_beta")
+        checks.fields(self, checks.count, "minibatch_size")
+        checks.fields(self, checks.positive, "replay_ratio")
+        checks.fields(self, lambda name, value: checks.count(name, value, least=0), "learning_starts")
+        checks.fields(self, checks.limit, "max_grad_norm")
+        checks.fields(self, checks.flag, "normalize_observations")
+        checks.fields(self, checks.seed, "seed")
+
+
+class OffPolicy(ABC):
+    """Takes any field of its `Settings` as a keyword. `update` stores the batch and takes the gradient
+    steps that the replay ratio has earned, so that ratio holds in every mode, whatever the batch's size."""
+
+    name: ClassVar[str]
+    Settings: ClassVar[type[OffPolicySettings]]
+    Agent: ClassVar[type[NetworkAgent]]
+
+    def __init__(self, agent: Any, **settings: Any) -> None:
+        self.agent, self.settings = agent, checked_settings(self, agent, settings)
+        self.steps = self.updates = 0
+        self._credit = 0.0
+        """Steps that have been earned and not yet learned from."""
+        self.replay = Replay(agent.spec, self.settings, self._burn_in())
+        self.target = copy.deepcopy(agent).requires_grad_(False)
+        self.target.inputs = agent.inputs  # so that both see the same normalised values
+        self._optimizers = self._make_optimizers()
+        self._explore()
+
+    def update(self, batch: Batch) -> dict[str, float]:
+        """Learn from the replay, with this batch added, and give figures for the log."""
+        settings, figures = self.settings, []
+        if batch.steps:
+            self.replay.append(batch)
+        if batch.steps and settings.normalize_observations:
+            self.agent.observe(
+                [flat(leaf) for leaf in leaves(batch.observation)], np.flatnonzero(batch.valid)
+            )
+        self.steps += batch.steps
+        self._credit += settings.replay_ratio * min(
+            batch.steps, max(0, self.steps - settings.learning_starts)
+        )
+        lr = learning_rate(settings.lr, self.steps)
+        if self._credit >= (size := self._steps_a_minibatch(batch)):
+            self._prepare()
+            generator = seeding.generator(settings.seed, seeding.Stream.MINIBATCHES, self.steps)
+            threads = min(self.agent.useful_threads, batch.free_cores or self.agent.useful_threads)
+            with torch_threads(threads), np.errstate(all="ignore"):
+                for sample in self._minibatches(int(self._credit // size), size, batch, generator):
+                    self.updates += 1
+                    self._credit -= size
+                    errors, own = self._learn(sample, lr, generator)
+                    figures.append(own)
+                    if settings.prioritized:
+                        self.replay.set_errors(sample.units, errors.numpy(force=True))
+        stats = {name: _mean([own[name] for own in figures if name in own]) for name in set().union(*figures)}
+        require_finite(stats, self.steps)
+        return dict(sorted(stats.items())) | self._explore() | {"lr": lr, "updates": self.updates}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **{
+                "steps": self.steps,
+                "updates": self.updates,
+                "credit": self._credit,
+                "seed": self.settings.seed,
+            },
+            "adam": {name: optimizer.state_dict() for name, optimizer in self._optimizers.items()},
+            "target": self.target.state_dict(),
+            "replay": self.replay.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.updates, self._credit = state["steps"], state["updates"], state["credit"]
+        self.settings = replace(self.settings, seed=state["seed"])
+        for name, optimizer in self._optimizers.items():
+            optimizer.load_state_dict(state["adam"][name])
+        self.target.load_state_dict(state["target"])
+        self.replay.load_state_dict(state["replay"])
+        self._explore()
+
+    @abstractmethod
+    def _make_optimizers(self) -> dict[str, ClippedAdam]: ...
+
+    @abstractmethod
+    def _learn(
+        self, sample: Sample, lr: float, generator: np.random.Generator
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Take one gradient step. Gives each unit's error, and figures for the log."""
+
+    @abstractmethod
+    def _explore(self) -> dict[str, float]:
+        """Tell the agent how to explore from here on, which reaches any sampler with its weights."""
+
+    def _burn_in(self) -> int | None:
+        return None
+
+    def _steps_a_minibatch(self, batch: Batch) -> int:
+        return self.settings.minibatch_size  # type: ignore[no-any-return]
+
+    def _place(self, array: Array) -> Tensor:
+        return to_device(array, self._device)
+
+    def _prepare(self) -> None:
+        self._device = self.agent.device
+        if self.target.device != self._device or not self.updates:
+            self.target.to(self._device)
+        for optimizer in self._optimizers.values():
+            optimizer.prepare()
+        pairs = zip(self.target.parameters(), self.agent.parameters(), strict=True)
+        self._target_weights, self._weights = zip(
+            *((ours.data, theirs.data) for ours, theirs in pairs), strict=True
+        )
+        if not self.updates:
+            self.target.load_state_dict(self.agent.state_dict())  # which may have been loaded meanwhile
+
+    def _move_target(self, share: float) -> None:
+        torch._foreach_lerp_(self._target_weights, self._weights, share)
+
+    def _minibatches(
+        self, count: int, size: int, batch: Batch, generator: np.random.Generator
+    ) -> Iterator[Sample]:
+        beta = value_at(self.settings.priority_beta, self.steps)
+        bytes_each = size * sum(leaf[0, 0].nbytes for leaf in leaves(batch.observation))
+        # Each draw by priority has to see the errors of the one before.
+        block = 1 if self.settings.prioritized else max(1, _BLOCK_BYTES // bytes_each)
+        for done in range(0, count, block):
+            n_drawn = size * min(block, count - done)
+            if (drawn := self.replay.sample(n_drawn, generator, beta)) is None:
+                return
+            for start in range(0, n_drawn, size):
+                yield _rows_of(drawn, slice(start, start + size))
+
+
+def _rows_of(node: Any, rows: slice) -> Any:
+    if isinstance(node, tuple):
+        return type(node)(*(_rows_of(part, rows) for part in node))
+    return [leaf[rows] for leaf in node] if isinstance(node, list) else None if node is None else node[rows]
+
+
+def _mean(values: list[Any]) -> float:
+    return (
+        float(torch.stack(values).mean())
+        if isinstance(values[0], Tensor)
+        else math.fsum(values) / len(values)
+    )

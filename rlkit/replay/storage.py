@@ -1,0 +1,177 @@
+"""What a replay holds: the sampler's rows, in the same layout, with each observation once."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlkit.adapters import EnvSpec, spaces, values
+from rlkit.buffers import Array, Batch, require_memory
+from rlkit.buffers.tree import leaves, named_leaves
+from rlkit.errors import UsageError, warn
+from rlkit.replay import frames
+from rlkit.replay.frames import Frames
+from rlkit.replay.ring import Ring
+from rlkit.replay.settings import ReplaySettings
+
+
+class Seen(NamedTuple):
+    observation: list[Any]
+    """Its leaves."""
+    mask: Any
+    first: Any
+
+
+class Taken(NamedTuple):
+    action: Array
+    reward: Array
+    duration: Array
+    terminated: Array
+    truncated: Array
+    valid: Array
+
+
+class Storage:
+    """Row t of env b is item t * B + b, so an item's successor is B further on.
+
+    The items from `oldest` up to `written` are there, and the observations of one row more. `shape` has
+    what only a first batch shows: `n_envs`, `horizon`, and each leaf's `frames.layout_of`.
+    """
+
+    def __init__(
+        self, spec: EnvSpec, settings: ReplaySettings, shape: Mapping[str, Any], also: dict[str, int]
+    ) -> None:
+        """`also` are further needs of the replay, for the memory check."""
+        self.n_envs, self._has_mask, self._size = shape["n_envs"], bool(spec.mask_size), settings.replay_size
+        self.capacity = self.n_envs * math.ceil(settings.replay_size / self.n_envs)
+        named, batch_rows = _observation_example(spec), self.n_envs * (shape["horizon"] + 1)
+        self._frames = [
+            layout and Frames(leaf, layout, self.capacity, batch_rows)
+            for leaf, layout in zip(named.values(), shape["layouts"], strict=True)
+        ]
+        pairs = list(zip(named.values(), self._frames, strict=True))
+        seen = [np.zeros(own.depth, np.int64) if own else leaf for leaf, own in pairs]
+        needs = {
+            name: self.capacity * leaf.nbytes + (own.nbytes if own else 0)
+            for name, leaf, own in zip(named, seen, self._frames, strict=True)
+        }
+        folder = _require(spec, settings, needs, also)
+        seen += [np.zeros(spec.mask_size, bool), np.zeros((), bool)]
+        self._seen = Ring(seen, self.capacity + self.n_envs, folder)
+        self._taken = Ring(_taken_example(spec), self.capacity, folder)
+        for own in filter(None, self._frames):
+            own.allocate(folder)
+        self.oldest, self._has_warned = 0, False
+
+    @staticmethod
+    def check_memory(spec: EnvSpec, settings: ReplaySettings) -> None:
+        """Refuse at once what could not fit even if its frames turn out to be stacked and to compress."""
+        needs = {}
+        for name, leaf in _observation_example(spec).items():
+            depth = max((leaf.shape[axis] for axis in frames.stack_axes(leaf)), default=1)
+            is_compressed = settings.compress and frames.is_compressible(leaf)
+            needs[name] = settings.replay_size * (8 if is_compressed else leaf.nbytes // depth)
+        _require(spec, settings, needs, {})
+
+    @property
+    def written(self) -> int:
+        return self._taken.written
+
+    def append(self, batch: Batch) -> None:
+        mask = np.zeros((*batch.first.shape, 0), bool) if batch.mask is None else batch.mask
+        seen = [*leaves(batch.observation), mask, batch.first]
+        duration = np.ones_like(batch.reward) if batch.duration is None else batch.duration
+        taken = [batch.action, batch.reward, duration, batch.terminated, batch.truncated, batch.valid]
+        if self._seen.written:
+            last = self.seen(np.arange(self.written, self._seen.written))
+            pairs = zip((*last.observation, last.first), (*seen[:-2], seen[-1]), strict=True)
+            if all(np.array_equal(ours, theirs[0]) for ours, theirs in pairs):
+                seen = [field[1:] for field in seen]
+            else:
+                # The envs began anew. As after a truncation, their last observations keep an invalid row.
+                self._taken.append([np.zeros_like(field[0]) for field in taken])
+        numbers_before = self._seen.take(np.arange(-self.n_envs, 0) + self._seen.written)
+        for i, own in enumerate(self._frames):
+            if own:
+                seen[i] = own.add(seen[i], numbers_before[i] if self._seen.written else None)
+        for ring, fields in ((self._seen, seen), (self._taken, taken)):
+            ring.append([field.reshape(len(field) * self.n_envs, *field.shape[2:]) for field in fields])
+        self._forget()
+
+    def seen(self, items: Array) -> Seen:
+        *stored, mask, first = self._seen.take(items)
+        observation = [own.get(leaf) if own else leaf for leaf, own in zip(stored, self._frames, strict=True)]
+        return Seen(observation, mask if self._has_mask else None, first)
+
+    def taken(self, items: Array) -> Taken:
+        return Taken(*self._taken.take(items))
+
+    def state_dict(self) -> list[Any]:
+        return [ring.state_dict() for ring in self._rings()]
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        for ring, saved in zip(self._rings(), state, strict=True):
+            ring.load_state_dict(saved)
+        self._forget()
+
+    def _rings(self) -> list[Ring]:
+        return [self._seen, self._taken, *(own.ring for own in self._frames if own)]
+
+    def _forget(self) -> None:
+        """A row goes when its own place is taken, or that of one of its frames."""
+        self.oldest = max(self.oldest, self._taken.oldest)
+        for i, own in enumerate(self._frames):
+            while (
+                own and self._seen.between(self.oldest, self.oldest + self.n_envs)[i].min() < own.ring.oldest
+            ):
+                self.oldest += self.n_envs
+        kept = self.written - self.oldest
+        if (
+            self.oldest
+            and kept < 0.5 * min(self._size, self.written - self._taken.oldest)
+            and not self._has_warned
+        ):
+            self._has_warned = True
+            warn(
+                f"The replay is full at {kept:,} steps, not {self._size:,}: its frames take more room than "
+                "the first batch's did. Raise replay_size to make up for it."
+            )
+
+
+def _observation_example(spec: EnvSpec) -> dict[str, Array]:
+    space = spec.observation_space
+    zeros = (np.zeros(leaf.shape or (), leaf.dtype) for leaf in spaces.leaf_spaces(space))
+    return dict(named_leaves(spaces.tree(space, zeros), "observation"))
+
+
+def _taken_example(spec: EnvSpec) -> list[Array]:
+    return [values.stored_action(spec.action_space), *np.zeros(2, np.float32), *np.zeros(3, bool)]
+
+
+def _require(
+    spec: EnvSpec, settings: ReplaySettings, needs: dict[str, int], also: dict[str, int]
+) -> Path | None:
+    """Gives the folder to allocate in, if any."""
+    size, folder = (
+        settings.replay_size,
+        Path(settings.replay_dir).expanduser() if settings.replay_dir else None,
+    )
+    if folder:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot make the replay_dir {folder}: {error.strerror}.") from None
+    per_step = sum(field.nbytes for field in _taken_example(spec)) + 1 + spec.mask_size
+    needs = needs | {"action, reward, mask and flags": size * per_step} | also
+
+    def advise(share: float) -> str:
+        ways = [f"keep {int(share * size):,} steps (replay_size, --algo.replay-size)"]
+        if not settings.compress and any(map(frames.is_compressible, _observation_example(spec).values())):
+            ways.append("compress the images (compress=True, --algo.compress)")
+        ways.append(f"put it on {'another' if folder else 'a'} disk (replay_dir, --algo.replay-dir)")
+        return f"What would fit: {'; or '.join(ways)}."
+
+    require_memory(f"a replay of {size:,} steps", needs, advise, folder=folder)
+    return folder
