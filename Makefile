@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: example test test-slow lint bench cuda faults
+.PHONY: example test test-slow lint bench learning cuda faults
 
 example: .venv/.base
 	$(BIN)/python examples/example_1.py
@@ -28,6 +28,13 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/off_policy_speed.py
+	$(BIN)/python benchmarks/replay_memory.py
+	$(BIN)/python -m tests.offline $(BIN)/python benchmarks/ray_scaling.py
+
+learning: .venv/.bench
+	$(BIN)/python benchmarks/learning.py
+	$(BIN)/python benchmarks/cloning.py
 
 cuda: .venv/.dev .venv/.bench
 	$(BIN)/python -m pytest -m cuda

@@ -7,7 +7,7 @@ import tyro
 
 from rlkit import PPO, ActorCriticAgent, Runner
 from rlkit.samplers import SAMPLERS
-from works import WORKS, make_env
+from works import LOCAL_MODES, WORKS, make_env
 
 
 def rate(env, mode: str, n_envs: int, horizon: int, minibatch: int, seconds: float, **agent_options) -> float:
@@ -31,7 +31,7 @@ def main(device: str = "cuda", seconds: float = 10, pong_envs: int = 64, cartpol
     }
     print("| Work | Mode | Steps/s | with CUDA graphs and bfloat16 |\n|---|---|---|---|")
     for name, (env, *sizes) in works.items():
-        for mode in SAMPLERS:
+        for mode in LOCAL_MODES:
             rates = (
                 rate(env, mode, *sizes, seconds, device=device, cuda_graphs=tuned, bfloat16=tuned)
                 for tuned in (False, True)

@@ -10,7 +10,7 @@ import psutil
 
 from rlkit import PPO, ActorCriticAgent, Runner
 from rlkit.samplers import SAMPLERS
-from works import Burn
+from works import LOCAL_MODES, Burn
 
 
 def sampling_rate(mode: str, **options: int) -> float:
@@ -60,7 +60,7 @@ def main() -> None:
     print(f"An env of 1 ms a step, 2 workers over serial: {statistics.median(ratios):.2f} ({spread})\n")
 
     print("| Mode | 8 envs, 100k steps | on to 1M steps | 80 envs, 100k steps |\n|---|---|---|---|")
-    for mode in SAMPLERS:
+    for mode in LOCAL_MODES:
         results = (
             in_fresh_processes(1, mode, 8, [10**5, 10**6])[0] + in_fresh_processes(1, mode, 80, [10**5])[0]
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import gymnasium
 
 EPOCHS, HORIZON, LR, ENTROPY = 4, 128, 3e-4, 0.02
+LOCAL_MODES = ("serial", "cpu", "gpu", "async")
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Work:
     steps: int
     target: float
     """A mean return over the last 100 training episodes, to show that these settings learn."""
-    modes: tuple[str, ...] = ("serial", "cpu", "gpu", "async")
+    modes: tuple[str, ...] = LOCAL_MODES
     masked: bool = False
     pixels: bool = False
 

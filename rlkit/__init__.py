@@ -6,9 +6,12 @@ from rlkit.algos import A2C, DDPG, DQN, PPO, R2D1, SAC, TD3, Linear
 from rlkit.buffers import Batch, Episode, Tree, allocate
 from rlkit.errors import EnvError, NonFiniteError, NotEnoughMemoryError, RlkitError, UsageError, WorkerError
 from rlkit.evaluation import Case, Evaluation, Policy, compare, evaluate, export_onnx
+from rlkit.experiments.cloning import clone
+from rlkit.experiments.demonstrations import Demonstrations, record
 from rlkit.runners import (
     Checkpointer,
     CsvLogger,
+    Curriculum,
     Evaluator,
     ProgressBar,
     RunFolder,
@@ -20,7 +23,9 @@ from rlkit.runners import (
     load_weights,
     train,
 )
-from rlkit.samplers import AsyncSampler, CpuSampler, GpuSampler, SerialSampler
+from rlkit.samplers import AsyncSampler, CpuSampler, GpuSampler, RaySampler, SerialSampler
+from rlkit.system.ranks import join_ranks
+from rlkit.system.ray_start import start_ray
 from rlkit.version import __version__
 
 __all__ = [
@@ -39,6 +44,8 @@ __all__ = [
     "Checkpointer",
     "CpuSampler",
     "CsvLogger",
+    "Curriculum",
+    "Demonstrations",
     "EnvError",
     "EnvSpec",
     "Episode",
@@ -51,6 +58,7 @@ __all__ = [
     "Policy",
     "ProgressBar",
     "QAgent",
+    "RaySampler",
     "RlkitError",
     "RunFolder",
     "Runner",
@@ -63,10 +71,14 @@ __all__ = [
     "WorkerError",
     "__version__",
     "allocate",
+    "clone",
     "compare",
     "evaluate",
     "export_onnx",
+    "join_ranks",
     "load_policy",
     "load_weights",
+    "record",
+    "start_ray",
     "train",
 ]

@@ -24,6 +24,7 @@ class Stream(IntEnum):
     MINIBATCHES = 5
     RESTARTS = 6
     EVALUATION = 7
+    RANKS = 8
 
 
 def resolve_seed(seed: int | None) -> int:
@@ -40,6 +41,10 @@ def derive_seeds(seed: int, stream: Stream, column: int = 0, count: int = 1) -> 
 def next_seed(seed: int, salt: int = 0) -> int:
     """For envs that must start again without repeating the episodes that `seed` gave."""
     return derive_seeds(seed, Stream.RESTARTS, salt)[0]
+
+
+def for_rank(seed: int, rank: int) -> int:
+    return derive_seeds(seed, Stream.RANKS, rank)[0] if rank else seed
 
 
 def generator(seed: int, stream: Stream, column: int = 0) -> np.random.Generator:

@@ -10,6 +10,7 @@ from rlkit.cli.main import main
 from tests.toys import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+QUICK_EXAMPLES = "example_1", "example_2", "example_3"
 
 
 def blocks(page, language):
@@ -42,11 +43,18 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "example",
+    [
+        pytest.param(path, id=path.name, marks=() if path.stem in QUICK_EXAMPLES else pytest.mark.slow)
+        for path in sorted(ROOT.glob("examples/*.py"))
+        if path.stem != "ray_tune"  # which tests/ray runs, away from the network
+    ],
+)
 def test_examples_learn(example, tmp_path):
-    result = run([sys.executable, str(example)], tmp_path)
+    result = run([sys.executable, str(example), *["2000"] * (example.stem == "car_racing")], tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert list(tmp_path.glob("runs/*/checkpoints/step_*"))
+    assert list(tmp_path.glob("runs/**/checkpoints/step_*"))
 
 
 def test_example_1_fails_if_the_agent_has_not_learned(tmp_path):

@@ -25,13 +25,13 @@ def atari(env: Env) -> Env:
 def car_racing(env: Env, training: bool = False) -> Env:
     """5 frames a step, grey 48 x 48, a stack of 3, and one pedal for gas and brake.
 
-    In training alone, an episode ends once the car has reached no new road for a while.
+    Rewards and episode ends are the env's own, except in training: see `StayOnTheRoad`.
     """
     if not hasattr(env.unwrapped, "lap_complete_percent"):
         raise ValueError("it takes CarRacing-v3.")
     env = RepeatWithoutDrawing(env, 5)
     if training:
-        env = EndWhenLost(env, patience=20)
+        env = StayOnTheRoad(env)
     if isinstance(env.action_space, Box):
         env = wrappers.TransformAction(env, _from_one_pedal, Box(-1, 1, (2,), np.float32))
     grey = wrappers.GrayscaleObservation(wrappers.ResizeObservation(env, (48, 48)))
@@ -40,8 +40,8 @@ def car_racing(env: Env, training: bool = False) -> Env:
 
 def _from_one_pedal(action: Any) -> Any:
     steering, pedal = action
-    # From 0.9 on, the brake locks the wheels.
-    return np.array([steering, max(pedal, 0), 0.8 * max(-pedal, 0)], np.float32)
+    # Full gas spins the rear wheels, and a brake of 0.9 locks all four.
+    return np.array([steering, 0.6 * max(pedal, 0), 0.8 * max(-pedal, 0)], np.float32)
 
 
 class RepeatWithoutDrawing(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -69,18 +69,24 @@ class RepeatWithoutDrawing(gymnasium.Wrapper[Any, Any, Any, Any]):
         return game.state, total, terminated, truncated, {"lap_finished": False} | info
 
 
-class EndWhenLost(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Terminates an episode after `patience` steps in a row with no positive reward."""
+class StayOnTheRoad(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """For training. A step off the road costs about a tile, since a lap counts only with all of its tiles.
 
-    def __init__(self, env: Env, patience: int) -> None:
-        super().__init__(env)
-        self._patience = self._left = patience
+    A car that reaches no new tile for a while is terminated. A finished lap is only truncated: nothing on
+    the screen foretells it, so its value should not fall.
+    """
+
+    OFF_ROAD_COST, PATIENCE = 3.0, 12
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        self._left = self._patience
+        self._left = self.PATIENCE
         return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Step:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        self._left = self._patience if float(reward) > 0 else self._left - 1
-        return observation, reward, terminated or not self._left, truncated, info
+        self._left = self.PATIENCE if float(reward) > 0 else self._left - 1
+        game: Any = self.env.unwrapped
+        share_off_road = sum(not wheel.tiles for wheel in game.car.wheels) / 4
+        is_lost = (terminated and not info["lap_finished"]) or not self._left
+        reward = float(reward) - self.OFF_ROAD_COST * share_off_road
+        return observation, reward, is_lost, truncated or info["lap_finished"], info

@@ -33,7 +33,7 @@ class SearchAndClearEnv(gymnasium.Env[Observation, int]):
     metadata = {"duration_key": "duration", "render_modes": []}  # noqa: RUF012
 
     def __init__(
-        self, n_sites: int = 8, n_targets: int = 4, controller: Controller = scripted_controller
+        self, n_sites: int = 8, n_targets: int = 6, controller: Controller = scripted_controller
     ) -> None:
         if not (isinstance(n_sites, int) and isinstance(n_targets, int) and 1 <= n_targets <= n_sites):
             raise ValueError(

@@ -39,6 +39,11 @@ def _state_example(spec: EnvSpec) -> dict[str, Any]:
     return {"observation": spaces.example(spec.observation_space), **mask, "first": False}
 
 
+def own_columns(buffer: Tree, columns: range) -> Tree:
+    """Of a buffer that has everyone's columns, or only these."""
+    return buffer if buffer.valid.shape[1] == len(columns) else buffer[:, columns.start : columns.stop]
+
+
 class Group(ABC):
     """Steps its envs together, and writes their columns of a buffer.
 
@@ -71,11 +76,11 @@ class Group(ABC):
             self._start()
 
     def begin(self, buffer: Tree, restarts_left: int) -> None:
-        """`buffer` has T + 1 rows and everyone's columns."""
+        """`buffer` has T + 1 rows."""
         self.restarts_left = restarts_left
         self.failures: list[str] = []
         """Why envs were made anew in this batch."""
-        self._rows = rows = buffer[:, self.columns.start : self.columns.stop]
+        self._rows = rows = own_columns(buffer, self.columns)
         self._point_at(rows)
         self._first[:] = False
         self._state[0] = self._carried[0]
@@ -105,6 +110,9 @@ class Group(ABC):
         """Leave these rows invalid, with the envs where they are."""
         self._valid[rows, envs] = False
         self._state[rows.start + 1 : rows.stop + 1, envs] = self._state[rows.start, envs]
+
+    def was_held(self, row: int) -> bool:
+        return not self._valid[row, -1]
 
     def finish(self) -> list[Episode]:
         self._carried[0] = self._state[-1]

@@ -4,6 +4,7 @@ import copy
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from rlkit.adapters.masks import find_mask_source
 from rlkit.adapters.old_gym import as_gymnasium
 from rlkit.adapters.registry import env_maker
 from rlkit.adapters.spec import EnvSpec
-from rlkit.adapters.vector import is_envpool
+from rlkit.adapters.vector import FirstOfVector, is_envpool
 from rlkit.errors import UsageError
 
 EnvLike = str | Callable[..., Any]
@@ -52,6 +53,17 @@ class EnvSource:
                 f"env must be an id or a function that makes a new env, like `lambda: MyEnv()`, not {env!r}"
             )
         self._parameters = set(inspect.signature(self._make).parameters) - set(self.env_args)
+
+    def with_args(self, env_args: Mapping[str, Any]) -> "EnvSource":
+        """The same, with these keywords over its own."""
+        options = self.masks, self.mask_key, self.vectorized, self.preprocess, self.duration_key
+        return EnvSource(self.env, self.env_args | dict(env_args), *options)
+
+    def probe(self) -> EnvSpec:
+        """The spec, from one env that is made and closed here."""
+        with seeding.GlobalStreams(0).active(), closing(self.make()) as env:
+            single = FirstOfVector(env) if isinstance(env, gymnasium.vector.VectorEnv) else env
+            return self.spec_of(single, *reset_with_seed(single, 0))
 
     def make(self, num_envs: int = 1, seed: int = 0) -> Any:
         """A new env. A factory that takes `num_envs` gets it, and may then take `seed` too."""

@@ -1,5 +1,6 @@
 """What the built-in agents share: their inputs, features, memory and device."""
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -21,7 +22,9 @@ from rlkit.models.inputs import IndexInput, NormalizedInput
 from rlkit.models.mlp import Mlp
 from rlkit.models.numpy_mlp import NumpyFeatures, NumpyMlp
 from rlkit.models.previous import PreviousStep
+from rlkit.system import ranks
 from rlkit.system.devices import auto_device, resolve_device
+from rlkit.system.moments import Moments
 from rlkit.system.resources import torch_threads, usable_cores
 
 OwnModule = nn.Module | Callable[[EnvSpec], nn.Module]
@@ -152,13 +155,16 @@ class NetworkAgent(Agent):
         return np.concatenate([hidden, self.memory.previous.pack(leaves(action), reward)], 1)
 
     def observe(self, observation: Sequence[Array], rows: Array, mask: Array | None = None) -> None:
-        """Add these `rows` of raw observations to the statistics that normalise Box vectors."""
+        """Add these `rows` of raw observations, and other ranks', to the statistics of Box vectors."""
         for leaf, raw in zip(self.inputs, observation, strict=True):
             if isinstance(leaf, NormalizedInput):
                 # In pieces, which bounds the float64 copy.
                 piece = max(1, 2**20 // max(1, leaf.size))
-                for some in np.split(rows, range(piece, len(rows), piece)):
-                    leaf.observe(self._counted(leaf, raw[some], None if mask is None else mask[some]))
+                own = [
+                    Moments.of(self._counted(leaf, raw[some], None if mask is None else mask[some]))
+                    for some in (rows[start : start + piece] for start in range(0, len(rows), piece))
+                ]
+                leaf.observe(itertools.chain(*ranks.gathered(own)))
 
     def _counted(self, leaf: Input, raw: Array, mask: Array | None) -> Array:
         """The part of these rows that the statistics take."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.errors import UsageError
+from rlkit.system import ranks
 
 
 class ClippedAdam:
@@ -39,8 +40,12 @@ class ClippedAdam:
     def zero_grad(self) -> None:
         self._flat_grad.zero_()
 
-    def step(self, lr: float) -> Any:
-        """Descend the gradients, and give their norm before clipping (a tensor, on CUDA)."""
+    def step(self, lr: float, rows: int = 1) -> Any:
+        """Descend the gradients, and give their norm before clipping (a tensor, on CUDA).
+
+        With several ranks they are first averaged, each rank's weighted by the `rows` behind it.
+        """
+        ranks.average(self._grad_and_weight, rows)
         grad, step = self._flat_grad, self._state["step"]
         norm: Any
         options: dict[str, Any] = {"lr": lr, **self._constants}
@@ -80,7 +85,8 @@ class ClippedAdam:
 
     def _allocate(self, named: list[tuple[str, nn.Parameter]]) -> None:
         device, sizes = named[0][1].device, [p.numel() for _, p in named]
-        self._flat_grad = torch.zeros(sum(sizes), device=device)
+        self._grad_and_weight = torch.zeros(sum(sizes) + 1, device=device)
+        self._flat_grad = self._grad_and_weight[:-1]
         self._state["step"] = self._state["step"].to(device)
         # The fused kernel needs gradients and moments laid out in memory as their parameter is.
         pieces = zip(self._flat_grad.split(sizes), named, strict=True)

@@ -8,6 +8,7 @@ from rlkit import checks
 from rlkit.agents import NetworkAgent
 from rlkit.buffers import Batch
 from rlkit.errors import NonFiniteError, UsageError
+from rlkit.system import ranks
 
 
 class Algo(Protocol):
@@ -35,7 +36,10 @@ class Algo(Protocol):
 
 
 def checked_settings(algo: Any, agent: Any, given: dict[str, Any]) -> Any:
-    """An algo's `Settings`, with a seed, if the agent is of its `Agent` class."""
+    """An algo's `Settings`, with a seed, if the agent is of its `Agent` class.
+
+    With several ranks, this is also where all agents take the first one's weights.
+    """
     title = type(algo).__name__
     if not isinstance(agent, algo.Agent):
         raise UsageError(
@@ -43,12 +47,17 @@ def checked_settings(algo: Any, agent: Any, given: dict[str, Any]) -> Any:
         )
     checks.known(f"{title} setting", given, [field.name for field in fields(algo.Settings)])
     settings = algo.Settings(**given)
-    return replace(settings, seed=agent.seed) if settings.seed is None else settings
+    ranks.copy_from_first(agent)
+    return replace(settings, seed=ranks.from_first(agent.seed if settings.seed is None else settings.seed))
 
 
-def require_finite(stats: dict[str, float], steps: int) -> None:
+def checked_stats(own: dict[str, float], steps: int) -> dict[str, float]:
+    """The means over the ranks, which must be finite."""
+    every = ranks.gathered(own)
+    stats = {name: sum(each[name] for each in every) / len(every) for name in own}
     if broken := [name for name, value in stats.items() if not math.isfinite(value)]:
         raise NonFiniteError(
             f"NaN or infinite {', '.join(broken)} in the update after step {steps}. "
             "No such gradient has reached the weights. Check the model, the rewards' size and lr."
         )
+    return stats

@@ -14,11 +14,12 @@ from torch import Tensor
 from rlkit import checks, seeding
 from rlkit.agents import NetworkAgent
 from rlkit.algos.adam import ClippedAdam
-from rlkit.algos.base import checked_settings, require_finite
+from rlkit.algos.base import checked_settings, checked_stats
 from rlkit.algos.rows import flat
 from rlkit.algos.schedules import Schedule, as_schedule, learning_rate, value_at
 from rlkit.buffers import Array, Batch, leaves, to_device
 from rlkit.replay import Replay, ReplaySettings, Sample
+from rlkit.system import ranks
 from rlkit.system.resources import torch_threads
 
 # Small minibatches are drawn many at a time, up to this many bytes of observations.
@@ -57,7 +58,10 @@ class OffPolicySettings(ReplaySettings):
 
 class OffPolicy(ABC):
     """Takes any field of its `Settings` as a keyword. `update` stores the batch and takes the gradient
-    steps that the replay ratio has earned, so that ratio holds in every mode, whatever the batch's size."""
+    steps that the replay ratio has earned, so that ratio holds in every mode, whatever the batch's size.
+
+    Several ranks all store each other's batches, and each draws its own minibatches.
+    """
 
     name: ClassVar[str]
     Settings: ClassVar[type[OffPolicySettings]]
@@ -77,32 +81,35 @@ class OffPolicy(ABC):
     def update(self, batch: Batch) -> dict[str, float]:
         """Learn from the replay, with this batch added, and give figures for the log."""
         settings, figures = self.settings, []
+        own, batch = batch, Batch.joined(ranks.gathered(batch))
         if batch.steps:
             self.replay.append(batch)
         if batch.steps and settings.normalize_observations:
-            self.agent.observe(
-                [flat(leaf) for leaf in leaves(batch.observation)], np.flatnonzero(batch.valid)
-            )
+            self.agent.observe([flat(leaf) for leaf in leaves(own.observation)], np.flatnonzero(own.valid))
         self.steps += batch.steps
         self._credit += settings.replay_ratio * min(
             batch.steps, max(0, self.steps - settings.learning_starts)
         )
         lr = learning_rate(settings.lr, self.steps)
-        if self._credit >= (size := self._steps_a_minibatch(batch)):
+        size = self._steps_a_minibatch(batch)
+        if count := int(self._credit // (size * ranks.count())):
             self._prepare()
-            generator = seeding.generator(settings.seed, seeding.Stream.MINIBATCHES, self.steps)
+            generator = seeding.generator(
+                seeding.for_rank(settings.seed, ranks.own()), seeding.Stream.MINIBATCHES, self.steps
+            )
             threads = min(self.agent.useful_threads, batch.free_cores or self.agent.useful_threads)
             with torch_threads(threads), np.errstate(all="ignore"):
-                for sample in self._minibatches(int(self._credit // size), size, batch, generator):
+                for sample in self._minibatches(count, size, batch, generator):
                     self.updates += 1
-                    self._credit -= size
-                    errors, own = self._learn(sample, lr, generator)
-                    figures.append(own)
+                    self._credit -= size * ranks.count()
+                    errors, latest = self._learn(sample, lr, generator)
+                    figures.append(latest)
                     if settings.prioritized:
-                        self.replay.set_errors(sample.units, errors.numpy(force=True))
-        stats = {name: _mean([own[name] for own in figures if name in own]) for name in set().union(*figures)}
-        require_finite(stats, self.steps)
-        return dict(sorted(stats.items())) | self._explore() | {"lr": lr, "updates": self.updates}
+                        for drawn in ranks.gathered((sample.units, errors.numpy(force=True))):
+                            self.replay.set_errors(*drawn)
+        names = sorted(set().union(*figures))
+        stats = {name: _mean([each[name] for each in figures if name in each]) for name in names}
+        return checked_stats(stats, self.steps) | self._explore() | {"lr": lr, "updates": self.updates}
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017), with action masks."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ from rlkit.adapters import spaces
 from rlkit.agents import ActorCriticAgent
 from rlkit.algos import losses
 from rlkit.algos.adam import ClippedAdam
-from rlkit.algos.base import checked_settings, require_finite
+from rlkit.algos.base import checked_settings, checked_stats
 from rlkit.algos.ppo_gradients import ByAutograd, ByHand, Gradient
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
@@ -20,6 +21,8 @@ from rlkit.algos.rows import Rows, Sequences
 from rlkit.algos.schedules import Linear, Schedule, as_schedule, learning_rate, value_at
 from rlkit.buffers import Array, Batch
 from rlkit.errors import UsageError
+from rlkit.system import ranks
+from rlkit.system.moments import Moments
 from rlkit.system.resources import torch_threads
 
 # The cap on an importance weight, so that one stale action cannot rule a gradient.
@@ -116,7 +119,9 @@ class PPO:
             name: value_at(getattr(self.settings, name), self.steps)
             for name in ("clip_range", "entropy_coef")
         }
-        if not batch.steps:
+        steps = ranks.gathered(batch.steps)
+        if not all(steps):
+            self.steps += sum(steps)
             return now
         self._optimizer.prepare()
         # The twin's backward pass is written by hand, for the case that every weight learns.
@@ -134,10 +139,11 @@ class PPO:
             gradient = method.for_batch(rows, columns, coefficients)
             stats = self._stats(*self._optimize(rows, gradient, now["lr"]), now["clip_range"])
         stats["explained_variance"] = explained_variance(value[:-1][batch.valid], target[batch.valid])
+        stats = checked_stats(stats, self.steps)
         if self.settings.normalize_observations:
             # Only now: until here the policy had to see its inputs as it did when it acted.
             self.agent.observe(rows.raw_observation, rows.valid, rows.raw_mask)
-        self.steps += batch.steps
+        self.steps += sum(steps)
         return stats | now
 
     def state_dict(self) -> dict[str, Any]:
@@ -165,9 +171,10 @@ class PPO:
         flags = (batch.terminated, batch.truncated, batch.valid)
         advantage = gae(reward, value, *flags, batch.discount(settings.gamma), settings.gae_lambda, trust)
         target = value[:-1] + (advantage if trust is None else trust * advantage)
-        if settings.normalize_advantages and batch.steps > 1:
-            used = advantage[batch.valid]
-            advantage = (advantage - used.mean()) / (used.std() + 1e-8)
+        if settings.normalize_advantages:
+            used = Moments.joined(ranks.gathered(Moments.of(advantage[batch.valid])))
+            if used.n > 1:
+                advantage = (advantage - float(used.mean)) / (math.sqrt(used.variance) + 1e-8)
         return advantage if weight is None else weight * advantage, target
 
     def _optimize(self, rows: Rows, gradient: Gradient, lr: float) -> tuple[list[Tensor], list[Any]]:
@@ -179,22 +186,20 @@ class PPO:
         generator = seeding.generator(self._seed, seeding.Stream.MINIBATCHES, self.steps)
         grad_norms: list[Any] = []
         for _ in range(settings.epochs):
-            figures = []
-            for picked in rows.minibatches(generator):
-                figures.append(gradient(picked))
-                if (
-                    settings.target_kl
-                    and grad_norms
-                    and losses.approx_kl(figures[-1][0]) > settings.target_kl
-                ):
+            figures, minibatches = [], rows.minibatches(generator)
+            # A rank that has fewer valid rows than another sits the last steps out.
+            for number in range(max(ranks.gathered(len(minibatches)))):
+                if takes_part := number < len(minibatches):
+                    figures.append(gradient(minibatches[number]))
+                if settings.target_kl and grad_norms and _mean_kl(figures[-1][0]) > settings.target_kl:
                     return figures, grad_norms
-                grad_norms.append(self._optimizer.step(lr))
+                grad_norms.append(self._optimizer.step(lr, takes_part and rows.steps_in(minibatches[number])))
                 self.updates += 1
         return figures, grad_norms
 
     def _stats(self, figures: list[Tensor], grad_norms: list[Any], clip_range: float) -> dict[str, float]:
         log_ratio, advantage, error, entropy = torch.cat(figures, 1).cpu()
-        stats = {
+        return {
             "policy_loss": float(losses.clipped_policy_loss(log_ratio, advantage, clip_range).mean()),
             "value_loss": float(error.square().mean()),
             "entropy": float(entropy.mean()),
@@ -202,5 +207,7 @@ class PPO:
             "clip_fraction": float(losses.clip_fraction(log_ratio, clip_range)),
             "grad_norm": float(sum(grad_norms)) / len(grad_norms),
         }
-        require_finite(stats, self.steps)
-        return stats
+
+
+def _mean_kl(log_ratio: Tensor) -> float:
+    return float(np.mean(ranks.gathered(float(losses.approx_kl(log_ratio)))))

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit.algos.returns import discounted_sums
 from rlkit.buffers import Array, Batch
+from rlkit.system import ranks
 
 
 class RewardScale:
@@ -35,13 +36,14 @@ class RewardScale:
 
     def __call__(self, batch: Batch) -> Array:
         """Take the batch into the statistics, and give its scaled rewards."""
-        if len(self.running) != batch.reward.shape[1]:
-            self.running = np.zeros(batch.reward.shape[1])
-        ended = batch.terminated | batch.truncated
-        sums, self.running = discounted_sums(
-            batch.reward, ended, batch.valid, batch.discount(self.gamma), self.running
-        )
-        self.sum_of_squares += float(np.square(sums[batch.valid]).sum())
-        self.count += batch.steps
+        discount = np.broadcast_to(batch.discount(self.gamma), batch.valid.shape)
+        own = batch.reward, batch.terminated | batch.truncated, batch.valid, discount
+        # Over every rank's columns, so that all of them have the same state.
+        reward, ended, valid, discount = (np.hstack(each) for each in zip(*ranks.gathered(own), strict=True))
+        if len(self.running) != reward.shape[1]:
+            self.running = np.zeros(reward.shape[1])
+        sums, self.running = discounted_sums(reward, ended, valid, discount, self.running)
+        self.sum_of_squares += float(np.square(sums[valid]).sum())
+        self.count += int(np.count_nonzero(valid))
         scale = math.sqrt(self.sum_of_squares / self.count) if self.sum_of_squares else 1.0
         return (batch.reward / np.float64(scale)).astype(np.float32)

@@ -63,6 +63,9 @@ class Rows:
         """Each valid row once, in near-equal parts of at most `minibatch_size`."""
         return _parts(self.place(generator.permutation(self.valid)), self.minibatch_size)
 
+    def steps_in(self, picked: Any) -> int:
+        return len(picked)
+
     def padded(self, picked: Any) -> Minibatch:
         """One of the `minibatches`, always in the same shape, so that it can be compiled or captured."""
         size = len(picked)
@@ -89,6 +92,9 @@ class Sequences(Rows):
 
     def minibatches(self, generator: np.random.Generator) -> list[Any]:
         return _parts(generator.permutation(np.flatnonzero(self._batch.valid.any(0))), self._width)
+
+    def steps_in(self, picked: Any) -> int:
+        return int(np.count_nonzero(self._batch.valid[:, picked]))
 
     def padded(self, picked: Any) -> Minibatch:
         rows, past = self._along(picked, self._horizon)

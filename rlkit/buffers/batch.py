@@ -1,11 +1,11 @@
 """What a sampler hands to an algo."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from rlkit.buffers.tree import Array
+from rlkit.buffers.tree import Array, concatenate
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,16 @@ class Batch:
     """The error behind each restart of an env or worker."""
     free_cores: int | None = None
     """The cores that are left for learning, if sampling goes on meanwhile."""
+
+    @staticmethod
+    def joined(batches: "list[Batch]") -> "Batch":
+        """The arrays of several batches side by side, with all else from the first."""
+        if len(batches) == 1:
+            return batches[0]
+        axes = dict.fromkeys(("observation", "mask", "first", "action", "reward", "duration", "log_prob"), 1)
+        axes |= {"terminated": 1, "truncated": 1, "valid": 1, "state": 0}
+        arrays = {name: concatenate([getattr(each, name) for each in batches], axes[name]) for name in axes}
+        return replace(batches[0], **arrays)
 
     def discount(self, gamma: float) -> Any:
         """What each step's successor is worth beside it: gamma, or [T, B] where steps take time."""

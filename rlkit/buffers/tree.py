@@ -1,6 +1,6 @@
 """Nested arrays that slice and assign as one."""
 
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,6 +88,13 @@ def named_leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def leaves(node: Any) -> list[Any]:
     return [leaf for _, leaf in named_leaves(node)] if isinstance(node, Tree) else [node]
+
+
+def concatenate(nodes: Sequence[Any], axis: int) -> Any:
+    """Of trees alike, or of arrays, or of None."""
+    if isinstance(nodes[0], Tree):
+        return Tree({name: concatenate([node[name] for node in nodes], axis) for name in nodes[0]})
+    return None if nodes[0] is None else np.concatenate(nodes, axis)
 
 
 def to_device(array: Array, device: torch.device) -> torch.Tensor:

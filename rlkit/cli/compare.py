@@ -12,14 +12,12 @@ import tyro
 from rich.console import Console
 from rich.table import Column, Table
 
-from rlkit.adapters.source import resolve_function
 from rlkit.cli import env_choice
 from rlkit.errors import UsageError
 from rlkit.evaluation import compare
 from rlkit.evaluation.episodes import OnStep
 from rlkit.evaluation.evaluation import cases_for
 from rlkit.experiments import results
-from rlkit.runners.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ def main(args: Sequence[str]) -> None:
         if given.manifest
         else cases_for(100 if given.episodes is None else given.episodes, given.seed)
     )
-    loaded = {name: _load(name) for name in given.policies}
+    loaded = {name: env_choice.load(name) for name in given.policies}
     configs = [config for _, config in loaded.values() if config] or [{}]
     options, *others = (given.options(config) for config in configs)
     if any(other != options for other in others):
@@ -89,15 +87,6 @@ def main(args: Sequence[str]) -> None:
         setting = {key: options[key] for key in ("env", "env_args", "preprocess", "stochastic")}
         results.write_comparison(given.out, json.loads(results.json_line(setting)) | comparison, cases)
     _show(comparison)
-
-
-def _load(name: str) -> tuple[Any, dict[str, Any]]:
-    if name == "random":
-        return name, {}
-    if not re.fullmatch(r"[\w.]+:[\w.]+", name) or Path(name).exists():
-        checkpoint = Checkpoint.read(name)
-        return checkpoint.policy(), checkpoint.meta["config"]
-    return resolve_function("policy", name), {}
 
 
 def _show(comparison: dict[str, Any]) -> None:

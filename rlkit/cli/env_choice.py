@@ -1,13 +1,17 @@
-"""The flags that say which env a trained policy plays on."""
+"""The flags that say which policy plays, and on which env."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import tyro
 
+from rlkit.adapters.source import resolve_function
 from rlkit.cli import flags
 from rlkit.errors import UsageError
+from rlkit.runners.checkpoints import Checkpoint
 from rlkit.runners.config import parse_env_args
 
 
@@ -38,6 +42,16 @@ class EnvFlags:
             "seed": self.seed,
             "stochastic": self.stochastic,
         }
+
+
+def load(name: str) -> tuple[Any, dict[str, Any]]:
+    """The policy that a user has named, and its run's config if it has one."""
+    if name == "random":
+        return name, {}
+    if not re.fullmatch(r"[\w.]+:[\w.]+", name) or Path(name).exists():
+        checkpoint = Checkpoint.read(name)
+        return checkpoint.policy(), checkpoint.meta["config"]
+    return resolve_function("policy", name), {}
 
 
 Flags = TypeVar("Flags", bound=EnvFlags)

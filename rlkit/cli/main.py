@@ -9,7 +9,7 @@ from typing import Any
 
 import rlkit
 from rlkit import checks
-from rlkit.cli import compare, doctor, evaluate, export, play, plot, resume, train
+from rlkit.cli import clone, compare, doctor, evaluate, export, play, plot, record, resume, sweep, train
 from rlkit.errors import NotEnoughMemoryError, RlkitError, RlkitWarning, UsageError
 
 _COMMANDS = {
@@ -20,18 +20,24 @@ _COMMANDS = {
     "plot": plot.main,
     "play": play.main,
     "export": export.main,
+    "sweep": sweep.main,
+    "record": record.main,
+    "clone": clone.main,
     "doctor": doctor.main,
 }
 _USAGE = """\
 usage: rlkit COMMAND ...
 
-  rlkit train ppo --env ID --steps N    train an agent into a run folder
+  rlkit train ALGO --env ID --steps N   train an agent into a run folder
   rlkit resume RUN                      go on from a run's latest checkpoint
   rlkit eval RUN                        run a trained policy for whole episodes
   rlkit compare A B ...                 runs, functions and random play on the same episodes
   rlkit plot RUN ...                    learning curves, with bands over seeds
   rlkit play RUN                        watch a policy, or record it
   rlkit export RUN                      write a policy as ONNX
+  rlkit sweep FILE.toml                 a grid or a search of settings, over seeds
+  rlkit record POLICY --out DIR         keep a policy's episodes
+  rlkit clone DIR --out WEIGHTS         fit an agent to them, for train --init
   rlkit doctor                          check this machine and its devices
   rlkit COMMAND --help                  list a command's settings
   rlkit --version"""

@@ -34,10 +34,12 @@ class ResumeFlags:
     """A new learning rate. A schedule counts from the run's first step."""
     device: str | None = None
     """Another device."""
-    mode: Literal["serial", "cpu", "gpu", "async"] | None = None
+    mode: Literal["serial", "cpu", "gpu", "async", "ray"] | None = None
     """Another mode."""
     workers: int | None = None
     """Another number of workers."""
+    address: str | None = None
+    """Another Ray cluster."""
 
 
 def main(args: Sequence[str]) -> None:
@@ -56,7 +58,9 @@ def main(args: Sequence[str]) -> None:
         run = replace(run, steps=total, iterations=None, max_seconds=None, target_return=None)
     if given.mode not in (None, run.mode):
         run = replace(run, workers=None, inference=None)
-    changes: dict[str, Any] = {name: getattr(given, name) for name in ("device", "mode", "workers")}
+    changes: dict[str, Any] = {
+        name: getattr(given, name) for name in ("device", "mode", "workers", "address")
+    }
     run = replace(run, **{name: value for name, value in changes.items() if value is not None})
     if given.lr is not None:
         run = replace(run, algo=replace(run.algo, lr=given.lr))

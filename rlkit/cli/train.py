@@ -15,6 +15,13 @@ from rlkit.errors import UsageError
 from rlkit.runners.assembly import train_config
 from rlkit.runners.config import RunConfig, as_keywords, read_config, resolve
 
+_OF_SOME_MODES = {
+    "workers": ("cpu", "gpu", "async", "ray"),
+    "inference": ("async",),
+    "address": ("ray",),
+    "overlap": ("ray",),
+}
+
 
 @dataclass(frozen=True)
 class TrainFlags(RunConfig):
@@ -69,7 +76,7 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
     )
     run: TrainFlags = flags.parse(kind, args, "rlkit train ALGO", default=kind(**as_keywords(base)))
     # What a file sets for its own mode is dropped when a flag changes the mode.
-    for name, modes in (("workers", ("cpu", "gpu", "async")), ("inference", ("async",))):
+    for name, modes in _OF_SOME_MODES.items():
         value = getattr(run, name)
         if value and run.mode not in modes and not (base.mode in modes and value == getattr(base, name)):
             raise UsageError(

@@ -22,7 +22,7 @@ from rlkit.samplers.chooser import Stop
 from rlkit.samplers.worker import Role
 
 OnStep = Callable[[Any, dict[str, Any]], object]
-"""Gets the env after each step, and that step: seed, step, observation, action, reward, flags and info."""
+"""Gets the env after each step, and its seed, step, observation, mask, action, reward, flags and info."""
 
 
 class Case(NamedTuple):
@@ -98,9 +98,10 @@ class Match:
             pulse.cells[Pulse.ROWS] += 1
             pulse.cells[Pulse.PHASE] = Phase.STEP
             try:
-                action = player(observation, get_mask(observation, info), info, reward)
+                action = player(observation, mask := get_mask(observation, info), info, reward)
                 # A copy, because the env may write the next observation over this one.
-                seen = values.copy_info({"observation": observation, "action": action}) if on_step else {}
+                seen = {"observation": observation, "mask": mask, "action": action}
+                seen = values.copy_info(seen) if on_step else seen
                 observation, reward, terminated, truncated, info = env.step(action)
                 total += (reward := values.read_reward(reward))
             except PolicyError:

@@ -20,7 +20,7 @@ _SEEDS = ("seed", "agent.seed", "algo.seed")
 _INCIDENTAL = {
     *_SEEDS,
     *("steps", "iterations", "max_seconds", "target_return", "timeout"),
-    *RunnerSettings.__dataclass_fields__,
+    *RunnerSettings.__dataclass_fields__.keys() - {"stages"},
 }
 _POINTS = 500
 
@@ -52,7 +52,7 @@ def curves(paths: Iterable[Path], x: str = "steps", y: str = "return_mean") -> l
         telling = [key for key in telling if key not in ("workers", "inference", "python_only")]
     found = []
     for settings, runs in groups.values():
-        series = [_series(run, x, y) for run in runs]
+        series = [series_of(run, x, y) for run in runs]
         start, end = max(xs[0] for xs, _ in series), min(xs[-1] for xs, _ in series)
         if start > end:
             raise UsageError(
@@ -118,7 +118,7 @@ def _settings_of(run: Path) -> tuple[dict[str, Any], str]:
     return {key: value for key, value in settings.items() if key not in _INCIDENTAL}, seeds
 
 
-def _series(run: Path, x: str, y: str) -> Sequence[Array]:
+def series_of(run: Path, x: str, y: str) -> Sequence[Array]:
     try:
         text = (run / PROGRESS).read_text(encoding="utf-8-sig")
         reader = csv.DictReader(text.splitlines())

@@ -1,7 +1,7 @@
 """One module for each leaf of an observation, from its stored form to what a network takes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 from torch import Tensor, nn
 
 from rlkit.buffers import Array
+from rlkit.system.moments import Moments
 
 # The least height and width that the Nature CNN can take.
 _LEAST_IMAGE_SIDE = 36
@@ -94,16 +95,13 @@ class NormalizedInput(Input):
             np.maximum((raw.astype(np.float32, copy=False) - mean) / std, low), high
         )
 
-    def observe(self, rows: Array) -> None:
-        """Merge these rows into the statistics (Chan's formula, in float64)."""
-        old_count, total = int(self.count), int(self.count) + len(rows)
+    def observe(self, seen: Iterable[Moments]) -> None:
+        """Merge these into the statistics."""
         mean, std = (buffer.numpy(force=True).astype(np.float64) for buffer in (self.mean, self.std))
-        rows = rows.astype(np.float64)
-        shift = rows.mean(0) - mean
-        squares = old_count * std**2 + len(rows) * rows.var(0) + shift**2 * old_count * len(rows) / total
-        self.mean.copy_(torch.as_tensor(mean + shift * len(rows) / total).float())
-        self.std.copy_(torch.as_tensor(np.maximum(np.sqrt(squares / total), self.LEAST_STD)).float())
-        self.count.fill_(total)
+        total = Moments.joined([Moments(int(self.count), mean, std**2), *seen])
+        self.mean.copy_(torch.as_tensor(total.mean).float())
+        self.std.copy_(torch.as_tensor(np.maximum(np.sqrt(total.variance), self.LEAST_STD)).float())
+        self.count.fill_(total.n)
         self.limit.fill_(self.CLIP)
 
 

@@ -182,7 +182,7 @@ class Replay:
             return None
         if self._tree:
             places = self._tree.find((np.arange(count) + generator.random(count)) / count)
-            return np.add(low, (places - low) % self._n_units)
+            return low + (places - low) % self._n_units  # type: ignore[no-any-return]
         units = generator.integers(low, high, count)
         for _ in range(30):
             if not (is_invalid := ~self._is_valid(units)).any():

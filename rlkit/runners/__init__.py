@@ -2,6 +2,7 @@
 
 from rlkit.runners.assembly import train
 from rlkit.runners.checkpoints import load_policy, load_weights
+from rlkit.runners.curriculum import Curriculum
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
 from rlkit.runners.periodic import Checkpointer, Evaluator
 from rlkit.runners.run_folder import RunFolder
@@ -12,6 +13,7 @@ from rlkit.runners.tracker import Tracker
 __all__ = [
     "Checkpointer",
     "CsvLogger",
+    "Curriculum",
     "Evaluator",
     "Logger",
     "ProgressBar",

@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from rlkit import seeding
 from rlkit.algos import ALGORITHMS
 from rlkit.errors import UsageError
 from rlkit.runners import checkpoints
@@ -14,6 +15,7 @@ from rlkit.runners.config import RunConfig, RunnerSettings, as_keywords, parse_e
 from rlkit.runners.run_folder import check_unused
 from rlkit.runners.runner import Runner
 from rlkit.samplers import SAMPLERS, Sampler
+from rlkit.system import ranks
 from rlkit.system.devices import resolve_device
 from rlkit.system.files import PathLike
 
@@ -40,6 +42,7 @@ def train_config(
         raise UsageError(
             "Say how long to train, with --steps, --iterations, --max-seconds or --target-return."
         )
+    ranks.join_ranks()
     with assembled(algorithm, run, run_dir, resume=resume, quiet=quiet) as runner:
         runner.config_entries |= {name: limits[name] for name in only_this_time}
         runner.train(**limits | only_this_time)
@@ -80,11 +83,14 @@ def assembled(
 
 
 def _sampler(env: str, run: RunConfig) -> Sampler:
-    names = "seed", "masks", "mask_key", "duration_key", "vectorized", "preprocess", "timeout", "restarts"
+    names = "masks", "mask_key", "duration_key", "vectorized", "preprocess", "timeout", "restarts"
     options: dict[str, Any] = {name: getattr(run, name) for name in names}
     options["env_args"] = parse_env_args(run.env_args)
+    options["seed"] = ranks.from_first(seeding.resolve_seed(run.seed))
     if run.mode != "serial":
         options["workers"] = run.workers
+    if run.mode == "ray":
+        options |= {"address": run.address, "overlap": run.overlap}
     if run.mode == "async":
         by_device = {"auto": None, "cpu": "workers"}.get(run.device, "server")
         options["inference"] = run.inference or by_device

@@ -26,6 +26,14 @@ class DamagedCheckpoint(UsageError):
         super().__init__(f"The checkpoint {path} is damaged ({reason})")
 
 
+def new_path(path: files.PathLike) -> Path:
+    """`path` with its parent made, unless something is there already."""
+    if (path := Path(path).expanduser()).exists():
+        raise UsageError(f"{path} exists already. Choose a new folder.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
 def write(path: Path, meta: Mapping[str, Any], state: Mapping[str, Any]) -> None:
     """`meta` is plain data. `state` may also hold tensors, arrays, pieces, tuples and dicts with any keys."""
     tensors: dict[str, Tensor] = {}

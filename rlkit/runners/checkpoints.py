@@ -3,13 +3,16 @@
 import copy
 import json
 import math
+import platform
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+import numpy
 import torch
 
 from rlkit import checks
@@ -22,6 +25,7 @@ from rlkit.evaluation import Policy
 from rlkit.runners import checkpoint_format
 from rlkit.runners.checkpoint_format import META, TENSORS, DamagedCheckpoint
 from rlkit.system.files import PathLike
+from rlkit.version import __version__
 
 FOLDER = "checkpoints"
 _NAME = re.compile(r"step_(\d+)(?:_(\d+))?")
@@ -49,6 +53,22 @@ def ranked(folder: Path) -> list[Path]:
     """Those that have a score, the best last. Any score from evaluation outranks those from training."""
     scores = _scores(folder)
     return sorted(scores, key=scores.__getitem__)
+
+
+def describe_agent(agent: NetworkAgent) -> dict[str, Any]:
+    """The part of a checkpoint's meta that its agent is built again from."""
+    return {
+        "versions": versions(),
+        "agent_kind": agent.kind,
+        "agent": asdict(agent.settings),
+        "own_module": agent.own_module,
+        "spec": agent.spec.to_json(),
+    }
+
+
+def versions() -> dict[str, str]:
+    libraries = {library.__name__: str(library.__version__) for library in (torch, gymnasium, numpy)}
+    return {"rlkit": __version__, "python": platform.python_version(), **libraries}
 
 
 def best_evaluation(folder: Path) -> float:
@@ -83,7 +103,10 @@ class Checkpoint:
                 return cls(path, *checkpoint_format.read(path, whole))
             except DamagedCheckpoint as error:
                 warn(f"{error}, so the one before it is used.")
-        return cls(last_resort, *checkpoint_format.read(last_resort, whole))
+        found = cls(last_resort, *checkpoint_format.read(last_resort, whole))
+        if "agent" not in found.state:
+            raise UsageError(f"{last_resort} holds demonstrations, not weights. Fit some with rlkit clone.")
+        return found
 
     @property
     def spec(self) -> EnvSpec:

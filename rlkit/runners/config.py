@@ -12,12 +12,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tomli_w
+import tyro
 
 from rlkit import checks
+from rlkit.adapters import EnvSource
 from rlkit.agents import NetworkAgent
 from rlkit.algos import ALGORITHMS, Algo, Linear
 from rlkit.errors import UsageError
+from rlkit.runners.curriculum import checked_stages
 from rlkit.samplers import SAMPLERS, Sampler
+from rlkit.system import ranks
 
 _PRESETS = Path(__file__).parent.parent / "presets"
 
@@ -42,6 +46,8 @@ class RunnerSettings:
     """Keys of an episode's last info, such as success, whose means are logged."""
     tensorboard: bool = False
     """Also log to TensorBoard, in the run folder."""
+    stages: tyro.conf.Suppress[tuple[Any, ...]] = ()
+    """A `Curriculum`."""
 
     def __post_init__(self) -> None:
         counts = "checkpoint_every_steps", "checkpoint_every_iterations", "keep_checkpoints"
@@ -50,6 +56,7 @@ class RunnerSettings:
         checks.fields(self, checks.limit, "checkpoint_every_seconds")
         checks.fields(self, checks.texts, "info_keys")
         checks.fields(self, checks.flag, "tensorboard")
+        checks.fields(self, checked_stages, "stages")
 
 
 @dataclass(frozen=True)
@@ -70,13 +77,17 @@ class _Basics:
     """Stop once the mean return reaches this: in evaluation if there is any, else over 100 episodes."""
     seed: int | None = None
     """Seed of the whole run. Default: drawn, and recorded."""
-    mode: Literal["serial", "cpu", "gpu", "async"] = "serial"
+    mode: Literal["serial", "cpu", "gpu", "async", "ray"] = "serial"
     """serial: all in this process. cpu: workers step and act. gpu: workers step and a server acts.
-    async: sampling goes on while the algo learns."""
+    async: sampling goes on while the algo learns. ray: Ray actors step and act."""
     workers: int | None = None
     """Worker processes. Default: the usable cores, less those for a server and an async learner."""
     inference: Literal["server", "workers"] | None = None
     """Who acts in async mode. Default: a server if the device may be a GPU."""
+    address: str | None = None
+    """The cluster to join in ray mode. Default: a local Ray."""
+    overlap: bool = False
+    """In ray mode, go on sampling while the algo learns."""
     n_envs: int = 8
     """Envs that are stepped side by side."""
     horizon: int = 128
@@ -112,14 +123,14 @@ class RunConfig(RunnerSettings, _Basics):
     def __post_init__(self) -> None:
         super().__post_init__()
         for check, names in (
-            (checks.text, ("env", "device", "mask_key", "init", "preprocess", "duration_key")),
+            (checks.text, ("env", "device", "mask_key", "init", "preprocess", "duration_key", "address")),
             (checks.texts, ("ignore_tags", "tags")),
             (checks.finite, ("target_return",)),
             (partial(checks.count, least=0), ("restarts",)),
             (checks.count, ("steps", "iterations", "workers", "n_envs", "horizon")),
             (checks.limit, ("max_seconds", "timeout")),
             (checks.seed, ("seed",)),
-            (checks.flag, ("masks", "vectorized")),
+            (checks.flag, ("masks", "vectorized", "overlap")),
         ):
             checks.fields(self, check, *names)
         checks.choice("mode", self.mode, SAMPLERS)
@@ -162,13 +173,22 @@ def env_args_as_text(env_args: Mapping[str, Any]) -> list[str] | None:
     return None
 
 
+def describe_env(source: EnvSource) -> dict[str, Any]:
+    """Its entries of a config. They lack `env` if no file can hold it."""
+    env_args = env_args_as_text(source.env_args)
+    is_text = source.id is not None and env_args is not None and not callable(source.preprocess)
+    named = {"env": source.id, "env_args": env_args, "preprocess": source.preprocess} if is_text else {}
+    return named | {
+        name: getattr(source, name) for name in ("vectorized", "masks", "mask_key", "duration_key")
+    }
+
+
 def describe_run(
     sampler: Sampler, agent: NetworkAgent, algo: Algo, extras: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Every resolved setting. `python_only` lists the parts that no file can hold."""
-    source = sampler.source
-    env_args = env_args_as_text(source.env_args)
-    python_only = ["env"] if source.id is None or env_args is None or callable(source.preprocess) else []
+    env = describe_env(sampler.source)
+    python_only = [] if "env" in env else ["env"]
     agent_settings, algo_settings = _as_table(agent.settings), _as_table(algo.settings)
     # A seed that follows from the one above it is left out, so that `--seed` changes them all.
     for table, default in ((agent_settings, sampler.seed), (algo_settings, agent.seed)):
@@ -176,18 +196,17 @@ def describe_run(
             del table["seed"]
     config = {
         "algorithm": algo.name,
-        **({} if python_only else {"env": source.id, "env_args": env_args, "preprocess": source.preprocess}),
+        **env,
         "python_only": python_only + ([agent.own_module] if agent.own_module else []) or None,
         **extras,
         **{
             name: getattr(sampler, name)
             for name in ("seed", "mode", "workers", "inference", "n_envs", "horizon", "timeout", "restarts")
         },
-        "device": str(agent.device),
-        "vectorized": source.vectorized,
-        "masks": source.masks,
-        "mask_key": source.mask_key,
-        "duration_key": source.duration_key,
+        "address": sampler.address,
+        "overlap": sampler.overlap,
+        "ranks": ranks.count() if ranks.count() > 1 else None,
+        "device": str(agent.device).removesuffix(f":{agent.device.index}" * (ranks.count() > 1)),
         "agent": agent_settings,
         "algo": algo_settings,
     }
@@ -231,6 +250,7 @@ def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
         raise UsageError("Name the algorithm first, as in: rlkit train ppo --env Taxi-v4 --steps 3e5")
     checks.known("algorithm", [checks.text("algorithm", algorithm)], ALGORITHMS)
     kind = ALGORITHMS[algorithm]
+    table.pop("ranks", None)  # a record of what torchrun started, which no setting can change
     if (preset := table.pop("preset", None)) is not None:
         checks.known(f"{algorithm} preset", [checks.text("preset", preset)], presets(algorithm))
         table = merged(read_table(presets(algorithm)[preset]), table)

@@ -4,19 +4,15 @@ import itertools
 import json
 import math
 import os
-import platform
 import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import filelock
-import gymnasium
-import numpy
-import torch
 
 from rlkit import checks
 from rlkit.agents import NetworkAgent
@@ -27,9 +23,8 @@ from rlkit.runners.checkpoints import Checkpoint
 from rlkit.runners.config import describe_run, flat_settings, read_table, to_toml
 from rlkit.runners.loggers import CsvLogger
 from rlkit.samplers import Sampler
-from rlkit.system import files
+from rlkit.system import files, ranks
 from rlkit.system.files import PathLike
-from rlkit.version import __version__
 
 CONFIG, PROGRESS, SUMMARY = "config.toml", "progress.csv", "summary.json"
 
@@ -148,13 +143,9 @@ class RunFolder:
         meta = {
             "steps": self.sampler.steps,
             "score": next((score for score in scores if math.isfinite(score["value"])), None),  # type: ignore[arg-type]
-            "versions": _versions(),
             "tags": self._tags,
             "config": self._config,
-            "agent_kind": agent.kind,
-            "agent": asdict(agent.settings),
-            "own_module": agent.own_module,
-            "spec": agent.spec.to_json(),
+            **checkpoints.describe_agent(agent),
         }
         state = {
             "agent": agent.state_dict(),
@@ -212,11 +203,12 @@ class RunFolder:
             else:
                 warn(f"The checkpoint has no part {name!r}, which starts afresh.")
         if begun_anew := self.sampler.load_state_dict(state["sampler"]):
-            warn(f"{len(begun_anew)} of {self.sampler.n_envs} envs could not be replayed, and start anew.")
+            n_envs = self.sampler.n_envs * ranks.count()
+            warn(f"{len(begun_anew)} of {n_envs} envs could not be replayed, and start anew.")
         elif state["sampler"]["cut_short"]:
             warn("The last batch was cut short, so this will differ from an unbroken run.")
         before = flat_settings(meta["config"]) | meta["versions"]
-        now = flat_settings(json.loads(json.dumps(self._describe({})))) | _versions()
+        now = flat_settings(json.loads(json.dumps(self._describe({})))) | checkpoints.versions()
         now.pop("python_only", None)
         if changes := [
             f"{key} {before[key]} -> {now[key]}" for key in now if before.get(key, now[key]) != now[key]
@@ -248,8 +240,3 @@ def _run_to_resume(path: PathLike | None) -> Path:
     if path is None or not ((folder / CONFIG).exists() or checkpoints.listed(folder / checkpoints.FOLDER)):
         raise UsageError(f"There is no run to resume in {path}. Give the folder that has its {CONFIG}.")
     return folder.absolute()
-
-
-def _versions() -> dict[str, str]:
-    libraries = {library.__name__: str(library.__version__) for library in (torch, gymnasium, numpy)}
-    return {"rlkit": __version__, "python": platform.python_version(), **libraries}

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,22 @@ from rlkit.algos import Algo
 from rlkit.errors import Terminated, UsageError, warn
 from rlkit.evaluation import metrics
 from rlkit.runners.config import RunnerSettings
+from rlkit.runners.curriculum import Curriculum
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
 from rlkit.runners.periodic import Checkpointer, Evaluator
 from rlkit.runners.run_folder import RunFolder, check_unused, recorded_settings
 from rlkit.runners.stopping import Stopper
+from rlkit.runners.team import Team
 from rlkit.runners.tracker import Tracker
 from rlkit.samplers import Sampler
+from rlkit.system import ranks
 from rlkit.system.files import PathLike
 
 
 class Runner:
     """Collects and learns in turn, logs each batch, and saves checkpoints on the way and however it ends.
+
+    With several ranks, make and call it alike on all. The first logs and saves, and counts the steps of all.
 
     Args:
         run_dir: a folder that holds no run yet. Default: a fresh one under runs/.
@@ -54,6 +59,9 @@ class Runner:
         checks.known("setting", settings, [*names, "run_dir", "resume", "tags", "loggers", "quiet"])
         if algo.agent is not agent:
             raise UsageError("The algo was built for another agent, so this one would never learn.")
+        self._team = Team(sampler, algo) if ranks.count() > 1 else None
+        if self._team:
+            sampler, algo = self._team.sampler, self._team.algo
         self.sampler, self.agent, self.algo = sampler, agent, algo
         recorded = recorded_settings(run_dir) if resume and run_dir else {}
         self.settings = RunnerSettings(**{key: recorded[key] for key in names if key in recorded} | settings)
@@ -67,11 +75,18 @@ class Runner:
         self._tracker = Tracker(info_keys=self.settings.info_keys)
         self._folder: RunFolder | None = None
         self._checkpointer: Checkpointer | None = None
-        self.run_dir: Path | None = check_unused(run_dir) if run_dir and not resume else None
-        if resume:
-            self._take_folder(run_dir, resume=True).close()
-            if self._tracker.steps != sampler.steps:
-                warn("It was saved in the middle of an update, so this will differ from an unbroken run.")
+        self._summary: dict[str, Any] = {}
+        self.run_dir: Path | None = None
+        if self._team and ranks.own():
+            self.run_dir, _ = self._team.follow()
+            return
+        with self._leading():
+            self.run_dir = check_unused(run_dir) if run_dir and not resume else None
+            self._curriculum = Curriculum(sampler, self.settings.stages) if self.settings.stages else None
+            if resume:
+                self._take_folder(run_dir, resume=True).close()
+                if self._tracker.steps != sampler.steps:
+                    warn("It was saved in the middle of an update, so this will differ from an unbroken run.")
 
     @checks.keywords
     def train(
@@ -93,8 +108,16 @@ class Runner:
         stopper = Stopper(
             steps, iterations, max_seconds, target_return, until, bool(self.settings.eval_every_steps)
         )
+        if self._team and ranks.own():
+            with stopper:
+                self.run_dir, summary = self._team.follow(stopper.at_once, lambda: stopper.signal_name)
+            return summary  # type: ignore[no-any-return]
         config = stopper.limits | asdict(self.settings) | self.config_entries
-        with stopper, self._folder or self._take_folder(self.run_dir, settings=config) as folder:
+        with (
+            stopper,
+            self._leading(),
+            self._folder or self._take_folder(self.run_dir, settings=config) as folder,
+        ):
             folder.write_config(config)
             folder.write_summary(None)
             checkpointer = self._checkpointer or self._begin(folder)
@@ -108,6 +131,13 @@ class Runner:
                 self._end(folder, checkpointer, (signalled and stopper.signal_name) or "error")
                 raise
             return self._end(folder, checkpointer, reason)
+
+    def _leading(self) -> AbstractContextManager[None]:
+        return self._team.leading(lambda: (self.run_dir, self._summary)) if self._team else nullcontext()
+
+    def _judged(self) -> Mapping[str, float]:
+        """The last row, for choosing the best checkpoint and for a target return."""
+        return self._curriculum.judged(self._row) if self._curriculum else self._row
 
     def _loop(self, folder: RunFolder, checkpointer: Checkpointer, stopper: Stopper) -> str:
         sampler, settings, tracker = self.sampler, self.settings, self._tracker
@@ -129,7 +159,9 @@ class Runner:
                     )
                 )
             tracker.restart_clock()
-            reason = stopper.limit_reached(self._row | {"eval_return_mean": checkpointer.best_evaluation})
+            reason = stopper.limit_reached(
+                {**self._judged(), "eval_return_mean": checkpointer.best_evaluation}
+            )
             while not reason:
                 batch = sampler.collect(self.agent, stop=stopper.at_once)
                 for failure in batch.failures:
@@ -137,17 +169,20 @@ class Runner:
                 started = time.perf_counter()
                 stats = self.algo.update(batch)
                 self._row = tracker.add(batch, time.perf_counter() - started) | stats
+                self._row |= self._curriculum.add(batch) if self._curriculum else {}
                 try:
                     self._row |= evaluator.figures(stop=stopper.at_once)
                 finally:
                     for logger in loggers:
                         logger.log(self._row)
-                checkpointer.log(self._row)
-                reason = stopper.reason(self._row)
+                checkpointer.log(self._judged())
+                reason = stopper.reason(self._judged())
+                if self._team and self._team.was_signalled:
+                    reason = reason or "signal to another rank"
         return reason
 
     def _take_folder(self, path: PathLike | None, **options: Any) -> RunFolder:
-        parts = {"tracker": self._tracker}
+        parts = {"tracker": self._tracker, **({"curriculum": self._curriculum} if self._curriculum else {})}
         self._folder = RunFolder(
             self.sampler, self.agent, self.algo, path, parts=parts, tags=self._tags, **options
         )
@@ -158,6 +193,7 @@ class Runner:
         sampler, agent, settings = self.sampler, self.agent, self.settings
         workers = f" with {sampler.workers} worker{'s' * (sampler.workers > 1)}" if sampler.workers else ""
         workers += " and an action server" if sampler.inference == "server" else ""
+        workers += f", on each of {ranks.count()} ranks" if self._team else ""
         device = f"{agent.device} (auto: {agent.device_reason})" if agent.device_reason else agent.device
         self._say(
             {
@@ -186,8 +222,9 @@ class Runner:
         summary = figures | {"steps": self.sampler.steps, "updates": self.algo.updates, "stop_reason": reason}
         # After a failure nothing is deleted, since the older checkpoints may be the better ones.
         is_clean = reason != "error" and self._tracker.steps == self.sampler.steps
-        checkpoint = checkpointer.save(self._row, prune=is_clean) if is_worth_saving else None
+        checkpoint = checkpointer.save(self._judged(), prune=is_clean) if is_worth_saving else None
         folder.write_summary(summary)
+        self._summary = summary
         if self._tracker.episodes:
             metrics.warn_of_unseen(self.settings.info_keys, self._tracker.info_keys_seen)
         times = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in self._tracker.spent.items())

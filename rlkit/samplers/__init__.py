@@ -4,10 +4,11 @@ from rlkit.samplers.asynchronous import AsyncSampler
 from rlkit.samplers.base import Sampler
 from rlkit.samplers.cpu import CpuSampler
 from rlkit.samplers.gpu import GpuSampler
+from rlkit.samplers.ray_sampler import RaySampler
 from rlkit.samplers.serial import SerialSampler
 
 SAMPLERS: dict[str, type[Sampler]] = {
-    kind.mode: kind for kind in (SerialSampler, CpuSampler, GpuSampler, AsyncSampler)
+    kind.mode: kind for kind in (SerialSampler, CpuSampler, GpuSampler, AsyncSampler, RaySampler)
 }
 
-__all__ = ["SAMPLERS", "AsyncSampler", "CpuSampler", "GpuSampler", "Sampler", "SerialSampler"]
+__all__ = ["SAMPLERS", "AsyncSampler", "CpuSampler", "GpuSampler", "RaySampler", "Sampler", "SerialSampler"]

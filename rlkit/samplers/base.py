@@ -17,6 +17,7 @@ from rlkit.buffers import Batch, Tree, allocate, pin
 from rlkit.errors import EnvError, OutOfRestarts, UsageError, WorkerError
 from rlkit.samplers.chooser import Stop
 from rlkit.samplers.collector import Report
+from rlkit.system import ranks
 
 # What an algo works out for each row: values, advantages, targets, log-probabilities and indices.
 _LEARNER_BYTES_A_ROW = 64
@@ -57,6 +58,8 @@ class Sampler(ABC):
     spec: EnvSpec
     workers: int | None = None
     inference: str | None = None
+    address: str | None = None
+    overlap: bool | None = None
     _n_buffers = 1
     _buffers: list[Tree]
 
@@ -82,12 +85,14 @@ class Sampler(ABC):
         self.timeout = checks.limit("timeout", timeout)
         self.restarts = self._restarts_left = checks.count("restarts", restarts, least=0)
         self.source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, duration_key)
+        self._making, self._overrides = self.source, dict[str, Any]()
+        """The source that the present envs came from."""
         self.steps = 0
         """The real env steps delivered so far."""
         self._closed = self._cut_short = False
         self._checked_spec: EnvSpec | None = None
         with self._closing_on_error():
-            self._start(self.seed)
+            self._start(self._own_seed)
 
     def collect(self, agent: Agent, stop: Stop | None = None) -> Batch:
         """Publish `agent`'s weights, and give a batch that is yours until the next call.
@@ -108,6 +113,13 @@ class Sampler(ABC):
         self._cut_short = bool(stop and not batch.valid[-1].all() and stop())
         return batch
 
+    def override_env_args(self, env_args: Mapping[str, Any]) -> None:
+        """Make all envs anew, with these keywords over `env_args`. Episodes under way are dropped."""
+        if dict(env_args) != self._overrides:
+            self._making, self._overrides = self.source.with_args(env_args), dict(env_args)
+            with self._closing_on_error():
+                self._start_anew(0)
+
     def state_dict(self) -> dict[str, Any]:
         """The step count, the random streams, and what it takes to replay each env's present episode."""
         with self._closing_on_error():
@@ -120,7 +132,7 @@ class Sampler(ABC):
         """Go on from `state`. Gives the indices of the envs that did not replay, which start new episodes."""
         self.steps, self.seed = state["steps"], state["seed"]
         with self._closing_on_error():
-            parts = self._ask_parts("load_state_dict", state, seeding.next_seed(self.seed, self.steps))
+            parts = self._ask_parts("load_state_dict", state, seeding.next_seed(self._own_seed, self.steps))
         return sorted(column for part in parts for column in part)
 
     def close(self) -> None:
@@ -149,17 +161,22 @@ class Sampler(ABC):
     @abstractmethod
     def _shut_down(self) -> None: ...
 
+    @property
+    def _own_seed(self) -> int:
+        return seeding.for_rank(self.seed, ranks.own())
+
+    def _start_anew(self, salt: int) -> None:
+        self._shut_down()
+        self._buffers = []  # or the memory check would count them beside the new ones
+        self._start(seeding.next_seed(seeding.next_seed(self._own_seed, self.steps), salt))
+
     def _collect_with_restarts(self, agent: Agent, stop: Stop | None) -> Batch:
         """A group makes a single env anew by itself. For any other failure, all envs and workers are."""
         failures: list[str] = []
         while True:
             try:
                 if failures:
-                    self._shut_down()
-                    self._buffers = []  # or the memory check would count them beside the new ones
-                    self._start(
-                        seeding.next_seed(seeding.next_seed(self.seed, self.steps), self._restarts_left)
-                    )
+                    self._start_anew(1 + self._restarts_left)
                 batch = self._collect(agent, stop)
                 break
             except (EnvError, WorkerError) as error:
@@ -178,11 +195,12 @@ class Sampler(ABC):
     def _allocate(self, spec: EnvSpec, shared: bool) -> None:
         self.spec = spec
         example = row_example(spec)
-        if self._n_buffers > 1:
+        if self._n_buffers > 1 or self.overlap:
             # Batches will lag, and the algo will need to know how likely each action was.
-            example = {
-                f"buffer {i + 1}": example | {"log_prob": np.float32(0)} for i in range(self._n_buffers)
-            }
+            example["log_prob"] = np.float32(0)
+        self._row_example = example
+        if self._n_buffers > 1:
+            example = {f"buffer {i + 1}": example for i in range(self._n_buffers)}
         tree = allocate(
             example,
             (self.horizon + 1, self.n_envs),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlkit import seeding
+from rlkit.adapters.group import own_columns
 from rlkit.agents import Agent
 from rlkit.buffers import Array, Tree, leaves, map_leaves
 
@@ -71,14 +72,14 @@ class _Columns:
     """One group's views, noise and recurrent state. What can be is done in blocks of rows."""
 
     def __init__(self, columns: range, seed: int) -> None:
-        self._columns = slice(columns.start, columns.stop)
+        self._columns = columns
         # A stream for each column, so that a batch does not depend on who acts for which env.
         self.streams = {column: seeding.generator(seed, seeding.Stream.ACTIONS, column) for column in columns}
         self.state: Array | None = None
         self.hidden: Any = None
 
     def begin(self, buffer: Tree, agent: Agent) -> None:
-        fields = dict(buffer[:, self._columns].items())
+        fields = dict(own_columns(buffer, self._columns).items())
         self.observation, self.action = leaves(fields["observation"]), fields["action"]
         self.mask, self.log_prob = fields.get("mask"), fields.get("log_prob")
         self._first, self._reward, self._valid = fields["first"], fields["reward"], fields["valid"]

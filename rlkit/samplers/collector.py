@@ -83,7 +83,7 @@ class Collector:
                         group.step(row, asked)
                         took = time.perf_counter() - started
                         env_seconds += took
-                        if asked and not buffer.valid[row, group.columns[-1]] and asked():
+                        if asked and group.was_held(row) and asked():
                             took = math.inf  # once an env has been held, none may step again in this batch
                         actions.observed()
                     else:

@@ -41,7 +41,7 @@ class ParallelSampler(Sampler):
         super().__init__(env, n_envs, horizon, **options)
 
     def _self_acting_workers(self, seed: int) -> list[Role]:
-        return [EnvWorker([columns], seed) for columns in _runs(self._shares())]
+        return [EnvWorker([columns], seed) for columns in column_runs(self.n_envs, self.workers)]
 
     def _served_workers(self, seed: int) -> tuple[list[Role], list[range], list[list[socket.socket]]]:
         """Workers for an action server; the server's groups; and for each group its ends of the links.
@@ -49,7 +49,7 @@ class ParallelSampler(Sampler):
         A group is adjacent columns, so that it is one slice for the server. Each worker has half of its
         envs in either group, so that it always has some to step.
         """
-        shares = self._shares()
+        shares = [len(run) for run in column_runs(self.n_envs, self.workers)]
         odd_ones = itertools.cycle((1, 0))
         firsts = [share // 2 + (next(odd_ones) if share % 2 else 0) for share in shares]
         runs = _runs(firsts + [share - first for share, first in zip(shares, firsts, strict=True)])
@@ -66,7 +66,7 @@ class ParallelSampler(Sampler):
 
     def _launch(self, roles: list[Role], keep: list[list[socket.socket]] | None = None) -> WorkerPool:
         """Start the roles, env workers first. Only the sockets in `keep` stay open in this process."""
-        pool = self._pool = WorkerPool(self.source, roles, self.timeout)
+        pool = self._pool = WorkerPool(self._making, roles, self.timeout)
         for link in set(self._sockets).difference(*keep or ()):
             link.close()
         self._allocate(pool.call("probe", to=range(self.workers))[0], shared=True)
@@ -94,8 +94,10 @@ class ParallelSampler(Sampler):
             self._pool.close()
         self._pool = self._shared_agent = None
 
-    def _shares(self) -> list[int]:
-        return [len(range(worker, self.n_envs, self.workers)) for worker in range(self.workers)]
+
+def column_runs(n_envs: int, workers: int) -> list[range]:
+    """Adjacent columns for each worker, as evenly as they go."""
+    return _runs([len(range(worker, n_envs, workers)) for worker in range(workers)])
 
 
 def _runs(sizes: list[int]) -> list[range]:

@@ -27,13 +27,9 @@ from rlkit.system.processes import is_running, kill_tree, start_process
 _NAME = "rlkit-worker"
 _UNGUARDED_EXIT_CODE = 87
 # Importing torch and the user's modules is no env's doing, so a short time-out does not apply to it.
-_LEAST_IMPORT_SECONDS = 120.0
+LEAST_IMPORT_SECONDS = 120.0
 # How long a worker gets to leave what it is doing.
 _EXIT_SECONDS = 3.0
-
-
-class WorkerTraceback(Exception):
-    """Stands as the cause of an error, to show where in the worker it was raised."""
 
 
 @dataclass
@@ -94,7 +90,7 @@ class WorkerPool:
         may_import: bool = False,
     ) -> None:
         """Ask the roles at the indices `to`, or all, to run a method."""
-        self._patience = max(self._timeout, _LEAST_IMPORT_SECONDS) if may_import else self._timeout
+        self._patience = max(self._timeout, LEAST_IMPORT_SECONDS) if may_import else self._timeout
         self._asked = list(self._handles) if to is None else [self._handles[index] for index in to]
         self._answers: dict[int, Any] = {}
         self._control.stop[...] = bool(stop and stop())
@@ -137,12 +133,7 @@ class WorkerPool:
         except (EOFError, OSError):
             raise self._death(handle) from None
         if isinstance(answer, Failure):
-            error = (
-                answer.kind(answer.message)
-                if answer.kind
-                else WorkerError(f"{handle.name}: {answer.message}")
-            )
-            raise error from WorkerTraceback(f"in {handle.name}\n{answer.traceback}")
+            answer.raise_from(handle.name)
         return answer
 
     def _death(self, handle: _Handle) -> RlkitError:

@@ -19,7 +19,7 @@ class SerialSampler(Sampler):
 
     def _start(self, seed: int) -> None:
         self._pulse = Pulse()
-        self._collector = Collector(self.source, [range(self.n_envs)], seed, self._pulse)
+        self._collector = Collector(self._making, [range(self.n_envs)], seed, self._pulse)
         with watched(self._pulse, self.timeout):
             spec = self._collector.probe()
             self._allocate(spec, shared=False)

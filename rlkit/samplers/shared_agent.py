@@ -37,7 +37,7 @@ class SharedAgent:
         self.agent, self._device = agent, agent.device
         # Plain bytes, because numpy lacks some of torch's dtypes.
         weights = tuple(np.zeros(tensor.nbytes, np.uint8) for tensor in tensors_of(agent))
-        self.tree = shared_copy({"pickle": pickled("The agent", _on_cpu(agent)), "weights": weights})
+        self.tree = shared_copy({"pickle": pickled("The agent", on_cpu(agent)), "weights": weights})
         self._views = _views(self.tree, agent)
 
     def fits(self, agent: Agent) -> bool:
@@ -60,7 +60,7 @@ class SharedAgent:
         return agent
 
 
-def _on_cpu(agent: Agent) -> Agent:
+def on_cpu(agent: Agent) -> Agent:
     # A CUDA tensor in the pickle would give every worker a CUDA context.
     return agent if agent.device.type == "cpu" else copy.deepcopy(agent).cpu()
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import torch
@@ -17,11 +17,15 @@ import torch
 from rlkit.adapters import EnvSpec
 from rlkit.adapters.pulse import Pulse
 from rlkit.buffers import Tree
-from rlkit.errors import RlkitError, describe
+from rlkit.errors import RlkitError, WorkerError, describe
 from rlkit.samplers.action_server import ActionServer, PeerLost, ServerLink
 from rlkit.samplers.chooser import Chooser
 from rlkit.samplers.collector import Collector, Report
 from rlkit.samplers.shared_agent import SharedAgent, tensors_of
+
+
+class WorkerTraceback(Exception):
+    """Stands as the cause of an error, to show where in the worker it was raised."""
 
 
 @dataclass
@@ -31,6 +35,16 @@ class Failure:
     kind: type[RlkitError] | None
     message: str
     traceback: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        return cls(
+            type(error) if isinstance(error, RlkitError) else None, describe(error), traceback.format_exc()
+        )
+
+    def raise_from(self, worker: str) -> NoReturn:
+        error = self.kind(self.message) if self.kind else WorkerError(f"{worker}: {self.message}")
+        raise error from WorkerTraceback(f"in {worker}\n{self.traceback}")
 
 
 class Role(ABC):
@@ -148,7 +162,6 @@ def serve(connection: Connection, role: Role, index: int) -> None:
             except PeerLost:
                 continue  # no answer, so that the error that the user sees is the peer's own
             except Exception as error:
-                kind = type(error) if isinstance(error, RlkitError) else None
-                reply = cloudpickle.dumps(Failure(kind, describe(error), traceback.format_exc()))
+                reply = cloudpickle.dumps(Failure.of(error))
             connection.send_bytes(reply)
     role.close()

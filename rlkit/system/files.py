@@ -43,7 +43,7 @@ def create_folder(path: Path, files: Iterable[tuple[str, bytes | Path]]) -> None
             if isinstance(content, bytes):
                 _write(partial / name, content)
             else:
-                _link(partial / name, content)
+                link(content, partial / name)
         _sync_folder(partial)
         partial.rename(path)
         _sync_folder(path.parent)
@@ -85,11 +85,12 @@ def _write(path: Path, content: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def _link(path: Path, source: Path) -> None:
+def link(source: PathLike, path: PathLike) -> None:
+    """A second name for a file that never changes."""
     try:
         os.link(source, path)
     except OSError:  # FAT and some network file systems have no hard links
-        _write(path, source.read_bytes())
+        _write(Path(path), Path(source).read_bytes())
 
 
 def _sync_folder(path: Path) -> None:

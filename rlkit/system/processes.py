@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -30,17 +30,24 @@ def start_process(name: str, target: Callable[..., None], *args: Any) -> BasePro
     if use_linux_means():
         # The workers then share one import of torch, in time and in memory.
         context.set_forkserver_preload(["torch", "gymnasium"])
-    before = {key: os.environ[key] for key in _ONE_THREAD if key in os.environ}
-    os.environ.update(_ONE_THREAD)
-    try:
+    with environment(_ONE_THREAD):
         # Not a daemon, because an env may start processes of its own.
         process: BaseProcess = context.Process(name=name, target=_run, args=(dict(os.environ), target, args))
         process.start()
+    return process
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """These environment variables, for the processes that are started in the block."""
+    before = {key: os.environ[key] for key in variables if key in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
     finally:
-        for key in _ONE_THREAD:
+        for key in variables:
             del os.environ[key]
         os.environ.update(before)
-    return process
 
 
 def is_running(process: BaseProcess) -> bool:
@@ -60,10 +67,10 @@ def kill_tree(process: BaseProcess) -> None:
                 member.kill()
 
 
-def _run(environment: dict[str, str], target: Callable[..., None], args: tuple[Any, ...]) -> None:
+def _run(variables: dict[str, str], target: Callable[..., None], args: tuple[Any, ...]) -> None:
     # The fork server's own environment dates from its start.
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(variables)
     # The parent decides what these mean: a scheduler sends them to every process of a job. The
     # programs that an env runs lose a handler, unlike SIG_IGN, and its forks are rid of it here.
     for number in (signal.SIGINT, signal.SIGTERM):

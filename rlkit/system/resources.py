@@ -10,14 +10,14 @@ from contextlib import contextmanager
 import psutil
 import torch
 
-from rlkit.system import cgroups, use_linux_means
+from rlkit.system import cgroups, ranks, use_linux_means
 from rlkit.system.shared_block import NAMED_BLOCKS
 
 
 def usable_cores() -> int:
-    """The cores in this process's affinity, or its cgroup's quota if that is less."""
+    """The cores in this process's affinity, or its cgroup's quota if that is less. Ranks share them."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, min(cores, math.floor(cgroups.cpu_quota() or cores)))
+    return max(1, min(cores, math.floor(cgroups.cpu_quota() or cores)) // ranks.on_this_machine())
 
 
 def free_memory(shared: bool = False) -> dict[str, int]:

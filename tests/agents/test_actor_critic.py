@@ -7,6 +7,7 @@ from torch import nn
 from rlkit import ActorCriticAgent, EnvSpec, NotEnoughMemoryError, UsageError
 from rlkit.models.cnn import Cnn
 from rlkit.models.inputs import NormalizedInput, image_layout
+from rlkit.system.moments import Moments
 from tests.toys import NESTED, VECTOR, Sampled, first_batch, parts, weights
 
 SPEC = EnvSpec(VECTOR, Discrete(2))
@@ -89,8 +90,8 @@ def test_a_subclass_that_changes_forward_is_obeyed():
 def test_the_normaliser_by_hand():
     normalizer = NormalizedInput((2,))
     assert normalizer(torch.tensor([[50.0, -3.0]])).tolist() == [[50, -3]]
-    normalizer.observe(np.array([[1, 7]]))
-    normalizer.observe(np.array([[1, 7], [5, 7], [5, 7]]))  # mean 3 and std 2; a constant
+    normalizer.observe([Moments.of(np.array([[1, 7]]))])
+    normalizer.observe([Moments.of(np.array([[1, 7], [5, 7], [5, 7]]))])  # mean 3 and std 2; a constant
     raw = np.float32([[7, 7], [-99, 8]])
     assert (
         normalizer(torch.tensor(raw)).tolist() == normalizer.in_numpy()(raw).tolist() == [[2, 0], [-10, 10]]

@@ -14,16 +14,17 @@ from tests.algos.test_off_policy import SMALL
 from tests.toys import Masked, Orders, Sampled, weights
 
 CONTINUOUS = ("ddpg", "td3", "sac")
+FAMILIES = {"discrete": ("ppo", "a2c", "dqn", "r2d1"), "box": CONTINUOUS}
 
 
-@pytest.mark.parametrize("names", [("ppo", "a2c", "dqn", "r2d1"), CONTINUOUS], ids=["discrete", "box"])
+@pytest.mark.parametrize("names", FAMILIES.values(), ids=FAMILIES)
 def test_every_algorithm_learns_in_every_mode_at_its_replay_ratio(make_sampler, names):
     sampler = make_sampler((lambda: Sampled(action_space=Box(0, 1, (2,)))) if names is CONTINUOUS else Masked)
     for name in names:
         kind, is_on_policy = ALGORITHMS[name], name in ("ppo", "a2c")
         memory = {"recurrent": "lstm"} if name in ("ppo", "r2d1") else {}
         agent = kind.Agent(sampler.spec, seed=0, hidden=[8], **memory)
-        if sampler.mode == "async":
+        if sampler.mode == "async" or sampler.overlap:
             sampler.collect(agent)  # which the agent before this one gathered
         algo, before = kind(agent, **{} if is_on_policy else SMALL), weights(agent)
         for _ in range(5):

@@ -1,0 +1,56 @@
+"""`RaySampler` beside `CpuSampler`, and what a batch costs the learner. Run it on an idle machine, as:
+
+python -m tests.offline python benchmarks/ray_scaling.py
+"""
+
+import os
+import statistics
+import time
+from functools import partial
+from pathlib import Path
+
+from rlkit import PPO, ActorCriticAgent, CpuSampler, RaySampler
+from rlkit.buffers import leaves
+from works import WORKS, Burn, make_env
+
+
+def seconds_a_batch(sampler, agent) -> float:
+    started = time.perf_counter()
+    for _ in range(3):
+        next(agent.parameters()).data += 1e-6  # a new version, as after an update
+        sampler.collect(agent)
+    return (time.perf_counter() - started) / 3
+
+
+def main() -> None:
+    os.environ["PYTHONPATH"] = str(Path(__file__).parent.absolute())  # for the actors
+    with CpuSampler(Burn, workers=2, seed=0) as local, RaySampler(Burn, workers=2, seed=0) as remote:
+        agent = ActorCriticAgent(local.spec, seed=0)
+        _, *times = [[seconds_a_batch(sampler, agent) for sampler in (local, remote)] for _ in range(6)]
+    shares = sorted(ours / rays for ours, rays in times)
+    print(
+        f"An env of 1 ms a step, Ray over cpu: {statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%})\n"
+    )
+
+    print(
+        "| Work | Batch, kB | Weights, kB | Sampling, ms | Transport, ms | Learning, ms |\n|---|---|---|---|---|---|"
+    )
+    for name in ("cartpole", "pong"):
+        with RaySampler(partial(make_env, WORKS[name]), workers=1, seed=0) as sampler:
+            algo, rows = PPO(agent := ActorCriticAgent(sampler.spec, seed=0)), []
+            for _ in range(4 if name == "pong" else 21):
+                started = time.perf_counter()
+                batch = sampler.collect(agent)
+                collected = time.perf_counter()
+                algo.update(batch)
+                sampling = batch.seconds["env"] + batch.seconds["inference"]
+                rows.append((sampling, collected - started - sampling, time.perf_counter() - collected))
+            sizes = sum(leaf.nbytes for leaf in leaves(sampler._buffers[0])), len(sampler._weights[0])
+        cells = [size / 1e3 for size in sizes] + [
+            1e3 * statistics.median(each) for each in zip(*rows[1:], strict=True)
+        ]
+        print(f"| {WORKS[name].env} |", " | ".join(f"{cell:,.1f}" for cell in cells), "|")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""`rlkit clone`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+import tyro
+
+from rlkit.agents.actor_critic import ActorCriticAgent, ActorCriticSettings
+from rlkit.cli import flags
+from rlkit.experiments.cloning import CloneSettings, clone
+from rlkit.experiments.demonstrations import Demonstrations
+from rlkit.runners.config import as_keywords
+
+
+@dataclass(frozen=True, kw_only=True)
+class CloneFlags(CloneSettings):
+    """Fit an agent to demonstrations. Go on from it with: rlkit train ppo --init OUT"""
+
+    demonstrations: tyro.conf.Positional[Path]
+    """What rlkit record wrote."""
+    out: Path
+    """A new folder for the weights."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    agent: ActorCriticSettings = field(default_factory=ActorCriticSettings)
+
+
+def main(args: Sequence[str]) -> None:
+    given = flags.parse(CloneFlags, args, "rlkit clone")
+    demonstrations = Demonstrations.load(given.demonstrations)
+    agent = ActorCriticAgent(demonstrations.spec, device=given.device, **as_keywords(given.agent))
+    settings = {entry.name: getattr(given, entry.name) for entry in fields(CloneSettings)}
+    stats = clone(agent, demonstrations, given.out, **settings)
+    print(f"Wrote {given.out}: " + ", ".join(f"{name} {value:.3g}" for name, value in stats.items()))

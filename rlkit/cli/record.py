@@ -1,0 +1,36 @@
+"""`rlkit record`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from rlkit.cli import env_choice
+from rlkit.experiments.demonstrations import record
+from rlkit.runners.checkpoint_format import new_path
+
+
+@dataclass(frozen=True)
+class RecordFlags(env_choice.EnvFlags):
+    """Keep a policy's episodes, with their masks, for rlkit clone."""
+
+    policy: tyro.conf.Positional[str]
+    """A run or checkpoint, a function as module:function, or the word random."""
+    out: Path
+    """A new folder."""
+    episodes: int = 100
+    """How many episodes."""
+    mask_key: str | None = None
+    """The mask's key, for a function. Default: action_mask."""
+
+
+def main(args: Sequence[str]) -> None:
+    given = env_choice.parse(RecordFlags, args, "rlkit record")
+    out, (policy, config) = new_path(given.out), env_choice.load(given.policy)
+    found = record(policy, episodes=given.episodes, mask_key=given.mask_key, **given.options(config))
+    found.save(out)
+    mean = found.steps.reward.sum() / given.episodes
+    print(
+        f"Wrote {out}: {len(found.steps.reward):,} steps of {given.episodes} episodes, mean return {mean:.2f}"
+    )

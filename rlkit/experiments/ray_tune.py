@@ -1,0 +1,74 @@
+"""Any rlkit run as a trial of Ray Tune."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from rlkit import checks
+from rlkit.runners import Runner, checkpoints
+from rlkit.runners.assembly import assembled
+from rlkit.runners.config import resolve
+from rlkit.runners.run_folder import CONFIG, PROGRESS
+from rlkit.system import files
+
+_Base: Any = checks.extra("ray.tune", '"ray[tune]"').Trainable
+
+
+class Trainable(_Base):  # type: ignore[misc]
+    """A trial's config has the keys of config.toml, and `steps_per_iteration` (default 5,000).
+
+    It reports the log's last row, and is done at `steps` if those are given. Each of its checkpoints is a
+    run folder, so `load_policy` and `rlkit resume` take it.
+    """
+
+    def setup(self, config: dict[str, Any]) -> None:
+        config = dict(config)
+        self._stride = checks.count("steps_per_iteration", config.pop("steps_per_iteration", 5000))
+        self._algorithm, self._run = resolve(config)
+        # Tune has moved to the trial's folder, but the user's paths and modules are where they started.
+        if os.path.isdir(started_in := os.environ.get("TUNE_ORIG_WORKING_DIR", "")):
+            os.chdir(started_in)
+            sys.path.insert(0, started_in)
+        self._stack, self._row = ExitStack(), dict[str, float]()
+        self._runner: Runner | None = None
+
+    def log(self, row: Mapping[str, float]) -> None:
+        self._row = dict(row)
+
+    def step(self) -> dict[str, Any]:
+        runner, total = self._runner or self._open(None), self._run.steps
+        goal = (runner.sampler.steps // self._stride + 1) * self._stride
+        runner.train(min(goal, total or goal))
+        done = bool(total and runner.sampler.steps >= total)
+        return {key: float(value) for key, value in self._row.items()} | {"done": done}
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        assert self._runner
+        assert self._runner.run_dir
+        run = self._runner.run_dir
+        latest = checkpoints.listed(run / checkpoints.FOLDER)[-1]
+        shutil.copytree(
+            latest, Path(checkpoint_dir, checkpoints.FOLDER, latest.name), copy_function=files.link
+        )
+        for name in (CONFIG, PROGRESS):
+            shutil.copy(run / name, checkpoint_dir)
+
+    def load_checkpoint(self, checkpoint_dir: str) -> None:
+        self._open(checkpoint_dir)
+
+    def cleanup(self) -> None:
+        self._stack.close()
+
+    def _open(self, saved: str | None) -> Runner:
+        self._stack.close()
+        folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="rlkit-trial-"))
+        if saved:
+            shutil.copytree(saved, folder, dirs_exist_ok=True)
+        parts = assembled(self._algorithm, self._run, folder, resume=bool(saved), quiet=True, loggers=[self])
+        self._runner = self._stack.enter_context(parts)
+        return self._runner

@@ -1,0 +1,105 @@
+"""A sweep from start to end: its folder, its grid or search, its table and its plot."""
+
+import json
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+
+from rlkit import checks
+from rlkit.errors import UsageError, warn
+from rlkit.experiments import search
+from rlkit.experiments.plots import plot_runs
+from rlkit.experiments.sweep_plan import SweepPlan, folder_name, label
+from rlkit.experiments.sweep_runs import RESULT, RunFailed, Shares
+from rlkit.system import files
+
+_MOST_CURVES = 8
+
+
+class Outcome(NamedTuple):
+    variant: str
+    runs: list[Path]
+    """Those that finished."""
+    returns: list[float]
+    unfinished: int
+
+
+def sweep(plan: SweepPlan, out: Path, say: Callable[[str], object] = print) -> list[Outcome]:
+    """Run whatever `out` does not hold yet, and write results.csv and curves.png. The best is first."""
+    checks.extra("matplotlib", "matplotlib")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(out / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"Another sweep is running in {out}.") from None
+    shares = Shares(plan.cores_per_run)
+
+    def run(
+        name: str, variant: dict[str, Any], seed: int, watch: Callable[[Path], object] = bool
+    ) -> float | None:
+        folder = out / f"{name}-seed{seed}"
+        try:
+            mean = shares.run(*plan.config(variant, seed), folder, plan.episodes, lambda: watch(folder))
+        except (RunFailed, UsageError) as failure:
+            say(f"{label(variant)}, seed {seed}: failed ({failure})")
+            return None
+        say(f"{label(variant)}, seed {seed}: {mean:.2f}")
+        return mean
+
+    with lock:
+        _claim(out, plan)
+        with ThreadPoolExecutor(shares.count) as pool:
+            try:
+                if plan.search:
+                    named = search.optimize(plan, out, run, pool)
+                else:
+                    named = {folder_name(variant): variant for variant in plan.variants()}
+                    jobs = [
+                        pool.submit(run, name, named[name], seed) for seed in plan.seeds for name in named
+                    ]
+                    for job in jobs:
+                        job.result()
+            finally:
+                shares.is_stopping.set()
+        return _report(plan, out, named)
+
+
+def _claim(out: Path, plan: SweepPlan) -> None:
+    """Seeds, grid values and trials may be added later. Anything else would mix two experiments."""
+    path, ours = out / "sweep.json", {**plan.base, "episodes": plan.episodes, "search": plan.search}
+    ours = json.loads(json.dumps(ours, default=str))
+    if not path.exists():
+        files.replace_file(path, json.dumps(ours).encode())
+    theirs = json.loads(path.read_bytes())
+    if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+        raise UsageError(
+            f"{out} holds a sweep with other settings ({', '.join(changed)}). Choose another --out."
+        )
+
+
+def _report(plan: SweepPlan, out: Path, named: dict[str, dict[str, Any]]) -> list[Outcome]:
+    outcomes = []
+    for name, variant in named.items():
+        runs = [run for seed in plan.seeds if ((run := out / f"{name}-seed{seed}") / RESULT).exists()]
+        returns = [json.loads((run / RESULT).read_bytes())["return_mean"] for run in runs]
+        outcomes.append(Outcome(label(variant), runs, returns, len(plan.seeds) - len(runs)))
+    outcomes.sort(key=lambda each: -statistics.fmean(each.returns) if each.returns else float("inf"))
+    files.replace_file(out / "results.csv", files.csv_bytes(table(outcomes, files.as_csv_text)))
+    if runs := [run for outcome in outcomes[:_MOST_CURVES] for run in outcome.runs]:
+        try:
+            plot_runs(runs, out / "curves.png")
+        except UsageError as error:
+            warn(f"There are no curves: {error}")
+    return outcomes
+
+
+def table(outcomes: list[Outcome], as_text: Callable[[str], str] = str) -> list[list[Any]]:
+    lines: list[list[Any]] = [["variant", "return_mean", "least", "most", "runs", "unfinished"]]
+    for variant, _, returns, unfinished in outcomes:
+        figures = [f"{f(returns):.5g}" if returns else "" for f in (statistics.fmean, min, max)]
+        lines.append([as_text(variant), *figures, len(returns), unfinished])
+    return lines

@@ -1,0 +1,103 @@
+"""Running a sweep's runs, each in a process with its own share of the machine."""
+
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import psutil
+import torch
+
+from rlkit.evaluation import evaluate
+from rlkit.runners.assembly import train_config
+from rlkit.runners.checkpoints import Checkpoint
+from rlkit.runners.config import RunConfig, parse_env_args
+from rlkit.runners.run_folder import CONFIG, SUMMARY
+from rlkit.system import files
+from rlkit.system.processes import is_running, kill_tree, start_process
+from rlkit.system.resources import usable_cores
+
+RESULT, OUTPUT = "result.json", "output.txt"
+_SAVING_SECONDS = 20
+
+
+class RunFailed(Exception):
+    pass
+
+
+class Shares:
+    """The machine's cores in equal shares, with its GPUs dealt out among them in turn."""
+
+    def __init__(self, cores_per_run: int) -> None:
+        cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(usable_cores()))
+        size, n_gpus = min(cores_per_run, usable_cores()), torch.cuda.device_count()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",")[:n_gpus] if visible else [str(i) for i in range(n_gpus)]
+        self.count = usable_cores() // size
+        self._free: queue.Queue[tuple[list[int], str]] = queue.Queue()
+        for i in range(self.count):
+            self._free.put((cores[i * size : (i + 1) * size], gpus[i % n_gpus] if n_gpus else ""))
+        self.is_stopping, self._starting = threading.Event(), threading.Lock()
+
+    def run(
+        self,
+        algorithm: str,
+        config: RunConfig,
+        folder: Path,
+        episodes: int,
+        watch: Callable[[], object] = bool,
+    ) -> float:
+        """A run's evaluated mean return. It is trained first, from wherever it had got to.
+
+        `watch` is called meanwhile, and may end the run by raising.
+        """
+        if not (folder / RESULT).exists():
+            if self.is_stopping.is_set():
+                raise KeyboardInterrupt
+            share = self._free.get()
+            try:
+                with self._starting:  # which changes the environment for a moment
+                    process = start_process("rlkit-run", _run, algorithm, config, folder, episodes, *share)
+                try:
+                    while is_running(process) and not self.is_stopping.wait(0.2):
+                        watch()
+                finally:
+                    process.terminate()  # so that it saves
+                    process.join(_SAVING_SECONDS)
+                    if is_running(process):
+                        kill_tree(process)
+            finally:
+                self._free.put(share)
+            if self.is_stopping.is_set():
+                raise KeyboardInterrupt
+            if not (folder / RESULT).exists():
+                raise RunFailed(f"exit code {process.exitcode}, see {folder / OUTPUT}")
+        return float(json.loads((folder / RESULT).read_bytes())["return_mean"])
+
+
+def _run(
+    algorithm: str, config: RunConfig, folder: Path, episodes: int, cores: Sequence[int], gpu: str
+) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / OUTPUT).open("ab") as output:
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    if sys.platform != "darwin":  # which has no affinity
+        psutil.Process().cpu_affinity(list(cores))
+    torch.set_num_threads(len(cores))
+    summary = json.loads((folder / SUMMARY).read_bytes()) if (folder / SUMMARY).exists() else {}
+    if summary.get("stop_reason") != "max_seconds":  # which a resume would grant all over again
+        train_config(algorithm, config, folder, resume=(folder / CONFIG).exists())
+    assert config.env
+    options = {name: getattr(config, name) for name in ("vectorized", "preprocess", "timeout")}
+    policy, env_args = Checkpoint.read(folder).policy(), parse_env_args(config.env_args)
+    result = evaluate(policy, config.env, episodes, env_args=env_args, **options)
+    files.replace_file(
+        folder / RESULT, json.dumps({"return_mean": result.return_mean, "returns": result.returns}).encode()
+    )

@@ -1,0 +1,90 @@
+"""Easier forms of the task, which a run passes through before its own."""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tomli_w
+
+from rlkit import checks
+from rlkit.buffers import Batch
+from rlkit.errors import UsageError, warn
+from rlkit.samplers import Sampler
+
+_WINDOW = 100
+_SUCCESS_KEYS = "success", "is_success"
+
+
+def checked_stages(name: str, stages: Any) -> tuple[dict[str, Any], ...]:
+    example = '{"env_args": {"size": 4}, "steps": 10_000}'
+    if not isinstance(stages, list | tuple) or not all(isinstance(stage, Mapping) for stage in stages):
+        raise UsageError(f"{name} must be a list of tables such as {example}, not {stages!r}")
+    checked = []
+    for number, given in enumerate(stages, 1):
+        stage = {key.replace("-", "_"): value for key, value in given.items()}
+        checks.known("key of a stage", stage, ("env_args", "steps", "success_rate"))
+        if not isinstance(stage.get("env_args"), Mapping) or len(stage) < 2:
+            raise UsageError(f"Stage {number} needs env_args, and steps or success_rate, as in {example}.")
+        for key, check in (("steps", checks.count), ("success_rate", checks.fraction)):
+            stage |= {key: check(f"{key} of stage {number}", stage[key])} if key in stage else {}
+        try:
+            tomli_w.dumps(stage)
+        except TypeError as error:
+            raise UsageError(f"The env_args of stage {number} must fit in config.toml: {error}") from None
+        checked.append(stage)
+    return tuple(checked)
+
+
+class Curriculum:
+    """Each stage overrides some of the sampler's `env_args`. It ends after its `steps`, or once its last 100
+    episodes reach its `success_rate`, whichever is first. After the last stage nothing is overridden."""
+
+    def __init__(self, sampler: Sampler, stages: Sequence[Mapping[str, Any]]) -> None:
+        self._sampler, self._stages = sampler, checked_stages("stages", stages)
+        for number, stage in enumerate(self._stages, 1):
+            if difference := sampler.spec.difference(sampler.source.with_args(stage["env_args"]).probe()):
+                raise UsageError(f"One agent must fit every stage, but in stage {number} {difference}.")
+        self.stage, self._steps = 0, 0
+        self._successes: deque[bool | None] = deque(maxlen=_WINDOW)
+        self._apply()
+
+    def add(self, batch: Batch) -> dict[str, float]:
+        """Call after each update. Moves on if it is time, and gives the batch's stage for the log."""
+        self._steps += batch.steps
+        for episode in batch.episodes:
+            flags = (bool(episode.info[key]) for key in _SUCCESS_KEYS if key in episode.info)
+            self._successes.append(next(flags, None))
+        row, is_full = {"stage": self.stage + 1.0}, len(self._successes) == _WINDOW
+        if self.stage < len(self._stages):
+            stage, rate = self._stages[self.stage], self._successes.count(True) / _WINDOW
+            if "success_rate" in stage and self._successes.count(None) == _WINDOW:
+                warn(f"Stage {self.stage + 1} waits for a success rate, but no info has had the key success.")
+            if self._steps >= stage.get("steps", math.inf) or (
+                is_full and rate >= stage.get("success_rate", 2)
+            ):
+                self.stage, self._steps = self.stage + 1, 0
+                self._successes.clear()
+                self._apply()
+        return row
+
+    def judged(self, row: Mapping[str, float]) -> Mapping[str, float]:
+        """`row`, with no mean return while that holds easier episodes: it is no best, and meets no target."""
+        is_own = self.stage >= len(self._stages) and len(self._successes) == _WINDOW
+        return row if is_own else {**row, "return_mean": math.nan}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"stage": self.stage, "steps": self._steps, "successes": list(self._successes)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.stage, self._steps, self._successes = (
+            state["stage"],
+            state["steps"],
+            deque(state["successes"], _WINDOW),
+        )
+        self._apply()
+
+    def _apply(self) -> None:
+        self._sampler.override_env_args(
+            self._stages[self.stage]["env_args"] if self.stage < len(self._stages) else {}
+        )

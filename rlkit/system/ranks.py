@@ -1,0 +1,61 @@
+"""Several learners, through torch.distributed's default group. With one process, these do nothing."""
+
+import atexit
+import os
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def join_ranks() -> None:
+    """Under torchrun, join the other ranks and take this one's GPU. Call it before making anything."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in os.environ and not dist.is_initialized():
+        # NCCL cannot give two ranks one GPU, and gloo can.
+        has_own_gpu = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_gpu and dist.is_nccl_available() else "gloo")
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if count() > 1 else 1
+
+
+def own() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def gathered(value: T) -> list[T]:
+    """Every rank's value, in their order. Like all that follows, every rank must call it."""
+    values = [value] * count()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def from_first(value: Any) -> Any:
+    box = [value]
+    if count() > 1:
+        dist.broadcast_object_list(box)
+    return box[0]
+
+
+def copy_from_first(module: torch.nn.Module) -> None:
+    for tensor in module.state_dict().values() if count() > 1 else ():
+        dist.broadcast(tensor, 0)
+
+
+def average(values_and_weight: torch.Tensor, weight: float) -> None:
+    """Make all but the last entry their weighted mean over the ranks. The last is room for the weight."""
+    if count() > 1:
+        values_and_weight[-1] = 1
+        dist.all_reduce(values_and_weight.mul_(weight))
+        values_and_weight /= values_and_weight[-1].clone()

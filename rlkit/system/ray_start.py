@@ -1,0 +1,47 @@
+"""Starting a local Ray that keeps to this machine, or joining a cluster."""
+
+import atexit
+import importlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from rlkit import checks
+from rlkit.errors import UsageError
+from rlkit.system.processes import environment
+from rlkit.system.resources import usable_cores
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
+
+
+def start_ray(address: str | None = None) -> Any:
+    """Gives the `ray` module, connected. If your program has called `ray.init` already, that stands.
+
+    With an `address`, or RAY_ADDRESS, it joins that cluster and ships rlkit to it. Without, it starts a Ray
+    on loopback, with no dashboard, no usage reports and no requests to cloud metadata addresses.
+    """
+    ray = checks.extra("ray", '"ray[tune]"')
+    if ray.is_initialized():
+        return ray
+    if address := address or os.environ.get("RAY_ADDRESS"):
+        packages = [importlib.import_module(name) for name in ("rlkit", "rlkit_envs")]
+        try:
+            with environment(_QUIET):
+                ray.init(address, runtime_env={"py_modules": packages})
+        except (ConnectionError, ValueError) as error:
+            raise UsageError(f"Cannot join the Ray cluster at {address}: {error}") from None
+        return ray
+    # A head asks three clouds' metadata services where it is, even with reports off, unless its home has this
+    # file. So it gets a home of its own, and its workers get the real one back.
+    home = tempfile.mkdtemp(prefix="rlkit-ray-")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    homes = [name for name in ("HOME", "USERPROFILE") if name in os.environ] or ["HOME"]
+    real = dict.fromkeys(homes, str(Path.home()))
+    # Ray read the variable below as it was imported, for this process. Its children read it again.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    with environment(_QUIET | dict.fromkeys(homes, home) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}):
+        ray.init("local", num_cpus=usable_cores(), include_dashboard=False, runtime_env={"env_vars": real})
+    return ray

@@ -1,0 +1,104 @@
+"""`RaySampler` on the local Ray that it starts itself."""
+
+import os
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+import torch
+
+from rlkit import PPO, ActorCriticAgent, EnvError, RaySampler, Runner, WorkerError, start_ray
+from rlkit.cli.main import main
+from tests.algos import test_matrix
+from tests.offline import is_offline
+from tests.toys import ROOT, Counter, Masked, failing, weights
+
+assert is_offline(), "Run this through tests/offline.py"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def local_ray():
+    os.environ["PYTHONPATH"] = str(ROOT)  # for the toy envs
+    start_ray()
+    yield
+    ray.shutdown()
+
+
+def collect(env, stop=None, **options):
+    with RaySampler(env, 2, 8, seed=0, workers=2, **options) as sampler:
+        return sampler.collect(ActorCriticAgent(sampler.spec), stop)
+
+
+def test_the_head_has_a_home_that_stops_metadata_requests_and_workers_have_the_users():
+    (head,) = (
+        p for p in psutil.Process().children(recursive=True) if "dashboard.py" in " ".join(p.cmdline())
+    )
+    assert head.environ()["HOME"] != str(Path.home())
+    assert Path(head.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
+    assert ray.get(ray.remote(lambda: os.environ["HOME"]).remote()) == str(Path.home())
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("names", test_matrix.FAMILIES.values())
+def test_every_algorithm(names, overlap):
+    test_matrix.test_every_algorithm_learns_in_every_mode_at_its_replay_ratio(
+        lambda env: RaySampler(env, 4, 8, seed=0, workers=1, overlap=overlap), names
+    )
+
+
+def test_resume_is_exact():
+    def train(folder, iterations, resume=False):
+        with RaySampler(Masked, 4, 8, seed=0) as sampler:
+            agent = ActorCriticAgent(sampler.spec, seed=0, recurrent="gru")
+            Runner(sampler, agent, PPO(agent), folder, resume=resume).train(iterations=iterations)
+        return weights(agent)
+
+    train("broken", 2)
+    assert torch.equal(train("broken", 4, resume=True), train("whole", 4))
+
+
+def test_the_command_line():
+    assert (
+        main(
+            [
+                "train",
+                "ppo",
+                "--env",
+                "Taxi-v4",
+                "--mode",
+                "ray",
+                "--overlap",
+                "--iterations",
+                "3",
+                "--run-dir",
+                "a",
+            ]
+        )
+        == 0
+    )
+    assert main(["resume", "a", "--more-steps", "1", "--mode", "serial"]) == 0
+
+
+def test_an_env_that_raises_or_sticks_is_named():
+    with pytest.raises(EnvError, match=r"env 1 .* in step 2 .*ZeroDivisionError"):
+        collect(failing(1, 2, lambda _: 1 / 0))
+    with pytest.raises(EnvError, match=r"env 1 .* in step, .*stuck for over 2 s"):
+        collect(failing(1, 2, lambda _: time.sleep(99)), timeout=2)
+
+
+def test_envs_that_keep_killing_their_actor_end_the_run():
+    with pytest.raises(WorkerError, match="died 4 times"):
+        collect(lambda: Counter(change=lambda *_: os._exit(1)))
+
+
+def test_stop_cuts_a_slow_batch_short():
+    def has_stepped():
+        return Path("stepped").exists()
+
+    mark = Path("stepped").absolute()
+    assert (
+        0 < collect(lambda: Counter(change=lambda *_: mark.touch() or time.sleep(1)), has_stepped).steps < 8
+    )

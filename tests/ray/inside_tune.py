@@ -1,0 +1,47 @@
+"""examples/ray_tune.py, broken off and restored."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rlkit import load_policy
+from tests.offline import is_offline
+from tests.toys import ROOT, run, wait_until
+
+assert is_offline(), "Run this through tests/offline.py"
+EXAMPLE = ROOT / "examples/ray_tune.py"
+
+
+def test_checkpoints_stop_and_restore():
+    source = (
+        EXAMPLE.read_text()
+        .replace("[1e-5, 3e-4, 1e-3, 3e-3]", "[1e-3]")
+        .replace("ITERATIONS = 22", "ITERATIONS = 12")
+    )
+    Path("brief.py").write_text(source.replace('"steps_per_iteration": 1_000', '"steps_per_iteration": 256'))
+    with subprocess.Popen([sys.executable, "brief.py"]) as first:
+        assert wait_until(lambda: list(Path().glob("runs/ray_tune/*/checkpoint_*/progress.csv")), 200)
+        first.send_signal(signal.SIGINT)
+    (trial,) = {path.parent for path in Path().glob("runs/ray_tune/*/checkpoint_*")}
+    assert len(list(trial.glob("checkpoint_*"))) < 3
+    result = run([sys.executable, "brief.py"], ".")
+    assert result.returncode == 0, result.stderr
+
+    rows = [json.loads(line) for line in (trial / "result.json").read_text().splitlines()]
+    assert (rows[-1]["training_iteration"], rows[-1]["steps"]) == (12, 12 * 256)
+    assert rows[-1]["iterations_since_restore"] in (2, 7)
+    checkpoints = sorted(trial.glob("checkpoint_*"))
+    saved = [json.loads(next(path.glob("*/*/meta.json")).read_text())["steps"] for path in checkpoints]
+    assert saved == [5 * 256, 10 * 256, 12 * 256]
+    assert all(load_policy(path).act([0, 0, 0, 0]) in (0, 1) for path in checkpoints)
+
+
+@pytest.mark.slow
+def test_the_example_learns():
+    result = run([sys.executable, EXAMPLE], ".")
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.split("Mean return")[-1].split()[-1]) > 150
