@@ -28,12 +28,11 @@ def main() -> None:
         agent = ActorCriticAgent(local.spec, seed=0)
         _, *times = [[seconds_a_batch(sampler, agent) for sampler in (local, remote)] for _ in range(6)]
     shares = sorted(ours / rays for ours, rays in times)
-    print(
-        f"An env of 1 ms a step, Ray over cpu: {statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%})\n"
-    )
+    print(f"At 1 ms a step, Ray over cpu: {shares[2]:.0%} ({shares[0]:.0%} to {shares[-1]:.0%})\n")
 
     print(
-        "| Work | Batch, kB | Weights, kB | Sampling, ms | Transport, ms | Learning, ms |\n|---|---|---|---|---|---|"
+        "| Work | Batch, kB | Weights, kB | Sampling, ms | Transport, ms | Learning, ms |\n"
+        "|---|---|---|---|---|---|"
     )
     for name in ("cartpole", "pong"):
         with RaySampler(partial(make_env, WORKS[name]), workers=1, seed=0) as sampler:

@@ -1,4 +1,4 @@
-"""The same training in every local mode, on a vectorised game with masks. Only the sampler's class changes."""
+"""The same training in four modes, on a vectorised game with masks. Only the sampler's class changes."""
 
 import sys
 

@@ -99,7 +99,9 @@ def known(what: str, names: Iterable[str], options: Collection[str]) -> None:
     for name in names:
         if name not in options:
             nearest = difflib.get_close_matches(name, options, n=1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(options)}."
+            hint = (
+                f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(options) or 'none'}."
+            )
             raise UsageError(f"Unknown {what} {name!r}. {hint}")
 
 

@@ -1,6 +1,7 @@
 """The errors that rlkit raises. Each message names the cause and, where there is one, the fix."""
 
 import warnings
+from pathlib import Path
 
 
 class RlkitError(Exception):
@@ -9,6 +10,11 @@ class RlkitError(Exception):
 
 class UsageError(RlkitError, ValueError):
     """A mistake in what was asked for: a setting, an id, a space, a path."""
+
+
+class DamagedCheckpoint(UsageError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"The checkpoint {path} is damaged ({reason})")
 
 
 class NotEnoughMemoryError(RlkitError, MemoryError):

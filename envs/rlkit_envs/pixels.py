@@ -14,10 +14,8 @@ Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 def atari(env: Env) -> Env:
     """No-op starts, 4 frames a step, grey 84 x 84, and a stack of 4. Rewards stay the game's own score."""
     game: Any = env.unwrapped
-    if not isinstance(env, gymnasium.Env) or not hasattr(game, "_frameskip"):
-        raise ValueError(
-            "it takes one ALE game, such as ALE/Pong-v5. ALE's vector env preprocesses by itself."
-        )
+    if not isinstance(env, gymnasium.Env) or not hasattr(game, "_frameskip") or game._obs_type == "ram":
+        raise ValueError("it takes one ALE game's pixels, as ALE/Pong-v5 has. A vector env has its own.")
     game._frameskip = 1  # the wrapper skips them instead, because it pools the last two
     return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env), 4)
 

@@ -39,6 +39,8 @@ class SearchAndClearEnv(gymnasium.Env[Observation, int]):
             raise ValueError(
                 f"n_targets must be a whole number from 1 to n_sites, not {n_targets!r} of {n_sites!r}"
             )
+        if not callable(controller):
+            raise ValueError(f"controller must be a function, such as a policy's act, not {controller!r}")
         self._n_sites, self._n_targets, self._controller = n_sites, n_targets, controller
         sites, status = (Box(-np.inf, np.inf, shape, np.float32) for shape in ((n_sites + 1, 10), (5,)))
         self.observation_space = Dict({"sites": sites, "status": status})  # type: ignore[assignment]

@@ -20,11 +20,11 @@ def part_sizes(space: Space[Any]) -> list[int]:
     return choices[0].ravel().tolist() if choices else []
 
 
-def by_part(raw: Any, space: Space[Any], name: str, first: int = 0) -> dict[int, Array]:
-    """The mask of each part that has one, by the part's number, in the order that `raw` has them."""
+def by_part(raw: Any, space: Space[Any], name: str, first: int = 0) -> dict[int, Any]:
+    """The mask of each part that `raw` names, or None, by the part's number and in the order of `raw`."""
     sizes, children = part_sizes(space), spaces.children(space)
     if raw is None or not sizes:
-        return {}
+        return dict.fromkeys(range(first, first + len(sizes)))
     if children is not None and not _is_flat(raw):
         starts = np.cumsum([first, *(len(part_sizes(child)) for _, child in children)]).tolist()
         places = {key: (child, start) for (key, child), start in zip(children, starts, strict=False)}
@@ -53,14 +53,15 @@ def find_given(raw: Any, space: Space[Any], name: str) -> Given:
     order = [part for part in range(len(sizes)) if part not in masks] + list(masks)
     given: list[tuple[int, ...]] = [()] * len(sizes)
     for position, part in enumerate(order):
-        axes = masks[part].shape[:-1] if part in masks else ()
+        axes = masks[part].shape[:-1] if masks.get(part) is not None else ()
         pairs = [(size, parent) for size, parent in zip(axes[::-1], order[:position][::-1], strict=False)]
         pairs = [(size, parent) for size, parent in reversed(pairs) if size > 1]
         if [sizes[parent] for _, parent in pairs] != [size for size in axes if size > 1]:
             raise UsageError(
                 f"{name} has shape {masks[part].shape} for a part of {sizes[part]} values, but the parts "
                 f"before it have {[sizes[parent] for parent in order[:position]]} values. It needs shape "
-                f"{(sizes[part],)}, after an axis for each part that it depends on. List those parts first"
+                f"{(sizes[part],)}, after an axis for each part that it depends on. List those parts first "
+                "(in a mask's space too: gymnasium sorts a Dict's keys unless it is given pairs)"
             )
         given[part] = tuple(parent for _, parent in pairs)
     return tuple(given) if any(given) else ()

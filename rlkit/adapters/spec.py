@@ -65,7 +65,9 @@ class EnvSpec:
             return f"actions are {other.action_space}, not {self.action_space}"
         if self.mask_source and not other.mask_source:
             return f"there are no masks, which were expected from {self.mask_source}"
-        if self.mask_source and other.mask_source and self.mask_source.given != other.mask_source.given:
+        if (self.mask_source.given if self.mask_source else ()) != (
+            other.mask_source.given if other.mask_source else ()
+        ):
             theirs, mine = (str(mask_shapes(s.action_space, s.mask_source)) for s in (other, self))
             return f"the parts' masks have the shapes {theirs}, not {mine}, or depend on other parts"
         return tag_difference(self.tags, other.tags)

@@ -177,6 +177,8 @@ class VectorGroup(Group):
             if (has_legal | self._resetting).all() and (raw.dtype == bool or (mask == raw).all()):
                 mask[~has_legal] = True
                 return
+        if raw is not None and self.spec.mask_source and self.spec.mask_source.place == "observation":
+            raw = [vector.observation_of(raw, i) for i in range(len(mask))]
         mask[:] = self._one_by_one(
             lambda i: self._read_mask(vector.mask_of(raw, i, self.spec.action_space), self._resetting[i])
         )

@@ -1,5 +1,6 @@
 """From an action space to its distribution, and from its masks to the legal candidates."""
 
+import itertools
 import math
 from typing import Any
 
@@ -57,15 +58,22 @@ class CandidateSet:
         position = list(actions).index(name if name in fitting else fitting[0])
         before = [size for leaf in list(actions.values())[:position] for size in part_sizes(leaf)]
         self.logits = range(sum(before), sum(before) + count)
-        sizes = [math.prod(shape) for shape in mask_shapes(spec.action_space, spec.mask_source)]
-        self._table = slice(sum(sizes[: len(before)]), sum(sizes[: len(before) + 1]))
+        shapes, self._part = mask_shapes(spec.action_space, spec.mask_source), len(before)
+        edges = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+        self._tables = [(slice(*span), shape) for span, shape in zip(edges, shapes, strict=True)]
+        self._given = spec.mask_source.given if spec.mask_source else ()
 
     def legal(self, mask: Any) -> Any:
-        """[N, candidates], array or tensor. Under a conditional mask, those that any choice allows."""
-        if mask is None:
-            return None
-        rows = (self._table.stop - self._table.start) // len(self.logits)
-        return mask[:, self._table].reshape(-1, rows, len(self.logits)).any(1)
+        """[N, candidates], array or tensor. Under a conditional mask, those that a legal choice allows."""
+        return None if mask is None else self._possible(mask, self._part)
+
+    def _possible(self, mask: Any, part: int) -> Any:
+        span, shape = self._tables[part]
+        table = mask[:, span].reshape(-1, *shape)
+        for parent in self._given[part] if self._given else ():
+            allowed = self._possible(mask, parent)
+            table = (table & allowed.reshape(*allowed.shape, *[1] * (table.ndim - 2))).any(1)
+        return table
 
 
 def _by_name(space: Any, whole: str) -> dict[str, Any]:

@@ -43,6 +43,10 @@ class ActorCriticSettings(MemorySettings):
         checks.fields(self, lambda name, value: checks.number(name, value, -20, 20), "log_std")
         checks.fields(self, checks.text, "candidates")
         checks.fields(self, checks.flag, "cuda_graphs")
+        if self.candidates and self.previous_action:
+            raise UsageError(
+                "A previous action is a place in a list whose order must not matter. Leave it out."
+            )
 
 
 class ActorCriticAgent(NetworkAgent):

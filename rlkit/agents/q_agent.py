@@ -105,7 +105,7 @@ class QAgent(NetworkAgent):
                 values, hidden = twin(observation), None
             else:
                 with torch.no_grad():
-                    legal = None if mask is None else to_device(mask.astype(bool), device)
+                    legal = None if mask is None else to_device(mask, device)
                     outputs, after = self(
                         [to_device(leaf, device) for leaf in observation], legal, self.past_of(state)
                     )

@@ -12,7 +12,7 @@ from rlkit.agents import QAgent
 from rlkit.algos import losses
 from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.off_policy import OffPolicy, OffPolicySettings
-from rlkit.algos.schedules import Linear, Schedule, as_schedule, value_at
+from rlkit.algos.schedules import Linear, Schedule, as_fraction_schedule, value_at
 from rlkit.errors import UsageError
 from rlkit.replay import Sample
 from rlkit.replay.storage import Seen
@@ -45,10 +45,8 @@ class DQNSettings(OffPolicySettings):
         super().__post_init__()
         checks.fields(self, checks.flag, "double", "value_rescaling")
         checks.fields(self, checks.count, "target_every")
-        checks.fields(self, as_schedule, "epsilon")
+        checks.fields(self, as_fraction_schedule, "epsilon")
         checks.fields(self, checks.number, "epsilon_spread")
-        for steps in (0, 2**63):
-            checks.fraction("epsilon", value_at(self.epsilon, steps))
 
 
 class DQN(OffPolicy):
@@ -89,6 +87,7 @@ class DQN(OffPolicy):
             values = agent.values(next_outputs if self.settings.double else next_target)
             best = (values if next_mask is None else values.masked_fill(~next_mask, -torch.inf)).argmax(1)
             target = self._targets(_of_action(next_target, best), sample)
+        # A sequence's invalid rows have no weight, and may hold anything.
         first_action = int(agent.spec.action_space.start)  # type: ignore[attr-defined]
         taken = _of_action(outputs, self._place(sample.action - first_action).clamp(0, outputs.shape[1] - 1))
         if agent.settings.categorical:

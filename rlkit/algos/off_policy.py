@@ -16,8 +16,9 @@ from rlkit.agents import NetworkAgent
 from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.base import checked_settings, checked_stats
 from rlkit.algos.rows import flat
-from rlkit.algos.schedules import Schedule, as_schedule, learning_rate, value_at
+from rlkit.algos.schedules import Schedule, as_fraction_schedule, as_schedule, learning_rate, value_at
 from rlkit.buffers import Array, Batch, leaves, to_device
+from rlkit.errors import DamagedCheckpoint, warn
 from rlkit.replay import Replay, ReplaySettings, Sample
 from rlkit.system import ranks
 from rlkit.system.resources import torch_threads
@@ -47,7 +48,8 @@ class OffPolicySettings(ReplaySettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.fields(self, as_schedule, "lr", "priority_beta")
+        checks.fields(self, as_schedule, "lr")
+        checks.fields(self, as_fraction_schedule, "priority_beta")
         checks.fields(self, checks.count, "minibatch_size")
         checks.fields(self, checks.positive, "replay_ratio")
         checks.fields(self, lambda name, value: checks.count(name, value, least=0), "learning_starts")
@@ -66,6 +68,8 @@ class OffPolicy(ABC):
     name: ClassVar[str]
     Settings: ClassVar[type[OffPolicySettings]]
     Agent: ClassVar[type[NetworkAgent]]
+    fixed_for_a_run = "n_envs", "horizon", "ranks", "algo.compress"
+    """The keys of a config that resuming cannot change."""
 
     def __init__(self, agent: Any, **settings: Any) -> None:
         self.agent, self.settings = agent, checked_settings(self, agent, settings)
@@ -73,7 +77,9 @@ class OffPolicy(ABC):
         self._credit = 0.0
         """Steps that have been earned and not yet learned from."""
         self.replay = Replay(agent.spec, self.settings, self._burn_in())
-        self.target = copy.deepcopy(agent).requires_grad_(False)
+        self.checkpoint_bytes = self.replay.least_bytes
+        # Moving it, even to where it is, lays an RNN's weights out again as cuDNN needs them.
+        self.target = copy.deepcopy(agent).requires_grad_(False).to(agent.device)
         self.target.inputs = agent.inputs  # so that both see the same normalised values
         self._optimizers = self._make_optimizers()
         self._explore()
@@ -81,7 +87,7 @@ class OffPolicy(ABC):
     def update(self, batch: Batch) -> dict[str, float]:
         """Learn from the replay, with this batch added, and give figures for the log."""
         settings, figures = self.settings, []
-        own, batch = batch, Batch.joined(ranks.gathered(batch))
+        own, batch = batch, Batch.joined(ranks.gathered(replace(batch, episodes=[])))
         if batch.steps:
             self.replay.append(batch)
         if batch.steps and settings.normalize_observations:
@@ -92,7 +98,7 @@ class OffPolicy(ABC):
         )
         lr = learning_rate(settings.lr, self.steps)
         size = self._steps_a_minibatch(batch)
-        if count := int(self._credit // (size * ranks.count())):
+        if (count := int(self._credit // (size * ranks.count()))) > 0:
             self._prepare()
             generator = seeding.generator(
                 seeding.for_rank(settings.seed, ranks.own()), seeding.Stream.MINIBATCHES, self.steps
@@ -130,7 +136,12 @@ class OffPolicy(ABC):
         for name, optimizer in self._optimizers.items():
             optimizer.load_state_dict(state["adam"][name])
         self.target.load_state_dict(state["target"])
-        self.replay.load_state_dict(state["replay"])
+        try:
+            self.replay.load_state_dict(state["replay"])
+        except DamagedCheckpoint as error:
+            warn(f"{error}, so the replay starts empty, and learning waits for learning_starts steps.")
+            self.replay = Replay(self.agent.spec, self.settings, self._burn_in())
+            self._credit = -self.settings.replay_ratio * self.settings.learning_starts
         self._explore()
 
     @abstractmethod
@@ -157,7 +168,7 @@ class OffPolicy(ABC):
 
     def _prepare(self) -> None:
         self._device = self.agent.device
-        if self.target.device != self._device or not self.updates:
+        if self.target.device != self._device:
             self.target.to(self._device)
         for optimizer in self._optimizers.values():
             optimizer.prepare()

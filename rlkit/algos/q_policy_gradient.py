@@ -26,6 +26,7 @@ class QPolicyGradientSettings(OffPolicySettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.fields(self, checks.fraction, "tau")
+        checks.fields(self, checks.positive, "tau")
 
 
 class QPolicyGradient(OffPolicy):

@@ -45,6 +45,13 @@ def as_schedule(name: str, value: Any) -> Schedule:
     raise UsageError(f"{name} must be a number of at least 0 or linear:START:END:STEPS, not {value!r}")
 
 
+def as_fraction_schedule(name: str, value: Any) -> Schedule:
+    schedule = as_schedule(name, value)
+    for steps in (0, 2**63):
+        checks.fraction(name, value_at(schedule, steps))
+    return schedule
+
+
 def learning_rate(schedule: Schedule, steps: int) -> float:
     if not (lr := value_at(schedule, steps)) and isinstance(schedule, Linear) and steps:
         warn(f"The schedule lr={schedule} has reached 0, so the weights no longer learn.")

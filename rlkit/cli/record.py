@@ -7,7 +7,7 @@ from pathlib import Path
 import tyro
 
 from rlkit.cli import env_choice
-from rlkit.experiments.demonstrations import record
+from rlkit.experiments.demonstrations import FIRST_SEED, record
 from rlkit.runners.checkpoint_format import new_path
 
 
@@ -19,16 +19,26 @@ class RecordFlags(env_choice.EnvFlags):
     """A run or checkpoint, a function as module:function, or the word random."""
     out: Path
     """A new folder."""
+    seed: int = FIRST_SEED
+    """Episode i is reset with this seed plus i."""
     episodes: int = 100
     """How many episodes."""
     mask_key: str | None = None
     """The mask's key, for a function. Default: action_mask."""
+    duration_key: str | None = None
+    """The key of info with each step's duration, if the env's metadata does not name it."""
 
 
 def main(args: Sequence[str]) -> None:
     given = env_choice.parse(RecordFlags, args, "rlkit record")
     out, (policy, config) = new_path(given.out), env_choice.load(given.policy)
-    found = record(policy, episodes=given.episodes, mask_key=given.mask_key, **given.options(config))
+    found = record(
+        policy,
+        episodes=given.episodes,
+        mask_key=given.mask_key,
+        duration_key=given.duration_key,
+        **given.options(config),
+    )
     found.save(out)
     mean = found.steps.reward.sum() / given.episodes
     print(

@@ -36,7 +36,9 @@ def main(args: Sequence[str]) -> None:
         shown.add_row(*map(str, line))
     console.print(shown)
     console.out(f"The table and the curves are in {out}")
-    # In a search, most of the unfinished were pruned.
-    failed = sum(outcome.unfinished for outcome in outcomes)
-    if failed and not (plan.search and outcomes[0].returns):
+    if plan.search:  # where a trial that fails or is pruned is an answer too
+        if not outcomes[0].returns:
+            raise RlkitError("No trial finished. Each run's output.txt says why.")
+        return
+    if failed := sum(outcome.unfinished for outcome in outcomes):
         raise RlkitError(f"{failed} runs failed. The same command tries them again.")

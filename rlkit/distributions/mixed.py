@@ -51,7 +51,7 @@ class Mixed(Distribution):
         scores = []
         for is_box, part, own in self._parts():
             ours = (leaf for leaf, (_, kind) in zip(action, self._leaves, strict=True) if kind == is_box)
-            flat = torch.cat([leaf.reshape(len(leaf), -1) for leaf in ours], 1)
+            flat = torch.cat([leaf.flatten(1) if leaf.ndim > 1 else leaf[:, None] for leaf in ours], 1)
             scores.append(torch.stack(part.score(outputs[:, own], mask, flat)))
         log_prob, entropy = torch.stack(scores).sum(0)
         return log_prob, entropy
@@ -66,5 +66,5 @@ class Mixed(Distribution):
         taken, leaves = {False: 0, True: 0}, []
         for shape, is_box in self._leaves:
             start, taken[is_box] = taken[is_box], taken[is_box] + math.prod(shape)
-            leaves.append(flat[is_box][:, start : taken[is_box]].reshape(-1, *shape))
+            leaves.append(flat[is_box][:, start : taken[is_box]].reshape(flat[is_box].shape[0], *shape))
         return leaves

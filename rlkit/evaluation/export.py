@@ -50,10 +50,10 @@ class _Greedy(nn.Module):
 
 
 def _for_env(action: Tensor, space: Any) -> Tensor:
-    if not isinstance(space, Box):
-        return action
-    low, high = (torch.tensor(np.array(bound), dtype=torch.float32) for bound in (space.low, space.high))
-    return (action if np.dtype(space.dtype).kind == "f" else action.round()).clamp(low, high)
+    if isinstance(space, Box):
+        low, high = (torch.tensor(np.array(bound), dtype=torch.float32) for bound in (space.low, space.high))
+        action = (action if np.dtype(space.dtype).kind == "f" else action.round()).clamp(low, high)
+    return action.to(torch.from_numpy(np.zeros(0, space.dtype)).dtype)
 
 
 def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:

@@ -56,7 +56,7 @@ class Policy:
         if mask is not None:
             if self._mask_reader is None:
                 raise UsageError(f"Masks do not apply to {self.spec.action_space}.")
-            mask = self._mask_reader.read(mask)[None]
+            mask = self._mask_reader.read(mask).astype(bool)[None]
         self._observation[0] = self._read_observation(observation)
         noise = self.agent.noise(self._generator, 1).astype(np.float32) if stochastic else None
         with torch_threads(self.agent.useful_threads):

@@ -12,6 +12,7 @@ from rlkit.adapters import EnvSource, EnvSpec, values
 from rlkit.adapters.group import row_example
 from rlkit.adapters.masks import MaskReader
 from rlkit.adapters.source import EnvLike
+from rlkit.agents import Agent
 from rlkit.buffers import Batch, Tree, allocate, leaves
 from rlkit.errors import UsageError
 from rlkit.evaluation import Policy, evaluate
@@ -20,6 +21,8 @@ from rlkit.runners import checkpoint_format
 from rlkit.runners.config import describe_env
 from rlkit.system.files import PathLike
 
+FIRST_SEED = 1_000_000
+"""Far from the seeds of evaluation, so that a clone is not tested on what it was shown."""
 _LEAST_COLUMN = 128
 
 
@@ -71,17 +74,19 @@ def record(
     env: EnvLike,
     episodes: int = 100,
     *,
-    seed: int = 0,
+    seed: int = FIRST_SEED,
     env_args: Mapping[str, Any] | None = None,
     vectorized: bool = False,
     preprocess: EnvLike | None = None,
     mask_key: str | None = None,
+    duration_key: str | None = None,
     stochastic: bool = False,
 ) -> Demonstrations:
     """Play whole episodes as `evaluate` does, and keep them."""
-    trained = getattr(policy, "spec", None) if isinstance(policy, Policy) else None
+    trained = policy.spec if isinstance(policy, Policy | Agent) else None
+    duration_key = duration_key or (trained.duration_key if trained else None)
     masks, mask_key = (trained.masks, trained.mask_key) if trained else (True, mask_key)
-    source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, training=False)
+    source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, duration_key, training=False)
     spec, rows = source.probe(), []
     read_observation, read_action = map(
         values.observation_reader, (spec.observation_space, spec.action_space)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkit import checks
+from rlkit.errors import UsageError
 from rlkit.runners import Runner, checkpoints
 from rlkit.runners.assembly import assembled
 from rlkit.runners.config import resolve
@@ -30,6 +31,8 @@ class Trainable(_Base):  # type: ignore[misc]
         config = dict(config)
         self._stride = checks.count("steps_per_iteration", config.pop("steps_per_iteration", 5000))
         self._algorithm, self._run = resolve(config)
+        if self._run.iterations or self._run.max_seconds or self._run.target_return is not None:
+            raise UsageError("Of a run's limits, a trial takes only steps. Give the rest to Tune, as stop=.")
         # Tune has moved to the trial's folder, but the user's paths and modules are where they started.
         if os.path.isdir(started_in := os.environ.get("TUNE_ORIG_WORKING_DIR", "")):
             os.chdir(started_in)
@@ -43,6 +46,7 @@ class Trainable(_Base):  # type: ignore[misc]
     def step(self) -> dict[str, Any]:
         runner, total = self._runner or self._open(None), self._run.steps
         goal = (runner.sampler.steps // self._stride + 1) * self._stride
+        runner.config_entries["steps"] = total
         runner.train(min(goal, total or goal))
         done = bool(total and runner.sampler.steps >= total)
         return {key: float(value) for key, value in self._row.items()} | {"done": done}

@@ -42,11 +42,14 @@ def optimize(
         trial = trial or study.ask()
         variant = {key: _suggest(trial, key, space) for key, space in plan.search.items()}
         trial.set_user_attr("variant", variant)
-        total, reported = plan.config(variant, 0)[1].steps or math.inf, set[int]()
+        reported: set[int] = set()
 
         def watch(folder: Path) -> None:
-            with suppress(UsageError, OSError):  # until its first episode has ended
-                steps, means = series_of(folder, "steps", "return_mean")
+            config = plan.config(variant, 0)[1]
+            # With stages, the training return is that of whichever stage a trial has reached.
+            total, figure = config.steps or math.inf, "eval_return_mean" if config.stages else "return_mean"
+            with suppress(UsageError, OSError):  # until there is such a figure
+                steps, means = series_of(folder, "steps", figure)
                 for part in sorted(set(range(1, int(_REPORTS * steps[-1] / total) + 1)) - reported):
                     reported.add(part)
                     trial.report(float(np.interp(part * total / _REPORTS, steps, means)), part)
@@ -78,5 +81,5 @@ def _suggest(trial: Any, key: str, space: Any) -> Any:
     if isinstance(space, list):
         # As JSON, since Optuna stores no lists, and a choice may be one, such as the hidden layers.
         return json.loads(trial.suggest_categorical(key, [json.dumps(choice) for choice in space]))
-    is_whole = isinstance(space["low"], int) and isinstance(space["high"], int)
+    is_whole = all(isinstance(space[end], int) for end in ("low", "high"))
     return (trial.suggest_int if is_whole else trial.suggest_float)(key, **space)

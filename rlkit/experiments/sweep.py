@@ -1,6 +1,7 @@
 """A sweep from start to end: its folder, its grid or search, its table and its plot."""
 
 import json
+import math
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,7 @@ def sweep(plan: SweepPlan, out: Path, say: Callable[[str], object] = print) -> l
                         job.result()
             finally:
                 shares.is_stopping.set()
+                pool.shutdown(wait=False, cancel_futures=True)
         return _report(plan, out, named)
 
 
@@ -87,7 +89,8 @@ def _report(plan: SweepPlan, out: Path, named: dict[str, dict[str, Any]]) -> lis
         runs = [run for seed in plan.seeds if ((run := out / f"{name}-seed{seed}") / RESULT).exists()]
         returns = [json.loads((run / RESULT).read_bytes())["return_mean"] for run in runs]
         outcomes.append(Outcome(label(variant), runs, returns, len(plan.seeds) - len(runs)))
-    outcomes.sort(key=lambda each: -statistics.fmean(each.returns) if each.returns else float("inf"))
+    # One that lacks some seeds may have been lucky in the others.
+    outcomes.sort(key=lambda each: (each.unfinished > 0, -statistics.fmean(each.returns or [-math.inf])))
     files.replace_file(out / "results.csv", files.csv_bytes(table(outcomes, files.as_csv_text)))
     if runs := [run for outcome in outcomes[:_MOST_CURVES] for run in outcome.runs]:
         try:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import operator
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -55,6 +56,12 @@ class SweepPlan:
         firsts = {key: values[0] for key, values in ends.items()}
         for variant in self.variants() + [firsts | {k: v} for k in ends for v in ends[k]]:
             self.config(firsts | variant, 0)
+        # A range is of whole numbers if its setting is, however its ends were typed.
+        _, run = self.config(firsts | self.variants()[0], 0)
+        for key, space in self.search.items():
+            if isinstance(space, dict) and not key.startswith("env_args."):
+                kind = int if isinstance(operator.attrgetter(key.replace("-", "_"))(run), int) else float
+                space |= {end: kind(space[end]) for end in ("low", "high")}
 
     @classmethod
     def read(cls, path: Path) -> "SweepPlan":
@@ -96,7 +103,7 @@ def label(variant: Mapping[str, Any]) -> str:
 def folder_name(variant: Mapping[str, Any]) -> str:
     """Safe on any file system, and with a hash because not all tell upper case from lower."""
     words = re.sub(r"[^A-Za-z0-9_.=-]+", "_", label(variant))[:80]
-    return f"{words}-{hashlib.sha256(label(variant).encode()).hexdigest()[:4]}"
+    return f"{words}-{hashlib.sha256(label(variant).encode()).hexdigest()[:8]}"
 
 
 def _dotted(name: str, table: Any) -> dict[str, Any]:

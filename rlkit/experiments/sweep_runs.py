@@ -8,15 +8,17 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 from rlkit.evaluation import evaluate
+from rlkit.runners import checkpoints
 from rlkit.runners.assembly import train_config
 from rlkit.runners.checkpoints import Checkpoint
 from rlkit.runners.config import RunConfig, parse_env_args
-from rlkit.runners.run_folder import CONFIG, SUMMARY
+from rlkit.runners.run_folder import CONFIG
 from rlkit.system import files
 from rlkit.system.processes import is_running, kill_tree, start_process
 from rlkit.system.resources import usable_cores
@@ -91,9 +93,12 @@ def _run(
     if sys.platform != "darwin":  # which has no affinity
         psutil.Process().cpu_affinity(list(cores))
     torch.set_num_threads(len(cores))
-    summary = json.loads((folder / SUMMARY).read_bytes()) if (folder / SUMMARY).exists() else {}
-    if summary.get("stop_reason") != "max_seconds":  # which a resume would grant all over again
-        train_config(algorithm, config, folder, resume=(folder / CONFIG).exists())
+    for_now: dict[str, Any] = {}
+    if config.max_seconds and checkpoints.listed(folder / checkpoints.FOLDER):
+        spent = Checkpoint.read(folder).state["parts"]["tracker"]["seconds"]
+        for_now["max_seconds"] = config.max_seconds - spent  # or it would have more time than the others
+    if for_now.get("max_seconds", 1) > 0:
+        train_config(algorithm, config, folder, resume=(folder / CONFIG).exists(), **for_now)
     assert config.env
     options = {name: getattr(config, name) for name in ("vectorized", "preprocess", "timeout")}
     policy, env_args = Checkpoint.read(folder).policy(), parse_env_args(config.env_args)

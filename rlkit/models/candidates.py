@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.models.init import orthogonal
-from rlkit.models.mlp import Mlp
+from rlkit.models.mlp import Mlp, in_float32
 
 WIDTH = 64
 
@@ -35,5 +35,4 @@ class CandidateScorer(nn.Module):
         self.key, self.logit = orthogonal(nn.Linear(WIDTH, WIDTH)), orthogonal(nn.Linear(WIDTH, 1), 0.01)
 
     def forward(self, candidates: Tensor, query: Tensor) -> Tensor:
-        logits: Tensor = self.logit((self.key(candidates) + query[:, None]).relu())
-        return logits[..., 0].float()
+        return in_float32(self.logit, (self.key(candidates) + query[:, None]).relu())[..., 0]

@@ -17,6 +17,13 @@ ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
 _TABLE_SCALE = 0.03
 
 
+def in_float32(layer: nn.Module, x: Tensor) -> Tensor:
+    """For outputs, even under autocast: bfloat16 would leave values and logits three digits."""
+    is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    with torch.autocast(x.device.type, enabled=False) if is_on else nullcontext():
+        return layer(x.float())  # type: ignore[no-any-return]
+
+
 class Mlp(nn.Module):
     """Takes `n_dense` floats, and indices that each pick one of `categories[i]` one-hot inputs.
 
@@ -59,13 +66,7 @@ class Mlp(nn.Module):
         for layer in self.layers:
             x = x if x is dense else ACTIVATIONS[self.activation](x)
             if layer is self.layers[-1]:
-                # In float32 even under autocast: bfloat16 would leave values and logits three digits.
-                with (
-                    torch.autocast(x.device.type, enabled=False)
-                    if x.dtype != torch.float32
-                    else nullcontext()
-                ):
-                    x = layer(x.float())
+                x = in_float32(layer, x)
             else:
                 x = layer(x)
             if looked_up is not None:

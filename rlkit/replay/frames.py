@@ -15,6 +15,7 @@ _DEEPEST_STACK = 32
 _LEAST_FRAME_BYTES, _LEAST_IMAGE_BYTES = 64, 1024
 # Room for frames that compress worse than the first batch's, which come from the starts of episodes.
 _COMPRESSION_MARGIN = 2.0
+_LEAST_SHARE_KEPT = 0.9
 
 
 def stack_axes(example: Array) -> list[int]:
@@ -32,8 +33,8 @@ def layout_of(leaf: Array, batch: Batch, compress: bool) -> dict[str, Any] | Non
     goes_on, axis = batch.valid & ~batch.terminated, None
     for candidate in stack_axes(leaf[0, 0]):
         before, after = (_as_frames(rows[goes_on], candidate) for rows in (leaf[:-1], leaf[1:]))
-        # A board that stays empty looks like a stack too, so that needs a change or a picture's size.
-        is_telling = (before != after).any() or is_compressible(_as_frames(leaf[0], candidate)[0, 0])
+        # An empty board or a black screen looks like a stack too. Growing makes up for a wrong guess.
+        is_telling = (before != after).any() or (candidate == 0 and is_compressible(leaf[0, 0, 0]))
         if is_telling and len(after) and (after[:, :-1] == before[:, 1:]).all():
             axis = candidate
             break
@@ -58,19 +59,29 @@ class Frames:
         self._axis, self._compress = layout["axis"], layout["compress"]
         stack = _as_frames(example[None], self._axis)[0]
         self.depth, self._frame = len(stack), stack[0]
-        # An episode's start adds a frame or two, and the last batches must fit whatever they hold.
         most = _most_packed(self._frame.nbytes) if self._compress else self._frame.nbytes
-        self.nbytes: int = (
-            math.ceil(1.005 * n_rows * layout["frame_bytes"]) + 2 * self.depth * batch_rows * most
-        )
+        self._layout, self._n_rows, self._batch_bytes = layout, n_rows, self.depth * batch_rows * most
+        self._entry = np.zeros((), np.uint8) if self._compress else self._frame
+
+    def nbytes(self, frame_bytes: int | None = None) -> int:
+        # An episode's start adds a frame or two, and the last batches must fit whatever they hold.
+        rows_bytes = self._n_rows * (frame_bytes or self._layout["frame_bytes"])
+        return math.ceil(1.005 * rows_bytes) + 2 * self._batch_bytes
 
     def allocate(self, folder: Path | None) -> None:
-        entry = np.zeros((), np.uint8) if self._compress else self._frame
-        self.ring = Ring([entry], self.nbytes // entry.nbytes, folder)
+        self.ring = Ring([self._entry], self.nbytes() // self._entry.nbytes, folder)
+
+    def make_room(self, oldest: int, n_rows: int) -> None:
+        """Grow, if the next batch could push out the number `oldest` while it serves only `n_rows` rows."""
+        used = (self.ring.written - oldest) * self._entry.nbytes
+        if used + self._batch_bytes > self.nbytes() and n_rows < _LEAST_SHARE_KEPT * self._n_rows:
+            frame_bytes = math.ceil(1.2 * max(used / n_rows, self._layout["frame_bytes"]))
+            self.ring = self.ring.grown(self.nbytes(frame_bytes) // self._entry.nbytes)
+            self._layout["frame_bytes"] = frame_bytes  # which is saved
 
     def add(self, observations: Array, before: Array | None) -> Array:
         """The numbers [L, B, depth] for observations [L, B, ...] that follow those numbered `before`."""
-        stacks = np.stack([_as_frames(row, self._axis) for row in observations])
+        stacks = np.ascontiguousarray([_as_frames(row, self._axis) for row in observations])
         flat = stacks.reshape(*stacks.shape[:3], -1)
         shifted = np.zeros(flat.shape[:2], bool)
         if self.depth > 1:
@@ -111,7 +122,7 @@ class Frames:
             return self.ring.take(numbers)[0]
         distinct, places = np.unique(numbers, return_inverse=True)
         sizes = self.ring.take(distinct[:, None] + np.arange(4))[0].view("<u4")[:, 0]
-        decompress, spans = _lz4().decompress, zip(distinct.tolist(), sizes.tolist(), strict=True)
+        decompress, spans = lz4().decompress, zip(distinct.tolist(), sizes.tolist(), strict=True)
         unpacked = b"".join(decompress(self.ring.between(at + 4, at + 4 + size)[0]) for at, size in spans)
         frames = np.frombuffer(unpacked, self._frame.dtype).reshape(-1, *self._frame.shape)
         return frames.take(places.reshape(numbers.shape), 0)
@@ -124,12 +135,12 @@ def _as_frames(observations: Array, axis: int | None) -> Array:
     return np.moveaxis(observations, -1, 1) if axis else observations
 
 
-def _lz4() -> Any:
+def lz4() -> Any:
     return checks.extra("lz4.block", "lz4")
 
 
 def _packed(frame: Array) -> bytes:
-    block: bytes = _lz4().compress(frame.tobytes())
+    block: bytes = lz4().compress(frame.tobytes())
     return len(block).to_bytes(4, "little") + block
 
 

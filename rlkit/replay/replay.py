@@ -6,7 +6,7 @@ import numpy as np
 
 from rlkit.adapters import EnvSpec
 from rlkit.buffers import Array, Batch, leaves
-from rlkit.errors import UsageError
+from rlkit.errors import RlkitError, UsageError
 from rlkit.replay import frames
 from rlkit.replay.ring import Ring
 from rlkit.replay.settings import ReplaySettings
@@ -42,7 +42,8 @@ class Replay:
     """
 
     def __init__(self, spec: EnvSpec, settings: ReplaySettings, burn_in: int | None = None) -> None:
-        Storage.check_memory(spec, settings)
+        self.least_bytes = Storage.check_memory(spec, settings)
+        self._is_whole = True
         self._spec, self._settings, self._burn_in = spec, settings, burn_in
         self._shape: dict[str, Any] | None = None
         self._drawable, self._top_priority = range(0), 1.0
@@ -65,6 +66,7 @@ class Replay:
             raise UsageError(
                 f"This replay takes batches of {ours[0]} envs x {ours[1]} steps. Keep those sizes."
             )
+        self._is_whole = False
         self._storage.append(batch)
         if self._starts and batch.state is not None:
             self._starts.append([self._storage.written - batch.valid.size + np.arange(n_envs), batch.state])
@@ -73,7 +75,7 @@ class Replay:
             self._tree[np.arange(before.start, min(now.start, before.stop)) % self._n_units] = 0
             new = np.arange(max(before.stop, now.start), now.stop)
             self._tree[new % self._n_units] = self._top_priority * self._is_valid(new)
-        self._drawable = now
+        self._drawable, self._is_whole = now, True
 
     def sample(self, count: int, generator: np.random.Generator, beta: float = 1.0) -> Sample | None:
         """`count` steps or sequences, drawn with replacement. None while there are none."""
@@ -95,10 +97,9 @@ class Replay:
             np.tile(weight, len(steps)) * taken.valid[0],
             np.arange(steps.size) + ahead * count,
         )
-        action = np.where(taken.valid[0], taken.action[0], taken.action[0, taken.valid[0].argmax()])
         history = states, storage.taken(items[:-1])
         return Sample(
-            units, weight, action, returns, discount, storage.seen(items.ravel()), successor, history
+            units, weight, taken.action[0], returns, discount, storage.seen(items.ravel()), successor, history
         )
 
     def set_errors(self, units: Array, errors: Array) -> None:
@@ -111,6 +112,8 @@ class Replay:
             self._top_priority = max(self._top_priority, float(priorities.max()))
 
     def state_dict(self) -> dict[str, Any]:
+        if not self._is_whole:
+            raise RlkitError("The replay was interrupted as it stored a batch. The last checkpoint stands.")
         if self._shape is None:
             return {"shape": None}
         units = np.arange(self._drawable.start, self._drawable.stop) if self._tree else None

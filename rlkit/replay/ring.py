@@ -21,7 +21,7 @@ class Ring:
 
     def __init__(self, example: list[Array], capacity: int, folder: Path | None = None) -> None:
         self._arrays: list[Array] = leaves(allocate(Tree(tuple(example)), (capacity,), folder=folder))
-        self.capacity, self.oldest, self.written = capacity, 0, 0
+        self.capacity, self.oldest, self.written, self._folder = capacity, 0, 0, folder
         self._piece_length = max(1, PIECE_BYTES // sum(leaf.nbytes for leaf in example))
         self._pieces: dict[int, tuple[int, Piece]] = {}
         """By the entry that each ends before: the one that it starts at, and itself."""
@@ -35,6 +35,16 @@ class Ring:
             array[start : start + fits], array[: kept - fits] = np.split(value[count - kept :], [fits])
         self.written += count
         self.oldest = max(self.oldest, self.written - self.capacity)
+
+    def grown(self, capacity: int) -> "Ring":
+        ring = Ring(
+            [np.zeros(array.shape[1:], array.dtype) for array in self._arrays], capacity, self._folder
+        )
+        ring.oldest = ring.written = self.oldest
+        for start in range(self.oldest, self.written, self._piece_length):
+            ring.append(self.between(start, min(start + self._piece_length, self.written)))
+        ring._pieces = self._pieces
+        return ring
 
     def take(self, numbers: Array) -> list[Array]:
         places = numbers % self.capacity

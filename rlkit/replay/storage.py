@@ -10,11 +10,12 @@ import numpy as np
 from rlkit.adapters import EnvSpec, spaces, values
 from rlkit.buffers import Array, Batch, require_memory
 from rlkit.buffers.tree import leaves, named_leaves
-from rlkit.errors import UsageError, warn
+from rlkit.errors import NotEnoughMemoryError, UsageError, warn
 from rlkit.replay import frames
 from rlkit.replay.frames import Frames
 from rlkit.replay.ring import Ring
 from rlkit.replay.settings import ReplaySettings
+from rlkit.system import ranks
 
 
 class Seen(NamedTuple):
@@ -54,7 +55,7 @@ class Storage:
         pairs = list(zip(named.values(), self._frames, strict=True))
         seen = [np.zeros(own.depth, np.int64) if own else leaf for leaf, own in pairs]
         needs = {
-            name: self.capacity * leaf.nbytes + (own.nbytes if own else 0)
+            name: self.capacity * leaf.nbytes + (own.nbytes() if own else 0)
             for name, leaf, own in zip(named, seen, self._frames, strict=True)
         }
         folder = _require(spec, settings, needs, also)
@@ -63,17 +64,21 @@ class Storage:
         self._taken = Ring(_taken_example(spec), self.capacity, folder)
         for own in filter(None, self._frames):
             own.allocate(folder)
-        self.oldest, self._has_warned = 0, False
+        self.oldest, self._may_grow = 0, True
 
     @staticmethod
-    def check_memory(spec: EnvSpec, settings: ReplaySettings) -> None:
-        """Refuse at once what could not fit even if its frames turn out to be stacked and to compress."""
+    def check_memory(spec: EnvSpec, settings: ReplaySettings) -> int:
+        """Refuse at once what could not fit even with frames that stack and compress. Gives those bytes."""
+        if settings.compress:
+            frames.lz4()
         needs = {}
         for name, leaf in _observation_example(spec).items():
             depth = max((leaf.shape[axis] for axis in frames.stack_axes(leaf)), default=1)
             is_compressed = settings.compress and frames.is_compressible(leaf)
             needs[name] = settings.replay_size * (8 if is_compressed else leaf.nbytes // depth)
-        _require(spec, settings, needs, {})
+        own, others = sum(needs.values()), ranks.on_this_machine() - 1
+        _require(spec, settings, needs, {"the other ranks' replays": others * own} if others else {})
+        return own
 
     @property
     def written(self) -> int:
@@ -86,7 +91,9 @@ class Storage:
         taken = [batch.action, batch.reward, duration, batch.terminated, batch.truncated, batch.valid]
         if self._seen.written:
             last = self.seen(np.arange(self.written, self._seen.written))
-            pairs = zip((*last.observation, last.first), (*seen[:-2], seen[-1]), strict=True)
+            pairs = zip(
+                (*last.observation, last.mask if self._has_mask else mask[0], last.first), seen, strict=True
+            )
             if all(np.array_equal(ours, theirs[0]) for ours, theirs in pairs):
                 seen = [field[1:] for field in seen]
             else:
@@ -95,6 +102,7 @@ class Storage:
         numbers_before = self._seen.take(np.arange(-self.n_envs, 0) + self._seen.written)
         for i, own in enumerate(self._frames):
             if own:
+                self._make_room(i, own)
                 seen[i] = own.add(seen[i], numbers_before[i] if self._seen.written else None)
         for ring, fields in ((self._seen, seen), (self._taken, taken)):
             ring.append([field.reshape(len(field) * self.n_envs, *field.shape[2:]) for field in fields])
@@ -127,17 +135,17 @@ class Storage:
                 own and self._seen.between(self.oldest, self.oldest + self.n_envs)[i].min() < own.ring.oldest
             ):
                 self.oldest += self.n_envs
-        kept = self.written - self.oldest
-        if (
-            self.oldest
-            and kept < 0.5 * min(self._size, self.written - self._taken.oldest)
-            and not self._has_warned
-        ):
-            self._has_warned = True
-            warn(
-                f"The replay is full at {kept:,} steps, not {self._size:,}: its frames take more room than "
-                "the first batch's did. Raise replay_size to make up for it."
-            )
+
+    def _make_room(self, i: int, own: Frames) -> None:
+        if self._may_grow and (kept := self.written - self.oldest):
+            try:
+                own.make_room(self._seen.between(self.oldest, self.oldest + self.n_envs)[i].min(), kept)
+            except NotEnoughMemoryError:
+                self._may_grow = False
+                warn(
+                    f"The replay is full at {kept:,} steps, not {self._size:,}: its frames take more room "
+                    "than the first batch's did, and there is no memory to grow into."
+                )
 
 
 def _observation_example(spec: EnvSpec) -> dict[str, Array]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,8 @@ def assembled(
         raise UsageError("Say which env to train on, as in --env Taxi-v4.")
     if run_dir and not resume:
         check_unused(run_dir)
+    if ranks.count() > 1 and run.device.startswith("cuda:"):
+        run = replace(run, device="cuda")  # each rank's own
     if run.device != "auto":
         resolve_device(run.device)
     has_own_weights = resume and run_dir and checkpoints.listed(Path(run_dir, checkpoints.FOLDER))

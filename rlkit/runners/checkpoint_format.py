@@ -14,16 +14,11 @@ import torch
 from torch import Tensor
 
 from rlkit.buffers import Piece
-from rlkit.errors import UsageError
+from rlkit.errors import DamagedCheckpoint, UsageError
 from rlkit.system import files
 
 FORMAT_VERSION = 1
 TENSORS, META = "state.safetensors", "meta.json"
-
-
-class DamagedCheckpoint(UsageError):
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(f"The checkpoint {path} is damaged ({reason})")
 
 
 def new_path(path: files.PathLike) -> Path:

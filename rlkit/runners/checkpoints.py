@@ -20,10 +20,10 @@ from rlkit.adapters import EnvSpec
 from rlkit.adapters.spec import tag_difference
 from rlkit.agents import AGENTS, NetworkAgent, OwnModule
 from rlkit.agents.settings import FREE_TO_CHANGE
-from rlkit.errors import UsageError, warn
+from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.evaluation import Policy
 from rlkit.runners import checkpoint_format
-from rlkit.runners.checkpoint_format import META, TENSORS, DamagedCheckpoint
+from rlkit.runners.checkpoint_format import META, TENSORS
 from rlkit.system.files import PathLike
 from rlkit.version import __version__
 

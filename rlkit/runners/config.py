@@ -18,6 +18,7 @@ from rlkit import checks
 from rlkit.adapters import EnvSource
 from rlkit.agents import NetworkAgent
 from rlkit.algos import ALGORITHMS, Algo, Linear
+from rlkit.algos.schedules import as_schedule
 from rlkit.errors import UsageError
 from rlkit.runners.curriculum import checked_stages
 from rlkit.samplers import SAMPLERS, Sampler
@@ -253,7 +254,7 @@ def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
     table.pop("ranks", None)  # a record of what torchrun started, which no setting can change
     if (preset := table.pop("preset", None)) is not None:
         checks.known(f"{algorithm} preset", [checks.text("preset", preset)], presets(algorithm))
-        table = merged(read_table(presets(algorithm)[preset]), table)
+        table = merged(_preset(presets(algorithm)[preset], table.get("steps")), table)
     steps = None if table.get("steps") is None else checks.count("steps", table["steps"])
     table = merged(kind.run_defaults(steps), table)
     env_args = table.get("env_args", [])
@@ -266,6 +267,16 @@ def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
     for name, settings in (("agent", kind.Agent.Settings), ("algo", kind.Settings)):
         table[name] = _from_table(settings, table[name], f"[{name}] setting")
     return algorithm, _from_table(RunConfig, table, "setting")
+
+
+def _preset(path: Path, steps: Any) -> dict[str, Any]:
+    """With its schedules stretched to fit another number of steps."""
+    table = merged(read_table(path))
+    stretch = 1 if steps is None else checks.count("steps", steps) / table["steps"]
+    for key, value in table["algo"].items():
+        if isinstance(value, str) and isinstance(line := as_schedule(key, value), Linear):
+            table["algo"][key] = Linear(line.start, line.end, max(1, round(line.steps * stretch)))
+    return table
 
 
 def read_config(path: Path, *overrides: Mapping[str, Any]) -> tuple[str, RunConfig]:

@@ -5,7 +5,9 @@ import json
 import math
 import os
 import re
+import shutil
 import time
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +19,7 @@ import filelock
 from rlkit import checks
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
-from rlkit.errors import UsageError, warn
+from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.runners import checkpoint_format, checkpoints
 from rlkit.runners.checkpoints import Checkpoint
 from rlkit.runners.config import describe_run, flat_settings, read_table, to_toml
@@ -87,6 +89,12 @@ class RunFolder:
                 self.write_config(settings)
             self._config = self._describe(settings)
             self.checkpoints.mkdir(exist_ok=True)
+            needed, free = getattr(algo, "checkpoint_bytes", 0), shutil.disk_usage(self.path).free
+            if needed > free and not resume:
+                warn(
+                    f"Checkpoints will need {needed / 2**30:.1f} GiB with a full replay, and the disk of "
+                    f"{self.path} has {free / 2**30:.1f} GiB free. The run ends when a save fails."
+                )
         except BaseException:
             self.close()
             raise
@@ -169,7 +177,7 @@ class RunFolder:
     def _resume(self) -> None:
         files.remove_leftovers(self.checkpoints)
         if found := checkpoints.listed(self.checkpoints):
-            checkpoint = Checkpoint.read(self.checkpoints, whole=True)
+            checkpoint = _latest_to_resume(self.checkpoints)
             self._load(checkpoint)
             self.resumed_from = checkpoint.path
             for damaged in found[found.index(checkpoint.path) + 1 :]:
@@ -193,6 +201,13 @@ class RunFolder:
             raise UsageError(
                 f"The checkpoint has the parts {unclaimed}, which would be lost. Pass them in parts=."
             )
+        before, now = flat_settings(meta["config"]), flat_settings(self._describe({}))
+        for key in getattr(self._algo, "fixed_for_a_run", ()):
+            if before.get(key, 1) != now.get(key, 1):
+                raise UsageError(
+                    f"This run's replay was stored with {key} = {before.get(key, 1)}, not {now.get(key, 1)}. "
+                    "Resume with that (ranks are torchrun's), or start a new run from it with --init."
+                )
         checkpoint.load_into(agent, self._tags)
         agent.seed = meta["agent"]["seed"]
         agent.settings = replace(agent.settings, seed=agent.seed)
@@ -233,6 +248,18 @@ def _new_folder(path: PathLike | None, env_name: str) -> Path:
     except OSError as error:
         raise UsageError(f"Cannot make the run folder {folder}: {error.strerror}. Choose another.") from None
     return folder
+
+
+def _latest_to_resume(folder: Path) -> Checkpoint:
+    """Checkpoints share their pieces, so one bad file may spoil all. Then the rest of the latest must do."""
+    try:
+        with warnings.catch_warnings(record=True, action="always") as skipped:
+            checkpoint = Checkpoint.read(folder, whole=True)
+    except DamagedCheckpoint:
+        return Checkpoint.read(folder)
+    for warning in skipped:
+        warn(str(warning.message))
+    return checkpoint
 
 
 def _run_to_resume(path: PathLike | None) -> Path:

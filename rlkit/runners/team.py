@@ -11,6 +11,7 @@ import numpy as np
 from rlkit.agents import Agent
 from rlkit.algos import Algo
 from rlkit.buffers import Batch
+from rlkit.errors import WorkerError, describe
 from rlkit.samplers import Sampler
 from rlkit.samplers.chooser import Stop
 from rlkit.system import ranks
@@ -52,17 +53,24 @@ class Team:
     @contextmanager
     def leading(self, outcome: Callable[[], Any]) -> Iterator[None]:
         """On the first rank. As the block ends, `follow` returns `outcome()` on the others."""
+        failure = None
         try:
             yield
+        except Exception as error:
+            failure = describe(error)
+            raise
         finally:
             if self.is_in_step:
-                ranks.from_first((None, outcome()))
+                ranks.from_first((None, outcome(), failure))
 
     def follow(self, stop: Stop | None = None, is_signalled: Callable[[], Any] = bool) -> Any:
         self._stop, self._is_signalled = stop, is_signalled
         while (order := ranks.from_first(None))[0]:
             getattr(Team, order[0]).__wrapped__(self, *order[1])
-        return order[1]
+        _, outcome, failure = order
+        if failure:
+            raise WorkerError(f"The first rank failed: {failure}")
+        return outcome
 
     def _collect_on_first(self, agent: Agent, stop: Stop | None = None) -> Batch:
         self._stop = stop

@@ -17,6 +17,7 @@ from rlkit.samplers.worker import Failure
 
 # An actor that is lost more often than this in one job is being killed by its own envs.
 _MOST_LOSSES = 3
+_LOSSES = "RayActorError", "ObjectLostError", "NodeDiedError", "OutOfMemoryError"
 _PULSE_SECONDS = 0.5
 
 Job = Generator[tuple[Any, ...], Any, Any]
@@ -24,8 +25,9 @@ Job = Generator[tuple[Any, ...], Any, Any]
 
 
 class Actor:
-    def __init__(self, ray: Any, columns: range, seed: int, cpus: int) -> None:
-        self.handle = ray.remote(num_cpus=cpus, max_concurrency=2, scheduling_strategy="SPREAD")(
+    def __init__(self, ray: Any, columns: range, seed: int) -> None:
+        # It reserves no CPU, or it could wait for ever: in a Tune trial, or when a node has been lost.
+        self.handle = ray.remote(num_cpus=0, max_concurrency=2, scheduling_strategy="SPREAD")(
             RayWorker
         ).remote()
         self.columns, self.seed, self.pulse = columns, seed, Pulse()
@@ -42,9 +44,7 @@ class RayPool:
 
     def __init__(self, ray: Any, runs: Sequence[range], seed: int, env_name: str, timeout: float) -> None:
         self._ray, self._env_name, self._timeout = ray, env_name, timeout
-        # With too few CPUs free, as in a Tune trial, actors that asked for one would wait for ever.
-        cpus = int(ray.available_resources().get("CPU", 0) >= len(runs))
-        self._actors = [Actor(ray, columns, seed, cpus) for columns in runs]
+        self._actors = [Actor(ray, columns, seed) for columns in runs]
         self._number = 0
         self.losses: list[str] = []
 
@@ -72,7 +72,9 @@ class RayPool:
                 index, job, _ = self._calls.pop(call)
                 try:
                     answer = self._ray.get(call)
-                except (self._ray.exceptions.RayActorError, self._ray.exceptions.ObjectLostError) as error:
+                except self._ray.exceptions.RayError as error:
+                    if not isinstance(error, tuple(getattr(self._ray.exceptions, name) for name in _LOSSES)):
+                        raise WorkerError(f"{self._actors[index]} failed in Ray: {error}") from error
                     job, answer = self._replace(index, error), None
                 if isinstance(answer, Failure):
                     answer.raise_from(str(self._actors[index]))
@@ -122,6 +124,5 @@ class RayPool:
             raise WorkerError(f"{old} ({self._env_name}) died {self._lost[index]} times in a row") from error
         self._ray.kill(old.handle)
         self.losses.append(f"{old} was lost ({type(error).__name__})")
-        # It asks for no CPU, because the nodes that are left may have none free.
-        self._actors[index] = Actor(self._ray, old.columns, seeding.next_seed(old.seed, self._number), cpus=0)
+        self._actors[index] = Actor(self._ray, old.columns, seeding.next_seed(old.seed, self._number))
         return self._job(self._actors[index])

@@ -17,6 +17,7 @@ from rlkit.samplers.chooser import Stop
 from rlkit.samplers.parallel import column_runs
 from rlkit.samplers.ray_pool import Actor, Job, RayPool
 from rlkit.samplers.shared_agent import on_cpu, pickled, tensors_of
+from rlkit.system import ranks
 from rlkit.system.ray_start import start_ray
 
 
@@ -55,7 +56,8 @@ class RaySampler(Sampler):
     def _start(self, seed: int) -> None:
         self._pickled_source, self._ray = pickled("The env's factory", self._making), start_ray(self.address)
         self.workers = min(
-            self.n_envs, self._wanted or max(1, int(self._ray.cluster_resources().get("CPU", 1)))
+            self.n_envs,
+            self._wanted or max(1, int(self._ray.cluster_resources().get("CPU", 1)) // ranks.count()),
         )
         self._runs, self._is_under_way = column_runs(self.n_envs, self.workers), False
         pool = self._pool = RayPool(self._ray, self._runs, seed, self._making.name, self.timeout)

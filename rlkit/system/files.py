@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from rlkit.errors import UsageError
+from rlkit.errors import UsageError, warn
 
 PathLike = str | os.PathLike[str]
 
@@ -90,6 +90,7 @@ def link(source: PathLike, path: PathLike) -> None:
     try:
         os.link(source, path)
     except OSError:  # FAT and some network file systems have no hard links
+        warn("This disk has no hard links, so each checkpoint copies the whole replay. Save less often.")
         _write(Path(path), Path(source).read_bytes())
 
 

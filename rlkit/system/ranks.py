@@ -2,8 +2,10 @@
 
 import atexit
 import os
+from datetime import timedelta
 from typing import Any, TypeVar
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 
@@ -17,7 +19,9 @@ def join_ranks() -> None:
         has_own_gpu = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-        dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_gpu and dist.is_nccl_available() else "gloo")
+        backend = "cpu:gloo,cuda:nccl" if has_own_gpu and dist.is_nccl_available() else "gloo"
+        # The others wait while the first evaluates. A rank that dies is noticed by its connection.
+        dist.init_process_group(backend, timeout=timedelta(days=7))
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
@@ -35,9 +39,11 @@ def own() -> int:
 
 def gathered(value: T) -> list[T]:
     """Every rank's value, in their order. Like all that follows, every rank must call it."""
-    values = [value] * count()
+    values: list[Any] = [value] * count()
     if len(values) > 1:
-        dist.all_gather_object(values, value)
+        # As bytes from cloudpickle, which takes whatever an env's info may hold.
+        dist.all_gather_object(values, cloudpickle.dumps(value))
+        return [cloudpickle.loads(each) for each in values]
     return values
 
 

@@ -4,6 +4,7 @@ import atexit
 import importlib
 import os
 import shutil
+import site
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ def start_ray(address: str | None = None) -> Any:
     ray = checks.extra("ray", '"ray[tune]"')
     if ray.is_initialized():
         return ray
-    if address := address or os.environ.get("RAY_ADDRESS"):
+    if (address := address or os.environ.get("RAY_ADDRESS")) and address != "local":
         packages = [importlib.import_module(name) for name in ("rlkit", "rlkit_envs")]
         try:
             with environment(_QUIET):
@@ -40,8 +41,9 @@ def start_ray(address: str | None = None) -> Any:
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     homes = [name for name in ("HOME", "USERPROFILE") if name in os.environ] or ["HOME"]
     real = dict.fromkeys(homes, str(Path.home()))
-    # Ray read the variable below as it was imported, for this process. Its children read it again.
+    own = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PYTHONUSERBASE": site.getuserbase()}
+    # Ray read that first variable as it was imported, for this process. Its children read it again.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    with environment(_QUIET | dict.fromkeys(homes, home) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}):
+    with environment(_QUIET | dict.fromkeys(homes, home) | own):
         ray.init("local", num_cpus=usable_cores(), include_dashboard=False, runtime_env={"env_vars": real})
     return ray

@@ -53,6 +53,25 @@ def test_a_tables_axes_name_the_parts_before_it(shapes, given):
     assert find_given(masks, CHAIN, "it") == find_given(masks, MultiDiscrete([2, 2, 3]), "it") == given
 
 
+def test_an_unmasked_part_keeps_its_place():
+    assert find_given((np.ones(2), None, np.ones((2, 3))), CHAIN, "it") == ((), (), (1,))
+
+
+def test_a_vector_env_batches_a_mask_in_the_observation_part_by_part():
+    class OnlyOne(Sampled):
+        def __init__(self):
+            super().__init__(
+                Dict(x=Discrete(2), action_mask=Tuple([MultiBinary(3)] * 2)), MultiDiscrete([3, 3])
+            )
+            self.observation_space.sample = lambda: {
+                "x": 0,
+                "action_mask": (np.eye(3, dtype=np.int8)[0], np.eye(3, dtype=np.int8)[2]),
+            }
+
+    batch = first_batch(lambda num_envs: SyncVectorEnv([OnlyOne] * num_envs), 2)
+    assert (batch.action[batch.valid] == [0, 2]).all()
+
+
 def test_conditional_probabilities_by_hand():
     distribution, rows = Categorical([2, 3], given=((), (0,))), 20_000
     mask = np.array([[1, 1, 1, 0, 0, 0, 1, 1]], bool)  # after 0 only 0 is legal; after 1, both others

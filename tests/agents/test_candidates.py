@@ -3,7 +3,9 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
-from rlkit import UsageError
+from rlkit import EnvSpec, UsageError
+from rlkit.adapters.masks import MaskSource
+from rlkit.agents.actions import CandidateSet
 from tests.toys import Sampled, parts
 
 SITES = "rlkit_envs:SearchAndClear-v0"
@@ -37,6 +39,12 @@ def test_the_scores_take_their_place_among_other_parts():
     rows = torch.rand(1, 5, 2)
     outputs, flipped = agent([rows])[0][0], agent([rows.flip(1)])[0][0]
     torch.testing.assert_close(flipped, outputs[[0, 1, 6, 5, 4, 3, 2, 7, 8, 9, 10]])
+
+
+def test_under_a_conditional_mask_only_legal_choices_make_a_candidate_count():
+    spec = EnvSpec(Box(0, 1, (3, 2)), Tuple([Discrete(2), Discrete(3)]), MaskSource("info", "m", ((), (0,))))
+    mask = np.array([[1, 0, 0, 1, 0, 1, 1, 1], [1, 1, 0, 1, 0, 0, 0, 1]], bool)
+    assert CandidateSet(spec, "observation").legal(mask).tolist() == [[0, 1, 0], [0, 1, 1]]
 
 
 @pytest.mark.parametrize(("name", "message"), [("item", "There is items"), ("items", r"one Discrete\(5\)")])

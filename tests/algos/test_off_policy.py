@@ -113,7 +113,7 @@ def test_burn_in_gives_the_values_that_the_agent_had_as_it_acted():
 
 @pytest.mark.parametrize(("kind", "ahead"), [(DDPG, 8), (TD3, 6), (SAC, None)])
 def test_critic_targets_by_hand(kind, ahead):
-    sampler, agent, algo = make(kind, lambda: Sampled(action_space=Box(0, 4, (1,))), gamma=0.5, tau=0.0)
+    sampler, agent, algo = make(kind, lambda: Sampled(action_space=Box(0, 4, (1,))), gamma=0.5)
     algo.replay.append(sampler.collect(agent))
     for head, value in zip([*agent.critics, *algo.target.critics], (100, 100, 8, 6), strict=True):
         set_outputs(head, [value])
@@ -216,6 +216,23 @@ def test_a_damaged_piece_falls_back_to_the_checkpoint_before():
     with pytest.warns(RlkitWarning, match="piece_00000.* the one before it is used"):
         resumed = trained("dqn", "run", 4, resume=True)
     assert torch.equal(weights(resumed.agent), weights(trained("dqn", "whole", 4).agent))
+
+
+def test_a_replay_that_no_checkpoint_has_whole_starts_empty():
+    before = trained("dqn", "run", 4)
+    for path in Path("run").glob("checkpoints/*/piece_*"):
+        path.unlink()
+    with pytest.warns(RlkitWarning, match="the replay starts empty"):
+        after = trained("dqn", "run", 5, resume=True, learning_starts=32)
+    assert (len(after.replay), after.updates) == (32, before.updates)
+    assert torch.equal(weights(after.agent.actions), weights(before.agent.actions))
+
+
+def test_resuming_with_another_horizon_is_refused_before_anything_is_written():
+    trained("dqn", "run", 2)
+    with pytest.raises(UsageError, match="stored with horizon = 8, not 9"):
+        trained("dqn", "run", 3, resume=True, horizon=9)
+    assert "horizon = 8" in Path("run/config.toml").read_text()
 
 
 def test_weights_that_are_loaded_late_reach_the_target():

@@ -1,5 +1,6 @@
 import csv
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ import psutil
 import pytest
 
 from rlkit.cli.main import main
+from rlkit.experiments.sweep_plan import SweepPlan
+from rlkit.system.resources import usable_cores
 from tests.toys import is_running, wait_until
 
 BASE = """
@@ -70,6 +73,25 @@ def test_a_search_that_is_killed_leaves_no_process_and_resumes_its_trials():
     assert any("resumed from" in path.read_text() for path in Path("runs/s").glob("*/output.txt"))
     assert trials[0].value == json.loads(Path("runs/s/trial000-seed0/result.json").read_text())["return_mean"]
     assert len(results()) == 3
+
+
+def test_a_range_takes_the_type_of_its_setting():
+    write("[sweep.search]\nalgo.gae_lambda = {low = 0, high = 1}\nhorizon = {low = 1e1, high = 1e2}")
+    assert [type(space["low"]) for space in SweepPlan.read(Path("s.toml")).search.values()] == [float, int]
+
+
+@pytest.mark.slow
+def test_ctrl_c_leaves_no_trial_drawn_that_has_not_begun():
+    write("seeds = [0]\ntrials = 99\n[sweep.search]\nalgo.lr = [1e-3]", BASE.replace("2048", "1e9"))
+    with subprocess.Popen([sys.executable, "-m", "rlkit", "sweep", "s.toml"]) as process:
+        assert wait_until(lambda: list(Path("runs/s").glob("*/progress.csv")), 100)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+    assert list(Path("runs/s").glob("*/checkpoints/step_*"))
+    assert (
+        len(optuna.load_study(study_name="sweep", storage="sqlite:///runs/s/study.db").trials)
+        <= usable_cores()
+    )
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@ from gymnasium.wrappers import FrameStackObservation, TransformObservation
 
 from rlkit import DQN, NotEnoughMemoryError, QAgent, UsageError
 from rlkit.buffers import leaves
-from rlkit.errors import RlkitWarning
 from rlkit.replay import Replay, ReplaySettings
 from rlkit.replay.replay import n_step_returns
 from rlkit.replay.sum_tree import SumTree
@@ -16,9 +15,9 @@ FRAME = Box(0, 255, (36, 36), np.uint8)
 
 
 def channels_last():
-    space = Box(0, 255, (36, 36, 3), np.uint8)
+    space = Box(0, 1, (12, 12, 3))
     return TransformObservation(
-        FrameStackObservation(Sampled(FRAME), 3), lambda x: np.moveaxis(x, 0, -1), space
+        FrameStackObservation(Sampled(Box(0, 1, (12, 12))), 3), lambda x: np.moveaxis(x, 0, -1), space
     )
 
 
@@ -112,10 +111,10 @@ def test_a_stacked_frame_is_stored_once(env, frames):
     assert (ring is None) == (frames == 3)
     if ring:
         assert ring.ring.written == len(replay) + 2
-        assert ring.nbytes < 1.03 * 10_000 * 36 * 36
+        assert ring.nbytes() < 1.03 * 10_000 * 36 * 36
 
 
-def test_frames_that_compress_worse_than_at_first_shrink_the_replay_and_say_so():
+def test_frames_that_compress_worse_than_at_first_get_more_room():
     class Noisier(gymnasium.ObservationWrapper):
         seen = 0
 
@@ -123,8 +122,8 @@ def test_frames_that_compress_worse_than_at_first_shrink_the_replay_and_say_so()
             self.seen += 1
             return observation * (self.seen > 9)
 
-    with pytest.warns(RlkitWarning, match="The replay is full at"):
-        replay = filled(lambda: Noisier(Sampled(FRAME)), batches=20, replay_size=200, compress=True)
+    replay = filled(lambda: Noisier(Sampled(FRAME)), batches=40, replay_size=200, compress=True)
+    assert len(replay) >= 180
     assert replay.sample(50, np.random.default_rng(0)).seen.observation[0].std((1, 2)).min() > 60
 
 
