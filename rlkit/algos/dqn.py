@@ -11,6 +11,7 @@ from rlkit import checks
 from rlkit.agents import QAgent
 from rlkit.algos import losses
 from rlkit.algos.adam import ClippedAdam
+from rlkit.algos.dqn_by_hand import ByHand
 from rlkit.algos.off_policy import OffPolicy, OffPolicySettings
 from rlkit.algos.schedules import Linear, Schedule, as_fraction_schedule, value_at
 from rlkit.errors import UsageError
@@ -78,10 +79,27 @@ class DQN(OffPolicy):
         self.agent.explore(epsilon, settings.epsilon_spread)
         return {"epsilon": epsilon}
 
+    def _prepare(self) -> None:
+        super()._prepare()
+        agent, learns_all = self.agent, len(self._optimizers["q"].parameters) == len(self._weights)
+        is_plain = agent.is_plain(QAgent) and not (
+            agent.settings.categorical or self.settings.value_rescaling
+        )
+        self._by_hand = ByHand(agent, self.target, self.settings.double) if is_plain and learns_all else None
+
     def _learn(
         self, sample: Sample, lr: float, generator: np.random.Generator
     ) -> tuple[Tensor, dict[str, Any]]:
-        agent, optimizer = self.agent, self._optimizers["q"]
+        self._optimizers["q"].zero_grad()
+        errors, loss, q_mean = (self._by_hand or self._by_autograd)(sample)
+        figures = {"loss": loss, "q_mean": q_mean, "grad_norm": self._optimizers["q"].step(lr)}
+        if self.updates % self.settings.target_every == 0:
+            self._move_target(1.0)
+        return torch.as_tensor(errors), figures
+
+    def _by_autograd(self, sample: Sample) -> tuple[Any, Any, Any]:
+        """Leaves the gradient in the parameters. Gives the errors, the loss and the mean value."""
+        agent = self.agent
         outputs, next_outputs, next_target, next_mask = self._outputs(sample)
         with torch.no_grad():
             values = agent.values(next_outputs if self.settings.double else next_target)
@@ -96,16 +114,8 @@ class DQN(OffPolicy):
         else:
             each, errors = nn.functional.huber_loss(taken, target, reduction="none"), taken.detach() - target
         loss = (each * self._place(sample.weight)).mean()
-        optimizer.zero_grad()
         loss.backward()
-        grad_norm = optimizer.step(lr)
-        if self.updates % self.settings.target_every == 0:
-            self._move_target(1.0)
-        return errors, {
-            "loss": loss.detach(),
-            "q_mean": agent.values(taken.detach()).mean(),
-            "grad_norm": grad_norm,
-        }
+        return errors, loss.detach(), agent.values(taken.detach()).mean()
 
     def _outputs(self, sample: Sample) -> tuple[Tensor, Any, Tensor, Tensor | None]:
         """The agent's on the steps; and on their successors, the agent's, the target's and the mask."""

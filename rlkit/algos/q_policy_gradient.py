@@ -1,6 +1,8 @@
 """What DDPG, TD3 and SAC share: critics that bootstrap, and a policy that climbs them."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,8 +77,9 @@ class QPolicyGradient(OffPolicy):
         figures = {"critic_loss": loss.detach(), "q_mean": values.detach().mean()}
         if self._is_the_policys_turn():
             fixed = encoded._replace(dense=None if encoded.dense is None else encoded.dense.detach())
-            loss, further = self._policy_loss(fixed, noises[1], lr)
-            self._descend("policy", loss, lr)
+            with _frozen(self._optimizers["critic"].parameters):
+                loss, further = self._policy_loss(fixed, noises[1], lr)
+                self._descend("policy", loss, lr)
             self._move_target(self.settings.tau)
             figures |= {"policy_loss": loss.detach(), **further}
         return errors.detach().abs().mean(0), figures
@@ -84,6 +87,17 @@ class QPolicyGradient(OffPolicy):
     def _descend(self, name: str, loss: Tensor, lr: float) -> None:
         optimizer = self._optimizers[name]
         optimizer.zero_grad()
-        # Naming the inputs spares the policy's step the gradients of the critics' weights.
-        loss.backward(inputs=optimizer.parameters)
+        loss.backward()
         optimizer.step(lr)
+
+
+@contextmanager
+def _frozen(parameters: list[Tensor]) -> Iterator[None]:
+    """Spares a backward pass their gradients."""
+    try:
+        for parameter in parameters:
+            parameter.requires_grad = False
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad = True

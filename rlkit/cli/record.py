@@ -11,7 +11,7 @@ from rlkit.experiments.demonstrations import FIRST_SEED, record
 from rlkit.runners.checkpoint_format import new_path
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RecordFlags(env_choice.EnvFlags):
     """Keep a policy's episodes, with their masks, for rlkit clone."""
 

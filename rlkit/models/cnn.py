@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from rlkit.models.init import orthogonal
 from rlkit.models.inputs import image_layout
-
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+from rlkit.models.linear import linear
 
 CNNS = {
     "nature": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512),
@@ -37,10 +36,4 @@ class Cnn(nn.Module):
             images = images.movedim(-1, -3)
         # The first convolution is up to three times faster on channels-last memory.
         images = images.reshape(-1, *self._shape).contiguous(memory_format=torch.channels_last)
-        flat = self.convolutions(images).flatten(1)
-        through_onednn = (
-            flat.is_cpu and flat.dtype == torch.float32 and _HAS_ONEDNN and not torch.compiler.is_compiling()
-        )
-        # oneDNN takes half the time of torch's default BLAS for this layer, on some CPUs.
-        features: Tensor = self.dense(flat.to_mkldnn()).to_dense() if through_onednn else self.dense(flat)
-        return features.relu()
+        return linear(self.dense, self.convolutions(images).flatten(1)).relu()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.models.init import HIDDEN_GAIN, orthogonal
+from rlkit.models.linear import linear
 
 ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
 
@@ -63,12 +64,9 @@ class Mlp(nn.Module):
         )
         if dense is None:
             x, looked_up = looked_up, None
-        for layer in self.layers:
+        for number, layer in enumerate(self.layers, 1):
             x = x if x is dense else ACTIVATIONS[self.activation](x)
-            if layer is self.layers[-1]:
-                x = in_float32(layer, x)
-            else:
-                x = layer(x)
+            x = in_float32(layer, x) if number == len(self.layers) else linear(layer, x)
             if looked_up is not None:
                 x, looked_up = x + looked_up, None
         return x  # type: ignore[no-any-return]

@@ -9,6 +9,7 @@ import torch
 from rlkit.buffers import Array
 from rlkit.models.features import Features, side_by_side
 from rlkit.models.inputs import Input
+from rlkit.models.linear import by_onednn, gains_from_onednn
 from rlkit.models.mlp import Mlp
 
 # Above this many multiplications numpy's BLAS starts threads of its own, which rlkit cannot limit.
@@ -18,6 +19,9 @@ _MOST_FOR_NUMPY = 2**18
 def _matmul(a: Array, b: Array, out: Array | None = None) -> Any:
     if a.size * b.shape[1] <= _MOST_FOR_NUMPY:
         return a.dot(b, out)
+    if gains_from_onednn(a.size * b.shape[1]):
+        product = by_onednn(torch.from_numpy(a), torch.from_numpy(b.T)).numpy()
+        return product if out is None else np.copyto(out, product)
     target = None if out is None else torch.from_numpy(out)
     return torch.mm(torch.from_numpy(a), torch.from_numpy(b), out=target).numpy()
 

@@ -117,7 +117,7 @@ class RayPool:
                 f"env {env} ({self._env_name}) failed in {phase!s}, in {actor}: {stuck_for(patience)}"
             )
 
-    def _replace(self, index: int, error: Exception) -> Job:
+    def _replace(self, index: int, error: Any) -> Job:
         old = self._actors[index]
         self._lost[index] += 1
         if self._lost[index] > _MOST_LOSSES:

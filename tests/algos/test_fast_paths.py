@@ -12,6 +12,8 @@ from rlkit import PPO, ActorCriticAgent, Runner, load_policy
 from rlkit.algos.rows import Rows
 from rlkit.buffers import to_device
 from rlkit.buffers.allocation import _block_under
+from rlkit.models.mlp import Mlp
+from rlkit.models.numpy_mlp import NumpyMlp
 from rlkit.samplers.shared_agent import SharedAgent
 from tests.agents.test_actor_critic import Own
 from tests.toys import NESTED, Masked, Sampled, arrays_of, first_batch, parts, weights
@@ -50,6 +52,19 @@ def test_channels_last_and_onednn_equal_plain_layers():
     torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-4)
     gradients = (torch.autograd.grad(features.sum(), list(cnn.parameters())) for features in (fast, plain))
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_large_layers_by_onednn_equal_plain_ones_in_torch_and_in_numpy():
+    mlp, x = Mlp(3, [], [200, 150, 2], "relu", None), torch.randn(100, 3)
+    gradients = []
+    for outputs in (mlp(x, None), mlp.layers[2](mlp.layers[1](mlp.layers[0](x).relu()).relu())):
+        gradients.append([outputs, *torch.autograd.grad(outputs.sum(), list(mlp.parameters()))])
+    for parameter in mlp.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    outputs = (twin := NumpyMlp(mlp)).forward(x.numpy(), None)
+    twin.backward(np.ones_like(outputs))
+    for fast in (gradients[0], [torch.tensor(outputs), *(parameter.grad for parameter in mlp.parameters())]):
+        torch.testing.assert_close(fast, gradients[1], atol=1e-4, rtol=1e-4)
 
 
 def test_a_users_encoder_gets_contiguous_images():

@@ -58,6 +58,21 @@ def test_dqn_targets_by_hand(double, ahead):
     assert errors_on(algo, sample).tolist() == (np.array([3, 1])[sample.action] - targets).tolist()
 
 
+@pytest.mark.parametrize("double", [False, True])
+@pytest.mark.parametrize("dueling", [False, True])
+@pytest.mark.parametrize("env", [Masked, lambda: Sampled(NESTED, Discrete(3, start=-1))])
+def test_the_gradient_by_hand_equals_autograds(env, dueling, double):
+    sampler, agent, algo = make(DQN, env, {"dueling": dueling}, double=double, prioritized=True, lr=0.02)
+    for _ in range(2):
+        algo.update(sampler.collect(agent))
+    sample, results = algo.replay.sample(32, np.random.default_rng(0)), []
+    for method in (algo._by_hand, algo._by_autograd):
+        algo._optimizers["q"].zero_grad()
+        results.append([*map(torch.as_tensor, method(sample)), *(p.grad.clone() for p in agent.parameters())])
+    assert abs(results[0][0]).min() < 1 < abs(results[0][0]).max()
+    torch.testing.assert_close(*results)
+
+
 class NeverTheLast(Masked):
     def look(self):
         observation, _ = super().look()

@@ -22,6 +22,8 @@ from rlkit import (
 )
 from rlkit.adapters import episode_record
 from rlkit.errors import RlkitWarning
+from rlkit.runners.assembly import assembled
+from rlkit.runners.config import read_config
 from tests.agents.test_actor_critic import Own
 from tests.toys import ROOT, Counter, Masked, Sampled, UsesGlobals, parts, run, script, weights
 
@@ -299,3 +301,14 @@ def test_a_run_of_each_format_version_loads_and_resumes(fixture):
         runner = Runner(*parts("Pendulum-v1", 2, agent={"hidden": [4]}), "run", resume=True)
     assert (runner.sampler.steps, runner.algo.updates) == (64, 8)
     assert runner.train(steps=96)["iteration"] == 3
+
+
+@pytest.mark.parametrize("fixture", sorted(ROOT.glob("tests/fixtures/replay_*")), ids=lambda path: path.name)
+def test_a_replay_of_each_format_version_resumes(fixture):
+    shutil.copytree(fixture, "run")
+    with (
+        warnings.catch_warnings(action="ignore"),
+        assembled(*read_config(fixture / "config.toml"), "run", True) as runner,
+    ):
+        assert (len(runner.algo.replay), runner.algo.updates) == (96, 16)
+        assert runner.train(iterations=4)["updates"] == 24

@@ -1,0 +1,45 @@
+"""Large dense layers on a CPU through oneDNN, which takes half the time of torch's default BLAS on some."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Below this many multiplications, the call costs more than it saves.
+_LEAST_FOR_ONEDNN = 2**21
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+
+
+def gains_from_onednn(multiplications: int) -> bool:
+    return multiplications >= _LEAST_FOR_ONEDNN and _HAS_ONEDNN
+
+
+def by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias, with no gradient."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+def linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    """`layer(x)`"""
+    is_plain = (
+        x.is_cpu and x.ndim == 2 and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+    )
+    if is_plain and gains_from_onednn(x.numel() * layer.out_features):
+        return _Linear.apply(x, layer.weight, layer.bias)  # type: ignore[no-any-return]
+    return layer(x)  # type: ignore[no-any-return]
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return by_onednn(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            by_onednn(grad, weight.t()) if for_x else None,
+            by_onednn(grad.t(), x.t()) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )
