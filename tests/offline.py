@@ -34,6 +34,7 @@ def main(arguments):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ |= {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        os.environ |= {"RAY_worker_niceness": "0"}  # or other tests would starve the actors
         os.environ.pop("RAY_ADDRESS", None)
         assert is_offline()
         return subprocess.call(arguments[1:])

@@ -21,25 +21,45 @@ def atari(env: Env) -> Env:
 
 
 def car_racing(env: Env, training: bool = False) -> Env:
-    """5 frames a step, grey 48 x 48, a stack of 3, and one pedal for gas and brake.
+    """4 frames a step, grey 48 x 48, a stack of 3, and `CruiseControl` for continuous actions.
 
     Rewards and episode ends are the env's own, except in training: see `StayOnTheRoad`.
     """
     if not hasattr(env.unwrapped, "lap_complete_percent"):
         raise ValueError("it takes CarRacing-v3.")
-    env = RepeatWithoutDrawing(env, 5)
+    env = RepeatWithoutDrawing(env, 4)
     if training:
         env = StayOnTheRoad(env)
     if isinstance(env.action_space, Box):
-        env = wrappers.TransformAction(env, _from_one_pedal, Box(-1, 1, (2,), np.float32))
+        env = CruiseControl(env)
     grey = wrappers.GrayscaleObservation(wrappers.ResizeObservation(env, (48, 48)))
     return wrappers.FrameStackObservation(grey, 3)
 
 
-def _from_one_pedal(action: Any) -> Any:
-    steering, pedal = action
-    # Full gas spins the rear wheels, and a brake of 0.9 locks all four.
-    return np.array([steering, 0.6 * max(pedal, 0), 0.8 * max(-pedal, 0)], np.float32)
+class CruiseControl(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Actions are the steering and a wanted speed, which gas and brake then aim at.
+
+    With the pedals themselves, a policy's mean action at a standstill is often the brake, for ever. The speed
+    is read off the gauge in the picture, so nothing but pixels is used.
+    """
+
+    SPEEDS, FULL_LOCK = (35.0, 70.0), 0.4
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self.action_space = Box(-1, 1, (2,), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self.speed = 0.0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Step:
+        lack = np.interp(action[1], (-1, 1), self.SPEEDS) - self.speed
+        # Full gas spins the rear wheels, and a brake of 0.9 locks all four.
+        gas, brake = np.clip(lack / 25, 0, 0.6), np.clip(-(lack + 3) / 25, 0, 0.7)
+        result = self.env.step(np.array([self.FULL_LOCK * action[0], gas, brake], np.float32))
+        self.speed = float(result[0][84:94, 13, 0].sum()) / 255 / 0.048  # the white bar; about 4 high
+        return result
 
 
 class RepeatWithoutDrawing(gymnasium.Wrapper[Any, Any, Any, Any]):

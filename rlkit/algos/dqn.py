@@ -39,6 +39,8 @@ class DQNSettings(OffPolicySettings):
     """The chance of a random legal action. With --steps, the command line's falls over the first 25%."""
     epsilon_spread: float = 0.0
     """Give each env its own, from epsilon down to epsilon ** (1 + this)."""
+    huber_delta: float = 1.0
+    """Errors count as squares up to this size, and linearly beyond it."""
     value_rescaling: bool = False
     """Learn about the square root of the values, which suits rewards of any size."""
 
@@ -48,6 +50,7 @@ class DQNSettings(OffPolicySettings):
         checks.fields(self, checks.count, "target_every")
         checks.fields(self, as_fraction_schedule, "epsilon")
         checks.fields(self, checks.number, "epsilon_spread")
+        checks.fields(self, checks.positive, "huber_delta")
 
 
 class DQN(OffPolicy):
@@ -85,7 +88,7 @@ class DQN(OffPolicy):
         is_plain = agent.is_plain(QAgent) and not (
             agent.settings.categorical or self.settings.value_rescaling
         )
-        self._by_hand = ByHand(agent, self.target, self.settings.double) if is_plain and learns_all else None
+        self._by_hand = ByHand(agent, self.target, self.settings) if is_plain and learns_all else None
 
     def _learn(
         self, sample: Sample, lr: float, generator: np.random.Generator
@@ -112,7 +115,10 @@ class DQN(OffPolicy):
             each = -(target * taken.log_softmax(1)).sum(1)
             errors = each.detach() + torch.xlogy(target, target).sum(1)  # the KL divergence
         else:
-            each, errors = nn.functional.huber_loss(taken, target, reduction="none"), taken.detach() - target
+            each, errors = (
+                nn.functional.huber_loss(taken, target, reduction="none", delta=self.settings.huber_delta),
+                taken.detach() - target,
+            )
         loss = (each * self._place(sample.weight)).mean()
         loss.backward()
         return errors, loss.detach(), agent.values(taken.detach()).mean()

@@ -14,8 +14,9 @@ from rlkit.replay.storage import Seen
 class ByHand:
     """It sees changes that are made to the weights in place. After any other, make a new one."""
 
-    def __init__(self, agent: QAgent, target: QAgent, double: bool) -> None:
-        self._ours, self._target, self._double = _Twin(agent), _Twin(target), double
+    def __init__(self, agent: QAgent, target: QAgent, settings: Any) -> None:
+        self._ours, self._target = _Twin(agent), _Twin(target)
+        self._double, self._delta = settings.double, settings.huber_delta
         self._first_action = int(agent.spec.action_space.start)  # type: ignore[attr-defined]
 
     def __call__(self, sample: Sample) -> tuple[Array, Any, Any]:
@@ -27,7 +28,7 @@ class ByHand:
         values = self._ours.forward(sample.seen)
         taken = values[rows, action]
         errors = taken - (sample.returns + sample.discount * ahead[rows, best])
-        slopes = np.minimum(np.maximum(errors, -1), 1)  # of the Huber loss
+        slopes = np.minimum(np.maximum(errors, -self._delta), self._delta)  # of the Huber loss
         grad = np.zeros_like(values)
         grad[rows, action] = weighted = slopes * sample.weight / len(rows)
         self._ours.backward(grad)

@@ -1,6 +1,7 @@
 """The driver's hold on its Ray actors. Every wait notices one that is lost or stuck."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from rlkit import seeding
 from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse, close_seconds, stuck_for
-from rlkit.errors import EnvError, WorkerError
+from rlkit.errors import EnvError, UsageError, WorkerError
 from rlkit.samplers.chooser import Stop
 from rlkit.samplers.pool import LEAST_IMPORT_SECONDS
 from rlkit.samplers.ray_actor import RayWorker
@@ -17,7 +18,7 @@ from rlkit.samplers.worker import Failure
 
 # An actor that is lost more often than this in one job is being killed by its own envs.
 _MOST_LOSSES = 3
-_LOSSES = "RayActorError", "ObjectLostError", "NodeDiedError", "OutOfMemoryError"
+_LOSSES = "RayActorError", "ActorUnschedulableError", "ObjectLostError", "NodeDiedError", "OutOfMemoryError"
 _PULSE_SECONDS = 0.5
 
 Job = Generator[tuple[Any, ...], Any, Any]
@@ -25,12 +26,11 @@ Job = Generator[tuple[Any, ...], Any, Any]
 
 
 class Actor:
-    def __init__(self, ray: Any, columns: range, seed: int) -> None:
+    def __init__(self, ray: Any, columns: range, seed: int, node: str) -> None:
         # It reserves no CPU, or it could wait for ever: in a Tune trial, or when a node has been lost.
-        self.handle = ray.remote(num_cpus=0, max_concurrency=2, scheduling_strategy="SPREAD")(
-            RayWorker
-        ).remote()
-        self.columns, self.seed, self.pulse = columns, seed, Pulse()
+        place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+        self.handle = ray.remote(num_cpus=0, max_concurrency=2, scheduling_strategy=place)(RayWorker).remote()
+        self.columns, self.seed, self.node, self.pulse = columns, seed, node, Pulse()
         self.holds: dict[str, Any] = {}
         """For jobs, to note what they have sent it."""
         self.next_pulse: Any = None
@@ -44,7 +44,9 @@ class RayPool:
 
     def __init__(self, ray: Any, runs: Sequence[range], seed: int, env_name: str, timeout: float) -> None:
         self._ray, self._env_name, self._timeout = ray, env_name, timeout
-        self._actors = [Actor(ray, columns, seed) for columns in runs]
+        self._actors: list[Actor] = []
+        for columns in runs:
+            self._actors.append(Actor(ray, columns, seed, self._emptiest_node()))
         self._number = 0
         self.losses: list[str] = []
 
@@ -53,6 +55,8 @@ class RayPool:
         return self.wait()
 
     def send(self, job: Callable[[Actor], Job]) -> None:
+        if not self._ray.is_initialized():  # or the next call would start another, with Ray's defaults
+            raise UsageError("Ray has been shut down under this sampler. Make a new one.")
         self._job, self._number, self._lost = job, self._number + 1, [0] * len(self._actors)
         self._results: dict[int, Any] = {}
         self._calls: dict[Any, tuple[int, Job, str]] = {}
@@ -90,6 +94,14 @@ class RayPool:
             for actor in self._actors:
                 self._ray.kill(actor.handle)
 
+    def _emptiest_node(self, avoiding: str | None = None) -> str:
+        """By actors for each CPU. Unless it is bound to a node, Ray puts such an actor anywhere."""
+        cpus = {
+            node["NodeID"]: node["Resources"].get("CPU", 1e-9) for node in self._ray.nodes() if node["Alive"]
+        }
+        taken = Counter(actor.node for actor in self._actors)
+        return str(min(cpus, key=lambda node: (node == avoiding, (taken[node] + 1) / cpus[node])))
+
     def _advance(self, index: int, job: Job, answer: Any) -> None:
         try:
             method, *args = job.send(answer)
@@ -124,5 +136,7 @@ class RayPool:
             raise WorkerError(f"{old} ({self._env_name}) died {self._lost[index]} times in a row") from error
         self._ray.kill(old.handle)
         self.losses.append(f"{old} was lost ({type(error).__name__})")
-        self._actors[index] = Actor(self._ray, old.columns, seeding.next_seed(old.seed, self._number))
+        # Ray may not know yet that the old node is dead.
+        seed, node = seeding.next_seed(old.seed, self._number), self._emptiest_node(avoiding=old.node)
+        self._actors[index] = Actor(self._ray, old.columns, seed, node)
         return self._job(self._actors[index])

@@ -35,12 +35,16 @@ def start_ray(address: str | None = None) -> Any:
             raise UsageError(f"Cannot join the Ray cluster at {address}: {error}") from None
         return ray
     # A head asks three clouds' metadata services where it is, even with reports off, unless its home has this
-    # file. So it gets a home of its own, and its workers get the real one back.
+    # file. So it gets a home of its own, and its workers get the real one back, with the path of the token
+    # that the head has made.
     home = tempfile.mkdtemp(prefix="rlkit-ray-")
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     homes = [name for name in ("HOME", "USERPROFILE") if name in os.environ] or ["HOME"]
     real = dict.fromkeys(homes, str(Path.home()))
+    real["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(
+        Path(home, ".ray", "auth_token")
+    )
     own = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PYTHONUSERBASE": site.getuserbase()}
     # Ray read that first variable as it was imported, for this process. Its children read it again.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False

@@ -59,11 +59,20 @@ def test_not_drawing_skipped_frames_changes_nothing():
     assert len(drawn) == 4
 
 
+def test_cruise_control_reads_the_gauge_and_holds_the_speed():
+    env = pixels.CruiseControl(pixels.RepeatWithoutDrawing(gymnasium.make("CarRacing-v3"), 4))
+    env.reset(seed=0)
+    for _ in range(22):
+        env.step(np.float32([0, -1]))
+        assert env.speed == pytest.approx(env.unwrapped.car.hull.linearVelocity.length, abs=6)
+    assert env.speed == pytest.approx(35, abs=6)
+
+
 def test_a_stalled_car_ends_its_episode_only_in_training():
     for training in (True, False):
-        env = pixels.car_racing(gymnasium.make("CarRacing-v3"), training)
+        env = pixels.car_racing(gymnasium.make("CarRacing-v3", continuous=False), training)
         assert env.reset(seed=0)[0].shape == (3, 48, 48)
-        assert any(env.step(np.float32([0, -1]))[2] for _ in range(22)) == training
+        assert any(env.step(0)[2] for _ in range(14)) == training
 
 
 def test_preprocessing_is_told_whether_it_trains():

@@ -44,7 +44,7 @@ def test_it_equals_the_serial_sampler_and_survives_the_loss_of_a_node(cluster):
                 cluster.remove_node(cluster.other, allow_graceful=False)
 
         before = weights(agent)
-        with pytest.warns(UserWarning, match="was lost"):
+        with pytest.warns(UserWarning, match="was lost") as said:
             summary = Runner(sampler, agent, algo, quiet=True).train(iterations=5, until=lose_a_node)
-    assert (summary["iteration"], summary["restarts"]) == (5, 1)
+    assert (summary["iteration"], summary["restarts"]) == (5, 1), [str(each.message) for each in said]
     assert not torch.equal(weights(agent), before)

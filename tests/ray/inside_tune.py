@@ -24,8 +24,9 @@ def test_checkpoints_stop_and_restore():
     )
     Path("brief.py").write_text(source.replace('"steps_per_iteration": 1_000', '"steps_per_iteration": 256'))
     with subprocess.Popen([sys.executable, "brief.py"]) as first:
-        assert wait_until(lambda: list(Path().glob("runs/ray_tune/*/checkpoint_*/progress.csv")), 200)
+        has_saved = wait_until(lambda: list(Path().glob("runs/ray_tune/*/checkpoint_*/progress.csv")), 100)
         first.send_signal(signal.SIGINT)
+    assert has_saved
     (trial,) = {path.parent for path in Path().glob("runs/ray_tune/*/checkpoint_*")}
     assert len(list(trial.glob("checkpoint_*"))) < 3
     result = run([sys.executable, "brief.py"], ".")
