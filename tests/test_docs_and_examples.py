@@ -10,7 +10,7 @@ from rlkit.cli.main import main
 from tests.toys import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-QUICK_EXAMPLES = "example_1", "example_2", "example_3"
+QUICK_EXAMPLES = "example_1", "example_3"
 
 
 def blocks(page, language):

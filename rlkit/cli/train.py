@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, make_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -62,11 +63,13 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
     finder = argparse.ArgumentParser("rlkit train", add_help=False, allow_abbrev=False)
     finder.add_argument("--config", type=Path)
     finder.add_argument("--preset")
-    finder.add_argument("--steps", type=flags.whole_number)
+    finder.add_argument("--steps")
     finder.add_argument("-h", "--help", action="store_true")
     found = finder.parse_known_args(args)[0]
     typed = {"algorithm": named or (found.help and not found.config and "ppo"), "preset": found.preset}
-    typed = {key: value for key, value in (typed | {"steps": found.steps}).items() if value}
+    with suppress(ValueError):  # which the whole parse below explains
+        typed["steps"] = found.steps and flags.whole_number(found.steps)
+    typed = {key: value for key, value in typed.items() if value}
     algorithm, base = read_config(found.config, typed) if found.config else resolve(typed)
     parts = [
         (name, type(part), field(default=part)) for name, part in (("agent", base.agent), ("algo", base.algo))

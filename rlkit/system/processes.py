@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -27,12 +28,16 @@ def start_process(name: str, target: Callable[..., None], *args: Any) -> BasePro
     Never by fork, which is unsafe once CUDA or a thread pool is running.
     """
     context: Any = multiprocessing.get_context("forkserver" if use_linux_means() else "spawn")
+    variables, for_server = dict(os.environ) | _ONE_THREAD, {}
     if use_linux_means():
-        # The workers then share one import of torch, in time and in memory.
-        context.set_forkserver_preload(["torch", "gymnasium"])
-    with environment(_ONE_THREAD):
+        # The workers then share one import of torch and rlkit, in time and in memory. The server does not
+        # get our sys.path, so it is told where this very rlkit is, and to pass over the current folder.
+        context.set_forkserver_preload(["rlkit"])
+        paths = str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")
+        for_server = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONSAFEPATH": "1"}
+    with environment(_ONE_THREAD | for_server):
         # Not a daemon, because an env may start processes of its own.
-        process: BaseProcess = context.Process(name=name, target=_run, args=(dict(os.environ), target, args))
+        process: BaseProcess = context.Process(name=name, target=_run, args=(variables, target, args))
         process.start()
     return process
 

@@ -117,4 +117,4 @@ def test_play_plot_and_export(rlkit, monkeypatch):
         assert frames[0].shape == (400, 600, 3)
         assert 1 < len(frames) <= 8
     assert rlkit("plot a --x seconds --out a.svg")[0] == 0
-    assert "observation float32[N, 4] -> action" in rlkit("export a/best --out a.onnx")[1]
+    assert "observation float32[N, 4], action int64[N]" in rlkit("export a/best --out a.onnx")[1]

@@ -132,7 +132,7 @@ def test_a_bad_config_is_explained(rlkit, text, message):
 
 def test_a_config_as_people_type_and_save_it():
     Path("c.toml").write_bytes("\ufeffsteps = 1e3\r\nn-envs = 2\r\n[env_args]\r\nname = '4'\r\n".encode())
-    _, config = read_config(Path("c.toml"))
+    _, config = read_config(Path("c.toml"), {"algorithm": "ppo"})
     assert (config.steps, config.n_envs, parse_env_args(config.env_args)) == (1000, 2, {"name": "4"})
 
 

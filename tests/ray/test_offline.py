@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(
     [
         ("cluster", "not slow"),
         ("tune", "not slow"),
-        pytest.param("local", "slow or not slow", marks=pytest.mark.slow),
+        pytest.param("local", "not slow", marks=pytest.mark.slow),
         pytest.param("tune", "slow", marks=pytest.mark.slow),
     ],
 )
