@@ -8,7 +8,7 @@ import torch
 
 import rlkit
 from rlkit.runners.assembly import assembled
-from rlkit.runners.config import resolve
+from rlkit.runners.config_tables import resolve
 from rlkit_envs.search_and_clear import greedy
 
 TASK, EPISODES, EVERY = "rlkit_envs:SearchAndClear-v0", 500, 4096

@@ -18,7 +18,7 @@ from matplotlib.ticker import EngFormatter
 import rlkit
 from rlkit.experiments.plots import curves
 from rlkit.runners.assembly import train_config
-from rlkit.runners.config import resolve
+from rlkit.runners.config_tables import resolve
 from rlkit.system.resources import usable_cores
 
 EPISODES = 100

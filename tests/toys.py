@@ -183,6 +183,16 @@ class UsesGlobals(Sampled):
         return self.observation_space.sample(), reward, False, False, {}
 
 
+class Remembers:
+    """The best policy for Recall."""
+
+    door = None
+
+    def __call__(self, observation, mask):
+        self.door = observation if self.door is None else self.door
+        return self.door if mask[self.door] else mask.argmax()
+
+
 def parts(env, n_envs=4, horizon=16, agent=None, algo=None, **options):
     sampler = SerialSampler(env, n_envs, horizon, **{"seed": 0} | options)
     agent = ActorCriticAgent(sampler.spec, **{"seed": 0} | (agent or {}))

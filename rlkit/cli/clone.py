@@ -10,7 +10,7 @@ from rlkit.agents.actor_critic import ActorCriticAgent, ActorCriticSettings
 from rlkit.cli import flags
 from rlkit.experiments.cloning import CloneSettings, clone
 from rlkit.experiments.demonstrations import Demonstrations
-from rlkit.runners.config import as_keywords
+from rlkit.runners.config_tables import as_keywords
 
 
 @dataclass(frozen=True, kw_only=True)

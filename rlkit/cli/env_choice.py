@@ -12,7 +12,7 @@ from rlkit.adapters.source import resolve_function
 from rlkit.cli import flags
 from rlkit.errors import UsageError
 from rlkit.runners.checkpoints import Checkpoint
-from rlkit.runners.config import parse_env_args
+from rlkit.runners.pairs import parse_env_args
 
 
 @dataclass(frozen=True, kw_only=True)

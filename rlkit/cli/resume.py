@@ -14,7 +14,7 @@ from rlkit.errors import UsageError, warn
 from rlkit.runners import checkpoints
 from rlkit.runners.assembly import train_config
 from rlkit.runners.checkpoints import Checkpoint
-from rlkit.runners.config import read_config
+from rlkit.runners.config_tables import read_config
 from rlkit.runners.run_folder import CONFIG
 
 

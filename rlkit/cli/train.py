@@ -14,7 +14,8 @@ import tyro
 from rlkit.cli import flags
 from rlkit.errors import UsageError
 from rlkit.runners.assembly import train_config
-from rlkit.runners.config import RunConfig, as_keywords, read_config, resolve
+from rlkit.runners.config import RunConfig
+from rlkit.runners.config_tables import as_keywords, read_config, resolve
 
 _OF_SOME_MODES = {
     "workers": ("cpu", "gpu", "async", "ray"),

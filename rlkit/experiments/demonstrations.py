@@ -18,7 +18,7 @@ from rlkit.errors import UsageError
 from rlkit.evaluation import Policy, evaluate
 from rlkit.evaluation.players import AnyPolicy
 from rlkit.runners import checkpoint_format
-from rlkit.runners.config import describe_env
+from rlkit.runners.config_tables import describe_env
 from rlkit.system.files import PathLike
 
 FIRST_SEED = 1_000_000

@@ -11,7 +11,8 @@ import numpy as np
 from rlkit import checks
 from rlkit.buffers import Array
 from rlkit.errors import UsageError, warn
-from rlkit.runners.config import RunnerSettings, flat_settings, read_table
+from rlkit.runners.config import RunnerSettings
+from rlkit.runners.config_tables import flat_settings, read_table
 from rlkit.runners.run_folder import CONFIG, PROGRESS
 from rlkit.system import files
 

@@ -13,7 +13,7 @@ from rlkit import checks
 from rlkit.errors import UsageError
 from rlkit.runners import Runner, checkpoints
 from rlkit.runners.assembly import assembled
-from rlkit.runners.config import resolve
+from rlkit.runners.config_tables import resolve
 from rlkit.runners.run_folder import CONFIG, PROGRESS
 from rlkit.system import files
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from rlkit import checks
 from rlkit.errors import UsageError
-from rlkit.runners.config import RunConfig, merged, read_table, resolve
+from rlkit.runners.config import RunConfig
+from rlkit.runners.config_tables import merged, read_table, resolve
 
 _TABLES = "agent", "algo", "env_args"
 

@@ -17,7 +17,8 @@ from rlkit.evaluation import evaluate
 from rlkit.runners import checkpoints
 from rlkit.runners.assembly import train_config
 from rlkit.runners.checkpoints import Checkpoint
-from rlkit.runners.config import RunConfig, parse_env_args
+from rlkit.runners.config import RunConfig
+from rlkit.runners.pairs import parse_env_args
 from rlkit.runners.run_folder import CONFIG
 from rlkit.system import files
 from rlkit.system.processes import is_running, kill_tree, start_process

@@ -11,7 +11,9 @@ from rlkit.algos import ALGORITHMS
 from rlkit.errors import UsageError
 from rlkit.runners import checkpoints
 from rlkit.runners.checkpoints import Checkpoint
-from rlkit.runners.config import RunConfig, RunnerSettings, as_keywords, parse_env_args, parse_tags, resolve
+from rlkit.runners.config import RunConfig, RunnerSettings
+from rlkit.runners.config_tables import as_keywords, resolve
+from rlkit.runners.pairs import parse_env_args, parse_tags
 from rlkit.runners.run_folder import check_unused
 from rlkit.runners.runner import Runner
 from rlkit.samplers import SAMPLERS, Sampler

@@ -22,7 +22,7 @@ from rlkit.algos import Algo
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.runners import checkpoint_format, checkpoints
 from rlkit.runners.checkpoints import Checkpoint
-from rlkit.runners.config import describe_run, flat_settings, read_table, to_toml
+from rlkit.runners.config_tables import describe_run, flat_settings, read_table, to_toml
 from rlkit.runners.loggers import CsvLogger
 from rlkit.samplers import Sampler
 from rlkit.system import files, ranks

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 import rlkit
 from rlkit.algos import ALGORITHMS
 from rlkit.cli.main import main
-from rlkit.runners.config import presets, resolve
+from rlkit.runners.config_tables import presets, resolve
 from tests.algos.test_off_policy import SMALL
 from tests.toys import Masked, Orders, Sampled, weights
 

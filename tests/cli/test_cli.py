@@ -12,7 +12,8 @@ import torch
 
 from rlkit import Runner, evaluate, load_policy
 from rlkit.cli import doctor
-from rlkit.runners.config import env_args_as_text, parse_env_args, read_config
+from rlkit.runners.config_tables import read_config
+from rlkit.runners.pairs import env_args_as_text, parse_env_args
 from tests.toys import Counter, parts, run, wait_until, weights
 
 RLKIT = [sys.executable, "-m", "rlkit"]

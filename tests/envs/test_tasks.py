@@ -6,17 +6,10 @@ from rlkit import UsageError, compare, evaluate
 from rlkit_envs import SearchAndClearEnv, pixels
 from rlkit_envs.search_and_clear import greedy
 from rlkit_envs.steering import scripted_controller
-from tests.toys import first_batch
+from tests.toys import Remembers, first_batch
 
 
 def test_recall_pays_memory_and_leaves_chance_without():
-    class Remembers:
-        door = None
-
-        def __call__(self, observation, mask):
-            self.door = observation if self.door is None else self.door
-            return self.door if mask[self.door] else mask.argmax()
-
     assert evaluate(Remembers, "rlkit_envs:Recall-v0", 20).return_mean == 1
     forgetful = evaluate(lambda _, mask: mask.argmax(), "rlkit_envs:Recall-v0", 300)
     assert forgetful.return_mean == pytest.approx(1 / 3, abs=0.08)

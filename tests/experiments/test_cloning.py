@@ -5,7 +5,7 @@ import torch
 
 from rlkit import ActorCriticAgent, Demonstrations, UsageError, clone, evaluate, load_policy, record
 from rlkit.cli.main import main
-from tests.toys import Counter, Masked, Orders
+from tests.toys import Counter, Masked, Orders, Remembers
 
 
 def last_legal(observation, mask):
@@ -60,13 +60,6 @@ def test_episodes_are_packed_whole_and_values_are_fitted_in_ppos_scale():
 
 
 def test_a_recurrent_agent_clones_a_teacher_with_memory():
-    class Remembers:
-        door = None
-
-        def __call__(self, observation, mask):
-            self.door = observation if self.door is None else self.door
-            return self.door if mask[self.door] else mask.argmax()
-
     def env():
         return gymnasium.make("rlkit_envs:Recall-v0", length=2)
 

@@ -23,7 +23,7 @@ from rlkit import (
 from rlkit.adapters import episode_record
 from rlkit.errors import RlkitWarning
 from rlkit.runners.assembly import assembled
-from rlkit.runners.config import read_config
+from rlkit.runners.config_tables import read_config
 from tests.agents.test_actor_critic import Own
 from tests.toys import ROOT, Counter, Masked, Sampled, UsesGlobals, parts, run, script, weights
 

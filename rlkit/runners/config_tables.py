@@ -1,0 +1,163 @@
+"""A run's settings as tables of TOML: describing a run, and resolving files and presets into one."""
+
+import dataclasses
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from rlkit import checks
+from rlkit.adapters import EnvSource
+from rlkit.agents import NetworkAgent
+from rlkit.algos import ALGORITHMS, Algo, Linear
+from rlkit.algos.schedules import as_schedule
+from rlkit.errors import UsageError
+from rlkit.runners.config import RunConfig
+from rlkit.runners.pairs import env_args_as_text
+from rlkit.samplers import Sampler
+from rlkit.system import ranks
+
+_PRESETS = Path(__file__).parent.parent / "presets"
+
+
+def describe_env(source: EnvSource) -> dict[str, Any]:
+    """Its entries of a config. They lack `env` if no file can hold it."""
+    env_args = env_args_as_text(source.env_args)
+    is_text = source.id is not None and env_args is not None and not callable(source.preprocess)
+    named = {"env": source.id, "env_args": env_args, "preprocess": source.preprocess} if is_text else {}
+    return named | {
+        name: getattr(source, name) for name in ("vectorized", "masks", "mask_key", "duration_key")
+    }
+
+
+def describe_run(
+    sampler: Sampler, agent: NetworkAgent, algo: Algo, extras: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Every resolved setting. `python_only` lists the parts that no file can hold."""
+    env = describe_env(sampler.source)
+    python_only = [] if "env" in env else ["env"]
+    agent_settings, algo_settings = _as_table(agent.settings), _as_table(algo.settings)
+    # A seed that follows from the one above it is left out, so that `--seed` changes them all.
+    for table, default in ((agent_settings, sampler.seed), (algo_settings, agent.seed)):
+        if table.get("seed") == default:
+            del table["seed"]
+    config = {
+        "algorithm": algo.name,
+        **env,
+        "python_only": python_only + ([agent.own_module] if agent.own_module else []) or None,
+        **extras,
+        **{
+            name: getattr(sampler, name)
+            for name in ("seed", "mode", "workers", "inference", "n_envs", "horizon", "timeout", "restarts")
+        },
+        "address": sampler.address,
+        "overlap": sampler.overlap,
+        "ranks": ranks.count() if ranks.count() > 1 else None,
+        "device": str(agent.device).removesuffix(f":{agent.device.index}" * (ranks.count() > 1)),
+        "agent": agent_settings,
+        "algo": algo_settings,
+    }
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With the keys of the tables spelled as the flags are, such as algo.lr."""
+    tables = {
+        f"{name}.{key}": value for name in ("agent", "algo") for key, value in config.get(name, {}).items()
+    }
+    return {key: value for key, value in config.items() if key not in ("agent", "algo")} | tables
+
+
+def to_toml(config: Mapping[str, Any]) -> bytes:
+    return tomli_w.dumps(config).encode()
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read the config {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(f"The config {path} is not TOML in UTF-8: {error}") from None
+
+
+def presets(algorithm: str) -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_PRESETS / algorithm).glob("*.toml"))}
+
+
+def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
+    """The algorithm and the settings of a run, from tables in the form of config.toml. Later ones win.
+
+    Beneath them lie the `preset` that they name, if any, and the algorithm's own defaults.
+    """
+    table = merged(*tables)
+    if parts := table.pop("python_only", None):
+        raise UsageError(f"this run's {' and '.join(parts)} came from Python code. Run that program again.")
+    if not (algorithm := table.pop("algorithm", None)):
+        raise UsageError("Name the algorithm first, as in: rlkit train ppo --env Taxi-v4 --steps 3e5")
+    checks.known("algorithm", [checks.text("algorithm", algorithm)], ALGORITHMS)
+    kind = ALGORITHMS[algorithm]
+    table.pop("ranks", None)  # a record of what torchrun started, which no setting can change
+    if (preset := table.pop("preset", None)) is not None:
+        checks.known(f"{algorithm} preset", [checks.text("preset", preset)], presets(algorithm))
+        table = merged(_preset(presets(algorithm)[preset], table.get("steps")), table)
+    steps = None if table.get("steps") is None else checks.count("steps", table["steps"])
+    table = merged(kind.run_defaults(steps), table)
+    env_args = table.get("env_args", [])
+    if not isinstance(env_args, list | tuple | dict):
+        raise UsageError(f'env_args must be a table, or a list such as ["KEY=VALUE"], not {env_args!r}')
+    is_table = isinstance(env_args, dict)
+    table["env_args"] = tuple(f"{key}={env_args[key]!r}" if is_table else key for key in env_args)
+    if isinstance(table.get("tags"), dict):
+        table["tags"] = [f"{key}={value}" for key, value in table["tags"].items()]
+    for name, settings in (("agent", kind.Agent.Settings), ("algo", kind.Settings)):
+        table[name] = _from_table(settings, table[name], f"[{name}] setting")
+    return algorithm, _from_table(RunConfig, table, "setting")
+
+
+def _preset(path: Path, steps: Any) -> dict[str, Any]:
+    """With its schedules stretched to fit another number of steps."""
+    table = merged(read_table(path))
+    stretch = 1 if steps is None else checks.count("steps", steps) / table["steps"]
+    for key, value in table["algo"].items():
+        if isinstance(value, str) and isinstance(line := as_schedule(key, value), Linear):
+            table["algo"][key] = Linear(line.start, line.end, max(1, round(line.steps * stretch)))
+    return table
+
+
+def read_config(path: Path, *overrides: Mapping[str, Any]) -> tuple[str, RunConfig]:
+    table = read_table(path)
+    try:
+        return resolve(table, *overrides)
+    except UsageError as error:
+        raise UsageError(f"In {path}: {error}") from None
+
+
+def merged(*tables: Mapping[str, Any]) -> dict[str, Any]:
+    """Later ones win, key by key within [agent] and [algo]. Keys may be spelled as the flags are."""
+    result: dict[str, Any] = {"agent": {}, "algo": {}}
+    for table in tables:
+        for key, value in table.items():
+            if key not in ("agent", "algo"):
+                result[key.replace("-", "_")] = value
+            elif isinstance(value, Mapping):
+                result[key] |= {name.replace("-", "_"): setting for name, setting in value.items()}
+            else:
+                raise UsageError(f"expected a table with each [{key}] setting, not {value!r}")
+    return result
+
+
+def as_keywords(settings: Any) -> dict[str, Any]:
+    return {entry.name: getattr(settings, entry.name) for entry in dataclasses.fields(settings)}
+
+
+def _as_table(settings: Any) -> dict[str, Any]:
+    given = ((key, value) for key, value in as_keywords(settings).items() if value is not None)
+    return {key: str(value) if isinstance(value, Linear) else value for key, value in given}
+
+
+def _from_table(kind: Any, table: Any, what: str) -> Any:
+    checks.known(what, table, [entry.name for entry in dataclasses.fields(kind)])
+    return kind(**table)
