@@ -14,7 +14,7 @@ TASK = "rlkit_envs:SearchAndClear-v0"
 def main() -> None:
     # The high level scores the sites as candidates, and discounts by each job's ticks.
     planner = rlkit.load_policy(rlkit.train("ppo", preset="search-and-clear", seed=0))
-    (difference,) = rlkit.compare({"ppo": planner, "greedy": greedy}, TASK, episodes=500)["differences"]
+    difference = rlkit.compare({"ppo": planner, "greedy": greedy}, TASK, episodes=500)["differences"][0]
     print(
         "Ticks saved over the greedy rule: {mean:.1f} (95% interval {low:.1f} to {high:.1f})".format(
             **difference
