@@ -156,7 +156,7 @@ def test_an_env_in_the_current_folder_and_its_failure(tmp_path):
         "class Mine(CartPoleEnv):\n"
         "    def __init__(self, divisor=1): print('hello'); super().__init__(); self.divisor = divisor\n"
         "    def step(self, action): 1 / self.divisor; return super().step(action)\n"
-        "gymnasium.register('Mine-v0', Mine)\n"
+        "gymnasium.register('Mine-v0', Mine, max_episode_steps=20)\n"
     )
     command = [str(Path(sys.executable).with_name("rlkit"))]
     train = [*command, "train", "ppo", "--env", "mine:Mine-v0", "--steps", "1", "--mode", "cpu"]
