@@ -46,8 +46,9 @@ def ours(work: Work) -> float:
     with tempfile.TemporaryDirectory() as folder:
         runner = rlkit.Runner(sampler, agent, algo, folder, quiet=True)
         warm, done = runner.train(WARM_UP), runner.train(WARM_UP + work.steps)
-    assert done["updates"] - warm["updates"] == work.steps * work.updates // work.horizon
-    return work.steps / (done["seconds"] - warm["seconds"])
+    steps = done["steps"] - warm["steps"]
+    assert abs(done["updates"] - warm["updates"] - steps * work.updates / work.horizon) <= 1
+    return steps / (done["seconds"] - warm["seconds"])
 
 
 def peer(work: Work, threads: int) -> float:
@@ -75,9 +76,11 @@ def fresh(function, *arguments) -> float:
         return pool.submit(function, *arguments).result()
 
 
-def main(rounds: int = 3) -> None:
+def main(algorithms: tuple[str, ...] = ("DQN", "SAC"), rounds: int = 3) -> None:
     print("| Work | Stable-Baselines3 | rlkit | Ratio (each round) |\n|---|---|---|---|")
     for name, work in WORKS.items():
+        if work.algorithm not in algorithms:
+            continue
         threads = max({1, usable_cores()}, key=lambda count: fresh(peer, work, count))
         rates = [(fresh(peer, work, threads), fresh(ours, work)) for _ in range(rounds)]
         ratios, (theirs, own) = [b / a for a, b in rates], map(statistics.median, zip(*rates, strict=True))

@@ -25,7 +25,7 @@ def linear(layer: nn.Linear, x: Tensor) -> Tensor:
         x.is_cpu and x.ndim == 2 and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
     )
     if is_plain and gains_from_onednn(x.numel() * layer.out_features):
-        return _Linear.apply(x, layer.weight, layer.bias)  # type: ignore[no-any-return]
+        return _Linear.apply(x, layer.weight, layer.bias)  # type: ignore[no-any-return, no-untyped-call]
     return layer(x)  # type: ignore[no-any-return]
 
 
