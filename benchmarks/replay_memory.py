@@ -51,6 +51,8 @@ def main(size: int = 1_000_000, rounds: int = 5) -> None:
         for compress, link in links.items():
             link.send(True)
             results[compress].append(link.recv())
+    for link in links.values():
+        link.send(None)
     print("| Replay | Steps held | The whole process, GiB | Training, steps/s |\n|---|---|---|---|")
     for compress, (_, *timed) in results.items():
         rate, (_, held, gib) = statistics.median(each[0] for each in timed), timed[-1]
