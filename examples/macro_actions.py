@@ -15,11 +15,8 @@ def main() -> None:
     # The high level scores the sites as candidates, and discounts by each job's ticks.
     planner = rlkit.load_policy(rlkit.train("ppo", preset="search-and-clear", seed=0))
     difference = rlkit.compare({"ppo": planner, "greedy": greedy}, TASK, episodes=500)["differences"][0]
-    print(
-        "Ticks saved over the greedy rule: {mean:.1f} (95% interval {low:.1f} to {high:.1f})".format(
-            **difference
-        )
-    )
+    mean, low, high = (difference[key] for key in ("mean", "low", "high"))
+    print(f"Ticks saved over the greedy rule: {mean:.1f} (95% interval {low:.1f} to {high:.1f})")
 
     # So far a script has steered. The low level can be a trained policy just as well.
     driver = rlkit.load_policy(
@@ -28,7 +25,7 @@ def main() -> None:
     for name, env_args in (("scripted", {}), ("trained", {"controller": driver.act})):
         ticks = -rlkit.evaluate(planner, TASK, 50, env_args=env_args).return_mean
         print(f"With the {name} controller: {ticks:.1f} ticks")
-    if difference["low"] <= 0:
+    if low <= 0:
         sys.exit("The agent did not beat the greedy rule.")
 
 

@@ -23,11 +23,7 @@ if __name__ == "__main__":
     if "RANK" in os.environ:
         main()
     else:
-        torchrun = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            "--local-addr=127.0.0.1",
-        ]
-        sys.exit(subprocess.call([*torchrun, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", __file__]))
+        # These keep the ranks' meeting on loopback, at any free port.
+        options = "--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+        torchrun = sys.executable, "-m", "torch.distributed.run"
+        sys.exit(subprocess.call([*torchrun, "--nproc-per-node=2", *options, __file__]))

@@ -4,7 +4,15 @@ from rlkit.adapters import EnvSpec
 from rlkit.agents import ActorCriticAgent, ActorQAgent, QAgent
 from rlkit.algos import A2C, DDPG, DQN, PPO, R2D1, SAC, TD3, Linear
 from rlkit.buffers import Batch, Episode, Tree, allocate
-from rlkit.errors import EnvError, NonFiniteError, NotEnoughMemoryError, RlkitError, UsageError, WorkerError
+from rlkit.errors import (
+    EnvError,
+    NonFiniteError,
+    NotEnoughMemoryError,
+    PolicyError,
+    RlkitError,
+    UsageError,
+    WorkerError,
+)
 from rlkit.evaluation import Case, Evaluation, Policy, compare, evaluate, export_onnx
 from rlkit.experiments.cloning import clone
 from rlkit.experiments.demonstrations import Demonstrations, record
@@ -56,6 +64,7 @@ __all__ = [
     "NonFiniteError",
     "NotEnoughMemoryError",
     "Policy",
+    "PolicyError",
     "ProgressBar",
     "QAgent",
     "RaySampler",

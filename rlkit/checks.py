@@ -1,5 +1,6 @@
 """Checks on settings, shared by the Python API and the command line."""
 
+import dataclasses
 import difflib
 import functools
 import importlib
@@ -23,8 +24,12 @@ def count(name: str, value: Any, least: int = 1) -> int:
     return int(cast(float, value))
 
 
+def count_or_zero(name: str, value: Any) -> int:
+    return count(name, value, least=0)
+
+
 def seed(name: str, value: Any) -> int:
-    if count(name, value, least=0) >= 2**63:  # the most that TOML holds
+    if count_or_zero(name, value) >= 2**63:  # the most that TOML holds
         raise UsageError(f"{name} must be below 2**63, not {value}")
     return int(value)
 
@@ -103,6 +108,10 @@ def known(what: str, names: Iterable[str], options: Collection[str]) -> None:
                 f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(options) or 'none'}."
             )
             raise UsageError(f"Unknown {what} {name!r}. {hint}")
+
+
+def field_names(settings: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(settings)]
 
 
 def fields(settings: Any, check: Callable[[str, Any], Any], *names: str) -> None:

@@ -79,6 +79,11 @@ def mask_shapes(action_space: Space[Any], source: MaskSource | None = None) -> l
     return [tuple(sizes[axis] for axis in (*parents, part)) for part, parents in enumerate(given)]
 
 
+def mask_spans(shapes: list[tuple[int, ...]]) -> list[tuple[int, int]]:
+    """Where each part's mask starts and ends in a flat one."""
+    return list(itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0)))
+
+
 class MaskReader:
     """Checks a raw mask and flattens it to 0s and 1s of one byte each."""
 
@@ -86,7 +91,7 @@ class MaskReader:
         self._name = f"the mask from {source}" if source else "the mask"
         self._space, self._given = action_space, source.given if source else ()
         self._shapes = mask_shapes(action_space, source)
-        self._spans = list(itertools.pairwise(itertools.accumulate(map(math.prod, self._shapes), initial=0)))
+        self._spans = mask_spans(self._shapes)
         self._shape = (self._spans[-1][1],)
 
     def read(self, raw: Any, final: bool = False) -> Array:

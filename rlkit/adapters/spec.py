@@ -1,6 +1,5 @@
 """All that an agent needs to know of an env."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -10,7 +9,8 @@ from gymnasium.spaces import Dict, Space
 
 from rlkit import checks
 from rlkit.adapters import spaces
-from rlkit.adapters.masks import DEFAULT_KEY, MaskSource, mask_shapes
+from rlkit.adapters.mask_forms import Given
+from rlkit.adapters.masks import DEFAULT_KEY, MaskSource, mask_shapes, mask_spans
 from rlkit.errors import UsageError
 
 
@@ -49,9 +49,11 @@ class EnvSpec:
     @property
     def mask_size(self) -> int:
         """The length of a flat mask, or 0 without masks."""
-        return (
-            sum(map(math.prod, mask_shapes(self.action_space, self.mask_source))) if self.mask_source else 0
-        )
+        return mask_spans(mask_shapes(self.action_space, self.mask_source))[-1][1] if self.mask_source else 0
+
+    @property
+    def mask_given(self) -> Given:
+        return self.mask_source.given if self.mask_source else ()
 
     def difference(self, other: "EnvSpec") -> str | None:
         """Why an agent built for this spec cannot act in `other`, or None if it can."""
@@ -59,15 +61,12 @@ class EnvSpec:
         if mine != theirs:
             return f"observations are {theirs}, not {mine}"
         # Two Dicts are equal whatever the order of their keys, which a policy depends on.
-        if self.action_space != other.action_space or spaces.outline(self.action_space) != spaces.outline(
-            other.action_space
-        ):
+        mine, theirs = spaces.outline(self.action_space), spaces.outline(other.action_space)
+        if self.action_space != other.action_space or mine != theirs:
             return f"actions are {other.action_space}, not {self.action_space}"
         if self.mask_source and not other.mask_source:
             return f"there are no masks, which were expected from {self.mask_source}"
-        if (self.mask_source.given if self.mask_source else ()) != (
-            other.mask_source.given if other.mask_source else ()
-        ):
+        if self.mask_given != other.mask_given:
             theirs, mine = (str(mask_shapes(s.action_space, s.mask_source)) for s in (other, self))
             return f"the parts' masks have the shapes {theirs}, not {mine}, or depend on other parts"
         return tag_difference(self.tags, other.tags)
@@ -75,10 +74,7 @@ class EnvSpec:
     def summary(self) -> dict[str, str]:
         observations = spaces.outline(self.observation_space)
         masks = f"from {self.mask_source}" if self.mask_source else "none"
-        if self.mask_source and self.mask_source.given:
-            pairs = (
-                f"part {i} given {list(parts)}" for i, parts in enumerate(self.mask_source.given) if parts
-            )
+        if pairs := [f"part {i} given {list(parts)}" for i, parts in enumerate(self.mask_given) if parts]:
             masks += f", with {' and '.join(pairs)}"
         if not self.mask_source and self.masks and spaces.choices(self.action_space):
             if "mask" in dict(spaces.children(self.observation_space) or ()):

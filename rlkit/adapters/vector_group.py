@@ -1,7 +1,6 @@
 """One vector env for a whole group, with no Python loop over the envs that go on."""
 
 import copy
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from rlkit import seeding
 from rlkit.adapters import values, vector
 from rlkit.adapters.group import LATE_MASK, Group
-from rlkit.adapters.masks import DEFAULT_KEY, mask_shapes
+from rlkit.adapters.masks import DEFAULT_KEY, mask_shapes, mask_spans
 from rlkit.adapters.pulse import Phase
 from rlkit.adapters.spec import EnvSpec
 from rlkit.buffers import Array, Episode, Tree
@@ -52,8 +51,8 @@ class VectorGroup(Group):
         if source := self.spec.mask_source:
             method = vector.mask_method(self._env) if source.place == "method" else None
             self._get_masks = (lambda *_: method()) if method else source.getter(self._env)
-            self._part_starts = np.cumsum([0, *map(math.prod, mask_shapes(self.spec.action_space, source))])[
-                :-1
+            self._part_starts = [
+                start for start, _ in mask_spans(mask_shapes(self.spec.action_space, source))
             ]
         self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)
         self._resetting = np.zeros(size, bool)
@@ -171,7 +170,7 @@ class VectorGroup(Group):
             return
         raw, mask = self._get_masks(observation, info), self._mask[row]
         is_flat = isinstance(raw, np.ndarray) and raw.shape == mask.shape and raw.dtype != object
-        if is_flat and not (self.spec.mask_source and self.spec.mask_source.given):
+        if is_flat and not self.spec.mask_given:
             mask[:] = raw
             has_legal = np.logical_or.reduceat(mask, self._part_starts, 1).all(1)
             if (has_legal | self._resetting).all() and (raw.dtype == bool or (mask == raw).all()):

@@ -1,7 +1,5 @@
 """From an action space to its distribution, and from its masks to the legal candidates."""
 
-import itertools
-import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.adapters.mask_forms import part_sizes
-from rlkit.adapters.masks import mask_shapes
+from rlkit.adapters.masks import mask_shapes, mask_spans
 from rlkit.buffers import Tree
 from rlkit.buffers.tree import named_leaves
 from rlkit.distributions import Beta, Categorical, Distribution, Gaussian, Mixed, SquashedGaussian
@@ -28,7 +26,7 @@ def distribution_for(spec: EnvSpec, kind: str = "gaussian", log_std: float = 0.0
     if isinstance(space, Box):
         return over(space.low, space.high)
     choices, boxes = spaces.choices(space), spaces.boxes(space)
-    discrete = Categorical(*choices, spec.mask_source.given if spec.mask_source else ()) if choices else None
+    discrete = Categorical(*choices, spec.mask_given) if choices else None
     if discrete and spaces.children(space) is None:
         return discrete
     bounds = ([np.ravel(getattr(box, name)) for box in boxes] for name in ("low", "high"))
@@ -59,9 +57,8 @@ class CandidateSet:
         before = [size for leaf in list(actions.values())[:position] for size in part_sizes(leaf)]
         self.logits = range(sum(before), sum(before) + count)
         shapes, self._part = mask_shapes(spec.action_space, spec.mask_source), len(before)
-        edges = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
-        self._tables = [(slice(*span), shape) for span, shape in zip(edges, shapes, strict=True)]
-        self._given = spec.mask_source.given if spec.mask_source else ()
+        self._tables = [(slice(*span), shape) for span, shape in zip(mask_spans(shapes), shapes, strict=True)]
+        self._given = spec.mask_given
 
     def legal(self, mask: Any) -> Any:
         """[N, candidates], array or tensor. Under a conditional mask, those that a legal choice allows."""

@@ -4,7 +4,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -64,9 +64,7 @@ class NetworkAgent(Agent):
             raise UsageError(
                 f"An agent is built from a sampler's spec, as in Agent(sampler.spec), not {spec!r}"
             )
-        checks.known(
-            "setting", settings, [*(field.name for field in fields(self.Settings)), "encoder", "device"]
-        )
+        checks.known("setting", settings, [*checks.field_names(self.Settings), "encoder", "device"])
         self.spec, self.seed = spec, seeding.resolve_seed(settings.get("seed"))
         self.settings = replace(self.Settings(**settings), seed=self.seed)
         self.own_module = self.own_module or (None if encoder is None else "encoder")

@@ -24,18 +24,19 @@ class ClippedAdam:
         self._state: dict[str, Tensor] = {"step": torch.zeros(())}
         self._layout: list[tuple[str, int, tuple[int, ...]]] = []
 
-    def prepare(self) -> None:
-        """Call before a run of steps. It follows parameters that have moved or been frozen."""
+    def prepare(self) -> bool:
+        """Call before a run of steps. It follows parameters that have moved or been frozen, and says so."""
         named = [(name, p) for name, p in self._module.named_parameters() if p.requires_grad]
         layout = [(name, p.data_ptr(), p.stride()) for name, p in named]
         if not named or any(p.dtype != torch.float32 for _, p in named):
             raise UsageError("The agent needs weights that learn, and they must all be float32.")
-        if layout != self._layout:
+        if is_new := layout != self._layout:
             self._layout = layout
             self._allocate(named)
         self.parameters: list[Tensor] = [parameter for _, parameter in named]
         for parameter, grad in zip(self.parameters, self._grads, strict=True):
             parameter.grad = grad
+        return is_new
 
     def zero_grad(self) -> None:
         self._flat_grad.zero_()
@@ -63,14 +64,8 @@ class ClippedAdam:
             is_finite = norm.isfinite().float()
             options |= {"grad_scale": (norm / self._max_grad_norm).clamp_(min=1), "found_inf": 1 - is_finite}
             step += is_finite
-        tensors: Any = (
-            self.parameters,
-            self._grads,
-            self._means,
-            self._squares,
-            [],
-            [step] * len(self._grads),
-        )
+        steps = [step] * len(self._grads)
+        tensors: Any = self.parameters, self._grads, self._means, self._squares, [], steps
         with torch.no_grad():
             torch._fused_adam_(*tensors, amsgrad=False, maximize=False, **options)
         return norm

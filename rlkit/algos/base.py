@@ -1,14 +1,19 @@
 """What a runner asks of an algorithm, and the checks that all of them make."""
 
 import math
-from dataclasses import fields, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Protocol
+
+import numpy as np
 
 from rlkit import checks
 from rlkit.agents import NetworkAgent
 from rlkit.buffers import Batch
 from rlkit.errors import NonFiniteError, UsageError
 from rlkit.system import ranks
+from rlkit.system.resources import torch_threads
 
 
 class Algo(Protocol):
@@ -45,10 +50,18 @@ def checked_settings(algo: Any, agent: Any, given: dict[str, Any]) -> Any:
         raise UsageError(
             f"{title} takes an agent made with {algo.Agent.__name__}(spec), not {type(agent).__name__}."
         )
-    checks.known(f"{title} setting", given, [field.name for field in fields(algo.Settings)])
+    checks.known(f"{title} setting", given, checks.field_names(algo.Settings))
     settings = algo.Settings(**given)
     ranks.copy_from_first(agent)
     return replace(settings, seed=ranks.from_first(agent.seed if settings.seed is None else settings.seed))
+
+
+@contextmanager
+def learning(agent: NetworkAgent, batch: Batch) -> Iterator[None]:
+    """Takes only the cores that sampling leaves. numpy keeps quiet, as `checked_stats` reports any NaN."""
+    threads = min(agent.useful_threads, batch.free_cores or agent.useful_threads)
+    with torch_threads(threads), np.errstate(all="ignore"):
+        yield
 
 
 def checked_stats(own: dict[str, float], steps: int) -> dict[str, float]:

@@ -82,12 +82,11 @@ class DQN(OffPolicy):
         self.agent.explore(epsilon, settings.epsilon_spread)
         return {"epsilon": epsilon}
 
-    def _prepare(self) -> None:
-        super()._prepare()
+    def _follow_weights(self) -> None:
+        super()._follow_weights()
         agent, learns_all = self.agent, len(self._optimizers["q"].parameters) == len(self._weights)
-        is_plain = agent.is_plain(QAgent) and not (
-            agent.settings.categorical or self.settings.value_rescaling
-        )
+        has_plain_loss = not (agent.settings.categorical or self.settings.value_rescaling)
+        is_plain = has_plain_loss and agent.is_plain(QAgent)
         self._by_hand = ByHand(agent, self.target, self.settings) if is_plain and learns_all else None
 
     def _learn(
@@ -108,17 +107,15 @@ class DQN(OffPolicy):
             values = agent.values(next_outputs if self.settings.double else next_target)
             best = (values if next_mask is None else values.masked_fill(~next_mask, -torch.inf)).argmax(1)
             target = self._targets(_of_action(next_target, best), sample)
-        # A sequence's invalid rows have no weight, and may hold anything.
         first_action = int(agent.spec.action_space.start)  # type: ignore[attr-defined]
+        # A sequence's invalid rows have no weight, and may hold any action.
         taken = _of_action(outputs, self._place(sample.action - first_action).clamp(0, outputs.shape[1] - 1))
         if agent.settings.categorical:
             each = -(target * taken.log_softmax(1)).sum(1)
             errors = each.detach() + torch.xlogy(target, target).sum(1)  # the KL divergence
         else:
-            each, errors = (
-                nn.functional.huber_loss(taken, target, reduction="none", delta=self.settings.huber_delta),
-                taken.detach() - target,
-            )
+            each = nn.functional.huber_loss(taken, target, reduction="none", delta=self.settings.huber_delta)
+            errors = taken.detach() - target
         loss = (each * self._place(sample.weight)).mean()
         loss.backward()
         return errors, loss.detach(), agent.values(taken.detach()).mean()
@@ -146,9 +143,8 @@ class DQN(OffPolicy):
 
         if not self.agent.settings.categorical:
             return backed_up(ahead)
-        return losses.projected(
-            backed_up(self.agent.support[:, None]).t(), ahead.softmax(1), self.agent.support
-        )
+        support = self.agent.support
+        return losses.projected(backed_up(support[:, None]).t(), ahead.softmax(1), support)
 
 
 def _of_action(outputs: Tensor, action: Tensor) -> Tensor:

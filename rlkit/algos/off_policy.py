@@ -14,14 +14,13 @@ from torch import Tensor
 from rlkit import checks, seeding
 from rlkit.agents import NetworkAgent
 from rlkit.algos.adam import ClippedAdam
-from rlkit.algos.base import checked_settings, checked_stats
+from rlkit.algos.base import checked_settings, checked_stats, learning
 from rlkit.algos.rows import flat
 from rlkit.algos.schedules import Schedule, as_fraction_schedule, as_schedule, learning_rate, value_at
 from rlkit.buffers import Array, Batch, leaves, to_device
 from rlkit.errors import DamagedCheckpoint, warn
 from rlkit.replay import Replay, ReplaySettings, Sample
 from rlkit.system import ranks
-from rlkit.system.resources import torch_threads
 
 # Small minibatches are drawn many at a time, up to this many bytes of observations.
 _BLOCK_BYTES = 2**20
@@ -52,7 +51,7 @@ class OffPolicySettings(ReplaySettings):
         checks.fields(self, as_fraction_schedule, "priority_beta")
         checks.fields(self, checks.count, "minibatch_size")
         checks.fields(self, checks.positive, "replay_ratio")
-        checks.fields(self, lambda name, value: checks.count(name, value, least=0), "learning_starts")
+        checks.fields(self, checks.count_or_zero, "learning_starts")
         checks.fields(self, checks.limit, "max_grad_norm")
         checks.fields(self, checks.flag, "normalize_observations")
         checks.fields(self, checks.seed, "seed")
@@ -93,21 +92,20 @@ class OffPolicy(ABC):
         if batch.steps and settings.normalize_observations:
             self.agent.observe([flat(leaf) for leaf in leaves(own.observation)], np.flatnonzero(own.valid))
         self.steps += batch.steps
-        self._credit += settings.replay_ratio * min(
-            batch.steps, max(0, self.steps - settings.learning_starts)
-        )
+        earning = min(batch.steps, max(0, self.steps - settings.learning_starts))
+        self._credit += settings.replay_ratio * earning
         lr = learning_rate(settings.lr, self.steps)
-        size = self._steps_a_minibatch(batch)
-        if (count := int(self._credit // (size * ranks.count()))) > 0:
+        steps_a_unit = len(batch.valid) if self.replay.has_sequences else 1
+        n_units = max(1, settings.minibatch_size // steps_a_unit)
+        cost = n_units * steps_a_unit * ranks.count()
+        if (count := int(self._credit // cost)) > 0:
             self._prepare()
-            generator = seeding.generator(
-                seeding.for_rank(settings.seed, ranks.own()), seeding.Stream.MINIBATCHES, self.steps
-            )
-            threads = min(self.agent.useful_threads, batch.free_cores or self.agent.useful_threads)
-            with torch_threads(threads), np.errstate(all="ignore"):
-                for sample in self._minibatches(count, size, batch, generator):
+            seed = seeding.for_rank(settings.seed, ranks.own())
+            generator = seeding.generator(seed, seeding.Stream.MINIBATCHES, self.steps)
+            with learning(self.agent, batch):
+                for sample in self._minibatches(count, n_units, batch, generator):
                     self.updates += 1
-                    self._credit -= size * ranks.count()
+                    self._credit -= cost
                     errors, latest = self._learn(sample, lr, generator)
                     figures.append(latest)
                     if settings.prioritized:
@@ -119,12 +117,10 @@ class OffPolicy(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            **{
-                "steps": self.steps,
-                "updates": self.updates,
-                "credit": self._credit,
-                "seed": self.settings.seed,
-            },
+            "steps": self.steps,
+            "updates": self.updates,
+            "credit": self._credit,
+            "seed": self.settings.seed,
             "adam": {name: optimizer.state_dict() for name, optimizer in self._optimizers.items()},
             "target": self.target.state_dict(),
             "replay": self.replay.state_dict(),
@@ -160,24 +156,22 @@ class OffPolicy(ABC):
     def _burn_in(self) -> int | None:
         return None
 
-    def _steps_a_minibatch(self, batch: Batch) -> int:
-        return self.settings.minibatch_size  # type: ignore[no-any-return]
-
     def _place(self, array: Array) -> Tensor:
         return to_device(array, self._device)
 
     def _prepare(self) -> None:
         self._device = self.agent.device
-        if self.target.device != self._device:
-            self.target.to(self._device)
-        for optimizer in self._optimizers.values():
-            optimizer.prepare()
-        pairs = zip(self.target.parameters(), self.agent.parameters(), strict=True)
-        self._target_weights, self._weights = zip(
-            *((ours.data, theirs.data) for ours, theirs in pairs), strict=True
-        )
+        have_moved = [optimizer.prepare() for optimizer in self._optimizers.values()]
+        if any(have_moved):
+            self._follow_weights()
         if not self.updates:
             self.target.load_state_dict(self.agent.state_dict())  # which may have been loaded meanwhile
+
+    def _follow_weights(self) -> None:
+        """Make anew whatever points at the weights' memory."""
+        self.target.to(self._device)
+        self._target_weights = [parameter.data for parameter in self.target.parameters()]
+        self._weights = [parameter.data for parameter in self.agent.parameters()]
 
     def _move_target(self, share: float) -> None:
         torch._foreach_lerp_(self._target_weights, self._weights, share)
@@ -188,24 +182,25 @@ class OffPolicy(ABC):
         beta = value_at(self.settings.priority_beta, self.steps)
         bytes_each = size * sum(leaf[0, 0].nbytes for leaf in leaves(batch.observation))
         # Each draw by priority has to see the errors of the one before.
-        block = 1 if self.settings.prioritized else max(1, _BLOCK_BYTES // bytes_each)
+        one_by_one = self.settings.prioritized or self.replay.has_sequences
+        block = 1 if one_by_one else max(1, _BLOCK_BYTES // bytes_each)
         for done in range(0, count, block):
             n_drawn = size * min(block, count - done)
             if (drawn := self.replay.sample(n_drawn, generator, beta)) is None:
                 return
             for start in range(0, n_drawn, size):
-                yield _rows_of(drawn, slice(start, start + size))
+                yield drawn if n_drawn == size else _rows_of(drawn, slice(start, start + size))
 
 
 def _rows_of(node: Any, rows: slice) -> Any:
     if isinstance(node, tuple):
         return type(node)(*(_rows_of(part, rows) for part in node))
-    return [leaf[rows] for leaf in node] if isinstance(node, list) else None if node is None else node[rows]
+    if isinstance(node, list):
+        return [leaf[rows] for leaf in node]
+    return None if node is None else node[rows]
 
 
 def _mean(values: list[Any]) -> float:
-    return (
-        float(torch.stack(values).mean())
-        if isinstance(values[0], Tensor)
-        else math.fsum(values) / len(values)
-    )
+    if isinstance(values[0], Tensor):
+        return float(torch.stack(values).mean())
+    return math.fsum(values) / len(values)

@@ -13,7 +13,7 @@ from rlkit.adapters import spaces
 from rlkit.agents import ActorCriticAgent
 from rlkit.algos import losses
 from rlkit.algos.adam import ClippedAdam
-from rlkit.algos.base import checked_settings, checked_stats
+from rlkit.algos.base import checked_settings, checked_stats, learning
 from rlkit.algos.ppo_gradients import ByAutograd, ByHand, Gradient
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
@@ -23,7 +23,6 @@ from rlkit.buffers import Array, Batch
 from rlkit.errors import UsageError
 from rlkit.system import ranks
 from rlkit.system.moments import Moments
-from rlkit.system.resources import torch_threads
 
 # The cap on an importance weight, so that one stale action cannot rule a gradient.
 _MOST_WEIGHT = 2.0
@@ -129,8 +128,7 @@ class PPO:
         method = ByHand(twin, self._optimizer) if twin else self._by_autograd
         size, device = self.settings.minibatch_size, None if twin else self.agent.device
         rows = Sequences(batch, self.agent, size) if self.agent.state_size else Rows(batch, device, size)
-        threads = min(self.agent.useful_threads, batch.free_cores or self.agent.useful_threads)
-        with torch_threads(threads), np.errstate(all="ignore"):
+        with learning(self.agent, batch):
             with torch.no_grad():
                 log_prob, value = rows.scored((twin or self.agent).score)
             advantage, target = self._advantages_and_targets(batch, log_prob, value)

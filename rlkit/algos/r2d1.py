@@ -1,6 +1,5 @@
 """Recurrent DQN: R2D2 (Kapturowski et al., 2019) without its many machines."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +10,7 @@ from torch import Tensor
 from rlkit import checks
 from rlkit.agents import QAgent
 from rlkit.algos.dqn import DQN, DQNSettings
-from rlkit.algos.schedules import Linear, Schedule, value_at
-from rlkit.buffers import Batch
+from rlkit.algos.schedules import Linear, Schedule
 from rlkit.errors import UsageError
 from rlkit.replay import Sample
 
@@ -43,7 +41,7 @@ class R2D1Settings(DQNSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.fields(self, lambda name, value: checks.count(name, value, least=0), "burn_in")
+        checks.fields(self, checks.count_or_zero, "burn_in")
 
 
 class R2D1(DQN):
@@ -63,18 +61,6 @@ class R2D1(DQN):
                 'R2D1 needs an agent with a memory, as in QAgent(spec, recurrent="lstm"). Or use DQN.'
             )
         return self.settings.burn_in  # type: ignore[no-any-return]
-
-    def _steps_a_minibatch(self, batch: Batch) -> int:
-        return len(batch.valid) * max(1, int(self.settings.minibatch_size) // len(batch.valid))
-
-    def _minibatches(
-        self, count: int, size: int, batch: Batch, generator: np.random.Generator
-    ) -> Iterator[Sample]:
-        beta = value_at(self.settings.priority_beta, self.steps)
-        for _ in range(count):
-            if (sample := self.replay.sample(size // len(batch.valid), generator, beta)) is None:
-                return
-            yield sample
 
     def _learn(
         self, sample: Sample, lr: float, generator: np.random.Generator

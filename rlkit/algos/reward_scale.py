@@ -28,11 +28,8 @@ class RewardScale:
         return {"sum_of_squares": self.sum_of_squares, "count": self.count, "running": self.running}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.sum_of_squares, self.count, self.running = (
-            state["sum_of_squares"],
-            state["count"],
-            state["running"],
-        )
+        self.sum_of_squares, self.count = state["sum_of_squares"], state["count"]
+        self.running = state["running"]
 
     def __call__(self, batch: Batch) -> Array:
         """Take the batch into the statistics, and give its scaled rewards."""

@@ -78,8 +78,7 @@ class SAC(QPolicyGradient):
         loss = (self._temperature() * log_prob - self.agent.q_values(encoded, action, 2).amin(0)).mean()
         entropy, wanted = -log_prob.detach().mean(), self.settings.target_entropy
         if self.settings.tune_temperature:
-            self._log_temperature[0].grad[0] = entropy - (
-                -self.agent.bounds.size if wanted is None else wanted
-            )
+            wanted = -self.agent.bounds.size if wanted is None else wanted
+            self._log_temperature[0].grad[0] = entropy - wanted
             self._optimizers["temperature"].step(lr)
         return loss, {"entropy": entropy}

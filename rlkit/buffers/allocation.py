@@ -35,7 +35,7 @@ def allocate(
     `reserve` names further bytes that a buffer of this shape will call for, and `describe` puts a shape
     in the caller's terms; both serve the memory check.
     """
-    shape = tuple(checks.count("each size in a buffer's shape", size, least=0) for size in shape)
+    shape = tuple(checks.count_or_zero("each size in a buffer's shape", size) for size in shape)
     example = map_leaves(np.asarray, Tree(example) if isinstance(example, Mapping | tuple) else example)
     needs: dict[str, int] = dict(reserve or {})
     for path, leaf in named_leaves(example):

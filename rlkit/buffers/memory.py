@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from rlkit.errors import NotEnoughMemoryError
-from rlkit.system.resources import free_memory
+from rlkit.system.resources import free_memory, is_in_memory
 
 # The rest is left for the envs, the model's activations and Python itself.
 USABLE_SHARE = 0.9
@@ -31,6 +31,7 @@ def require_memory(
         free = {f"GPU memory ({device})": torch.cuda.mem_get_info(device)[0] + cached}
     elif folder:
         free = {f"the disk of {folder}": shutil.disk_usage(folder).free}
+        free |= free_memory() if is_in_memory(folder) else {}
     else:
         free = free_memory(shared)
     tightest = min(free, key=free.__getitem__)

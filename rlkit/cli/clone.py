@@ -1,11 +1,12 @@
 """`rlkit clone`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import tyro
 
+from rlkit import checks
 from rlkit.agents.actor_critic import ActorCriticAgent, ActorCriticSettings
 from rlkit.cli import flags
 from rlkit.experiments.cloning import CloneSettings, clone
@@ -30,6 +31,6 @@ def main(args: Sequence[str]) -> None:
     given = flags.parse(CloneFlags, args, "rlkit clone")
     demonstrations = Demonstrations.load(given.demonstrations)
     agent = ActorCriticAgent(demonstrations.spec, device=given.device, **as_keywords(given.agent))
-    settings = {entry.name: getattr(given, entry.name) for entry in fields(CloneSettings)}
+    settings = {name: getattr(given, name) for name in checks.field_names(CloneSettings)}
     stats = clone(agent, demonstrations, given.out, **settings)
     print(f"Wrote {given.out}: " + ", ".join(f"{name} {value:.3g}" for name, value in stats.items()))

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from rich.console import Console
-from rich.table import Column, Table
 
 from rlkit.cli import env_choice
+from rlkit.cli.tables import print_table
 from rlkit.errors import UsageError
 from rlkit.evaluation import compare
 from rlkit.evaluation.episodes import OnStep
@@ -90,12 +89,7 @@ def main(args: Sequence[str]) -> None:
 
 
 def _show(comparison: dict[str, Any]) -> None:
-    console, lines = Console(markup=False, highlight=False, emoji=False), results.aggregate(comparison)
-    headers = (Column(header.replace("_", " "), overflow="fold") for header in lines[0])
-    table = Table(*headers, box=None, title=f"{comparison['episodes']} episodes", title_justify="left")
-    for name, *figures in lines[1:]:
-        table.add_row(name, *("-" if figure is None else f"{figure:.5g}" for figure in figures))
-    console.print(table)
+    print_table(results.aggregate(comparison), f"{comparison['episodes']} episodes")
     for pair in comparison["differences"]:
         interval = "" if pair["low"] is None else f" (95% interval {pair['low']:+.4g} to {pair['high']:+.4g})"
-        console.out(f"{pair['first']} - {pair['second']}, {pair['metric']}: {pair['mean']:+.4g}{interval}")
+        print(f"{pair['first']} - {pair['second']}, {pair['metric']}: {pair['mean']:+.4g}{interval}")

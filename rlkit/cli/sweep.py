@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import tyro
-from rich.console import Console
-from rich.table import Column, Table
 
 from rlkit.cli import flags
+from rlkit.cli.tables import print_table
 from rlkit.errors import RlkitError
 from rlkit.experiments.sweep import sweep, table
 from rlkit.experiments.sweep_plan import SweepPlan
@@ -28,14 +26,10 @@ class SweepFlags:
 def main(args: Sequence[str]) -> None:
     given = flags.parse(SweepFlags, args, "rlkit sweep")
     plan, out = SweepPlan.read(given.file), given.out or Path("runs", given.file.stem)
-    console = Console(markup=False, highlight=False, emoji=False)
-    outcomes = sweep(plan, out, partial(console.out, highlight=False))
-    headers, *lines = table(outcomes)
-    shown = Table(*(Column(header.replace("_", " "), overflow="fold") for header in headers), box=None)
-    for line in lines:
-        shown.add_row(*map(str, line))
-    console.print(shown)
-    console.out(f"The table and the curves are in {out}")
+    # In one write, since the runs' threads call it.
+    outcomes = sweep(plan, out, lambda line: print(f"{line}\n", end="", flush=True))
+    print_table(table(outcomes))
+    print(f"The table and the curves are in {out}")
     if plan.search:  # where a trial that fails or is pruned is an answer too
         if not outcomes[0].returns:
             raise RlkitError("No trial finished. Each run's output.txt says why.")

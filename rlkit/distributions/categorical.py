@@ -82,10 +82,8 @@ class Categorical(Distribution):
         return action
 
     def greedy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        logits, parts = (
-            outputs.clamp(min=_ILLEGAL_LOGIT),
-            torch.zeros_like(outputs[:, : self._n_parts]).long(),
-        )
+        logits = outputs.clamp(min=_ILLEGAL_LOGIT)
+        parts = torch.zeros_like(outputs[:, : self._n_parts]).long()
         for _ in range(self.conditions.depth if self.conditions else 1):
             scores = logits if mask is None else torch.where(self._legal(mask, parts), logits, -math.inf)
             parts = torch.stack([part.argmax(1) for part in scores.split(self._sizes, 1)], 1)

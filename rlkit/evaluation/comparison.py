@@ -41,7 +41,7 @@ def compare(
             error.args = (f"With the policy {name}: {error}",)
             raise
     seen = {key for result in results.values() for info in result.infos for key in info}
-    success_key = next((key for key in ("success", "is_success") if key in seen), None)
+    success_key = next((key for key in metrics.SUCCESS_KEYS if key in seen), None)
     series = {name: {"return": result.returns} for name, result in results.items()}
     if success_key:
         _add_metric(series, results, "success", success_key)

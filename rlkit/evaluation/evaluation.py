@@ -86,7 +86,7 @@ def evaluate(
         stop: once it is true, no more episodes are finished, and the result is short.
     """
     cases = cases_for(episodes, seed)
-    workers = 0 if on_step else min(checks.count("workers", workers, least=0), len(cases))
+    workers = 0 if on_step else min(checks.count_or_zero("workers", workers), len(cases))
     policy = Policy(policy) if isinstance(policy, Agent) else policy
     masks, mask_key = (
         (policy.spec.masks, policy.spec.mask_key) if isinstance(policy, Policy) else (True, mask_key)

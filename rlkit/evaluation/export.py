@@ -43,9 +43,8 @@ class _Greedy(nn.Module):
             return tuple(for_env)
         # As `PreviousStep.pack`, with 0 in the place of the reward that is yet to come.
         previous, one = self.agent.memory.previous, torch.ones_like(hidden[:, :1])
-        step = [one, *(part.float() for part in parts)] * previous.takes_action + [
-            0 * one
-        ] * previous.takes_reward
+        step = [one, *(part.float() for part in parts)] if previous.takes_action else []
+        step += [0 * one] if previous.takes_reward else []
         return (*for_env, side_by_side([hidden, *step], torch.cat))
 
 
@@ -91,11 +90,8 @@ def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
 
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     pairs = zip(expected.values(), session.run(None, inputs), strict=True)
-    agreed = (
-        np.hstack([np.isclose(*pair, rtol=1e-3, atol=1e-3).reshape(_TRIALS, -1) for pair in pairs])
-        .all(1)
-        .sum()
-    )
+    is_close = np.hstack([np.isclose(*pair, rtol=1e-3, atol=1e-3).reshape(_TRIALS, -1) for pair in pairs])
+    agreed = is_close.all(1).sum()
     # Rounding may settle a near tie between two actions the other way.
     if agreed < _TRIALS - 2:
         raise RlkitError(

@@ -10,6 +10,7 @@ from rlkit.buffers import Array
 from rlkit.errors import warn
 
 RESAMPLES = 10_000
+SUCCESS_KEYS = "success", "is_success"
 
 
 def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
@@ -27,7 +28,7 @@ def values_of(key: str, infos: Iterable[Mapping[str, float]]) -> list[float]:
     """NaN where an episode lacks the key. A flag, which envs often set only when true, is then 0."""
     found = [info.get(key) for info in infos]
     present = [value for value in found if value is not None]
-    is_flag = key in ("success", "is_success") or {type(value) for value in present} == {bool}
+    is_flag = key in SUCCESS_KEYS or {type(value) for value in present} == {bool}
     missing = 0.0 if is_flag else math.nan
     return [missing if value is None else float(value) for value in found]
 

@@ -1,1 +1,1 @@
-"""What is made from finished runs: result files, plots and videos."""
+"""Work that spans runs: sweeps, Ray Tune, cloning, result files, plots and videos."""

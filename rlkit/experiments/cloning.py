@@ -1,6 +1,6 @@
 """Behaviour cloning: fitting an agent to demonstrations, as a start for PPO or A2C."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ def clone(
     `out` is a new folder for the weights, which `--init` and `load_policy` take. `settings` are the fields
     of `CloneSettings`. Gives the last epoch's mean log-probability, entropy and squared value error.
     """
-    checks.known("setting", settings, [field.name for field in fields(CloneSettings)])
+    checks.known("setting", settings, checks.field_names(CloneSettings))
     given, path = CloneSettings(**settings), checkpoint_format.new_path(out) if out else None
     if not isinstance(agent, ActorCriticAgent):
         raise UsageError(f"Cloning fits an ActorCriticAgent, not {type(agent).__name__}.")
@@ -87,11 +87,7 @@ def clone(
     means = dict(zip(("log_prob", "entropy", "value_loss"), (sums / batch.steps).tolist(), strict=True))
     stats = checked_stats(means, 0)
     if path:
-        meta = {
-            "steps": 0,
-            "score": None,
-            "tags": {},
-            "config": {"algorithm": "cloning", **demonstrations.config},
-        }
+        config = {"algorithm": "cloning", **demonstrations.config}
+        meta = {"steps": 0, "score": None, "tags": {}, "config": config}
         checkpoint_format.write(path, meta | checkpoints.describe_agent(agent), {"agent": agent.state_dict()})
     return stats

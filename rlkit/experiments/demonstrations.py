@@ -1,5 +1,6 @@
 """Recording what a policy does, with the masks that it did it under."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +61,7 @@ class Demonstrations:
         while cuts[-1] < edges[-1]:
             cuts.append(edges[np.searchsorted(edges, cuts[-1] + length, "right") - 1])
         buffer = allocate(row_example(self.spec), (length + 1, len(cuts) - 1))
-        for column, (start, stop) in enumerate(zip(cuts, cuts[1:], strict=False)):  # noqa: RUF007
+        for column, (start, stop) in enumerate(itertools.pairwise(cuts)):
             buffer[:, column] = self.steps[np.arange(start, start + length + 1).clip(max=stop - 1)]
             buffer.valid[stop - start :, column] = False
         fields = dict(buffer.items())

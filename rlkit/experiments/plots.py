@@ -14,15 +14,12 @@ from rlkit.errors import UsageError, warn
 from rlkit.runners.config import RunnerSettings
 from rlkit.runners.config_tables import flat_settings, read_table
 from rlkit.runners.run_folder import CONFIG, PROGRESS
+from rlkit.runners.stopping import LIMITS
 from rlkit.system import files
 
 _SEEDS = ("seed", "agent.seed", "algo.seed")
 # Runs that differ only in these are repeats of one experiment.
-_INCIDENTAL = {
-    *_SEEDS,
-    *("steps", "iterations", "max_seconds", "target_return", "timeout"),
-    *RunnerSettings.__dataclass_fields__.keys() - {"stages"},
-}
+_INCIDENTAL = {*_SEEDS, *LIMITS, "timeout", *checks.field_names(RunnerSettings)} - {"stages"}
 _POINTS = 500
 
 
@@ -64,9 +61,8 @@ def curves(paths: Iterable[Path], x: str = "steps", y: str = "return_mean") -> l
             warn(f"{short} ends at {end:,.0f} {x}, and so does the curve of its {len(runs)} seeds.")
         grid = series[0][0] if len(series) == 1 else np.unique(np.linspace(start, end, _POINTS))
         values = np.array([np.interp(grid, xs, ys) for xs, ys in series])
-        label = ", ".join(f"{key}={settings[key]}" for key in telling if key in settings) or settings.get(
-            "env", runs[0].name
-        )
+        label = ", ".join(f"{key}={settings[key]}" for key in telling if key in settings)
+        label = label or settings.get("env", runs[0].name)
         label += f" ({len(runs)} seeds)" if len(runs) > 1 else ""
         found.append(Curve(label, grid, values.mean(0), values.min(0), values.max(0)))
     return found

@@ -5,7 +5,7 @@ import itertools
 import operator
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,7 @@ class SweepPlan:
             if not isinstance(own := table.pop("sweep", {}), dict):
                 raise UsageError("sweep must be a table, [sweep].")
             own = {key.replace("-", "_"): value for key, value in own.items()}
-            checks.known("[sweep] setting", own, [entry.name for entry in fields(cls)[1:]])
+            checks.known("[sweep] setting", own, checks.field_names(cls)[1:])
             return cls(merged(table), **own)
         except UsageError as error:
             raise UsageError(f"In {path}: {error}") from None

@@ -28,7 +28,7 @@ class Input(nn.Module):
         return raw.float()
 
     def in_numpy(self) -> Callable[[Array], Array]:
-        """`forward` for arrays. It holds until the weights next change."""
+        """`forward` for arrays. It follows changes that are made to the weights in place."""
         return lambda raw: raw.astype(np.float32)
 
 
@@ -89,11 +89,13 @@ class NormalizedInput(Input):
         return ((raw.float() - self.mean) / self.std).clamp_(-self.limit, self.limit)
 
     def in_numpy(self) -> Callable[[Array], Array]:
-        mean, std, high = self.mean.numpy(), self.std.numpy(), self.limit.numpy()
-        low = -high
-        return lambda raw: np.minimum(
-            np.maximum((raw.astype(np.float32, copy=False) - mean) / std, low), high
-        )
+        mean, std, limit = self.mean.numpy(), self.std.numpy(), self.limit.numpy()
+
+        def normalized(raw: Array) -> Array:
+            centred = raw.astype(np.float32, copy=False) - mean
+            return np.minimum(np.maximum(centred / std, -limit), limit)  # type: ignore[no-any-return]
+
+        return normalized
 
     def observe(self, seen: Iterable[Moments]) -> None:
         """Merge these into the statistics."""

@@ -21,7 +21,9 @@ def _matmul(a: Array, b: Array, out: Array | None = None) -> Any:
         return a.dot(b, out)
     if gains_from_onednn(a.size * b.shape[1]):
         product = by_onednn(torch.from_numpy(a), torch.from_numpy(b.T)).numpy()
-        return product if out is None else np.copyto(out, product)
+        if out is not None:
+            out[:] = product
+        return product
     target = None if out is None else torch.from_numpy(out)
     return torch.mm(torch.from_numpy(a), torch.from_numpy(b), out=target).numpy()
 

@@ -45,6 +45,7 @@ class Replay:
         self.least_bytes = Storage.check_memory(spec, settings)
         self._is_whole = True
         self._spec, self._settings, self._burn_in = spec, settings, burn_in
+        self.has_sequences = burn_in is not None
         self._shape: dict[str, Any] | None = None
         self._drawable, self._top_priority = range(0), 1.0
 
@@ -93,21 +94,17 @@ class Replay:
         items = starts + storage.n_envs * np.arange(self._length + 1)[:, None]
         steps = items[self._burn_in : -1]
         taken, returns, discount, ahead = self._n_step(steps.ravel(), np.tile(items[-1], len(steps)))
-        weight, successor = (
-            np.tile(weight, len(steps)) * taken.valid[0],
-            np.arange(steps.size) + ahead * count,
-        )
+        weight = np.tile(weight, len(steps)) * taken.valid[0]
+        successor = np.arange(steps.size) + ahead * count
         history = states, storage.taken(items[:-1])
-        return Sample(
-            units, weight, taken.action[0], returns, discount, storage.seen(items.ravel()), successor, history
-        )
+        seen = storage.seen(items.ravel())
+        return Sample(units, weight, taken.action[0], returns, discount, seen, successor, history)
 
     def set_errors(self, units: Array, errors: Array) -> None:
         """Set the priorities of the last sample's units. One that is not finite is left as it was."""
         if self._tree and (is_finite := np.isfinite(errors)).any():
-            priorities = (
-                abs(errors[is_finite]).astype(np.float64) + _LEAST_ERROR
-            ) ** self._settings.priority_alpha
+            sizes = abs(errors[is_finite]).astype(np.float64) + _LEAST_ERROR
+            priorities = sizes**self._settings.priority_alpha
             self._tree[units[is_finite] % self._n_units] = priorities
             self._top_priority = max(self._top_priority, float(priorities.max()))
 
@@ -116,14 +113,12 @@ class Replay:
             raise RlkitError("The replay was interrupted as it stored a batch. The last checkpoint stands.")
         if self._shape is None:
             return {"shape": None}
-        units = np.arange(self._drawable.start, self._drawable.stop) if self._tree else None
+        start, stop = self._drawable.start, self._drawable.stop
         return {
             "shape": self._shape,
             "storage": self._storage.state_dict(),
             "starts": self._starts and self._starts.state_dict(),
-            "priorities": self._tree
-            and units is not None
-            and [self._drawable.start, self._tree[units % self._n_units]],
+            "priorities": self._tree and [start, self._tree[np.arange(start, stop) % self._n_units]],
             "top_priority": self._top_priority,
         }
 
@@ -152,7 +147,7 @@ class Replay:
             raise UsageError(
                 f"replay_size must be at least {least:,}, for two batches of {n_envs} envs x {horizon}."
             )
-        n_rows, has_sequences = -(-settings.replay_size // n_envs), self._burn_in is not None
+        n_rows, has_sequences = -(-settings.replay_size // n_envs), self.has_sequences
         self._n_units = n_envs * (n_rows // horizon + 1 if has_sequences else n_rows)
         also = {"priorities": 9 * self._n_units} if settings.prioritized else {}
         also |= {"recurrent states": self._n_units * (8 + 4 * shape["state_size"])} if has_sequences else {}

@@ -162,10 +162,8 @@ def _require(
     spec: EnvSpec, settings: ReplaySettings, needs: dict[str, int], also: dict[str, int]
 ) -> Path | None:
     """Gives the folder to allocate in, if any."""
-    size, folder = (
-        settings.replay_size,
-        Path(settings.replay_dir).expanduser() if settings.replay_dir else None,
-    )
+    size = settings.replay_size
+    folder = Path(settings.replay_dir).expanduser() if settings.replay_dir else None
     if folder:
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlkit import seeding
+from rlkit import checks, seeding
 from rlkit.algos import ALGORITHMS
 from rlkit.errors import UsageError
 from rlkit.runners import checkpoints
@@ -16,6 +16,7 @@ from rlkit.runners.config_tables import as_keywords, resolve
 from rlkit.runners.pairs import parse_env_args, parse_tags
 from rlkit.runners.run_folder import check_unused
 from rlkit.runners.runner import Runner
+from rlkit.runners.stopping import LIMITS
 from rlkit.samplers import SAMPLERS, Sampler
 from rlkit.system import ranks
 from rlkit.system.devices import resolve_device
@@ -39,7 +40,7 @@ def train_config(
     **only_this_time: Any,
 ) -> Path:
     """`only_this_time` are limits that config.toml does not take up."""
-    limits = {name: getattr(run, name) for name in ("steps", "iterations", "max_seconds", "target_return")}
+    limits = {name: getattr(run, name) for name in LIMITS}
     if run.env and all(limit is None for limit in (limits | only_this_time).values()):
         raise UsageError(
             "Say how long to train, with --steps, --iterations, --max-seconds or --target-return."
@@ -79,7 +80,7 @@ def assembled(
         if init:
             init.load_into(agent, parse_tags(run.tags), run.ignore_tags)
         algo = kind(agent, **as_keywords(run.algo))
-        own = {field.name: getattr(run, field.name) for field in fields(RunnerSettings)} | runner_options
+        own = {name: getattr(run, name) for name in checks.field_names(RunnerSettings)} | runner_options
         runner = Runner(sampler, agent, algo, run_dir, resume=resume, tags=parse_tags(run.tags), **own)
         if init:
             runner.config_entries |= {"init": str(init.path.absolute()), "ignore_tags": run.ignore_tags}

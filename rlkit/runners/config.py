@@ -1,7 +1,6 @@
 """A run's settings: one dataclass is the flags of `rlkit train`, their help, and config.toml."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import tyro
@@ -38,7 +37,7 @@ class RunnerSettings:
     def __post_init__(self) -> None:
         counts = "checkpoint_every_steps", "checkpoint_every_iterations", "keep_checkpoints"
         checks.fields(self, checks.count, *counts, "eval_every_steps", "eval_episodes")
-        checks.fields(self, partial(checks.count, least=0), "eval_workers")
+        checks.fields(self, checks.count_or_zero, "eval_workers")
         checks.fields(self, checks.limit, "checkpoint_every_seconds")
         checks.fields(self, checks.texts, "info_keys")
         checks.fields(self, checks.flag, "tensorboard")
@@ -112,7 +111,7 @@ class RunConfig(RunnerSettings, _Basics):
             (checks.text, ("env", "device", "mask_key", "init", "preprocess", "duration_key", "address")),
             (checks.texts, ("ignore_tags", "tags")),
             (checks.finite, ("target_return",)),
-            (partial(checks.count, least=0), ("restarts",)),
+            (checks.count_or_zero, ("restarts",)),
             (checks.count, ("steps", "iterations", "workers", "n_envs", "horizon")),
             (checks.limit, ("max_seconds", "timeout")),
             (checks.seed, ("seed",)),

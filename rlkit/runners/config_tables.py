@@ -1,6 +1,5 @@
 """A run's settings as tables of TOML: describing a run, and resolving files and presets into one."""
 
-import dataclasses
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -150,7 +149,7 @@ def merged(*tables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_keywords(settings: Any) -> dict[str, Any]:
-    return {entry.name: getattr(settings, entry.name) for entry in dataclasses.fields(settings)}
+    return {name: getattr(settings, name) for name in checks.field_names(settings)}
 
 
 def _as_table(settings: Any) -> dict[str, Any]:
@@ -159,5 +158,5 @@ def _as_table(settings: Any) -> dict[str, Any]:
 
 
 def _from_table(kind: Any, table: Any, what: str) -> Any:
-    checks.known(what, table, [entry.name for entry in dataclasses.fields(kind)])
+    checks.known(what, table, checks.field_names(kind))
     return kind(**table)

@@ -10,10 +10,10 @@ import tomli_w
 from rlkit import checks
 from rlkit.buffers import Batch
 from rlkit.errors import UsageError, warn
+from rlkit.evaluation.metrics import SUCCESS_KEYS
 from rlkit.samplers import Sampler
 
 _WINDOW = 100
-_SUCCESS_KEYS = "success", "is_success"
 
 
 def checked_stages(name: str, stages: Any) -> tuple[dict[str, Any], ...]:
@@ -53,16 +53,15 @@ class Curriculum:
         """Call after each update. Moves on if it is time, and gives the batch's stage for the log."""
         self._steps += batch.steps
         for episode in batch.episodes:
-            flags = (bool(episode.info[key]) for key in _SUCCESS_KEYS if key in episode.info)
+            flags = (bool(episode.info[key]) for key in SUCCESS_KEYS if key in episode.info)
             self._successes.append(next(flags, None))
         row, is_full = {"stage": self.stage + 1.0}, len(self._successes) == _WINDOW
         if self.stage < len(self._stages):
             stage, rate = self._stages[self.stage], self._successes.count(True) / _WINDOW
             if "success_rate" in stage and self._successes.count(None) == _WINDOW:
                 warn(f"Stage {self.stage + 1} waits for a success rate, but no info has had the key success.")
-            if self._steps >= stage.get("steps", math.inf) or (
-                is_full and rate >= stage.get("success_rate", 2)
-            ):
+            has_succeeded = is_full and rate >= stage.get("success_rate", math.inf)
+            if has_succeeded or self._steps >= stage.get("steps", math.inf):
                 self.stage, self._steps = self.stage + 1, 0
                 self._successes.clear()
                 self._apply()
@@ -77,11 +76,8 @@ class Curriculum:
         return {"stage": self.stage, "steps": self._steps, "successes": list(self._successes)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.stage, self._steps, self._successes = (
-            state["stage"],
-            state["steps"],
-            deque(state["successes"], _WINDOW),
-        )
+        self.stage, self._steps = state["stage"], state["steps"]
+        self._successes = deque(state["successes"], _WINDOW)
         self._apply()
 
     def _apply(self) -> None:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class Runner:
         quiet: bool = False,
         **settings: Any,
     ) -> None:
-        names = [field.name for field in fields(RunnerSettings)]
+        names = checks.field_names(RunnerSettings)
         checks.known("setting", settings, [*names, "run_dir", "resume", "tags", "loggers", "quiet"])
         if algo.agent is not agent:
             raise UsageError("The algo was built for another agent, so this one would never learn.")
@@ -153,11 +153,8 @@ class Runner:
             loggers: list[Logger] = [CsvLogger(folder.progress_csv), *self._loggers]
             loggers.append(stack.enter_context(ProgressBar(stopper.steps, self._console)))
             if settings.tensorboard:
-                loggers.append(
-                    stack.enter_context(
-                        closing(TensorBoardLogger(folder.path / "tensorboard", sampler.steps))
-                    )
-                )
+                board = TensorBoardLogger(folder.path / "tensorboard", sampler.steps)
+                loggers.append(stack.enter_context(closing(board)))
             tracker.restart_clock()
             reason = stopper.limit_reached(
                 {**self._judged(), "eval_return_mean": checkpointer.best_evaluation}

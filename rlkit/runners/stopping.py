@@ -12,6 +12,7 @@ from typing import Any
 from rlkit import checks
 from rlkit.errors import Terminated
 
+LIMITS = "steps", "iterations", "max_seconds", "target_return"
 # A batch that ends this soon is not cut short, so that a resumed run equals one that never stopped.
 _GRACE_SECONDS = 1.0
 
@@ -83,7 +84,7 @@ class Stopper:
 
     @property
     def limits(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("steps", "iterations", "max_seconds", "target_return")}
+        return {name: getattr(self, name) for name in LIMITS}
 
     @property
     def signal_name(self) -> str | None:

@@ -80,8 +80,6 @@ class AsyncSampler(ParallelSampler):
 
     def _ask_parts(self, method: str, *args: Any) -> list[Any]:
         assert self._pool
-        if method == "state_dict":
-            return []  # the envs are a batch ahead of the weights, so their state is of no use
         if self._filling_version is not None:
             self._pool.wait(stop=lambda: True)
             self._filling_version = None

@@ -83,9 +83,10 @@ class Sampler(ABC):
         self.n_envs, self.horizon = checks.count("n_envs", n_envs), checks.count("horizon", horizon)
         self.seed = seeding.resolve_seed(seed)
         self.timeout = checks.limit("timeout", timeout)
-        self.restarts = self._restarts_left = checks.count("restarts", restarts, least=0)
+        self.restarts = self._restarts_left = checks.count_or_zero("restarts", restarts)
         self.source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, duration_key)
-        self._making, self._overrides = self.source, dict[str, Any]()
+        self._overrides: dict[str, Any] = {}
+        self._making = self.source
         """The source that the present envs came from."""
         self.steps = 0
         """The real env steps delivered so far."""
@@ -123,7 +124,8 @@ class Sampler(ABC):
     def state_dict(self) -> dict[str, Any]:
         """The step count, the random streams, and what it takes to replay each env's present episode."""
         with self._closing_on_error():
-            parts = [] if self._closed else self._ask_parts("state_dict")
+            # Envs that are a batch ahead of the weights have no state that resuming could use.
+            parts = [] if self._closed or self._runs_ahead else self._ask_parts("state_dict")
         return {"steps": self.steps, "seed": self.seed, "cut_short": self._cut_short} | {
             key: state for part in parts for key, state in part.items()
         }
@@ -162,6 +164,10 @@ class Sampler(ABC):
     def _shut_down(self) -> None: ...
 
     @property
+    def _runs_ahead(self) -> bool:
+        return self._n_buffers > 1 or bool(self.overlap)
+
+    @property
     def _own_seed(self) -> int:
         return seeding.for_rank(self.seed, ranks.own())
 
@@ -195,7 +201,7 @@ class Sampler(ABC):
     def _allocate(self, spec: EnvSpec, shared: bool) -> None:
         self.spec = spec
         example = row_example(spec)
-        if self._n_buffers > 1 or self.overlap:
+        if self._runs_ahead:
             # Batches will lag, and the algo will need to know how likely each action was.
             example["log_prob"] = np.float32(0)
         self._row_example = example

@@ -55,10 +55,8 @@ class RaySampler(Sampler):
 
     def _start(self, seed: int) -> None:
         self._pickled_source, self._ray = pickled("The env's factory", self._making), start_ray(self.address)
-        self.workers = min(
-            self.n_envs,
-            self._wanted or max(1, int(self._ray.cluster_resources().get("CPU", 1)) // ranks.count()),
-        )
+        cpus = int(self._ray.cluster_resources().get("CPU", 1))
+        self.workers = min(self.n_envs, self._wanted or max(1, cpus // ranks.count()))
         self._runs, self._is_under_way = column_runs(self.n_envs, self.workers), False
         pool = self._pool = RayPool(self._ray, self._runs, seed, self._making.name, self.timeout)
         self._allocate(pool.run(self._probing)[0], shared=False)
@@ -86,8 +84,6 @@ class RaySampler(Sampler):
 
     def _ask_parts(self, method: str, *args: Any) -> list[Any]:
         assert self._pool
-        if self.overlap and method == "state_dict":
-            return []  # the envs are a batch ahead of the weights, so their state is of no use
         if self._is_under_way:
             self._pool.wait(stop=lambda: True)
             self._is_under_way = False
@@ -118,12 +114,12 @@ class RaySampler(Sampler):
         """Each version of the weights goes into Ray's store once, from where each node fetches it once."""
         raw = [tensor.detach().cpu().flatten().view(torch.uint8).numpy() for tensor in tensors_of(agent)]
         packed = np.concatenate(raw)
-        if not (
-            self._agent and self._weights and self._agent[0] is agent and len(packed) == len(self._weights[0])
-        ):
+        is_same_agent = self._agent is not None and self._agent[0] is agent
+        if not (is_same_agent and self._weights and len(packed) == len(self._weights[0])):
             self._agent, self._weights = (agent, self._ray.put(pickled("The agent", on_cpu(agent)))), None
         if self._weights is None or not np.array_equal(packed, self._weights[0]):
             self._weights = packed, self._ray.put(packed)
+        assert self._agent
         copy, weights = self._agent[1], self._weights[1]
 
         def collecting(actor: Actor) -> Job:

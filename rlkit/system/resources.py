@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import torch
@@ -35,6 +36,14 @@ def free_memory(shared: bool = False) -> dict[str, int]:
     if shared and not use_linux_means() and NAMED_BLOCKS.is_dir():
         free[f"shared memory ({NAMED_BLOCKS})"] = shutil.disk_usage(NAMED_BLOCKS).free
     return free
+
+
+def is_in_memory(folder: Path) -> bool:
+    """Whether files there take RAM, as those in /tmp do on many a Linux."""
+    mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    folder = folder.resolve()
+    kinds = (mounts[path] for path in (folder, *folder.parents) if path in mounts)
+    return next(kinds, None) == "tmpfs"
 
 
 @contextmanager

@@ -61,24 +61,8 @@ def test_resume_is_exact():
 
 
 def test_the_command_line():
-    assert (
-        main(
-            [
-                "train",
-                "ppo",
-                "--env",
-                "Taxi-v4",
-                "--mode",
-                "ray",
-                "--overlap",
-                "--iterations",
-                "3",
-                "--run-dir",
-                "a",
-            ]
-        )
-        == 0
-    )
+    command = "train ppo --env Taxi-v4 --mode ray --overlap --iterations 3 --run-dir a"
+    assert main(command.split()) == 0
     assert main(["resume", "a", "--more-steps", "1", "--mode", "serial"]) == 0
 
 

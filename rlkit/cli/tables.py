@@ -1,0 +1,22 @@
+"""Printing results that hold users' own text, which must not be read as markup."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+
+def print_table(lines: Sequence[Sequence[Any]], title: str | None = None) -> None:
+    """The first line is the header."""
+    headers = (Column(header.replace("_", " "), overflow="fold") for header in lines[0])
+    table = Table(*headers, box=None, title=title, title_justify="left")
+    for line in lines[1:]:
+        table.add_row(*map(_as_text, line))
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+def _as_text(cell: Any) -> str:
+    if cell is None:
+        return "-"
+    return f"{cell:.5g}" if isinstance(cell, float) else str(cell)
