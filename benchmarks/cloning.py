@@ -11,7 +11,7 @@ from rlkit.runners.assembly import assembled
 from rlkit.runners.config_tables import resolve
 from rlkit_envs.search_and_clear import greedy
 
-TASK, EPISODES, EVERY = "rlkit_envs:SearchAndClear-v0", 500, 4096
+TASK, EPISODES, EVERY = "rlkit_envs:SearchAndClear-v0", 500, 2048
 
 
 def steps_to(score: float, seed: int, init: str | None) -> float:
@@ -28,7 +28,7 @@ def steps_to(score: float, seed: int, init: str | None) -> float:
 def row(seed: int) -> str:
     torch.set_num_threads(1)
     score = rlkit.evaluate(greedy, TASK, EPISODES).return_mean
-    demonstrations = rlkit.record(greedy, TASK, 300, seed=1_000_000 * (seed + 1))
+    demonstrations = rlkit.record(greedy, TASK, 150, seed=1_000_000 * (seed + 1))
     agent = rlkit.ActorCriticAgent(demonstrations.spec, candidates="sites", activation="relu", seed=seed)
     with tempfile.TemporaryDirectory() as folder:
         rlkit.clone(agent, demonstrations, f"{folder}/clone", gamma=0.999)

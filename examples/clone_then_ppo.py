@@ -9,7 +9,7 @@ TASK = "rlkit_envs:SearchAndClear-v0"
 
 
 def main() -> None:
-    demonstrations = rlkit.record(greedy, TASK, episodes=300)
+    demonstrations = rlkit.record(greedy, TASK, episodes=150)
     agent = rlkit.ActorCriticAgent(demonstrations.spec, candidates="sites", activation="relu", seed=0)
     with tempfile.TemporaryDirectory() as folder:
         rlkit.clone(agent, demonstrations, f"{folder}/clone", gamma=0.999)

@@ -28,11 +28,14 @@ class CandidateEncoder(nn.Module):
 
 
 class CandidateScorer(nn.Module):
-    """A logit for each candidate, from its embedding and a query that stands for everything else."""
+    """A logit for each candidate: its key times a query that stands for everything else.
+
+    A query that was added to the keys could cancel in the softmax, which would leave the policy blind to it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.key, self.logit = orthogonal(nn.Linear(WIDTH, WIDTH)), orthogonal(nn.Linear(WIDTH, 1), 0.01)
+        self.key = orthogonal(nn.Linear(WIDTH, WIDTH))
 
     def forward(self, candidates: Tensor, query: Tensor) -> Tensor:
-        return in_float32(self.logit, (self.key(candidates) + query[:, None]).relu())[..., 0]
+        return (in_float32(self.key, candidates).relu() * query[:, None]).sum(2) / WIDTH**0.5

@@ -3,9 +3,10 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
-from rlkit import EnvSpec, UsageError
+from rlkit import ActorCriticAgent, EnvSpec, UsageError, clone, record
 from rlkit.adapters.masks import MaskSource
 from rlkit.agents.actions import CandidateSet
+from rlkit_envs.search_and_clear import greedy
 from tests.toys import Sampled, parts
 
 SITES = "rlkit_envs:SearchAndClear-v0"
@@ -51,3 +52,13 @@ def test_under_a_conditional_mask_only_legal_choices_make_a_candidate_count():
 def test_a_list_that_does_not_fit_is_refused(name, message):
     with pytest.raises(UsageError, match=message):
         parts(lambda: Sampled(Dict(items=Box(0, 1, (5, 2)))), agent={"candidates": name})
+
+
+def test_the_choice_heeds_what_is_outside_the_list():
+    """The rule reloads only with no charges left, and no row of the list shows those."""
+    shown = record(greedy, SITES, 150)
+    agent = ActorCriticAgent(shown.spec, candidates="sites", activation="relu", seed=0)
+    clone(agent, shown)
+    steps = shown.steps.torch()
+    chosen, _ = agent.greedy([steps.observation.sites, steps.observation.status], steps.mask, None)
+    assert (steps.action[chosen == 0] == 0).float().mean() > 0.9

@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -90,3 +91,9 @@ def test_torch_threads_are_put_back():
 def test_a_missing_device_is_an_error(name, message):
     with pytest.raises(UsageError, match=message):
         resolve_device(name)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a tmpfs")
+def test_a_folder_in_memory_is_checked_against_ram_too():
+    with pytest.raises(NotEnoughMemoryError, match="GiB  RAM"):
+        allocate(0.0, (2**50,), folder=Path("/dev/shm"))
