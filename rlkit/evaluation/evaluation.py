@@ -10,7 +10,6 @@ import numpy as np
 
 from rlkit import checks
 from rlkit.adapters import EnvSource
-from rlkit.adapters.pulse import Pulse
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import Agent
 from rlkit.buffers import seal
@@ -22,7 +21,7 @@ from rlkit.evaluation.policy import Policy
 from rlkit.samplers.chooser import Stop
 from rlkit.samplers.pool import WorkerPool
 from rlkit.samplers.shared_agent import pickled, shared_copy
-from rlkit.samplers.watching import watched
+from rlkit.samplers.watching import WatchedPulse
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ def evaluate(
     if workers:
         outcomes = _in_workers(match, source, cases, workers, timeout, stop)
     else:
-        with watched(pulse := Pulse(), timeout):
+        with (pulse := WatchedPulse()).timed(timeout):
             outcomes = match.play(source, cases, pulse, stop, on_step)
     returns, lengths, infos = zip(*outcomes, strict=True) if outcomes else ((), (), ())
     return Evaluation(list(returns), list(lengths), list(infos))

@@ -1,5 +1,7 @@
 """Choosing from a padded list of candidates, whatever their order."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -38,4 +40,5 @@ class CandidateScorer(nn.Module):
         self.key = orthogonal(nn.Linear(WIDTH, WIDTH))
 
     def forward(self, candidates: Tensor, query: Tensor) -> Tensor:
-        return (in_float32(self.key, candidates).relu() * query[:, None]).sum(2) / WIDTH**0.5
+        keys = in_float32(self.key, candidates).relu()
+        return (keys * query[:, None]).sum(2) / math.sqrt(WIDTH)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from rlkit.models.init import HIDDEN_GAIN, orthogonal
 from rlkit.models.linear import linear
 
-ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
+# In place, as nothing else needs a layer's output.
+ACTIVATIONS = {"tanh": torch.tanh_, "relu": torch.relu_}
 
 # Rows that start near 0 differ only by what is learned. On Taxi, ten times this ends on worse routes.
 _TABLE_SCALE = 0.03

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from rlkit.adapters.pulse import Pulse, close_seconds
+from rlkit.adapters.pulse import close_seconds
 from rlkit.agents import Agent
 from rlkit.buffers import Batch
 from rlkit.samplers.base import Sampler
 from rlkit.samplers.chooser import Chooser, Stop
 from rlkit.samplers.collector import Collector
-from rlkit.samplers.watching import watched
+from rlkit.samplers.watching import WatchedPulse
 from rlkit.system.resources import torch_threads
 
 
@@ -18,9 +18,9 @@ class SerialSampler(Sampler):
     mode = "serial"
 
     def _start(self, seed: int) -> None:
-        self._pulse = Pulse()
+        self._pulse = WatchedPulse()
         self._collector = Collector(self._making, [range(self.n_envs)], seed, self._pulse)
-        with watched(self._pulse, self.timeout):
+        with self._pulse.timed(self.timeout):
             spec = self._collector.probe()
             self._allocate(spec, shared=False)
             self._collector.start(spec)
@@ -28,14 +28,14 @@ class SerialSampler(Sampler):
 
     def _collect(self, agent: Agent, stop: Stop | None) -> Batch:
         self._chooser.begin(self._buffers[0], agent, stop)
-        with watched(self._pulse, self.timeout), torch_threads(agent.useful_threads):
+        with self._pulse.timed(self.timeout), torch_threads(agent.useful_threads):
             report = self._collector.collect(self._buffers[0], self._chooser, stop, self._restarts_left)
         return self._batch(0, [report], waiting=0.0)
 
     def _ask_parts(self, method: str, *args: Any) -> list[Any]:
-        with watched(self._pulse, self.timeout):
+        with self._pulse.timed(self.timeout):
             return [getattr(part, method)(*args) for part in (self._collector, self._chooser)]
 
     def _shut_down(self) -> None:
-        with watched(self._pulse, close_seconds(self.timeout)):
+        with self._pulse.timed(close_seconds(self.timeout)):
             self._collector.close()

@@ -3,39 +3,56 @@
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
 
-@contextmanager
-def watchdog(is_stuck: Callable[[], bool], fail: Callable[[], NoReturn], period: float) -> Iterator[None]:
-    """Call `fail()` inside the block whenever it `is_stuck()`, even in a sleep or a blocked read.
+class Watchdog:
+    """Its thread lasts until it finds nothing to watch, as starting one can cost more than a small batch."""
 
-    That takes a signal, so on Windows and off the main thread nothing is watched.
-    """
-    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    done, main_thread = threading.Event(), threading.get_ident()
+    def __init__(self, period: float) -> None:
+        self._period, self._lock = period, threading.Lock()
+        self._is_stuck: Callable[[], bool] | None = None
+        self._has_thread = False
 
-    def watch() -> None:
-        while not done.wait(period):
-            if is_stuck():
-                signal.pthread_kill(main_thread, signal.SIGURG)
+    @contextmanager
+    def watching(self, is_stuck: Callable[[], bool], fail: Callable[[], NoReturn]) -> Iterator[None]:
+        """Call `fail()` inside the block whenever it `is_stuck()`, even in a sleep or a blocked read.
 
-    def interrupt(*_: object) -> None:
-        # Asked again, because the call may have returned since the signal was sent.
-        if not done.is_set() and is_stuck():
-            fail()
+        That takes a signal, so on Windows and off the main thread nothing is watched.
+        """
+        if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+            yield
+            return
 
-    # Few programs use SIGURG, and one that arrives late is ignored.
-    before = signal.signal(signal.SIGURG, interrupt)
-    thread = threading.Thread(target=watch, name="rlkit-watchdog", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()  # or it might be the one to free tensors as Python exits, which aborts
-        signal.signal(signal.SIGURG, before or signal.SIG_DFL)
+        def interrupt(*_: object) -> None:
+            # Asked again, because the call may have returned since the signal was sent.
+            if self._is_stuck and is_stuck():
+                fail()
+
+        def watch(main_thread: int) -> None:
+            while self._has_work_after_a_period():
+                if (check := self._is_stuck) and check():
+                    signal.pthread_kill(main_thread, signal.SIGURG)
+
+        # Few programs use SIGURG, and one that arrives late is ignored.
+        before = signal.signal(signal.SIGURG, interrupt)
+        try:
+            with self._lock:
+                self._is_stuck = is_stuck
+                if not self._has_thread:
+                    # No daemon, or it might be the one to free tensors as Python exits, which aborts.
+                    threading.Thread(target=watch, args=[threading.get_ident()], name="rlkit-watch").start()
+                    self._has_thread = True
+            yield
+        finally:
+            self._is_stuck = None
+            signal.signal(signal.SIGURG, before or signal.SIG_DFL)
+
+    def _has_work_after_a_period(self) -> bool:
+        time.sleep(self._period)
+        with self._lock:
+            self._has_thread = self._is_stuck is not None and threading.main_thread().is_alive()
+            return self._has_thread
