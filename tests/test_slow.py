@@ -36,7 +36,7 @@ def test_an_installed_copy_trains_outside_the_clone(tmp_path, source):
         (requirement,) = tmp_path.glob("dist/*.whl")
     subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)
     subprocess.run(["venv/bin/pip", "install", "-c", ROOT / "constraints.txt", requirement], check=True)
-    train = "venv/bin/rlkit train ppo --env rlkit_envs:JobShop-v0 --steps 2000 --mode cpu --run-dir run"
+    train = "venv/bin/rlkit train ppo --preset search-and-clear --steps 2000 --mode cpu --run-dir run"
     result = run(train.split(), tmp_path)
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "run/summary.json").exists()

@@ -7,10 +7,8 @@ import os
 import re
 import shutil
 import time
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,13 +17,13 @@ import filelock
 from rlkit import checks
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
-from rlkit.errors import DamagedCheckpoint, UsageError, warn
+from rlkit.errors import UsageError, warn
 from rlkit.runners import checkpoint_format, checkpoints
-from rlkit.runners.checkpoints import Checkpoint
-from rlkit.runners.config_tables import describe_run, flat_settings, read_table, to_toml
+from rlkit.runners.config_tables import describe_run, read_table, to_toml
 from rlkit.runners.loggers import CsvLogger
+from rlkit.runners.resuming import latest_to_resume, restore
 from rlkit.samplers import Sampler
-from rlkit.system import files, ranks
+from rlkit.system import files
 from rlkit.system.files import PathLike
 
 CONFIG, PROGRESS, SUMMARY = "config.toml", "progress.csv", "summary.json"
@@ -177,8 +175,8 @@ class RunFolder:
     def _resume(self) -> None:
         files.remove_leftovers(self.checkpoints)
         if found := checkpoints.listed(self.checkpoints):
-            checkpoint = _latest_to_resume(self.checkpoints)
-            self._load(checkpoint)
+            checkpoint = latest_to_resume(self.checkpoints)
+            restore(checkpoint, self.sampler, self._agent, self._algo, self._parts, self._tags)
             self.resumed_from = checkpoint.path
             for damaged in found[found.index(checkpoint.path) + 1 :]:
                 damaged.rename(damaged.with_name(f"damaged_{damaged.name}_{time.time_ns()}"))
@@ -190,45 +188,6 @@ class RunFolder:
                 f"{self.path} has no checkpoint, so the run starts again. Its log is kept as {old_log.name}."
             )
         CsvLogger(self.progress_csv).cut_after(self.sampler.steps)
-
-    def _load(self, checkpoint: Checkpoint) -> None:
-        meta, state, agent = checkpoint.meta, checkpoint.state, self._agent
-        if meta["config"]["algorithm"] != self._algo.name:
-            raise UsageError(
-                f"{self.path} is a run of {meta['config']['algorithm']}, not of {self._algo.name}."
-            )
-        if unclaimed := sorted(state["parts"].keys() - self._parts.keys()):
-            raise UsageError(
-                f"The checkpoint has the parts {unclaimed}, which would be lost. Pass them in parts=."
-            )
-        before, now = flat_settings(meta["config"]), flat_settings(self._describe({}))
-        for key in getattr(self._algo, "fixed_for_a_run", ()):
-            if before.get(key, 1) != now.get(key, 1):
-                raise UsageError(
-                    f"This run's replay was stored with {key} = {before.get(key, 1)}, not {now.get(key, 1)}. "
-                    "Resume with that (ranks are torchrun's), or start a new run from it with --init."
-                )
-        checkpoint.load_into(agent, self._tags)
-        agent.seed = meta["agent"]["seed"]
-        agent.settings = replace(agent.settings, seed=agent.seed)
-        self._algo.load_state_dict(state["algo"])
-        for name, part in self._parts.items():
-            if name in state["parts"]:
-                part.load_state_dict(state["parts"][name])
-            else:
-                warn(f"The checkpoint has no part {name!r}, which starts afresh.")
-        if begun_anew := self.sampler.load_state_dict(state["sampler"]):
-            n_envs = self.sampler.n_envs * ranks.count()
-            warn(f"{len(begun_anew)} of {n_envs} envs could not be replayed, and start anew.")
-        elif state["sampler"]["cut_short"]:
-            warn("The last batch was cut short, so this will differ from an unbroken run.")
-        before = flat_settings(meta["config"]) | meta["versions"]
-        now = flat_settings(json.loads(json.dumps(self._describe({})))) | checkpoints.versions()
-        now.pop("python_only", None)
-        if changes := [
-            f"{key} {before[key]} -> {now[key]}" for key in now if before.get(key, now[key]) != now[key]
-        ]:
-            warn(f"Changed since the checkpoint: {', '.join(changes)}.")
 
     def _marks(self) -> Any:
         """What any writer would change."""
@@ -248,18 +207,6 @@ def _new_folder(path: PathLike | None, env_name: str) -> Path:
     except OSError as error:
         raise UsageError(f"Cannot make the run folder {folder}: {error.strerror}. Choose another.") from None
     return folder
-
-
-def _latest_to_resume(folder: Path) -> Checkpoint:
-    """Checkpoints share their pieces, so one bad file may spoil all. Then the rest of the latest must do."""
-    try:
-        with warnings.catch_warnings(record=True, action="always") as skipped:
-            checkpoint = Checkpoint.read(folder, whole=True)
-    except DamagedCheckpoint:
-        return Checkpoint.read(folder)
-    for warning in skipped:
-        warn(str(warning.message))
-    return checkpoint
 
 
 def _run_to_resume(path: PathLike | None) -> Path:
