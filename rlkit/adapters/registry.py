@@ -57,7 +57,12 @@ def _import(module: str, env_id: str) -> None:
     try:
         importlib.import_module(module)
     except ModuleNotFoundError as error:
-        fix = "Run: pip install ale-py" if error.name == "ale_py" else "Install it, or start in its folder."
+        is_ale = error.name == "ale_py"
+        fix = (
+            "Run: pip install ale-py opencv-python-headless"
+            if is_ale
+            else "Install it, or start in its folder."
+        )
         raise UsageError(f"Cannot make {env_id!r}: there is no module {error.name!r}. {fix}") from None
 
 

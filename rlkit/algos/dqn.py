@@ -85,15 +85,17 @@ class DQN(OffPolicy):
     def _follow_weights(self) -> None:
         super()._follow_weights()
         agent, learns_all = self.agent, len(self._optimizers["q"].parameters) == len(self._weights)
-        has_plain_loss = not (agent.settings.categorical or self.settings.value_rescaling)
-        is_plain = has_plain_loss and agent.is_plain(QAgent)
-        self._by_hand = ByHand(agent, self.target, self.settings) if is_plain and learns_all else None
+        is_plain = learns_all and agent.is_plain(QAgent) and not agent.settings.categorical
+        self._by_hand = ByHand(agent, self.target) if is_plain else None
 
     def _learn(
         self, sample: Sample, lr: float, generator: np.random.Generator
     ) -> tuple[Tensor, dict[str, Any]]:
         self._optimizers["q"].zero_grad()
-        errors, loss, q_mean = (self._by_hand or self._by_autograd)(sample)
+        if self._by_hand and not self.settings.value_rescaling:
+            errors, loss, q_mean = self._by_hand(sample, self.settings.double, self.settings.huber_delta)
+        else:
+            errors, loss, q_mean = self._by_autograd(sample)
         figures = {"loss": loss, "q_mean": q_mean, "grad_norm": self._optimizers["q"].step(lr)}
         if self.updates % self.settings.target_every == 0:
             self._move_target(1.0)

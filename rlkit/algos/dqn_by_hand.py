@@ -14,21 +14,20 @@ from rlkit.replay.storage import Seen
 class ByHand:
     """It sees changes that are made to the weights in place. After any other, make a new one."""
 
-    def __init__(self, agent: QAgent, target: QAgent, settings: Any) -> None:
+    def __init__(self, agent: QAgent, target: QAgent) -> None:
         self._ours, self._target = _Twin(agent), _Twin(target)
-        self._double, self._delta = settings.double, settings.huber_delta
         self._first_action = int(agent.spec.action_space.start)  # type: ignore[attr-defined]
 
-    def __call__(self, sample: Sample) -> tuple[Array, Any, Any]:
+    def __call__(self, sample: Sample, double: bool, huber_delta: float) -> tuple[Array, Any, Any]:
         """Fills the parameters' zeroed gradients. Gives the errors, the loss and the mean value."""
         rows, action = np.arange(len(sample.action)), sample.action - self._first_action
         ahead, mask = self._target.forward(sample.successor), sample.successor.mask
-        choosing = self._ours.forward(sample.successor) if self._double else ahead
+        choosing = self._ours.forward(sample.successor) if double else ahead
         best = (choosing if mask is None else np.where(mask, choosing, -np.inf)).argmax(1)
         values = self._ours.forward(sample.seen)
         taken = values[rows, action]
         errors = taken - (sample.returns + sample.discount * ahead[rows, best])
-        slopes = np.minimum(np.maximum(errors, -self._delta), self._delta)  # of the Huber loss
+        slopes = np.minimum(np.maximum(errors, -huber_delta), huber_delta)  # of the Huber loss
         grad = np.zeros_like(values)
         grad[rows, action] = weighted = slopes * sample.weight / len(rows)
         self._ours.backward(grad)

@@ -32,7 +32,8 @@ class EnvFlags:
         """Keywords for `evaluate`, given the config of a run."""
         env = self.env or config.get("env")
         if env is None:
-            raise UsageError("No run here names an env id, as when it came from Python code. Use --env.")
+            reason = " This run has no id for it, as when it came from Python code." if config else ""
+            raise UsageError(f"Name the env with --env.{reason}")
         is_own = env == config.get("env")
         return {
             "env": env,

@@ -47,9 +47,11 @@ def main(args: Sequence[str]) -> None:
             options |= {"on_step": record, "stop": lambda: video.frames >= most}
         try:
             result = evaluate(checkpoint.policy(), episodes=given.episodes, **options)
-        except (EnvError, gymnasium.error.DependencyNotInstalled) as error:
-            if isinstance(missing := error.__cause__ or error, gymnasium.error.DependencyNotInstalled):
-                raise UsageError(f"This env cannot draw: {missing}") from None
+        except (EnvError, UsageError, gymnasium.error.DependencyNotInstalled) as error:
+            for reason in (error, error.__cause__):
+                lacks_a_mode = isinstance(reason, TypeError) and "render_mode" in str(reason)
+                if lacks_a_mode or isinstance(reason, gymnasium.error.DependencyNotInstalled):
+                    raise UsageError(f"This env cannot draw: {reason}") from None
             raise
     for seed, total in enumerate(result.returns, given.seed):
         print(f"Episode with seed {seed}: return {total:.2f}")

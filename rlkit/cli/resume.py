@@ -16,6 +16,7 @@ from rlkit.runners.assembly import train_config
 from rlkit.runners.checkpoints import Checkpoint
 from rlkit.runners.config_tables import read_config
 from rlkit.runners.run_folder import CONFIG
+from rlkit.system import ranks
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ def main(args: Sequence[str]) -> None:
             f"The learning rate {lr} is 0 from step {lr.steps:,} on, so nothing would be learned after it. "
             f"Give another, such as --algo.lr {Linear(lr.start, 0, total)}"
         )
-    if total and isinstance(lr, Linear) and total > lr.steps:
+    ranks.join_ranks()
+    if total and isinstance(lr, Linear) and total > lr.steps and not ranks.own():
         warn(f"From step {lr.steps:,} on the learning rate stays at {lr.end:g}. --algo.lr sets another.")
     for_now: dict[str, Any] = {} if given.max_seconds is None else {"max_seconds": given.max_seconds}
     train_config(algorithm, run, given.run, resume=True, **for_now)

@@ -9,7 +9,7 @@ import tyro
 from rlkit.cli import flags
 from rlkit.cli.tables import print_table
 from rlkit.errors import RlkitError
-from rlkit.experiments.sweep import sweep, table
+from rlkit.experiments.sweep import CURVES, sweep, table
 from rlkit.experiments.sweep_plan import SweepPlan
 
 
@@ -29,10 +29,10 @@ def main(args: Sequence[str]) -> None:
     # In one write, since the runs' threads call it.
     outcomes = sweep(plan, out, lambda line: print(f"{line}\n", end="", flush=True))
     print_table(table(outcomes))
-    print(f"The table and the curves are in {out}")
+    print(f"The table{' and the curves are' if (out / CURVES).exists() else ' is'} in {out}")
     if plan.search:  # where a trial that fails or is pruned is an answer too
         if not outcomes[0].returns:
             raise RlkitError("No trial finished. Each run's output.txt says why.")
         return
     if failed := sum(outcome.unfinished for outcome in outcomes):
-        raise RlkitError(f"{failed} runs failed. The same command tries them again.")
+        raise RlkitError(f"{failed} of the runs failed. The same command tries those again.")

@@ -13,7 +13,10 @@ def print_table(lines: Sequence[Sequence[Any]], title: str | None = None) -> Non
     table = Table(*headers, box=None, title=title, title_justify="left")
     for line in lines[1:]:
         table.add_row(*map(_as_text, line))
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 10_000  # a file has no edge to fold at
+    console.print(table)
 
 
 def _as_text(cell: Any) -> str:

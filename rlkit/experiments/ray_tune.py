@@ -33,6 +33,15 @@ class Trainable(_Base):  # type: ignore[misc]
         self._algorithm, self._run = resolve(config)
         if self._run.iterations or self._run.max_seconds or self._run.target_return is not None:
             raise UsageError("Of a run's limits, a trial takes only steps. Give the rest to Tune, as stop=.")
+        if self._run.tensorboard:
+            raise UsageError(
+                "A trial's run folder is temporary. Leave out tensorboard, and use Tune's own logs."
+            )
+        if self._stride % (self._run.eval_every_steps or 1):
+            raise UsageError(
+                "Tune needs its metric at every iteration, so eval_every_steps must divide "
+                f"steps_per_iteration, which is {self._stride:,}."
+            )
         # Tune has moved to the trial's folder, but the user's paths and modules are where they started.
         if os.path.isdir(started_in := os.environ.get("TUNE_ORIG_WORKING_DIR", "")):
             os.chdir(started_in)
@@ -41,7 +50,7 @@ class Trainable(_Base):  # type: ignore[misc]
         self._runner: Runner | None = None
 
     def log(self, row: Mapping[str, float]) -> None:
-        self._row = dict(row)
+        self._row |= row  # a last iteration that is short keeps the evaluation before it
 
     def step(self) -> dict[str, Any]:
         runner, total = self._runner or self._open(None), self._run.steps

@@ -17,6 +17,7 @@ from rlkit.errors import UsageError
 from rlkit.experiments.plots import series_of
 from rlkit.experiments.sweep_plan import SweepPlan
 
+STUDY = "study.db"
 # A trial's first seed reports its training return at each tenth of its steps.
 _REPORTS = 10
 
@@ -30,7 +31,7 @@ def optimize(
     states = optuna.trial.TrialState
     study = optuna.create_study(
         study_name="sweep",
-        storage=f"sqlite:///{quote(str(out.absolute() / 'study.db'))}",
+        storage=f"sqlite:///{quote(str(out.absolute() / STUDY))}",
         direction="maximize",
         # Trials that are still running count as bad ones, so that those beside them try something else.
         sampler=optuna.samplers.TPESampler(constant_liar=True),

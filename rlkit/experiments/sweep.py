@@ -16,13 +16,19 @@ from rlkit.experiments import search
 from rlkit.experiments.plots import plot_runs
 from rlkit.experiments.sweep_plan import SweepPlan, folder_name, label
 from rlkit.experiments.sweep_runs import RESULT, RunFailed, Shares
+from rlkit.runners import checkpoints
+from rlkit.runners.run_folder import check_unused
 from rlkit.system import files
 
 _MOST_CURVES = 8
+_CLAIM = "sweep.json"
+CURVES = "curves.png"
 
 
 class Outcome(NamedTuple):
     variant: str
+    folder: str
+    """Its runs' folders, less the seed."""
     runs: list[Path]
     """Those that finished."""
     returns: list[float]
@@ -31,7 +37,10 @@ class Outcome(NamedTuple):
 
 def sweep(plan: SweepPlan, out: Path, say: Callable[[str], object] = print) -> list[Outcome]:
     """Run whatever `out` does not hold yet, and write results.csv and curves.png. The best is first."""
-    checks.extra("matplotlib", "matplotlib")
+    for module in ("matplotlib", "optuna") if plan.search else ("matplotlib",):
+        checks.extra(module, "matplotlib optuna")
+    if not (out / _CLAIM).exists():
+        check_unused(out)
     out.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(out / ".lock").acquire(timeout=0)
@@ -71,16 +80,20 @@ def sweep(plan: SweepPlan, out: Path, say: Callable[[str], object] = print) -> l
 
 
 def _claim(out: Path, plan: SweepPlan) -> None:
-    """Seeds, grid values and trials may be added later. Anything else would mix two experiments."""
-    path, ours = out / "sweep.json", {**plan.base, "episodes": plan.episodes, "search": plan.search}
+    """A grid may gain seeds and values, and a search trials. Anything else would mix two experiments."""
+    path, ours = out / _CLAIM, {**plan.base, "episodes": plan.episodes, "search": plan.search}
+    ours |= {"seeds": plan.seeds} if plan.search else {}
     ours = json.loads(json.dumps(ours, default=str))
-    if not path.exists():
-        files.replace_file(path, json.dumps(ours).encode())
-    theirs = json.loads(path.read_bytes())
-    if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+    theirs = json.loads(path.read_bytes()) if path.exists() else {}
+    if not (changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]):
+        return
+    if theirs and any(map(checkpoints.listed, out.glob(f"*/{checkpoints.FOLDER}"))):
         raise UsageError(
             f"{out} holds a sweep with other settings ({', '.join(changed)}). Choose another --out."
         )
+    if theirs:  # of which nothing was trained, as after a mistyped env
+        (out / search.STUDY).unlink(missing_ok=True)
+    files.replace_file(path, json.dumps(ours).encode())
 
 
 def _report(plan: SweepPlan, out: Path, named: dict[str, dict[str, Any]]) -> list[Outcome]:
@@ -88,21 +101,21 @@ def _report(plan: SweepPlan, out: Path, named: dict[str, dict[str, Any]]) -> lis
     for name, variant in named.items():
         runs = [run for seed in plan.seeds if ((run := out / f"{name}-seed{seed}") / RESULT).exists()]
         returns = [json.loads((run / RESULT).read_bytes())["return_mean"] for run in runs]
-        outcomes.append(Outcome(label(variant), runs, returns, len(plan.seeds) - len(runs)))
+        outcomes.append(Outcome(label(variant), name, runs, returns, len(plan.seeds) - len(runs)))
     # One that lacks some seeds may have been lucky in the others.
     outcomes.sort(key=lambda each: (each.unfinished > 0, -statistics.fmean(each.returns or [-math.inf])))
     files.replace_file(out / "results.csv", files.csv_bytes(table(outcomes, files.as_csv_text)))
     if runs := [run for outcome in outcomes[:_MOST_CURVES] for run in outcome.runs]:
         try:
-            plot_runs(runs, out / "curves.png")
+            plot_runs(runs, out / CURVES)
         except UsageError as error:
             warn(f"There are no curves: {error}")
     return outcomes
 
 
 def table(outcomes: list[Outcome], as_text: Callable[[str], str] = str) -> list[list[Any]]:
-    lines: list[list[Any]] = [["variant", "return_mean", "least", "most", "runs", "unfinished"]]
-    for variant, _, returns, unfinished in outcomes:
+    lines: list[list[Any]] = [["variant", "return_mean", "least", "most", "runs", "unfinished", "folder"]]
+    for variant, folder, _, returns, unfinished in outcomes:
         figures = [f"{f(returns):.5g}" if returns else "" for f in (statistics.fmean, min, max)]
-        lines.append([as_text(variant), *figures, len(returns), unfinished])
+        lines.append([as_text(variant), *figures, len(returns), unfinished, as_text(f"{folder}-seed*")])
     return lines

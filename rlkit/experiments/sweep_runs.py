@@ -6,7 +6,9 @@ import queue
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,8 @@ from rlkit.system.resources import usable_cores
 
 RESULT, OUTPUT = "result.json", "output.txt"
 _SAVING_SECONDS = 20
+# Watching takes longer as a run's log grows, and its time comes out of the runs' cores.
+_WATCHING_SHARE = 0.02
 
 
 class RunFailed(Exception):
@@ -66,8 +70,7 @@ class Shares:
                 with self._starting:  # which changes the environment for a moment
                     process = start_process("rlkit-run", _run, algorithm, config, folder, episodes, *share)
                 try:
-                    while is_running(process) and not self.is_stopping.wait(0.2):
-                        watch()
+                    self._wait(process, watch)
                 finally:
                     process.terminate()  # so that it saves
                     process.join(_SAVING_SECONDS)
@@ -78,8 +81,21 @@ class Shares:
             if self.is_stopping.is_set():
                 raise KeyboardInterrupt
             if not (folder / RESULT).exists():
-                raise RunFailed(f"exit code {process.exitcode}, see {folder / OUTPUT}")
+                raise RunFailed(f"{_last_words(folder, process.exitcode)}; see {folder / OUTPUT}")
         return float(json.loads((folder / RESULT).read_bytes())["return_mean"])
+
+    def _wait(self, process: BaseProcess, watch: Callable[[], object]) -> None:
+        due = 0.0
+        while is_running(process) and not self.is_stopping.wait(0.2):
+            if (started := time.monotonic()) >= due:
+                watch()
+                due = started + (time.monotonic() - started) / _WATCHING_SHARE
+
+
+def _last_words(folder: Path, exit_code: int | None) -> str:
+    if exit_code != 1 or not (folder / OUTPUT).exists():
+        return f"exit code {exit_code}"
+    return (folder / OUTPUT).read_text(errors="replace").strip().rpartition("\n")[2][:300]
 
 
 def _run(

@@ -18,7 +18,7 @@ class Video:
     def __init__(self, path: Path) -> None:
         self._path = files.output_path(path, ".gif", ".mp4")
         self._is_gif = path.suffix.lower() == ".gif"
-        self._imageio = checks.extra("imageio.v2", "imageio imageio-ffmpeg")
+        self._imageio = checks.extra("imageio.v2", "imageio imageio-ffmpeg pygame-ce")
         if not self._is_gif:
             checks.extra("imageio_ffmpeg", "imageio-ffmpeg")
         self._writer: Any = None

@@ -208,9 +208,9 @@ def _candidates(path: Path) -> list[Path]:
     folder = path / FOLDER if (path / FOLDER).is_dir() else path
     if found := (ranked if wants_best else listed)(folder):
         return found
-    raise UsageError(
-        f"{path} holds no checkpoint{' with a score' * wants_best}. Give a run that has saved one."
-    )
+    inner = next(path.glob(f"*/{FOLDER}"), None)
+    fix = f"Give one of its runs, such as {inner.parent}" if inner else "Give a run that has saved one"
+    raise UsageError(f"{path} holds no checkpoint{' with a score' * wants_best}. {fix}.")
 
 
 def _layer_differences(trained: Mapping[str, torch.Tensor], now: Mapping[str, torch.Tensor]) -> list[str]:

@@ -101,9 +101,10 @@ class _Basics:
 
 @dataclass(frozen=True)
 class RunConfig(RunnerSettings, _Basics):
+    """`algo` is the algorithm's `Settings`, and `agent` those of its agent."""
+
     agent: Any = None
     algo: Any = None
-    """The `Settings` of the algorithm, and of its agent."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -94,8 +94,12 @@ def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
     table = merged(*tables)
     if parts := table.pop("python_only", None):
         raise UsageError(f"this run's {' and '.join(parts)} came from Python code. Run that program again.")
+    if "sweep" in table:
+        raise UsageError("This is a sweep. Run it with: rlkit sweep FILE")
     if not (algorithm := table.pop("algorithm", None)):
-        raise UsageError("Name the algorithm first, as in: rlkit train ppo --env Taxi-v4 --steps 3e5")
+        raise UsageError(
+            'Name the algorithm first, as in `rlkit train ppo ...`, or algorithm = "ppo" in a file.'
+        )
     checks.known("algorithm", [checks.text("algorithm", algorithm)], ALGORITHMS)
     kind = ALGORITHMS[algorithm]
     table.pop("ranks", None)  # a record of what torchrun started, which no setting can change

@@ -1,7 +1,6 @@
 """Easier forms of the task, which a run passes through before its own."""
 
 import math
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,50 +36,62 @@ def checked_stages(name: str, stages: Any) -> tuple[dict[str, Any], ...]:
 
 
 class Curriculum:
-    """Each stage overrides some of the sampler's `env_args`. It ends after its `steps`, or once its last 100
+    """Each stage overrides some of the sampler's `env_args`. It ends after its `steps`, or once its latest
     episodes reach its `success_rate`, whichever is first. After the last stage nothing is overridden."""
+
+    _successes: list[list[bool | None]]
+    """For each env, those of its latest episodes in this stage."""
 
     def __init__(self, sampler: Sampler, stages: Sequence[Mapping[str, Any]]) -> None:
         self._sampler, self._stages = sampler, checked_stages("stages", stages)
         for number, stage in enumerate(self._stages, 1):
             if difference := sampler.spec.difference(sampler.source.with_args(stage["env_args"]).probe()):
                 raise UsageError(f"One agent must fit every stage, but in stage {number} {difference}.")
-        self.stage, self._steps = 0, 0
-        self._successes: deque[bool | None] = deque(maxlen=_WINDOW)
-        self._apply()
+        self._enter(0)
+
+    @property
+    def is_over(self) -> bool:
+        return self.stage >= len(self._stages)
 
     def add(self, batch: Batch) -> dict[str, float]:
         """Call after each update. Moves on if it is time, and gives the batch's stage for the log."""
         self._steps += batch.steps
+        if len(self._successes) != (n_envs := batch.valid.shape[1]):
+            self._successes = [[] for _ in range(n_envs)]
         for episode in batch.episodes:
             flags = (bool(episode.info[key]) for key in SUCCESS_KEYS if key in episode.info)
-            self._successes.append(next(flags, None))
-        row, is_full = {"stage": self.stage + 1.0}, len(self._successes) == _WINDOW
-        if self.stage < len(self._stages):
-            stage, rate = self._stages[self.stage], self._successes.count(True) / _WINDOW
-            if "success_rate" in stage and self._successes.count(None) == _WINDOW:
-                warn(f"Stage {self.stage + 1} waits for a success rate, but no info has had the key success.")
-            has_succeeded = is_full and rate >= stage.get("success_rate", math.inf)
-            if has_succeeded or self._steps >= stage.get("steps", math.inf):
-                self.stage, self._steps = self.stage + 1, 0
-                self._successes.clear()
-                self._apply()
+            own = self._successes[episode.env]
+            own[:] = [*own, next(flags, None)][-math.ceil(_WINDOW / n_envs) :]
+        row = {"stage": self.stage + 1.0}
+        if not self.is_over and self._has_passed(self._stages[self.stage]):
+            self._enter(self.stage + 1)
         return row
 
     def judged(self, row: Mapping[str, float]) -> Mapping[str, float]:
         """`row`, with no mean return while that holds easier episodes: it is no best, and meets no target."""
-        is_own = self.stage >= len(self._stages) and len(self._successes) == _WINDOW
+        is_own = self.is_over and sum(map(len, self._successes)) >= _WINDOW
         return row if is_own else {**row, "return_mean": math.nan}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stage": self.stage, "steps": self._steps, "successes": list(self._successes)}
+        return {"stage": self.stage, "steps": self._steps, "successes": self._successes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.stage, self._steps = state["stage"], state["steps"]
-        self._successes = deque(state["successes"], _WINDOW)
-        self._apply()
+        self._enter(state["stage"])
+        self._steps, self._successes = state["steps"], [list(own) for own in state["successes"]]
 
-    def _apply(self) -> None:
-        self._sampler.override_env_args(
-            self._stages[self.stage]["env_args"] if self.stage < len(self._stages) else {}
-        )
+    def _has_passed(self, stage: Mapping[str, Any]) -> bool:
+        if self._steps >= stage.get("steps", math.inf):
+            return True
+        # Equally many from each env, since the episodes that end first are often the successes.
+        share, n_envs = min(map(len, self._successes)), len(self._successes)
+        if "success_rate" not in stage or share * n_envs < _WINDOW:
+            return False
+        latest = [flag for own in self._successes for flag in own]
+        if set(latest) == {None}:
+            warn(f"Stage {self.stage + 1} waits for a success rate, but no info has had the key success.")
+        return bool(latest.count(True) / len(latest) >= stage["success_rate"])
+
+    def _enter(self, stage: int) -> None:
+        self.stage, self._steps = stage, 0
+        self._successes = []
+        self._sampler.override_env_args({} if self.is_over else self._stages[stage]["env_args"])

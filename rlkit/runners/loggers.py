@@ -109,6 +109,7 @@ class ProgressBar:
             f"return {'-' if math.isnan(mean) else f'{mean:.2f}'}",
             f"{rate:,.0f} steps/s",
         ]
+        parts += [f"stage {row['stage']:.0f}"] if "stage" in row else []
         if self._total and rate:
             seconds = min(max(0, self._total - steps) / rate, timedelta.max.days)
             parts.append(f"{timedelta(seconds=round(seconds))} left")

@@ -217,6 +217,7 @@ class Runner:
         is_worth_saving = is_sound and (self.algo.updates or reason != "error")
         figures = {key: None if math.isnan(value) else value for key, value in self._tracker.row().items()}
         summary = figures | {"steps": self.sampler.steps, "updates": self.algo.updates, "stop_reason": reason}
+        summary |= {"stage": self._curriculum.stage + 1} if self._curriculum else {}
         # After a failure nothing is deleted, since the older checkpoints may be the better ones.
         is_clean = reason != "error" and self._tracker.steps == self.sampler.steps
         checkpoint = checkpointer.save(self._judged(), prune=is_clean) if is_worth_saving else None
@@ -224,10 +225,12 @@ class Runner:
         self._summary = summary
         if self._tracker.episodes:
             metrics.warn_of_unseen(self.settings.info_keys, self._tracker.info_keys_seen)
+        is_in_a_stage = self._curriculum and not self._curriculum.is_over
         times = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in self._tracker.spent.items())
         self._say(
             {
                 "stopped by": reason,
+                "stage": f"{summary['stage']}, so its own task is untrained" if is_in_a_stage else None,
                 "time": f"{self._tracker.seconds:.1f} s: {times}",
                 "checkpoint": checkpoint,
             }

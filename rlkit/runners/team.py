@@ -80,7 +80,9 @@ class Team:
     def _collect(self) -> Batch:
         """What comes back is only for counting. Each algo gets its own rank's batch."""
         self._batch = batch = self._sampler.collect(self._algo.agent, self._stop)
-        own = batch.valid, batch.episodes, batch.failures, bool(self._is_signalled())
+        first_env = ranks.own() * self._sampler.n_envs
+        ended = [replace(episode, env=first_env + episode.env) for episode in batch.episodes]
+        own = batch.valid, ended, batch.failures, bool(self._is_signalled())
         valid, episodes, failures, signalled = zip(*ranks.gathered(own), strict=True)
         whole = replace(batch, valid=np.hstack(valid), episodes=sum(episodes, []), failures=sum(failures, []))  # noqa: RUF017
         self.sampler.steps, self.was_signalled = self.sampler.steps + whole.steps, any(signalled)
@@ -97,7 +99,7 @@ class Team:
     def _sampler_state(self) -> dict[str, Any]:
         # After a failure the others may be anywhere, and asking them could hang.
         first, *others = self._gather_states() if self.is_in_step else [self._sampler.state_dict()]
-        return {**first, "steps": self.sampler.steps, "other_ranks": others}
+        return {**first, "steps": self.sampler.steps, "own_steps": first["steps"], "other_ranks": others}
 
     @_on_every_rank
     def _gather_states(self) -> list[dict[str, Any]]:
@@ -105,10 +107,10 @@ class Team:
 
     @_on_every_rank
     def _load_samplers(self, state: Mapping[str, Any]) -> list[int]:
-        saved, self.sampler.steps = [state, *state.get("other_ranks", ())], state["steps"]
-        own = (
-            saved[ranks.own()] if ranks.own() < len(saved) else {key: state[key] for key in ("steps", "seed")}
-        )
+        self.sampler.steps = state["steps"]
+        saved = [{**state, "steps": state.get("own_steps", state["steps"])}, *state.get("other_ranks", ())]
+        anew = {key: state[key] for key in ("steps", "seed")}
+        own = saved[ranks.own()] if ranks.own() < len(saved) else anew
         begun_anew = ranks.gathered(self._sampler.load_state_dict(own))
         return [rank * self._sampler.n_envs + env for rank, envs in enumerate(begun_anew) for env in envs]
 

@@ -1,7 +1,7 @@
 """What runs in one of a `RaySampler`'s actors."""
 
 import pickle
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -21,15 +21,17 @@ class RayWorker:
 
     def __init__(self) -> None:
         self._pulse, self._stop_at = Pulse(), 0
-        self._turn = threading.Lock()
+        # Ray hands a call to either thread, but a renderer or a database may belong to the one that made it.
+        self._env_thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
         self._collector: Collector | None = None
 
     def call(self, number: int, method: str, *args: Any) -> Any:
-        torch.set_num_threads(1)
+        def run() -> Any:
+            self._number = number
+            return getattr(self, f"_{method}")(*args)
+
         try:
-            with self._turn:
-                self._number = number
-                return getattr(self, f"_{method}")(*args)
+            return self._env_thread.submit(run).result()
         except Exception as error:
             return Failure.of(error)
 

@@ -97,10 +97,11 @@ class RayPool:
     def _emptiest_node(self, avoiding: str | None = None) -> str:
         """By actors for each CPU. Unless it is bound to a node, Ray puts such an actor anywhere."""
         cpus = {
-            node["NodeID"]: node["Resources"].get("CPU", 1e-9) for node in self._ray.nodes() if node["Alive"]
+            node["NodeID"]: node["Resources"].get("CPU", 0) for node in self._ray.nodes() if node["Alive"]
         }
         taken = Counter(actor.node for actor in self._actors)
-        return str(min(cpus, key=lambda node: (node == avoiding, (taken[node] + 1) / cpus[node])))
+        nodes = [node for node in cpus if cpus[node]] or list(cpus)  # a head often offers no CPU
+        return str(min(nodes, key=lambda node: (node == avoiding, (taken[node] + 1) / (cpus[node] or 1))))
 
     def _advance(self, index: int, job: Job, answer: Any) -> None:
         try:

@@ -18,7 +18,7 @@ from rlkit.samplers.parallel import column_runs
 from rlkit.samplers.ray_pool import Actor, Job, RayPool
 from rlkit.samplers.shared_agent import on_cpu, pickled, tensors_of
 from rlkit.system import ranks
-from rlkit.system.ray_start import start_ray
+from rlkit.system.ray_start import cluster_address, start_ray
 
 
 class RaySampler(Sampler):
@@ -56,7 +56,9 @@ class RaySampler(Sampler):
     def _start(self, seed: int) -> None:
         self._pickled_source, self._ray = pickled("The env's factory", self._making), start_ray(self.address)
         cpus = int(self._ray.cluster_resources().get("CPU", 1))
-        self.workers = min(self.n_envs, self._wanted or max(1, cpus // ranks.count()))
+        # Without a cluster, each rank has a Ray of its own, with its share of the cores.
+        sharing = ranks.count() if cluster_address(self.address) else 1
+        self.workers = min(self.n_envs, self._wanted or max(1, cpus // sharing))
         self._runs, self._is_under_way = column_runs(self.n_envs, self.workers), False
         pool = self._pool = RayPool(self._ray, self._runs, seed, self._making.name, self.timeout)
         self._allocate(pool.run(self._probing)[0], shared=False)

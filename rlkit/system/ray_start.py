@@ -17,6 +17,11 @@ from rlkit.system.resources import usable_cores
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
 
 
+def cluster_address(given: str | None) -> str | None:
+    address = given or os.environ.get("RAY_ADDRESS")
+    return None if address == "local" else address
+
+
 def start_ray(address: str | None = None) -> Any:
     """Gives the `ray` module, connected. If your program has called `ray.init` already, that stands.
 
@@ -26,7 +31,7 @@ def start_ray(address: str | None = None) -> Any:
     ray = checks.extra("ray", '"ray[tune]"')
     if ray.is_initialized():
         return ray
-    if (address := address or os.environ.get("RAY_ADDRESS")) and address != "local":
+    if address := cluster_address(address):
         packages = [importlib.import_module(name) for name in ("rlkit", "rlkit_envs")]
         try:
             with environment(_QUIET):

@@ -27,13 +27,15 @@ class Watchdog:
             yield
             return
 
+        is_exiting = not threading.main_thread().is_alive()
+
         def interrupt(*_: object) -> None:
             # Asked again, because the call may have returned since the signal was sent.
             if self._is_stuck and is_stuck():
                 fail()
 
         def watch(main_thread: int) -> None:
-            while self._has_work_after_a_period():
+            while self._has_work_after_a_period(is_exiting):
                 if (check := self._is_stuck) and check():
                     signal.pthread_kill(main_thread, signal.SIGURG)
 
@@ -51,8 +53,10 @@ class Watchdog:
             self._is_stuck = None
             signal.signal(signal.SIGURG, before or signal.SIG_DFL)
 
-    def _has_work_after_a_period(self) -> bool:
+    def _has_work_after_a_period(self, began_at_exit: bool) -> bool:
         time.sleep(self._period)
+        # A block that an interrupt left open must not keep Python from exiting.
+        is_wanted = began_at_exit or threading.main_thread().is_alive()
         with self._lock:
-            self._has_thread = self._is_stuck is not None and threading.main_thread().is_alive()
+            self._has_thread = is_wanted and self._is_stuck is not None
             return self._has_thread

@@ -66,7 +66,7 @@ def test_the_gradient_by_hand_equals_autograds(env, dueling, double):
     for _ in range(2):
         algo.update(sampler.collect(agent))
     sample, results = algo.replay.sample(32, np.random.default_rng(0)), []
-    for method in (algo._by_hand, algo._by_autograd):
+    for method in (lambda drawn: algo._by_hand(drawn, double, algo.settings.huber_delta), algo._by_autograd):
         algo._optimizers["q"].zero_grad()
         results.append([*map(torch.as_tensor, method(sample)), *(p.grad.clone() for p in agent.parameters())])
     assert abs(results[0][0]).min() < 1 < abs(results[0][0]).max()

@@ -53,6 +53,22 @@ def test_a_grid_goes_on_past_a_failure_and_takes_more_seeds_later(capsys):
     assert "other settings (steps)" in capsys.readouterr().err
 
 
+def test_a_mistyped_env_is_shown_and_can_be_mended_in_place(capsys):
+    write("seeds = [0]", BASE.replace("FrozenLake", "FrozenLak"))
+    assert main(["sweep", "s.toml"]) == 1
+    assert "Cannot make 'FrozenLak-v1'" in capsys.readouterr().out
+    write("seeds = [0]")
+    assert main(["sweep", "s.toml"]) == 0
+    (run,) = Path("runs/s").glob(results()["base"]["folder"])
+    for command, message in (
+        (f"sweep s.toml --out {run}", "already holds a run"),
+        ("train ppo --config s.toml", "rlkit sweep"),
+        ("eval runs/s", str(run)),
+    ):
+        assert main(command.split()) == 2
+        assert message in capsys.readouterr().err
+
+
 def test_a_search_that_is_killed_leaves_no_process_and_resumes_its_trials():
     rest = "seeds = [0]\ntrials = 3\n[sweep.search]\nalgo.lr = {low = 1e-4, high = 1e-2, log = true}\n"
     write(
@@ -73,6 +89,8 @@ def test_a_search_that_is_killed_leaves_no_process_and_resumes_its_trials():
     assert any("resumed from" in path.read_text() for path in Path("runs/s").glob("*/output.txt"))
     assert trials[0].value == json.loads(Path("runs/s/trial000-seed0/result.json").read_text())["return_mean"]
     assert len(results()) == 3
+    Path("s.toml").write_text(Path("s.toml").read_text().replace("seeds = [0]", "seeds = [0, 1]"))
+    assert main(["sweep", "s.toml"]) == 2  # its trials would be ranked by different seeds
 
 
 def test_a_range_takes_the_type_of_its_setting():

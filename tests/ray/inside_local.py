@@ -1,6 +1,7 @@
 """`RaySampler` on the local Ray that it starts itself."""
 
 import os
+import sqlite3
 import time
 from pathlib import Path
 
@@ -64,6 +65,16 @@ def test_the_command_line():
     command = "train ppo --env Taxi-v4 --mode ray --overlap --iterations 3 --run-dir a"
     assert main(command.split()) == 0
     assert main(["resume", "a", "--more-steps", "1", "--mode", "serial"]) == 0
+
+
+def test_an_env_stays_on_the_thread_that_made_it():
+    def bound():
+        database = sqlite3.connect(":memory:")
+        return Counter(change=lambda *_: database.execute("select 1") and time.sleep(0.1))
+
+    with RaySampler(bound, 1, 8, seed=0) as sampler:
+        agent = ActorCriticAgent(sampler.spec)
+        assert all(sampler.collect(agent).steps for _ in range(4))
 
 
 def test_an_env_that_raises_or_sticks_is_named():

@@ -39,13 +39,14 @@ def same_everywhere(agent):
     return torch.equal(*ranks.gathered(weights(agent)))
 
 
-def train(kind, env, folder, iterations, resume=False, agent=None, until=None, **settings):
+def train(kind, env, folder, iterations, resume=False, agent=None, until=None, stages=(), **settings):
     sampler = rlkit.SerialSampler(env, 2, 16, seed=0)
     agent = kind.Agent(sampler.spec, hidden=[8], seed=ranks.own(), **agent or {})
-    runner = rlkit.Runner(sampler, agent, algo := kind(agent, **settings), folder, resume=resume, quiet=True)
+    algo = kind(agent, **settings)
+    runner = rlkit.Runner(sampler, agent, algo, folder, resume=resume, quiet=True, stages=stages)
     summary = runner.train(iterations=iterations, until=until)
     assert same_everywhere(agent)
-    assert summary["steps"] == algo.steps == sum(ranks.gathered(sampler.steps)) or resume
+    assert summary["steps"] == algo.steps == sum(ranks.gathered(sampler.steps))
     return weights(agent), summary
 
 
@@ -66,6 +67,7 @@ assert not np.array_equal(*ranks.gathered(sampler.collect(agent).observation))
 
 for kind, env, settings in (
     (rlkit.PPO, Sampled, {"minibatch_size": 7, "target_kl": 1e-5}),
+    (rlkit.A2C, Masked, {"stages": [{"env_args": {"length": 3}, "steps": 150}]}),
     (rlkit.DQN, Masked, SMALL | {"prioritized": True, "normalize_observations": True}),
     (rlkit.SAC, lambda: Sampled(action_space=Box(0, 1, (2,))), SMALL),
 ):

@@ -1,6 +1,7 @@
 import csv
 from pathlib import Path
 
+import gymnasium
 import pytest
 import torch
 
@@ -51,24 +52,36 @@ def test_success_moves_on_and_an_easy_stage_meets_no_target():
         steps = 3000
         """
     )
-    assert (
-        main(
-            [
-                "train",
-                "--config",
-                "c.toml",
-                "--seed",
-                "0",
-                "--checkpoint-every-iterations",
-                "1",
-                "--run-dir",
-                "a",
-            ]
-        )
-        == 0
-    )
+    command = "train --config c.toml --seed 0 --checkpoint-every-iterations 1 --run-dir a"
+    assert main(command.split()) == 0
     assert column("a", "stage") == [1, 2, 2, 2, 3]
     assert Checkpoint.read("a/best").meta["steps"] == 5 * 1024
+
+
+class QuickToSucceed(gymnasium.Env):
+    """Half of the episodes succeed after a step, and the others fail after 20."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, level=0):
+        pass
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.success = bool(self.np_random.integers(2))
+        self.left = 1 if self.success else 20
+        return 0, {}
+
+    def step(self, action):
+        self.left -= 1
+        return 0, 0.0, not self.left, False, {"success": self.success}
+
+
+@pytest.mark.parametrize(("rate", "stage"), [(0.8, 1), (0.3, 2)])
+def test_the_rate_is_not_that_of_the_episodes_that_end_first(rate, stage, capsys):
+    stages = [{"env_args": {"level": 1}, "success_rate": rate}]
+    assert Runner(*parts(QuickToSucceed, 128, 8), stages=stages).train(iterations=5)["stage"] == stage
+    assert ("its own task is untrained" in capsys.readouterr().out) == (stage == 1)
 
 
 @pytest.mark.parametrize(
