@@ -34,10 +34,14 @@ def main() -> None:
         "| Work | Batch, kB | Weights, kB | Sampling, ms | Transport, ms | Learning, ms |\n"
         "|---|---|---|---|---|---|"
     )
-    for name in ("cartpole", "pong"):
-        with RaySampler(partial(make_env, WORKS[name]), workers=1, seed=0) as sampler:
+    for label, env, batches in (
+        ("CartPole", partial(make_env, WORKS["cartpole"]), 41),
+        ("CartPole at 1 ms a step", Burn, 11),
+        ("Pong", partial(make_env, WORKS["pong"]), 6),
+    ):
+        with RaySampler(env, workers=1, seed=0) as sampler:
             algo, rows = PPO(agent := ActorCriticAgent(sampler.spec, seed=0)), []
-            for _ in range(4 if name == "pong" else 21):
+            for _ in range(batches):
                 started = time.perf_counter()
                 batch = sampler.collect(agent)
                 collected = time.perf_counter()
@@ -45,10 +49,9 @@ def main() -> None:
                 sampling = batch.seconds["env"] + batch.seconds["inference"]
                 rows.append((sampling, collected - started - sampling, time.perf_counter() - collected))
             sizes = sum(leaf.nbytes for leaf in leaves(sampler._buffers[0])), len(sampler._weights[0])
-        cells = [size / 1e3 for size in sizes] + [
-            1e3 * statistics.median(each) for each in zip(*rows[1:], strict=True)
-        ]
-        print(f"| {WORKS[name].env} |", " | ".join(f"{cell:,.1f}" for cell in cells), "|")
+        times = [statistics.median(each) for each in zip(*rows[1:], strict=True)]
+        cells = [size / 1e3 for size in sizes] + [1e3 * seconds for seconds in times]
+        print(f"| {label} |", " | ".join(f"{cell:,.0f}" for cell in cells), "|")
 
 
 if __name__ == "__main__":

@@ -51,7 +51,8 @@ def test_links_lead_somewhere(page):
         if path.stem != "ray_tune"  # which tests/ray runs, away from the network
     ],
 )
-def test_examples_learn(example, tmp_path):
+def test_examples_learn(example, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # other tests share the cores
     result = run([sys.executable, str(example), *["2000"] * (example.stem == "car_racing")], tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     assert list(tmp_path.glob("runs/**/checkpoints/step_*"))
