@@ -76,17 +76,17 @@ def fresh(function, *arguments) -> float:
         return pool.submit(function, *arguments).result()
 
 
-def main(algorithms: tuple[str, ...] = ("DQN", "SAC"), rounds: int = 3) -> None:
-    print("| Work | Stable-Baselines3 | rlkit | Ratio (each round) |\n|---|---|---|---|")
+def main(algorithms: tuple[str, ...] = ("DQN", "SAC"), rounds: int = 7) -> None:
+    print("| Work | Stable-Baselines3 | rlkit | Ratio (range) |\n|---|---|---|---|")
     for name, work in WORKS.items():
         if work.algorithm not in algorithms:
             continue
-        threads = max({1, usable_cores()}, key=lambda count: fresh(peer, work, count))
+        threads = max({1, usable_cores()}, key=lambda count: max(fresh(peer, work, count) for _ in range(2)))
         rates = [(fresh(peer, work, threads), fresh(ours, work)) for _ in range(rounds)]
         ratios, (theirs, own) = [b / a for a, b in rates], map(statistics.median, zip(*rates, strict=True))
-        each = ", ".join(f"{ratio:.1f}" for ratio in ratios)
+        spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
         print(
-            f"| {name} | {theirs:,.0f} | {own:,.0f} | **{statistics.median(ratios):.1f}** ({each}) |",
+            f"| {name} | {theirs:,.0f} | {own:,.0f} | **{statistics.median(ratios):.2f}** ({spread}) |",
             flush=True,
         )
 

@@ -125,9 +125,9 @@ def fastest_peer_setting(name: str) -> dict[str, object]:
         for threads in sorted({usable_cores()} if work.pixels else {1, usable_cores()})
     ]
     steps = max(work.steps // 10, 2 * HORIZON * work.n_envs)
-    return max(
-        settings, key=lambda s: in_a_fresh_process("peer", name, steps=steps, seed=0, **s)["steps_per_second"]
-    )
+    # Twice each, so that one slow moment of the machine does not leave the peer with a poor setting.
+    trials = [(in_a_fresh_process("peer", name, steps=steps, seed=0, **each), each) for each in 2 * settings]
+    return max(trials, key=lambda trial: trial[0]["steps_per_second"])[1]
 
 
 def main(works: tuple[str, ...] = tuple(WORKS), modes: tuple[str, ...] = (), rounds: int = 3) -> None:
