@@ -29,18 +29,21 @@ class Work(NamedTuple):
     updates: int
     """Gradient steps after each `horizon` steps."""
     steps: int
+    threads: int | None = None
+    """rlkit's."""
 
 
 WORKS = {
     "DQN, CartPole, 64 x 64": Work("DQN", "CartPole-v1", [64, 64], 32, 16, 4, 12_000),
     "DQN, CartPole, 256 x 256": Work("DQN", "CartPole-v1", [256, 256], 64, 256, 128, 4_096),
     "SAC, Pendulum, 256 x 256": Work("SAC", "Pendulum-v1", [256, 256], 256, 16, 16, 640),
+    "the same with threads=2": Work("SAC", "Pendulum-v1", [256, 256], 256, 16, 16, 640, threads=2),
 }
 
 
 def ours(work: Work) -> float:
     kind, sampler = getattr(rlkit, work.algorithm), rlkit.SerialSampler(work.env, 1, work.horizon, seed=0)
-    agent = kind.Agent(sampler.spec, hidden=work.hidden, seed=0)
+    agent = kind.Agent(sampler.spec, hidden=work.hidden, threads=work.threads, seed=0)
     ratio, own = work.minibatch * work.updates / work.horizon, {"double": False} if kind is rlkit.DQN else {}
     algo = kind(agent, minibatch_size=work.minibatch, replay_ratio=ratio, learning_starts=768, **own)
     with tempfile.TemporaryDirectory() as folder:

@@ -77,7 +77,7 @@ class NetworkAgent(Agent):
 
         dense_weights = sum(p.numel() for name, p in self.named_parameters() if not name.endswith(".table"))
         is_large = dense_weights > _SMALL_MODEL or any(leaf.is_image for leaf in self.inputs)
-        self.useful_threads = usable_cores() if is_large else 1
+        self.useful_threads = self.settings.threads or (usable_cores() if is_large else 1)
         self.device_reason = None
         """Why "auto" chose as it did."""
         if device == "auto":

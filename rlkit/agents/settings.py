@@ -20,6 +20,8 @@ class NetworkSettings:
     """The encoder of images. small suits sides of 36 to 64 pixels."""
     bfloat16: bool = False
     """Run the layers before the outputs in bfloat16. The weights stay float32."""
+    threads: int | None = None
+    """The most torch threads to use. Default: all cores for images and large models, else 1."""
     seed: int | None = None
     """Seed of the first weights. Default: the run's."""
 
@@ -27,6 +29,7 @@ class NetworkSettings:
         checks.choice("activation", self.activation, ACTIVATIONS)
         checks.choice("cnn", self.cnn, CNNS)
         checks.fields(self, checks.seed, "seed")
+        checks.fields(self, checks.count, "threads")
         checks.fields(self, checks.flag, "bfloat16")
         if self.hidden is not None:
             if not isinstance(self.hidden, list | tuple):
@@ -56,5 +59,5 @@ class MemorySettings(NetworkSettings):
             raise UsageError("The previous action and reward go into a memory. Set recurrent to lstm or gru.")
 
 
-FREE_TO_CHANGE = ("seed", "bfloat16", "cuda_graphs", "log_std")
+FREE_TO_CHANGE = ("seed", "threads", "bfloat16", "cuda_graphs", "log_std")
 """The settings that do not change what trained weights mean."""

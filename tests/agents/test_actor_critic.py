@@ -116,3 +116,12 @@ def test_pixels_are_scaled_to_one():
     assert agent.inputs[0](torch.tensor([0, 51, 255], dtype=torch.uint8)).tolist() == pytest.approx(
         [0, 0.2, 1]
     )
+
+
+@pytest.mark.parametrize("threads", [None, 1, 2])
+def test_it_learns_on_the_threads_that_it_is_given(threads):
+    sampler, agent, algo = parts("CartPole-v1", agent={"threads": threads, "recurrent": "gru"})
+    seen = set()
+    agent.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
+    algo.update(sampler.collect(agent))
+    assert seen == {min(threads or 1, torch.get_num_threads())}
