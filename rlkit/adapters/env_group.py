@@ -220,4 +220,6 @@ class EnvGroup(Group):
     def _write(self, row: int, i: int, slot: _Slot, observation: Any, info: Any) -> None:
         self._observation[row, i] = self._read_observation(observation)
         if self._read_mask:
-            self._mask[row, i] = self._read_mask(slot.get_mask(observation, info), slot.needs_reset)
+            # A replayed episode writes all its steps into row 0.
+            stand_in = self._mask[max(row - 1, 0), i] if slot.needs_reset else None
+            self._mask[row, i] = self._read_mask(slot.get_mask(observation, info), stand_in)

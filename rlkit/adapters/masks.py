@@ -94,11 +94,14 @@ class MaskReader:
         self._spans = mask_spans(self._shapes)
         self._shape = (self._spans[-1][1],)
 
-    def read(self, raw: Any, final: bool = False) -> Array:
-        """Nothing is chosen on a `final` observation, so there the mask may be empty or missing."""
+    def read(self, raw: Any, stand_in: Array | None = None) -> Array:
+        """For a final observation, give the mask before it as `stand_in` for what is empty or missing.
+
+        Nothing is chosen there, but a value may be bootstrapped, and actions that are never legal have none.
+        """
         if raw is None:
-            if final:
-                return np.ones(self._shape, bool)
+            if stand_in is not None:
+                return stand_in
             raise UsageError(f"{self._name} is missing. Only an episode's last observation may lack one")
         is_flat_bytes = type(raw) is np.ndarray and raw.shape == self._shape and raw.itemsize == 1
         mask: Array = raw if is_flat_bytes else self._flatten(raw)
@@ -108,12 +111,12 @@ class MaskReader:
             raise _not_binary(raw)
         for start, end in self._spans:
             if entries.find(1, start, end) < 0:
-                if not final:
+                if stand_in is None:
                     part = f" for part {self._spans.index((start, end))}" if len(self._spans) > 1 else ""
                     raise UsageError(f"{self._name} has no legal action{part}. Allow one, or end the episode")
                 mask = mask.copy()
-                mask[start:end] = 1
-        if self._given and not final:
+                mask[start:end] = stand_in[start:end]
+        if self._given and stand_in is None:
             self._check_for_dead_ends(mask)
         return mask
 

@@ -128,7 +128,7 @@ class VectorGroup(Group):
         if self._same_step:
             final_observation, final_row = own.pop("final_obs", None), row + len(self._set_aside.get(i, ()))
             # The rest is the next episode's, but for what a vector wrapper has added.
-            own |= own.pop("final_info", {})
+            own |= (final_info := own.pop("final_info", {}))
             if self._truncated[row, i]:
                 self._pulse.enter(self.columns[i], Phase.STEP)
                 state = {
@@ -136,8 +136,8 @@ class VectorGroup(Group):
                     "first": False,
                 }
                 if source := self.spec.mask_source:
-                    raw = None if source.place == "method" else self._get_masks(final_observation, own)
-                    state["mask"] = self._read_mask(raw, True).copy()
+                    raw = None if source.place == "method" else self._get_masks(final_observation, final_info)
+                    state["mask"] = self._read_mask(raw, self._mask[row, i]).copy()
                 self._set_aside[i].append((final_row + 1, state))
                 self._most_set_aside = max(self._most_set_aside, len(self._set_aside[i]))
         total, length = float(self._returns[i]), int(self._lengths[i])
@@ -168,18 +168,21 @@ class VectorGroup(Group):
             raise
         if not self._read_mask:
             return
-        raw, mask = self._get_masks(observation, info), self._mask[row]
+        raw, mask, before = self._get_masks(observation, info), self._mask[row], self._mask[row - 1]
         is_flat = isinstance(raw, np.ndarray) and raw.shape == mask.shape and raw.dtype != object
         if is_flat and not self.spec.mask_given:
             mask[:] = raw
             has_legal = np.logical_or.reduceat(mask, self._part_starts, 1).all(1)
             if (has_legal | self._resetting).all() and (raw.dtype == bool or (mask == raw).all()):
-                mask[~has_legal] = True
+                for i in np.flatnonzero(~has_legal).tolist():
+                    mask[i] = self._read_mask(raw[i], before[i])
                 return
         if raw is not None and self.spec.mask_source and self.spec.mask_source.place == "observation":
             raw = [vector.observation_of(raw, i) for i in range(len(mask))]
         mask[:] = self._one_by_one(
-            lambda i: self._read_mask(vector.mask_of(raw, i, self.spec.action_space), self._resetting[i])
+            lambda i: self._read_mask(
+                vector.mask_of(raw, i, self.spec.action_space), before[i] if self._resetting[i] else None
+            )
         )
 
     def _one_by_one(self, read: Any) -> list[Any]:

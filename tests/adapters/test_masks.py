@@ -118,6 +118,25 @@ def test_no_legal_action_is_fine_on_a_final_observation(ending, omit):
     assert np.isfinite(list(algo.update(batch).values())).all()
 
 
+@pytest.mark.parametrize("horizon", [1, 3, 8])
+@pytest.mark.parametrize("mode", [None, "NextStep", "SameStep"])
+@pytest.mark.parametrize("omit", [False, True])
+def test_a_final_observation_without_legal_actions_keeps_the_mask_before_it(omit, mode, horizon):
+    def make():
+        return RunsOut("truncated", omit)
+
+    def as_vector(num_envs):
+        return gymnasium.vector.SyncVectorEnv([make] * num_envs, autoreset_mode=mode)
+
+    sampler, agent, _ = parts(as_vector if mode else make, horizon=horizon)
+    before = []
+    for _ in range(8):
+        batch = sampler.collect(agent)
+        before += batch.mask[:-1][batch.truncated].tolist()
+        np.testing.assert_array_equal(batch.mask[1:][batch.truncated], batch.mask[:-1][batch.truncated])
+    assert not np.all(before)
+
+
 def test_masks_that_reset_leaves_out_are_not_silently_ignored():
     class Late(Masked):
         def reset(self, **options):
