@@ -7,12 +7,11 @@ from typing import Any
 import tomli_w
 
 from rlkit import checks
-from rlkit.buffers import Batch
+from rlkit.buffers import Batch, Episode
 from rlkit.errors import UsageError, warn
 from rlkit.evaluation.metrics import SUCCESS_KEYS
+from rlkit.runners.latest import WINDOW, LatestEpisodes
 from rlkit.samplers import Sampler
-
-_WINDOW = 100
 
 
 def checked_stages(name: str, stages: Any) -> tuple[dict[str, Any], ...]:
@@ -39,9 +38,6 @@ class Curriculum:
     """Each stage overrides some of the sampler's `env_args`. It ends after its `steps`, or once its latest
     episodes reach its `success_rate`, whichever is first. After the last stage nothing is overridden."""
 
-    _successes: list[list[bool | None]]
-    """For each env, those of its latest episodes in this stage."""
-
     def __init__(self, sampler: Sampler, stages: Sequence[Mapping[str, Any]]) -> None:
         self._sampler, self._stages = sampler, checked_stages("stages", stages)
         for number, stage in enumerate(self._stages, 1):
@@ -56,12 +52,7 @@ class Curriculum:
     def add(self, batch: Batch) -> dict[str, float]:
         """Call after each update. Moves on if it is time, and gives the batch's stage for the log."""
         self._steps += batch.steps
-        if len(self._successes) != (n_envs := batch.valid.shape[1]):
-            self._successes = [[] for _ in range(n_envs)]
-        for episode in batch.episodes:
-            flags = (bool(episode.info[key]) for key in SUCCESS_KEYS if key in episode.info)
-            own = self._successes[episode.env]
-            own[:] = [*own, next(flags, None)][-math.ceil(_WINDOW / n_envs) :]
+        self._successes.add(batch)
         row = {"stage": self.stage + 1.0}
         if not self.is_over and self._has_passed(self._stages[self.stage]):
             self._enter(self.stage + 1)
@@ -69,29 +60,32 @@ class Curriculum:
 
     def judged(self, row: Mapping[str, float]) -> Mapping[str, float]:
         """`row`, with no mean return while that holds easier episodes: it is no best, and meets no target."""
-        is_own = self.is_over and sum(map(len, self._successes)) >= _WINDOW
+        is_own = self.is_over and self._successes.even_count >= WINDOW
         return row if is_own else {**row, "return_mean": math.nan}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stage": self.stage, "steps": self._steps, "successes": self._successes}
+        return {"stage": self.stage, "steps": self._steps, "successes": self._successes.state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._enter(state["stage"])
-        self._steps, self._successes = state["steps"], [list(own) for own in state["successes"]]
+        self._steps = state["steps"]
+        self._successes.load(state["successes"])
 
     def _has_passed(self, stage: Mapping[str, Any]) -> bool:
         if self._steps >= stage.get("steps", math.inf):
             return True
-        # Equally many from each env, since the episodes that end first are often the successes.
-        share, n_envs = min(map(len, self._successes)), len(self._successes)
-        if "success_rate" not in stage or share * n_envs < _WINDOW:
+        if "success_rate" not in stage or self._successes.even_count < WINDOW:
             return False
-        latest = [flag for own in self._successes for flag in own]
+        latest = self._successes.kept
         if set(latest) == {None}:
             warn(f"Stage {self.stage + 1} waits for a success rate, but no info has had the key success.")
         return bool(latest.count(True) / len(latest) >= stage["success_rate"])
 
     def _enter(self, stage: int) -> None:
         self.stage, self._steps = stage, 0
-        self._successes = []
+        self._successes = LatestEpisodes(_success_of)
         self._sampler.override_env_args({} if self.is_over else self._stages[stage]["env_args"])
+
+
+def _success_of(episode: Episode) -> bool | None:
+    return next((bool(episode.info[key]) for key in SUCCESS_KEYS if key in episode.info), None)

@@ -141,14 +141,9 @@ class RunFolder:
     def save_checkpoint(self, row: Mapping[str, float] | None = None) -> Path:
         """Add a checkpoint of everything as it is now. The log's `row` gives it a score."""
         agent = self._agent
-        scores = (
-            {"of": key, "value": row[key]}
-            for key in ("eval_return_mean", "return_mean")
-            if row and key in row
-        )
         meta = {
             "steps": self.sampler.steps,
-            "score": next((score for score in scores if math.isfinite(score["value"])), None),  # type: ignore[arg-type]
+            "score": _score(row or {}),
             "tags": self._tags,
             "config": self._config,
             **checkpoints.describe_agent(agent),
@@ -193,6 +188,15 @@ class RunFolder:
         """What any writer would change."""
         log_size = self.progress_csv.stat().st_size if self.progress_csv.exists() else None
         return checkpoints.listed(self.checkpoints), log_size
+
+
+def _score(row: Mapping[str, float]) -> dict[str, Any] | None:
+    # Until every env has ended an episode, the training return is that of the short ones alone.
+    is_fair = row.get("even_episodes") != 0
+    for key in ("eval_return_mean", "return_mean") if is_fair else ("eval_return_mean",):
+        if math.isfinite(row.get(key, math.nan)):
+            return {"of": key, "value": row[key]}
+    return None
 
 
 def _new_folder(path: PathLike | None, env_name: str) -> Path:

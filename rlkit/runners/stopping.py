@@ -11,6 +11,7 @@ from typing import Any
 
 from rlkit import checks
 from rlkit.errors import Terminated
+from rlkit.runners.latest import WINDOW
 
 LIMITS = "steps", "iterations", "max_seconds", "target_return"
 # A batch that ends this soon is not cut short, so that a resumed run equals one that never stopped.
@@ -71,7 +72,7 @@ class Stopper:
         if self._by_evaluation:
             mean = row.get("eval_return_mean", math.nan)
         else:
-            mean = row["return_mean"] if row["episodes"] >= 100 else math.nan
+            mean = row["return_mean"] if row["even_episodes"] >= WINDOW else math.nan
         return "target_return" if self.target_return is not None and mean >= self.target_return else None
 
     def reason(self, row: Mapping[str, float]) -> str | None:

@@ -26,6 +26,7 @@ from rlkit import (
     UsageError,
     load_policy,
 )
+from rlkit.runners.checkpoints import Checkpoint
 from tests.toys import Counter, UsesGlobals, failing, parts, weights
 
 
@@ -99,6 +100,22 @@ def test_stopping_at_a_target_return_or_a_condition():
     assert stopped(target_return=6.1) == ("iterations", 9)
     assert stopped({"eval_every_steps": 7 * 64}, target_return=6) == ("target_return", 7)
     assert stopped(until=lambda row: row["steps"] > 100) == ("condition", 2)
+
+
+def test_the_episodes_that_end_first_neither_meet_a_target_nor_make_a_best_checkpoint():
+    def one_in_four_wins(env, result):
+        """A win pays 1 at the first step, and a loss takes six steps."""
+        won = env.t == 1 and env.np_random.random() < 0.25
+        result[1:3] = float(won), won or result[2]
+
+    sampler, agent, algo = parts(lambda: Counter(6, change=one_in_four_wins), 400, 2)
+    runner = Runner(sampler, agent, algo, "run", quiet=True, checkpoint_every_iterations=1)
+    assert runner.train(iterations=12, target_return=0.5)["stop_reason"] == "iterations"
+    rows = rows_of("run/progress.csv")
+    assert (rows[0]["return_mean"], rows[0]["even_episodes"]) == ("1", "0")
+    fair = [float(row["return_mean"]) for row in rows if int(row["even_episodes"])]
+    assert fair == pytest.approx([0.25] * 10, abs=0.07)
+    assert Checkpoint.read("run/best").meta["score"]["value"] == pytest.approx(max(fair))
 
 
 def test_evaluation_leaves_training_as_it_was(make_sampler):

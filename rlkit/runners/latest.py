@@ -1,0 +1,45 @@
+"""A fair sample of a run's latest episodes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from rlkit.buffers import Batch, Episode
+
+WINDOW = 100
+
+
+class LatestEpisodes:
+    """Keeps something of each env's latest episodes: equally many from each, and `window` or more in all.
+
+    The last to end, whatever their env, would be no fair sample. Envs that start together end their short
+    episodes first, and those are often all successes or all failures.
+    """
+
+    def __init__(self, keep: Callable[[Episode], Any], window: int = WINDOW) -> None:
+        self._keep, self._window = keep, window
+        self._envs: list[list[Any]] = []
+        """For each env, how many episodes it has ended, and what is kept of the latest."""
+
+    def add(self, batch: Batch) -> None:
+        if len(self._envs) != (n_envs := batch.valid.shape[1]):
+            self._envs = [[0, []] for _ in range(n_envs)]
+        share = math.ceil(self._window / n_envs)
+        for episode in batch.episodes:
+            ended, kept = self._envs[episode.env]
+            self._envs[episode.env] = [ended + 1, [*kept, self._keep(episode)][-share:]]
+
+    @property
+    def kept(self) -> list[Any]:
+        return [each for _, kept in self._envs for each in kept]
+
+    @property
+    def even_count(self) -> int:
+        """The episodes so far, with no more counted from any env than the slowest has ended."""
+        return len(self._envs) * min((int(ended) for ended, _ in self._envs), default=0)
+
+    def state(self) -> list[list[Any]]:
+        return list(self._envs)
+
+    def load(self, state: list[list[Any]]) -> None:
+        self._envs = list(state)
