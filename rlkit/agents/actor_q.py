@@ -17,7 +17,7 @@ from rlkit.distributions.box import Bounds
 from rlkit.errors import UsageError
 from rlkit.models import Encoded, Past
 
-_LOG_STD_RANGE = -20.0, 2.0
+LOG_STD_RANGE = -20.0, 2.0
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class ActorQAgent(NetworkAgent):
         """The mean and log spread, before the tanh."""
         with self.autocast():
             mean, log_std = self.policy(encoded.dense, encoded.indices).chunk(2, 1)
-        return mean, log_std.clamp(*_LOG_STD_RANGE)
+        return mean, log_std.clamp(*LOG_STD_RANGE)
 
     def q_values(self, encoded: Encoded, scaled_action: Tensor, n_critics: int) -> Tensor:
         """[n_critics, N]"""
@@ -83,7 +83,7 @@ class ActorQAgent(NetworkAgent):
             elif uniform:
                 scaled = torch.erf(torch.from_numpy(noise) / 2**0.5).numpy()
             else:
-                spread = by_policy * np.exp(outputs[:, size:].clip(*_LOG_STD_RANGE))
+                spread = by_policy * np.exp(outputs[:, size:].clip(*LOG_STD_RANGE))
                 scaled = (np.tanh(outputs[:, :size] + spread * noise) + std * noise).clip(-1, 1)
             return self.bounds.action_in_numpy(scaled), outputs, None
 

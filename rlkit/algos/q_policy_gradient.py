@@ -14,6 +14,7 @@ from rlkit import checks
 from rlkit.agents import ActorQAgent
 from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.off_policy import OffPolicy, OffPolicySettings
+from rlkit.buffers import Array
 from rlkit.models import Encoded
 from rlkit.replay import Sample
 
@@ -65,7 +66,7 @@ class QPolicyGradient(OffPolicy):
         self, sample: Sample, lr: float, generator: np.random.Generator
     ) -> tuple[Tensor, dict[str, Any]]:
         agent, place = self.agent, self._place
-        noises = place(generator.standard_normal((2, len(sample.units), agent.bounds.size), np.float32))
+        noises = place(self._noises(sample, generator))
         with torch.no_grad():
             ahead = self._next_value([place(leaf) for leaf in sample.successor.observation], noises[0])
             target = place(sample.returns) + place(sample.discount) * ahead
@@ -73,21 +74,28 @@ class QPolicyGradient(OffPolicy):
         values = agent.q_values(encoded, agent.bounds.scaled(place(sample.action)), self.n_critics)
         errors = values - target
         loss = (errors.square() * place(sample.weight)).mean()
-        self._descend("critic", loss, lr)
+        with self._descending("critic", lr):
+            loss.backward()
         figures = {"critic_loss": loss.detach(), "q_mean": values.detach().mean()}
         if self._is_the_policys_turn():
             fixed = encoded._replace(dense=None if encoded.dense is None else encoded.dense.detach())
-            with _frozen(self._optimizers["critic"].parameters):
+            with _frozen(self._optimizers["critic"].parameters), self._descending("policy", lr):
                 loss, further = self._policy_loss(fixed, noises[1], lr)
-                self._descend("policy", loss, lr)
+                loss.backward()
             self._move_target(self.settings.tau)
             figures |= {"policy_loss": loss.detach(), **further}
         return errors.detach().abs().mean(0), figures
 
-    def _descend(self, name: str, loss: Tensor, lr: float) -> None:
+    def _noises(self, sample: Sample, generator: np.random.Generator) -> Array:
+        """For the successors' actions, and for the policy's own."""
+        return generator.standard_normal((2, len(sample.units), self.agent.bounds.size), np.float32)
+
+    @contextmanager
+    def _descending(self, name: str, lr: float) -> Iterator[None]:
+        """The block fills in the gradients."""
         optimizer = self._optimizers[name]
         optimizer.zero_grad()
-        loss.backward()
+        yield
         optimizer.step(lr)
 
 

@@ -4,14 +4,18 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlkit import checks
+from rlkit.agents import ActorQAgent
 from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.q_policy_gradient import QPolicyGradient, QPolicyGradientSettings
+from rlkit.algos.sac_by_hand import SACByHand
 from rlkit.distributions.gaussian import HALF_LOG_2PI, log_tanh_slope
 from rlkit.models import Encoded
+from rlkit.replay import Sample
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,27 @@ class SAC(QPolicyGradient):
         self._log_temperature.to(self.agent.device)
         super()._prepare()
 
+    def _follow_weights(self) -> None:
+        super()._follow_weights()
+        agent, learns_all = self.agent, all(parameter.requires_grad for parameter in self.agent.parameters())
+        # A subclass may have critics of its own making.
+        is_plain = learns_all and type(agent) is ActorQAgent and agent.is_plain(ActorQAgent)
+        self._by_hand = SACByHand(agent, self.target) if is_plain else None
+
+    def _learn(
+        self, sample: Sample, lr: float, generator: np.random.Generator
+    ) -> tuple[Tensor, dict[str, Any]]:
+        if not self._by_hand:
+            return super()._learn(sample, lr, generator)
+        noises, temperature = self._noises(sample, generator), self._temperature().item()
+        with self._descending("critic", lr):
+            errors, figures = self._by_hand.critics(sample, noises[0], temperature)
+        with self._descending("policy", lr):
+            figures |= self._by_hand.policy(sample, noises[1], temperature)
+        self._tune_temperature(figures["entropy"], lr)
+        self._move_target(self.settings.tau)
+        return torch.from_numpy(abs(errors).mean(0)), figures
+
     def _explore(self) -> dict[str, float]:
         self.agent.explore(uniform=self.steps < self.settings.learning_starts, by_policy=True)
         return {"temperature": self._temperature().item()}
@@ -76,9 +101,12 @@ class SAC(QPolicyGradient):
     def _policy_loss(self, encoded: Encoded, noise: Tensor, lr: float) -> tuple[Tensor, dict[str, Any]]:
         action, log_prob = self._sample(encoded, noise)
         loss = (self._temperature() * log_prob - self.agent.q_values(encoded, action, 2).amin(0)).mean()
-        entropy, wanted = -log_prob.detach().mean(), self.settings.target_entropy
+        self._tune_temperature(entropy := -log_prob.detach().mean(), lr)
+        return loss, {"entropy": entropy}
+
+    def _tune_temperature(self, entropy: Tensor | float, lr: float) -> None:
         if self.settings.tune_temperature:
+            wanted = self.settings.target_entropy
             wanted = -self.agent.bounds.size if wanted is None else wanted
             self._log_temperature[0].grad[0] = entropy - wanted
             self._optimizers["temperature"].step(lr)
-        return loss, {"entropy": entropy}

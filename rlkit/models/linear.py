@@ -1,4 +1,4 @@
-"""Large dense layers on a CPU through oneDNN, which takes half the time of torch's default BLAS on some."""
+"""Large dense layers on a CPU through oneDNN, where that beats torch's default BLAS."""
 
 from typing import Any
 
@@ -7,11 +7,14 @@ from torch import Tensor, nn
 
 # Below this many multiplications, the call costs more than it saves.
 _LEAST_FOR_ONEDNN = 2**21
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+# It gains where the default BLAS leaves AVX-512 unused. With AVX2 alone it takes a tenth longer.
+_ONEDNN_IS_FASTER = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 
 
 def gains_from_onednn(multiplications: int) -> bool:
-    return multiplications >= _LEAST_FOR_ONEDNN and _HAS_ONEDNN
+    return multiplications >= _LEAST_FOR_ONEDNN and _ONEDNN_IS_FASTER
 
 
 def by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

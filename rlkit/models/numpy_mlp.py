@@ -28,6 +28,11 @@ def _matmul(a: Array, b: Array, out: Array | None = None) -> Any:
     return torch.mm(torch.from_numpy(a), torch.from_numpy(b), out=target).numpy()
 
 
+def _relu_in_place(x: Array) -> Array:
+    torch.from_numpy(x).relu_()  # four times as fast as numpy's maximum with a scalar
+    return x
+
+
 class NumpyFeatures:
     """`Features` that have no weights, from the leaves of raw observations."""
 
@@ -66,7 +71,7 @@ class NumpyMlp:
             if dense is not None:
                 layer_input, looked_up, dense = dense, x, None
             else:
-                layer_input, looked_up = np.tanh(x, x) if self._is_tanh else np.maximum(x, 0, out=x), None
+                layer_input, looked_up = np.tanh(x, x) if self._is_tanh else _relu_in_place(x), None
             self._layer_inputs.append(layer_input)
             x = _matmul(layer_input, weight.T)
             x += bias
@@ -93,6 +98,14 @@ class NumpyMlp:
             table_grad: Any = self._mlp.table.grad  # type: ignore[union-attr]
             for column in self._indices.T:
                 table_grad.index_add_(0, torch.from_numpy(column), torch.from_numpy(grad))
+
+    def slope_at_inputs(self, rows: Array) -> Array:
+        """For these rows of the last `forward`, the gradient of its one output at the dense inputs."""
+        (weight, _), *earlier = reversed(self._layers)
+        grad: Array = weight
+        for (weight, _), activated in zip(earlier, self._layer_inputs[:0:-1], strict=True):
+            grad = _matmul(grad * self._slope(activated[rows]), weight)
+        return grad
 
     def _slope(self, activated: Array) -> Any:
         """The activation's derivative, written over its output, which is not needed again."""

@@ -43,6 +43,12 @@ def assert_learns_alike(env, agent=None, fast_agent=None, fast_algo=None, tolera
     assert torch.cosine_similarity(*moves, dim=0) > 1 - 4 * tolerance
 
 
+@pytest.fixture
+def onednn_on_any_cpu(monkeypatch):
+    monkeypatch.setattr("rlkit.models.linear._ONEDNN_IS_FASTER", torch.backends.mkldnn.is_available())
+
+
+@pytest.mark.usefixtures("onednn_on_any_cpu")
 def test_channels_last_and_onednn_equal_plain_layers():
     agent = parts(lambda: Sampled(IMAGE))[1]
     cnn, images = agent.features.cnns[0], torch.randint(256, (5, *IMAGE.shape), dtype=torch.uint8)
@@ -54,6 +60,7 @@ def test_channels_last_and_onednn_equal_plain_layers():
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.usefixtures("onednn_on_any_cpu")
 def test_large_layers_by_onednn_equal_plain_ones_in_torch_and_in_numpy():
     mlp, x = Mlp(3, [], [200, 150, 2], "relu", None), torch.randn(100, 3)
     gradients = []

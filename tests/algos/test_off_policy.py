@@ -143,6 +143,25 @@ def test_critic_targets_by_hand(kind, ahead):
     )
 
 
+@pytest.mark.parametrize("minibatch_size", [1, 32])
+@pytest.mark.parametrize("options", [{"hidden": [8, 6, 7]}, {"hidden": [8], "activation": "tanh"}])
+@pytest.mark.parametrize("observation_space", [NESTED, Discrete(4), Box(-5, 9, (3,))])
+def test_sacs_gradients_by_hand_equal_autograds(observation_space, options, minibatch_size):
+    def learned(agent_class):
+        space = Box(np.array([[0, -3]]), np.array([[4, 1]]), dtype=np.float64)
+        sampler = SerialSampler(lambda: Sampled(observation_space, space), 2, 16, seed=0)
+        agent = agent_class(sampler.spec, seed=0, **options)
+        agent.policy.layers[-1].bias.data[-1] = 2  # at its limit, so that some rows' spread is clamped
+        settings = {"minibatch_size": minibatch_size, "replay_ratio": minibatch_size / 8, "temperature": 0.3}
+        algo = SAC(agent, learning_starts=0, prioritized=True, normalize_observations=True, **settings)
+        stats = algo.update(sampler.collect(agent))
+        assert (algo.updates, bool(algo._by_hand)) == (3, agent_class is ActorQAgent)
+        return stats, algo.state_dict()["adam"], algo.target.state_dict()
+
+    by_hand, by_autograd = learned(ActorQAgent), learned(type("Subclass", (ActorQAgent,), {}))
+    torch.testing.assert_close(by_hand, by_autograd, atol=1e-5, rtol=1e-3)
+
+
 def test_warm_up_is_uniform_over_the_box():
     sampler, agent, _ = make(SAC, lambda: Sampled(action_space=BOX), horizon=500)
     assert np.quantile(sampler.collect(agent).action, [0, 0.25, 0.5, 1]) == pytest.approx(
