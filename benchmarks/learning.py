@@ -89,7 +89,7 @@ def draw(names: list[str], out: Path) -> None:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("steps")
-    figure.supylabel("mean return of the last 100 training episodes")
+    figure.supylabel("mean return of the latest training episodes")
     figure.savefig(out / "learning.png")
 
 

@@ -16,7 +16,7 @@ class Work:
     minibatch: int
     steps: int
     target: float
-    """A mean return over the last 100 training episodes, to show that these settings learn."""
+    """A mean return over the latest training episodes, to show that these settings learn."""
     modes: tuple[str, ...] = LOCAL_MODES
     masked: bool = False
     pixels: bool = False

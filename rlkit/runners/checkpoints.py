@@ -29,6 +29,8 @@ from rlkit.version import __version__
 
 FOLDER = "checkpoints"
 _NAME = re.compile(r"step_(\d+)(?:_(\d+))?")
+# Least trusted first. Until every env has ended an episode, the mean is that of the short ones alone.
+_SCORES = _EARLY, _TRAINED, _EVALUATED = "early_return_mean", "return_mean", "eval_return_mean"
 
 
 def listed(folder: Path) -> list[Path]:
@@ -49,8 +51,15 @@ def next_path(folder: Path, steps: int) -> Path:
     return folder / (f"{name}_{max(repeats) + 1}" if repeats else name)
 
 
+def score_of(row: Mapping[str, float]) -> dict[str, Any] | None:
+    """A checkpoint's score, from the log's row."""
+    trained = _EARLY if row.get("even_episodes") == 0 else _TRAINED
+    figures = {_EVALUATED: row.get(_EVALUATED, math.nan), trained: row.get(_TRAINED, math.nan)}
+    return next(({"of": of, "value": value} for of, value in figures.items() if math.isfinite(value)), None)
+
+
 def ranked(folder: Path) -> list[Path]:
-    """Those that have a score, the best last. Any score from evaluation outranks those from training."""
+    """Those that have a score, the best last. Any score of a more trusted kind outranks the others."""
     scores = _scores(folder)
     return sorted(scores, key=scores.__getitem__)
 
@@ -72,15 +81,16 @@ def versions() -> dict[str, str]:
 
 
 def best_evaluation(folder: Path) -> float:
-    return max((value for evaluated, value in _scores(folder).values() if evaluated), default=-math.inf)
+    values = (value for trust, value in _scores(folder).values() if _SCORES[trust] == _EVALUATED)
+    return max(values, default=-math.inf)
 
 
-def _scores(folder: Path) -> dict[Path, tuple[bool, float]]:
+def _scores(folder: Path) -> dict[Path, tuple[int, float]]:
     scores = {}
     for path in listed(folder):
         with suppress(OSError, ValueError, LookupError, TypeError):
             score = json.loads((path / META).read_bytes())["score"]
-            scores[path] = (score["of"] == "eval_return_mean", float(score["value"]))
+            scores[path] = (_SCORES.index(score["of"]), float(score["value"]))
     return scores
 
 

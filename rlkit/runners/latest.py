@@ -24,10 +24,15 @@ class LatestEpisodes:
     def add(self, batch: Batch) -> None:
         if len(self._envs) != (n_envs := batch.valid.shape[1]):
             self._envs = [[0, []] for _ in range(n_envs)]
-        share = math.ceil(self._window / n_envs)
+        if not batch.episodes:
+            return
+        new: list[list[Any]] = [[] for _ in range(n_envs)]
         for episode in batch.episodes:
-            ended, kept = self._envs[episode.env]
-            self._envs[episode.env] = [ended + 1, [*kept, self._keep(episode)][-share:]]
+            new[episode.env].append(self._keep(episode))
+        # A batch that has more than the window gives a steadier mean, for no more lag.
+        share = max(math.ceil(self._window / n_envs), min(map(len, new)))
+        pairs = zip(self._envs, new, strict=True)
+        self._envs = [[ended + len(own), (kept + own)[-share:]] for (ended, kept), own in pairs]
 
     @property
     def kept(self) -> list[Any]:
@@ -39,7 +44,7 @@ class LatestEpisodes:
         return len(self._envs) * min((int(ended) for ended, _ in self._envs), default=0)
 
     def state(self) -> list[list[Any]]:
-        return list(self._envs)
+        return self._envs
 
     def load(self, state: list[list[Any]]) -> None:
-        self._envs = list(state)
+        self._envs = state

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import os
 import re
 import shutil
@@ -143,7 +142,7 @@ class RunFolder:
         agent = self._agent
         meta = {
             "steps": self.sampler.steps,
-            "score": _score(row or {}),
+            "score": checkpoints.score_of(row or {}),
             "tags": self._tags,
             "config": self._config,
             **checkpoints.describe_agent(agent),
@@ -188,15 +187,6 @@ class RunFolder:
         """What any writer would change."""
         log_size = self.progress_csv.stat().st_size if self.progress_csv.exists() else None
         return checkpoints.listed(self.checkpoints), log_size
-
-
-def _score(row: Mapping[str, float]) -> dict[str, Any] | None:
-    # Until every env has ended an episode, the training return is that of the short ones alone.
-    is_fair = row.get("even_episodes") != 0
-    for key in ("eval_return_mean", "return_mean") if is_fair else ("eval_return_mean",):
-        if math.isfinite(row.get(key, math.nan)):
-            return {"of": key, "value": row[key]}
-    return None
 
 
 def _new_folder(path: PathLike | None, env_name: str) -> Path:

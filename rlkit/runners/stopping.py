@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from rlkit import checks
-from rlkit.errors import Terminated
+from rlkit.errors import Terminated, warn
 from rlkit.runners.latest import WINDOW
 
 LIMITS = "steps", "iterations", "max_seconds", "target_return"
@@ -34,7 +34,7 @@ class Stopper:
         until: Callable[[Mapping[str, float]], object] | None = None,
         by_evaluation: bool = False,
     ) -> None:
-        """`target_return` is for the mean of 100 episodes, or with `by_evaluation` for an evaluation's."""
+        """`target_return` is for a `Tracker`'s mean, or with `by_evaluation` for an evaluation's."""
         self.steps = None if steps is None else checks.count("steps", steps)
         self.iterations = None if iterations is None else checks.count("iterations", iterations)
         self.max_seconds = None if max_seconds is None else checks.limit("max_seconds", max_seconds)
@@ -69,11 +69,7 @@ class Stopper:
             return "steps"
         if self.iterations and row["iteration"] >= self.iterations:
             return "iterations"
-        if self._by_evaluation:
-            mean = row.get("eval_return_mean", math.nan)
-        else:
-            mean = row["return_mean"] if row["even_episodes"] >= WINDOW else math.nan
-        return "target_return" if self.target_return is not None and mean >= self.target_return else None
+        return "target_return" if self._meets_target(row) else None
 
     def reason(self, row: Mapping[str, float]) -> str | None:
         """Why to stop after this row of a `Tracker`, or None to go on."""
@@ -90,6 +86,14 @@ class Stopper:
     @property
     def signal_name(self) -> str | None:
         return self._signal.name if self._signal else None
+
+    def _meets_target(self, row: Mapping[str, float]) -> bool:
+        mean = row.get("eval_return_mean" if self._by_evaluation else "return_mean", math.nan)
+        if self.target_return is None or not mean >= self.target_return:
+            return False
+        if not self._by_evaluation and row["episodes"] >= WINDOW and not row["even_episodes"]:
+            warn("The mean return is at its target, but does not count until every env has ended an episode.")
+        return self._by_evaluation or row["even_episodes"] >= WINDOW
 
     def _note(self, number: int, _: object) -> None:
         if self._signal:

@@ -162,6 +162,14 @@ def test_sacs_gradients_by_hand_equal_autograds(observation_space, options, mini
     torch.testing.assert_close(by_hand, by_autograd, atol=1e-5, rtol=1e-3)
 
 
+def test_sac_leaves_frozen_weights_and_learns_the_others():
+    sampler, agent, algo = make(SAC, lambda: Sampled(action_space=BOX))
+    frozen, free = agent.policy.layers[0].requires_grad_(False), agent.policy.layers[1]
+    before = [layer.weight.clone() for layer in (frozen, free)]
+    algo.update(sampler.collect(agent))
+    assert (torch.equal(frozen.weight, before[0]), torch.equal(free.weight, before[1])) == (True, False)
+
+
 def test_warm_up_is_uniform_over_the_box():
     sampler, agent, _ = make(SAC, lambda: Sampled(action_space=BOX), horizon=500)
     assert np.quantile(sampler.collect(agent).action, [0, 0.25, 0.5, 1]) == pytest.approx(

@@ -26,6 +26,7 @@ from rlkit import (
     UsageError,
     load_policy,
 )
+from rlkit.errors import RlkitWarning
 from rlkit.runners.checkpoints import Checkpoint
 from tests.toys import Counter, UsesGlobals, failing, parts, weights
 
@@ -110,6 +111,9 @@ def test_the_episodes_that_end_first_neither_meet_a_target_nor_make_a_best_check
 
     sampler, agent, algo = parts(lambda: Counter(6, change=one_in_four_wins), 400, 2)
     runner = Runner(sampler, agent, algo, "run", quiet=True, checkpoint_every_iterations=1)
+    with pytest.warns(RlkitWarning, match="does not count until every env has ended an episode"):
+        runner.train(iterations=2, target_return=0.5)
+    assert Checkpoint.read("run/best").meta["score"] == {"of": "early_return_mean", "value": 1}
     assert runner.train(iterations=12, target_return=0.5)["stop_reason"] == "iterations"
     rows = rows_of("run/progress.csv")
     assert (rows[0]["return_mean"], rows[0]["even_episodes"]) == ("1", "0")
@@ -229,6 +233,14 @@ def test_the_tracker_averages_recent_episodes():
     )
     tracker = Tracker(window=2)
     assert [tracker.add(sampler.collect(agent))["return_mean"] for _ in range(3)] == [2, 3, 5]
+
+
+def test_the_tracker_averages_all_of_a_batch_that_exceeds_its_window():
+    sampler, agent, _ = parts(
+        lambda: Counter(1, change=lambda env, result: result.__setitem__(1, env.episode)), 2, 5
+    )
+    tracker = Tracker(window=2)
+    assert [tracker.add(sampler.collect(agent))["return_mean"] for _ in range(2)] == [3, 8]
 
 
 def test_csv_columns_may_come_and_go_and_stay_text():
