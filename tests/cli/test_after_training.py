@@ -105,6 +105,12 @@ def test_mistakes_exit_2(rlkit, line, manifest, message):
     assert message in err
 
 
+def test_playing_an_env_that_cannot_draw_says_so(rlkit):
+    rlkit("train ppo --env rlkit_envs:Recall-v0 --steps 1 --run-dir a")
+    code, _, error = rlkit("play a")
+    assert (code, "This env cannot draw" in error) == (2, True)
+
+
 def test_play_plot_and_export(rlkit, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     rlkit(f"{TRAIN} --steps 200 --run-dir a")

@@ -5,7 +5,7 @@ import torch
 
 from rlkit import ActorCriticAgent, Demonstrations, UsageError, clone, evaluate, load_policy, record
 from rlkit.cli.main import main
-from tests.toys import Counter, Masked, Orders, Remembers
+from tests.toys import Counter, Masked, Orders, Remembers, weights
 
 
 def last_legal(observation, mask):
@@ -57,6 +57,14 @@ def test_episodes_are_packed_whole_and_values_are_fitted_in_ppos_scale():
     # Both steps are worth 2, and the returns so far are 1 and 2.5.
     value = agent([torch.tensor([[30.0, 1]])])[1].item()
     assert value == pytest.approx(2 / np.sqrt((1 + 2.5**2) / 2), abs=0.05)
+
+
+def test_the_commands_seed_decides_the_clone():
+    record(last_legal, Masked, 5).save("demos")
+    for out, seed in (("a", 1), ("b", 1), ("c", 2)):
+        assert main(f"clone demos --out {out} --epochs 1 --seed {seed}".split()) == 0
+    a, b, c = (weights(load_policy(out).agent).tolist() for out in "abc")
+    assert a == b != c
 
 
 def test_a_recurrent_agent_clones_a_teacher_with_memory():

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rlkit import load_policy
+from rlkit import UsageError, load_policy
+from rlkit.experiments.ray_tune import Trainable
 from tests.offline import is_offline
 from tests.toys import ROOT, run, wait_until
 
@@ -39,6 +40,19 @@ def test_checkpoints_stop_and_restore():
     saved = [json.loads(next(path.glob("*/*/meta.json")).read_text())["steps"] for path in checkpoints]
     assert saved == [5 * 256, 10 * 256, 12 * 256]
     assert all(load_policy(path).act([0, 0, 0, 0]) in (0, 1) for path in checkpoints)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"max_seconds": 5}, "takes only steps"),
+        ({"tensorboard": True}, "Leave out tensorboard"),
+        ({"eval_every_steps": 300}, "must divide steps_per_iteration, which is 5,000"),
+    ],
+)
+def test_what_a_trial_cannot_do_is_refused(setting, message):
+    with pytest.raises(UsageError, match=message):
+        Trainable({"algorithm": "ppo", "env": "CartPole-v1", **setting})
 
 
 @pytest.mark.slow
