@@ -58,6 +58,9 @@ class Curriculum:
             self._enter(self.stage + 1)
         return row
 
+    def note_new_envs(self) -> None:
+        self._successes.note_new_envs()
+
     def judged(self, row: Mapping[str, float]) -> Mapping[str, float]:
         """`row`, with no mean return while that holds easier episodes: it is no best, and meets no target."""
         is_own = self.is_over and self._successes.even_count >= WINDOW

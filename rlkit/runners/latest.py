@@ -20,10 +20,17 @@ class LatestEpisodes:
         self._keep, self._window = keep, window
         self._envs: list[list[Any]] = []
         """For each env, how many episodes it has ended, and what is kept of the latest."""
+        self._are_envs_new = False
+
+    def note_new_envs(self) -> None:
+        """They end their short episodes first again, so the count starts anew with the next batch."""
+        self._are_envs_new = True
 
     def add(self, batch: Batch) -> None:
         if len(self._envs) != (n_envs := batch.valid.shape[1]):
             self._envs = [[0, []] for _ in range(n_envs)]
+        if self._are_envs_new:
+            self._envs, self._are_envs_new = [[0, kept] for _, kept in self._envs], False
         if not batch.episodes:
             return
         new: list[list[Any]] = [[] for _ in range(n_envs)]

@@ -12,6 +12,8 @@ from rlkit.algos import Algo
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.runners.checkpoints import Checkpoint, versions
 from rlkit.runners.config_tables import describe_run, flat_settings
+from rlkit.runners.curriculum import Curriculum
+from rlkit.runners.tracker import Tracker
 from rlkit.samplers import Sampler
 from rlkit.system import ranks
 
@@ -51,6 +53,9 @@ def restore(
     if begun_anew := sampler.load_state_dict(state["sampler"]):
         n_envs = sampler.n_envs * ranks.count()
         warn(f"{len(begun_anew)} of {n_envs} envs could not be replayed, and start anew.")
+        for part in parts.values():
+            if isinstance(part, Tracker | Curriculum):
+                part.note_new_envs()
     elif state["sampler"]["cut_short"]:
         warn("The last batch was cut short, so this will differ from an unbroken run.")
     before = flat_settings(meta["config"]) | meta["versions"]

@@ -30,6 +30,10 @@ class Tracker:
         """Leave the time since the last batch out of `seconds`."""
         self._started = time.perf_counter() - self.seconds
 
+    def note_new_envs(self) -> None:
+        """Say that envs have broken off their episodes, so that `even_episodes` starts anew."""
+        self._recent.note_new_envs()
+
     def add(self, batch: Batch, learning_seconds: float = 0.0) -> dict[str, float]:
         """Take in a batch, and give a row for the log."""
         self.iterations += 1

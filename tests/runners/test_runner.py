@@ -103,12 +103,13 @@ def test_stopping_at_a_target_return_or_a_condition():
     assert stopped(until=lambda row: row["steps"] > 100) == ("condition", 2)
 
 
-def test_the_episodes_that_end_first_neither_meet_a_target_nor_make_a_best_checkpoint():
-    def one_in_four_wins(env, result):
-        """A win pays 1 at the first step, and a loss takes six steps."""
-        won = env.t == 1 and env.np_random.random() < 0.25
-        result[1:3] = float(won), won or result[2]
+def one_in_four_wins(env, result):
+    """A win pays 1 at the first step, and a loss takes all the steps."""
+    won = env.t == 1 and env.np_random.random() < 0.25
+    result[1:3] = float(won), won or result[2]
 
+
+def test_the_episodes_that_end_first_neither_meet_a_target_nor_make_a_best_checkpoint():
     sampler, agent, algo = parts(lambda: Counter(6, change=one_in_four_wins), 400, 2)
     runner = Runner(sampler, agent, algo, "run", quiet=True, checkpoint_every_iterations=1)
     with pytest.warns(RlkitWarning, match="does not count until every env has ended an episode"):
@@ -120,6 +121,20 @@ def test_the_episodes_that_end_first_neither_meet_a_target_nor_make_a_best_check
     fair = [float(row["return_mean"]) for row in rows if int(row["even_episodes"])]
     assert fair == pytest.approx([0.25] * 10, abs=0.07)
     assert Checkpoint.read("run/best").meta["score"]["value"] == pytest.approx(max(fair))
+
+
+@pytest.mark.filterwarnings("ignore::rlkit.errors.RlkitWarning")
+def test_nor_do_they_count_when_the_envs_start_anew_on_resuming():
+    def envs(num_envs):
+        return gymnasium.vector.SyncVectorEnv([lambda: Counter(6, change=one_in_four_wins)] * num_envs)
+
+    def stopped(resume, **limits):
+        summary = Runner(*parts(envs, 400, 2), "run", resume=resume, quiet=True).train(**limits)
+        return summary["stop_reason"], summary["iteration"]
+
+    assert stopped(False, iterations=3) == ("iterations", 3)
+    assert stopped(True, iterations=6, target_return=0.1) == ("target_return", 3)
+    assert stopped(True, iterations=6, target_return=0.36) == ("iterations", 6)
 
 
 def test_evaluation_leaves_training_as_it_was(make_sampler):
