@@ -84,9 +84,8 @@ class DQN(OffPolicy):
 
     def _follow_weights(self) -> None:
         super()._follow_weights()
-        agent, learns_all = self.agent, len(self._optimizers["q"].parameters) == len(self._weights)
-        is_plain = learns_all and agent.is_plain(QAgent) and not agent.settings.categorical
-        self._by_hand = ByHand(agent, self.target) if is_plain else None
+        is_plain = self._can_learn_in_numpy() and not self.agent.settings.categorical
+        self._by_hand = ByHand(self.agent, self.target) if is_plain else None
 
     def _learn(
         self, sample: Sample, lr: float, generator: np.random.Generator

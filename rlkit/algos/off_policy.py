@@ -173,6 +173,10 @@ class OffPolicy(ABC):
         self._target_weights = [parameter.data for parameter in self.target.parameters()]
         self._weights = [parameter.data for parameter in self.agent.parameters()]
 
+    def _can_learn_in_numpy(self) -> bool:
+        """A backward pass by hand fills every gradient, so no weight may be frozen."""
+        return self.agent.is_plain(self.Agent) and all(p.requires_grad for p in self.agent.parameters())
+
     def _move_target(self, share: float) -> None:
         torch._foreach_lerp_(self._target_weights, self._weights, share)
 

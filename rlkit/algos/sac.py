@@ -61,10 +61,9 @@ class SAC(QPolicyGradient):
 
     def _follow_weights(self) -> None:
         super()._follow_weights()
-        agent, learns_all = self.agent, all(parameter.requires_grad for parameter in self.agent.parameters())
         # A subclass may have critics of its own making.
-        is_plain = learns_all and type(agent) is ActorQAgent and agent.is_plain(ActorQAgent)
-        self._by_hand = SACByHand(agent, self.target) if is_plain else None
+        is_plain = self._can_learn_in_numpy() and type(self.agent) is ActorQAgent
+        self._by_hand = SACByHand(self.agent, self.target) if is_plain else None
 
     def _learn(
         self, sample: Sample, lr: float, generator: np.random.Generator

@@ -19,14 +19,14 @@ class SACByHand:
     def __init__(self, agent: ActorQAgent, target: ActorQAgent) -> None:
         self._features, self._policy = NumpyFeatures(agent.inputs, agent.features), NumpyMlp(agent.policy)
         self._critics, self._targets = ([*map(NumpyMlp, each.critics)] for each in (agent, target))  # type: ignore[arg-type]
-        self._center, self._radius = agent.bounds.center.numpy(), agent.bounds.radius.numpy()
+        self._bounds = agent.bounds
 
     def critics(self, sample: Sample, noise: Array, temperature: float) -> tuple[Array, dict[str, float]]:
         """Fills the critics' zeroed gradients. Gives the errors [2, N], and figures for the log."""
         successor = self._features(sample.successor.observation)
         action, log_prob = _squashed(self._policy.forward(*successor), noise)
         ahead = _q_values(self._targets, successor, action).min(0) - temperature * log_prob
-        taken = (sample.action.reshape(action.shape).astype(np.float32) - self._center) / self._radius
+        taken = self._bounds.scaled_in_numpy(sample.action.astype(np.float32))
         values = _q_values(self._critics, self._features(sample.seen.observation), taken)
         errors = values - (sample.returns + sample.discount * ahead)
         weighted = errors * sample.weight / errors.size

@@ -45,6 +45,10 @@ class Bounds(torch.nn.Module):
     def scaled(self, action: Tensor) -> Tensor:
         return (action.reshape(len(action), self.size) - self.center) / self.radius
 
+    def scaled_in_numpy(self, action: NDArray[Any]) -> NDArray[Any]:
+        center, radius = self.center.numpy(force=True), self.radius.numpy(force=True)
+        return (action.reshape(len(action), self.size) - center) / radius  # type: ignore[no-any-return]
+
     def action(self, scaled: Tensor) -> Tensor:
         return (self.center + self.radius * scaled).reshape(-1, *self.shape)
 

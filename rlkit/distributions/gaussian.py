@@ -35,12 +35,9 @@ class Gaussian(BoxDistribution):
     def score_in_numpy(
         self, outputs: NDArray[Any], mask: NDArray[Any] | None, action: NDArray[Any]
     ) -> tuple[NDArray[Any], NDArray[Any], Backward]:
-        log_std, center, radius = (
-            x.numpy(force=True) for x in (self.log_std, self.bounds.center, self.bounds.radius)
-        )
+        log_std = self.log_std.numpy(force=True)
         std = np.exp(log_std)
-        scaled = (action.reshape(len(action), self.size) - center) / radius
-        deviation = (scaled - outputs) / std
+        deviation = (self.bounds.scaled_in_numpy(action) - outputs) / std
         squared = deviation * deviation
         log_normalizer = log_std.sum() + self.size * HALF_LOG_2PI
         log_prob = -0.5 * squared.sum(1) - log_normalizer
