@@ -21,8 +21,8 @@ from rlkit.errors import RlkitError, UsageError
 from rlkit.evaluation.policy import Policy
 from rlkit.models.features import side_by_side
 from rlkit.system import files
+from rlkit.system.onnx_runtime import PACKAGES, import_onnxruntime
 
-_PACKAGES = "onnx onnxscript onnxruntime"
 _TRIALS = 64
 
 
@@ -60,8 +60,8 @@ def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
 
     Gives the names of the inputs and then of the outputs, each with its type and shape.
     """
-    runtime = checks.extra("onnxruntime", _PACKAGES)
-    checks.extra("onnxscript", _PACKAGES)
+    runtime = import_onnxruntime()
+    checks.extra("onnxscript", PACKAGES)
     if not isinstance(policy.agent, NetworkAgent):
         raise UsageError(f"Only rlkit's own agents can be exported, not {policy.agent!r}")
     agent = copy.deepcopy(policy.agent).cpu()

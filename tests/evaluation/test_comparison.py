@@ -3,13 +3,13 @@ import time
 
 import gymnasium
 import numpy as np
-import onnxruntime
 import pytest
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from rlkit import Case, EnvError, Policy, compare, evaluate, export_onnx
 from rlkit.buffers import leaves
 from rlkit.evaluation import metrics
+from rlkit.system.onnx_runtime import import_onnxruntime
 from tests.agents.test_actor_critic import Own
 from tests.toys import NESTED, VECTOR, Counter, Masked, Sampled, UsesGlobals, parts
 
@@ -139,7 +139,7 @@ def test_onnxruntime_gives_the_policys_actions_on_real_observations(env, agent):
     sampler, agent, algo = parts(env, agent=agent, algo={"lr": 3e-3})
     algo.update(sampler.collect(agent))
     names = export_onnx(Policy(agent), "policy.onnx")
-    batch, session = sampler.collect(agent), onnxruntime.InferenceSession("policy.onnx")
+    batch, session = sampler.collect(agent), import_onnxruntime().InferenceSession("policy.onnx")
     for row in range(16):
         observation, mask = (
             leaves(batch.observation[row, :1]),
