@@ -27,6 +27,8 @@ class RunnerSettings:
     """Episodes in each such evaluation."""
     eval_workers: int = 0
     """Processes for each such evaluation."""
+    eval_step_limit: int | None = None
+    """Cut an evaluation's episode after this many steps. Default: far beyond those of training."""
     info_keys: tuple[str, ...] = ()
     """Keys of an episode's last info, such as success, whose means are logged."""
     tensorboard: bool = False
@@ -36,7 +38,7 @@ class RunnerSettings:
 
     def __post_init__(self) -> None:
         counts = "checkpoint_every_steps", "checkpoint_every_iterations", "keep_checkpoints"
-        checks.fields(self, checks.count, *counts, "eval_every_steps", "eval_episodes")
+        checks.fields(self, checks.count, *counts, "eval_every_steps", "eval_episodes", "eval_step_limit")
         checks.fields(self, checks.count_or_zero, "eval_workers")
         checks.fields(self, checks.limit, "checkpoint_every_seconds")
         checks.fields(self, checks.texts, "info_keys")

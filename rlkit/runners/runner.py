@@ -15,10 +15,11 @@ from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
 from rlkit.errors import Terminated, UsageError, warn
 from rlkit.evaluation import metrics
+from rlkit.runners.checkpointer import Checkpointer
 from rlkit.runners.config import RunnerSettings
 from rlkit.runners.curriculum import Curriculum
+from rlkit.runners.evaluator import Evaluator
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
-from rlkit.runners.periodic import Checkpointer, Evaluator
 from rlkit.runners.run_folder import RunFolder, check_unused, recorded_settings
 from rlkit.runners.stopping import Stopper
 from rlkit.runners.team import Team
@@ -148,6 +149,7 @@ class Runner:
             settings.eval_episodes,
             settings.eval_workers,
             settings.info_keys,
+            settings.eval_step_limit,
         )
         with ExitStack() as stack:
             loggers: list[Logger] = [CsvLogger(folder.progress_csv), *self._loggers]
