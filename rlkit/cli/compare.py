@@ -71,7 +71,7 @@ def main(args: Sequence[str]) -> None:
             safe = re.sub(r"[^\w-]+", "-", name).strip("-")[-80:]
             path = given.out / f"steps-{given.policies.index(name) + 1}-{safe}.jsonl"
             file = stack.enter_context(path.open("w", encoding="utf-8"))
-            return lambda _, step: file.write(results.json_line(step))
+            return lambda _, step: file.write(results.json_line(_without_repeats(step)))
 
         comparison = compare(
             {name: policy for name, (policy, _) in loaded.items()},
@@ -86,6 +86,12 @@ def main(args: Sequence[str]) -> None:
         setting = {key: options[key] for key in ("env", "env_args", "preprocess", "stochastic")}
         results.write_comparison(given.out, json.loads(results.json_line(setting)) | comparison, cases)
     _show(comparison)
+
+
+def _without_repeats(step: dict[str, Any]) -> dict[str, Any]:
+    """The next line holds the next observation and mask, so only an episode's last line keeps them."""
+    is_last = step["terminated"] or step["truncated"]
+    return {key: value for key, value in step.items() if is_last or not key.startswith("next_")}
 
 
 def _show(comparison: dict[str, Any]) -> None:

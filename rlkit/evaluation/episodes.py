@@ -22,7 +22,11 @@ from rlkit.samplers.chooser import Stop
 from rlkit.samplers.worker import Role
 
 OnStep = Callable[[Any, dict[str, Any]], object]
-"""Gets the env after each step, and its seed, step, observation, mask, action, reward, flags and info."""
+"""Gets the env after each step, and a dict: `seed`, `step`, the `observation` and `mask` that were acted on,
+`action`, `reward`, `terminated`, `truncated`, `info`, `next_observation` and `next_mask`.
+
+Observations and masks are raw. `next_mask` is None after a termination, and may be empty after a truncation.
+"""
 
 
 class Case(NamedTuple):
@@ -92,27 +96,31 @@ class Match:
         spec = source.spec_of(env, observation, info)
         get_mask = spec.mask_source.getter(env) if spec.mask_source else lambda *_: None
         player, total, reward = player_for(self.policy, env, spec, case.seed, self.stochastic), 0.0, 0.0
+        mask = None
         for step in range(1, self.step_limit + 1):
             if stop and stop():
                 return None
             pulse.cells[Pulse.ROWS] += 1
             pulse.cells[Pulse.PHASE] = Phase.STEP
             try:
-                action = player(observation, mask := get_mask(observation, info), info, reward)
+                mask = get_mask(observation, info) if mask is None else mask
+                action = player(observation, mask, info, reward)
                 # A copy, because the env may write the next observation over this one.
                 seen = {"observation": observation, "mask": mask, "action": action}
                 seen = values.copy_info(seen) if on_step else seen
                 observation, reward, terminated, truncated, info = env.step(action)
                 total += (reward := values.read_reward(reward))
+                # As in training, an env that has terminated is not asked for a mask.
+                mask = get_mask(observation, info) if on_step and not terminated else None
             except PolicyError:
                 raise
             except Exception as error:
                 raise failed(f"step {step}", error) from error
             if on_step:
                 flags = {"terminated": bool(terminated), "truncated": bool(truncated)}
-                on_step(
-                    env, {"seed": case.seed, "step": step, **seen, "reward": reward, **flags, "info": info}
-                )
+                after = values.copy_info({"next_observation": observation, "next_mask": mask})
+                taken = {"seed": case.seed, "step": step, **seen, "reward": reward}
+                on_step(env, {**taken, **flags, "info": info, **after})
             if terminated or truncated:
                 return Outcome(total, step, metrics.numbers_in(info))
         raise UsageError(

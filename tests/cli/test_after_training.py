@@ -76,6 +76,7 @@ def test_compare_runs_functions_and_random(rlkit):
     assert all(float(row["makespan_mean"]) == -float(row["return_mean"]) for row in table)
     steps = [json.loads(text) for text in Path("a/steps-2-rules-first.jsonl").read_text().splitlines()]
     assert len(steps) == 6 * 18
+    assert [step["step"] for step in steps if "next_observation" in step] == [18] * 6
     assert sum(step["reward"] for step in steps) == sum(results["policies"]["rules:first"]["returns"])
 
     assert rlkit(f"{line} --manifest a/manifest.json --workers 2 --out b")[0] == 0

@@ -68,6 +68,33 @@ def test_cases_carry_reset_options():
     assert evaluate(lambda _: 1, Lottery, [Case(5, {"bonus": 10}), Case(2)]).returns == [15, 3]
 
 
+class InPlace(gymnasium.Env):
+    """Counts to 3, in arrays that it writes over."""
+
+    observation_space, action_space = Box(0, 3, (1,)), Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        self.count, self.mask = np.zeros(1, np.float32), np.eye(4)[0]
+        return self.count, {}
+
+    def step(self, action):
+        self.count += 1
+        self.mask[:] = np.roll(self.mask, 1)
+        return self.count, 0, self.count[0] == 3, False, {}
+
+    def action_masks(self):
+        assert self.count[0] < 3, "it has terminated"
+        return self.mask
+
+
+def test_on_step_gets_the_next_observation_and_mask():
+    steps = []
+    evaluate("random", InPlace, 1, on_step=lambda _, step: steps.append(step))
+    assert [(*step["observation"], *step["next_observation"]) for step in steps] == [(0, 1), (1, 2), (2, 3)]
+    assert [step["next_mask"].argmax() for step in steps[:2]] == [1, 2]
+    assert steps[2]["next_mask"] is None
+
+
 class Counting:
     def __init__(self):
         self.calls = 0
