@@ -1,7 +1,6 @@
 """From an env id to a function that makes the env, with one-line errors that give the fix."""
 
 import dataclasses
-import importlib
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +13,7 @@ from gymnasium.envs import registration
 
 from rlkit.adapters.old_gym import as_gymnasium, is_current
 from rlkit.errors import UsageError
+from rlkit.system import user_code
 
 _ATARI_ID = re.compile(r"ALE/.*|.*(NoFrameskip|Deterministic)-v\d")
 
@@ -55,7 +55,7 @@ def env_maker(env_id: str, env_args: Mapping[str, Any], vectorized: bool) -> Cal
 
 def _import(module: str, env_id: str) -> None:
     try:
-        importlib.import_module(module)
+        user_code.import_module(module)
     except ModuleNotFoundError as error:
         is_ale = error.name == "ale_py"
         fix = (

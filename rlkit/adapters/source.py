@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import pkgutil
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
@@ -17,6 +16,7 @@ from rlkit.adapters.registry import env_maker
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.vector import FirstOfVector, is_envpool
 from rlkit.errors import UsageError
+from rlkit.system import user_code
 
 EnvLike = str | Callable[..., Any]
 
@@ -92,19 +92,12 @@ class EnvSource:
         )
 
 
-def resolve_function(what: str, name: str) -> Any:
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"Cannot load the {what} {name}: {error}. Write it as module:function.") from None
-
-
 def _wrapper_for(preprocess: EnvLike, training: bool) -> Callable[[Any], Any]:
     function = preprocess
     if isinstance(preprocess, str):
         if ":" not in preprocess:
             checks.known("preprocessing", [preprocess], [*_PREPROCESSING, "module:function"])
-        function = resolve_function("preprocessing", _PREPROCESSING.get(preprocess, preprocess))
+        function = user_code.resolve("preprocessing", _PREPROCESSING.get(preprocess, preprocess))
     if not callable(function):
         raise UsageError(f"preprocess must be a name, or a function that wraps an env, not {preprocess!r}")
     options = {"training": training} if "training" in inspect.signature(function).parameters else {}

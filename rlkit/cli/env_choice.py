@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import tyro
 
-from rlkit.adapters.source import resolve_function
 from rlkit.cli import flags
 from rlkit.errors import UsageError
 from rlkit.runners.checkpoints import Checkpoint
 from rlkit.runners.pairs import parse_env_args
+from rlkit.system import user_code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ def load(name: str) -> tuple[Any, dict[str, Any]]:
     if not re.fullmatch(r"[\w.]+:[\w.]+", name) or Path(name).exists():
         checkpoint = Checkpoint.read(name)
         return checkpoint.policy(), checkpoint.meta["config"]
-    return resolve_function("policy", name), {}
+    return user_code.resolve("policy", name), {}
 
 
 Flags = TypeVar("Flags", bound=EnvFlags)

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +15,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rlkit.buffers import Piece
+from rlkit.buffers import Array, Piece
 from rlkit.errors import DamagedCheckpoint, UsageError
 from rlkit.system import files
 
 FORMAT_VERSION = 1
 TENSORS, META = "state.safetensors", "meta.json"
+_LEAST_MAPPED_BYTES = 2**20
 
 
 def new_path(path: files.PathLike) -> Path:
@@ -30,35 +33,43 @@ def new_path(path: files.PathLike) -> Path:
 
 
 def write(path: Path, meta: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-    """`meta` is plain data. `state` may also hold tensors, arrays, pieces, tuples and dicts with any keys."""
-    tensors: dict[str, Tensor] = {}
-    pieces: list[Piece] = []
-    packed = _pack(state, "", tensors, pieces)
+    """`meta` is plain data. `state` may also hold tensors, arrays, pieces, tuples and dicts with any keys.
 
-    def contents() -> Iterator[tuple[str, bytes | Path]]:
-        # One piece at a time, so that saving needs little memory.
+    Tensors on the CPU are written from where they lie, and pieces one at a time.
+    """
+    tensors, pieces = _Tensors(), list[Piece]()
+    packed = _pack(state, "", tensors, pieces)
+    with files.new_folder(path) as folder:
         for number, piece in enumerate(pieces):
             if piece.path and piece.is_saved:
-                yield _piece_name(number), piece.path
+                files.link(piece.path, folder / _piece_name(number))
             else:
                 piece_bytes = safetensors.numpy.save(piece.read())
                 piece.sha256 = hashlib.sha256(piece_bytes).hexdigest()
-                yield _piece_name(number), piece_bytes
+                files.write(folder / _piece_name(number), piece_bytes)
+        try:
+            safetensors.torch.save_file(tensors.by_name, folder / TENSORS)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write {path / TENSORS}: {error}") from None
+        files.sync(folder / TENSORS)
         hashes = [piece.sha256 for piece in pieces]
         content = {"format_version": FORMAT_VERSION, **meta, "pieces": hashes, "state": packed}
-        yield TENSORS, (tensor_bytes := safetensors.torch.save(tensors))
-        yield META, json.dumps({"sha256": _digest(content, tensor_bytes), **content}).encode()
-
-    files.create_folder(path, contents())
+        files.write(folder / META, json.dumps({"sha256": _digest(content, folder), **content}).encode())
+        with suppress(OSError):  # safetensors makes a file that only its owner can read
+            shutil.copymode(folder / META, folder / TENSORS)
     for number, piece in enumerate(pieces):
         piece.path = path / _piece_name(number)
 
 
 def read(path: Path, whole: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The meta and the state. Pieces are checked as they are read, and with `whole` now as well."""
+    """The meta and the state. Pieces are checked as they are read, and with `whole` now as well.
+
+    Large tensors are mapped from the file, so that a run that just fits in memory can also resume.
+    """
     try:
-        meta, tensor_bytes = json.loads((path / META).read_bytes()), (path / TENSORS).read_bytes()
+        meta = json.loads((path / META).read_bytes())
         is_newer, stated = meta["format_version"] > FORMAT_VERSION, meta.pop("sha256")
+        digest = None if is_newer else _digest(meta, path)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise DamagedCheckpoint(path, f"{type(error).__name__}: {error}") from None
     if is_newer:
@@ -66,13 +77,39 @@ def read(path: Path, whole: bool = False) -> tuple[dict[str, Any], dict[str, Any
             f"{path} has format version {meta['format_version']}, and this rlkit reads up to "
             f"{FORMAT_VERSION}. Upgrade rlkit."
         )
-    if _digest(meta, tensor_bytes) != stated:
+    if digest != stated:
         raise DamagedCheckpoint(path, "it does not match its SHA-256")
     saved = [(path / _piece_name(number), sha256) for number, sha256 in enumerate(meta["pieces"])]
     pieces = [Piece(partial(_read_piece, *each), *each) for each in saved]
     for piece in pieces if whole else ():
         piece.read()
-    return meta, _unpack(meta.pop("state"), safetensors.torch.load(tensor_bytes), pieces)
+    mapped = safetensors.torch.load_file(path / TENSORS).items()
+    # Small ones are often kept as they are, and would hold the whole file open.
+    tensors = {name: each.clone() if each.nbytes < _LEAST_MAPPED_BYTES else each for name, each in mapped}
+    return meta, _unpack(meta.pop("state"), tensors, pieces)
+
+
+class _Tensors:
+    """A checkpoint's tensors. safetensors refuses two that share memory, so tied weights are stored once."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Tensor] = {}
+        self._by_storage: dict[int, str] = {}
+
+    def add(self, path: str, value: Tensor | Array) -> str:
+        """Gives the name that it is stored under."""
+        if isinstance(value, np.ndarray):
+            value = torch.from_numpy(np.require(value, requirements=("C", "W")))
+        name = path if path not in self.by_name else f"{path}#{len(self.by_name)}"
+        tensor = value.detach().cpu().contiguous()
+        first_name = self._by_storage.setdefault(tensor.untyped_storage().data_ptr(), name)
+        if first_name != name:
+            first = self.by_name[first_name]
+            if tensor.is_set_to(first) and tensor.dtype == first.dtype:
+                return first_name
+            tensor = tensor.clone()
+        self.by_name[name] = tensor
+        return name
 
 
 def _piece_name(number: int) -> str:
@@ -85,28 +122,21 @@ def _read_piece(path: Path, sha256: str) -> dict[str, Any]:
     return safetensors.numpy.load(content)
 
 
-def _digest(content: Mapping[str, Any], tensor_bytes: bytes) -> str:
+def _digest(content: Mapping[str, Any], folder: Path) -> str:
     """Over the JSON's values, not its bytes, so that line ends and indentation do not matter."""
-    digest = hashlib.sha256(tensor_bytes)
+    with (folder / TENSORS).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
     digest.update(json.dumps(content, sort_keys=True).encode())
     return digest.hexdigest()
 
 
-def _pack(value: Any, path: str, tensors: dict[str, Tensor], pieces: list[Piece]) -> Any:
+def _pack(value: Any, path: str, tensors: _Tensors, pieces: list[Piece]) -> Any:
     pack = partial(_pack, tensors=tensors, pieces=pieces)
     if isinstance(value, Piece):
         pieces.append(value)
         return {"$piece": len(pieces) - 1}
     if isinstance(value, Tensor | np.ndarray):
-        name = path if path not in tensors else f"{path}#{len(tensors)}"
-        # A copy, because safetensors refuses tied weights.
-        tensor = (
-            value.detach().to("cpu", copy=True)
-            if isinstance(value, Tensor)
-            else torch.from_numpy(value.copy())
-        )
-        tensors[name] = tensor.contiguous()
-        return {"$tensor" if isinstance(value, Tensor) else "$array": name}
+        return {"$tensor" if isinstance(value, Tensor) else "$array": tensors.add(path, value)}
     if isinstance(value, Mapping):
         items = [(key, pack(part, f"{path}/{key}".lstrip("/"))) for key, part in value.items()]
         is_plain = all(isinstance(key, str) and not key.startswith("$") for key in value)

@@ -6,7 +6,6 @@ import math
 import platform
 import re
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from rlkit.adapters import EnvSpec
 from rlkit.adapters.spec import tag_difference
 from rlkit.agents import AGENTS, NetworkAgent, OwnModule
 from rlkit.agents.settings import FREE_TO_CHANGE
-from rlkit.errors import DamagedCheckpoint, UsageError, warn
+from rlkit.errors import DamagedCheckpoint, UsageError, describe, warn
 from rlkit.evaluation import Policy
 from rlkit.runners import checkpoint_format
 from rlkit.runners.checkpoint_format import META, TENSORS
@@ -31,6 +30,9 @@ FOLDER = "checkpoints"
 _NAME = re.compile(r"step_(\d+)(?:_(\d+))?")
 # Least trusted first. Until every env has ended an episode, the mean is that of the short ones alone.
 _SCORES = _EARLY, _TRAINED, _EVALUATED = "early_return_mean", "return_mean", "eval_return_mean"
+
+Score = tuple[int, float]
+"""Its kind and its value. Any score of a more trusted kind outranks the others."""
 
 
 def listed(folder: Path) -> list[Path]:
@@ -58,10 +60,27 @@ def score_of(row: Mapping[str, float]) -> dict[str, Any] | None:
     return next(({"of": of, "value": value} for of, value in figures.items() if math.isfinite(value)), None)
 
 
+def rank_of(score: Mapping[str, Any]) -> Score:
+    return _SCORES.index(score["of"]), float(score["value"])
+
+
+def scores(folder: Path) -> dict[Path, Score]:
+    """Of the checkpoints that have one, oldest first. One whose meta.json is damaged is reported."""
+    found = {}
+    for path in listed(folder):
+        try:
+            if score := json.loads((path / META).read_bytes())["score"]:
+                found[path] = rank_of(score)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            if path.exists():  # or else a run that is going on has just deleted it
+                warn(f"{DamagedCheckpoint(path, describe(error))}. It may have been the best.")
+    return found
+
+
 def ranked(folder: Path) -> list[Path]:
-    """Those that have a score, the best last. Any score of a more trusted kind outranks the others."""
-    scores = _scores(folder)
-    return sorted(scores, key=scores.__getitem__)
+    """Those that have a score, the best last."""
+    found = scores(folder)
+    return sorted(found, key=found.__getitem__)
 
 
 def describe_agent(agent: NetworkAgent) -> dict[str, Any]:
@@ -81,17 +100,8 @@ def versions() -> dict[str, str]:
 
 
 def best_evaluation(folder: Path) -> float:
-    values = (value for trust, value in _scores(folder).values() if _SCORES[trust] == _EVALUATED)
+    values = (value for trust, value in scores(folder).values() if _SCORES[trust] == _EVALUATED)
     return max(values, default=-math.inf)
-
-
-def _scores(folder: Path) -> dict[Path, tuple[int, float]]:
-    scores = {}
-    for path in listed(folder):
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            score = json.loads((path / META).read_bytes())["score"]
-            scores[path] = (_SCORES.index(score["of"]), float(score["value"]))
-    return scores
 
 
 @dataclass(frozen=True)

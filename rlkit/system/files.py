@@ -1,16 +1,21 @@
 """Writing files, so that a crash or a full disk cannot leave one half done."""
 
 import csv
+import errno
 import io
 import os
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rlkit.errors import UsageError, warn
 
 PathLike = str | os.PathLike[str]
+
+# What network and FUSE mounts answer when they have no fsync. Any other error means that data was lost.
+_CANNOT_SYNC = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF
 
 
 def output_path(path: Path, *suffixes: str) -> Path:
@@ -28,22 +33,20 @@ def replace_file(path: PathLike, content: bytes) -> None:
     path = Path(path)
     partial = _partial(path)
     try:
-        _write(partial, content)
+        write(partial, content)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def create_folder(path: Path, files: Iterable[tuple[str, bytes | Path]]) -> None:
-    """The folder appears with all of its files, or not at all. A path among them is a file to share."""
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Gives a folder to fill. It appears as `path` with all of its files, or not at all."""
     partial = _partial(path)
+    shutil.rmtree(partial, ignore_errors=True)
     try:
-        partial.mkdir(exist_ok=True)
-        for name, content in files:
-            if isinstance(content, bytes):
-                _write(partial / name, content)
-            else:
-                link(content, partial / name)
+        partial.mkdir()
+        yield partial
         _sync_folder(partial)
         partial.rename(path)
         _sync_folder(path.parent)
@@ -78,11 +81,9 @@ def _partial(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def _write(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+def write(path: Path, content: bytes) -> None:
+    path.write_bytes(content)
+    sync(path)
 
 
 def link(source: PathLike, path: PathLike) -> None:
@@ -91,13 +92,22 @@ def link(source: PathLike, path: PathLike) -> None:
         os.link(source, path)
     except OSError:  # FAT and some network file systems have no hard links
         warn("This disk has no hard links, so each checkpoint copies the whole replay. Save less often.")
-        _write(Path(path), Path(source).read_bytes())
+        shutil.copyfile(source, path)
+        sync(Path(path))
+
+
+def sync(path: Path, flags: int = os.O_RDWR) -> None:
+    """Wait until it is on the disk, where the disk can say so."""
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _sync_folder(path: Path) -> None:
     if sys.platform != "win32":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(path, os.O_RDONLY)
