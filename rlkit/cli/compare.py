@@ -49,6 +49,8 @@ def main(args: Sequence[str]) -> None:
         raise UsageError("A manifest lists the episodes. Leave out --episodes.")
     if given.record_steps and not given.out:
         raise UsageError("--record-steps needs a folder, given with --out.")
+    # Now, since a module that is imported for a policy or an env may change the working folder.
+    out, manifest = (path and path.absolute() for path in (given.out, given.manifest))
     cases = (
         results.read_manifest(given.manifest)
         if given.manifest
@@ -61,15 +63,15 @@ def main(args: Sequence[str]) -> None:
         raise UsageError(
             "These runs trained on different envs or env args. Settle them with --env and --env-args."
         )
-    if given.out:
-        results.prepare_folder(given.out, given.manifest)
+    if out:
+        results.prepare_folder(out, manifest)
 
     with ExitStack() as stack:
 
         def recorder(name: str) -> OnStep:
-            assert given.out
+            assert out
             safe = re.sub(r"[^\w-]+", "-", name).strip("-")[-80:]
-            path = given.out / f"steps-{given.policies.index(name) + 1}-{safe}.jsonl"
+            path = out / f"steps-{given.policies.index(name) + 1}-{safe}.jsonl"
             file = stack.enter_context(path.open("w", encoding="utf-8"))
             return lambda _, step: file.write(results.json_line(_without_repeats(step)))
 
@@ -82,9 +84,9 @@ def main(args: Sequence[str]) -> None:
             mask_key=given.mask_key or configs[0].get("mask_key"),
             **options,
         )
-    if given.out:
+    if out:
         setting = {key: options[key] for key in ("env", "env_args", "preprocess", "stochastic")}
-        results.write_comparison(given.out, json.loads(results.json_line(setting)) | comparison, cases)
+        results.write_comparison(out, json.loads(results.json_line(setting)) | comparison, cases)
     _show(comparison)
 
 

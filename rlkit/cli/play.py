@@ -38,7 +38,7 @@ def main(args: Sequence[str]) -> None:
     options["env_args"]["render_mode"] = "rgb_array" if given.out else "human"
     with ExitStack() as stack:
         if given.out:
-            video = stack.enter_context(Video(given.out))
+            video = stack.enter_context(Video(given.out.expanduser().absolute()))
             most = checks.count("max_frames", given.max_frames)
 
             def record(env: Any, _: object) -> None:

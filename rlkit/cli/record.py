@@ -31,7 +31,7 @@ class RecordFlags(env_choice.EnvFlags):
 
 def main(args: Sequence[str]) -> None:
     given = env_choice.parse(RecordFlags, args, "rlkit record")
-    out, (policy, config) = new_path(given.out), env_choice.load(given.policy)
+    out, (policy, config) = new_path(given.out).absolute(), env_choice.load(given.policy)
     found = record(
         policy,
         episodes=given.episodes,
@@ -40,7 +40,5 @@ def main(args: Sequence[str]) -> None:
         **given.options(config),
     )
     found.save(out)
-    mean = found.steps.reward.sum() / given.episodes
-    print(
-        f"Wrote {out}: {len(found.steps.reward):,} steps of {given.episodes} episodes, mean return {mean:.2f}"
-    )
+    steps, mean = len(found.steps.reward), found.steps.reward.sum() / given.episodes
+    print(f"Wrote {given.out}: {steps:,} steps of {given.episodes} episodes, mean return {mean:.2f}")

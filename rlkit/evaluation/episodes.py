@@ -20,6 +20,7 @@ from rlkit.evaluation import metrics
 from rlkit.evaluation.players import AnyPolicy, player_for
 from rlkit.samplers.chooser import Stop
 from rlkit.samplers.worker import Role
+from rlkit.system.working_folder import WorkingFolder
 
 OnStep = Callable[[Any, dict[str, Any]], object]
 """Gets the env after each step, and a dict: `seed`, `step`, the `observation` and `mask` that were acted on,
@@ -59,6 +60,18 @@ class Match:
         on_step: OnStep | None = None,
     ) -> list[Outcome]:
         """One outcome for each case, or fewer if `stop` ends it."""
+        with (folder := WorkingFolder()).active():
+            return self._play(source, cases, pulse, stop, on_step, folder)
+
+    def _play(
+        self,
+        source: EnvSource,
+        cases: Sequence[Case],
+        pulse: Pulse,
+        stop: Stop | None,
+        on_step: OnStep | None,
+        folder: WorkingFolder,
+    ) -> list[Outcome]:
         with seeding.GlobalStreams(0).active(), naming_the_env(source, pulse):
             pulse.enter(0, Phase.CONSTRUCTOR)
             env = source.make(1, cases[0].seed)
@@ -72,7 +85,7 @@ class Match:
                 env = FirstOfVector(env)
             for case in cases:
                 with seeding.GlobalStreams(case.seed).active():
-                    outcome = self._episode(source, env, case, pulse, stop, on_step)
+                    outcome = self._episode(source, env, case, pulse, stop, on_step, folder)
                 if outcome is None:
                     break
                 outcomes.append(outcome)
@@ -81,7 +94,14 @@ class Match:
         return outcomes
 
     def _episode(
-        self, source: EnvSource, env: Any, case: Case, pulse: Pulse, stop: Stop | None, on_step: OnStep | None
+        self,
+        source: EnvSource,
+        env: Any,
+        case: Case,
+        pulse: Pulse,
+        stop: Stop | None,
+        on_step: OnStep | None,
+        folder: WorkingFolder,
     ) -> Outcome | None:
         def failed(where: str, error: Exception) -> EnvError:
             return EnvError(
@@ -95,8 +115,9 @@ class Match:
             raise failed("the reset", error) from error
         spec = source.spec_of(env, observation, info)
         get_mask = spec.mask_source.getter(env) if spec.mask_source else lambda *_: None
-        player, total, reward = player_for(self.policy, env, spec, case.seed, self.stochastic), 0.0, 0.0
-        mask = None
+        player = player_for(self.policy, env, spec, case.seed, self.stochastic, folder)
+        stop = folder.outside(stop) if stop and folder.has_moved() else stop
+        total, reward, mask = 0.0, 0.0, None
         for step in range(1, self.step_limit + 1):
             if stop and stop():
                 return None
@@ -120,7 +141,7 @@ class Match:
                 flags = {"terminated": bool(terminated), "truncated": bool(truncated)}
                 after = values.copy_info({"next_observation": observation, "next_mask": mask})
                 taken = {"seed": case.seed, "step": step, **seen, "reward": reward}
-                on_step(env, {**taken, **flags, "info": info, **after})
+                folder.outside(on_step)(folder.lend(env), {**taken, **flags, "info": info, **after})
             if terminated or truncated:
                 return Outcome(total, step, metrics.numbers_in(info))
         raise UsageError(

@@ -15,13 +15,16 @@ from rlkit.agents import Agent
 from rlkit.agents.actions import distribution_for
 from rlkit.errors import PolicyError, UsageError, describe
 from rlkit.evaluation.policy import Policy
+from rlkit.system.working_folder import WorkingFolder
 
 AnyPolicy = Policy | Agent | Callable[..., Any] | Literal["random"]
 Player = Callable[[Any, Any, Any, float], Any]
 """From an env's raw observation, raw mask (or None), info and last reward, to an action."""
 
 
-def player_for(policy: AnyPolicy, env: Any, spec: EnvSpec, seed: int, stochastic: bool) -> Player:
+def player_for(
+    policy: AnyPolicy, env: Any, spec: EnvSpec, seed: int, stochastic: bool, folder: WorkingFolder
+) -> Player:
     """`policy`, ready for one episode of `env`."""
     if isinstance(policy, Policy):
         if difference := policy.spec.difference(spec):
@@ -31,16 +34,16 @@ def player_for(policy: AnyPolicy, env: Any, spec: EnvSpec, seed: int, stochastic
             observation, mask, reward=reward, stochastic=stochastic
         )
     reader = MaskReader(spec.action_space, spec.mask_source) if spec.mask_source else None
-    act = _random(spec, seed) if policy == "random" else _plain(policy, env, spec)
+    act = _random(spec, seed) if policy == "random" else _plain(policy, env, spec, folder)
     return lambda observation, mask, info, _: act(
         observation, reader.read(mask).astype(bool) if reader else None, info
     )
 
 
-def _plain(function: Any, env: Any, spec: EnvSpec) -> Callable[..., Any]:
+def _plain(function: Any, env: Any, spec: EnvSpec, folder: WorkingFolder) -> Callable[..., Any]:
     """It takes the observation, perhaps the mask, and perhaps keywords named `info` and `env`."""
     if isinstance(function, type):
-        function = function()  # afresh for each episode, so that it may keep state
+        function = folder.outside(function)()  # afresh for each episode, so that it may keep state
     if not callable(function):
         raise UsageError(f"A policy must be a trained one, a function, or 'random', not {function!r}")
     later = list(inspect.signature(function).parameters.values())[1:]
@@ -50,6 +53,8 @@ def _plain(function: Any, env: Any, spec: EnvSpec) -> Callable[..., Any]:
         (name for name in required if name not in ("info", "env")), None
     )
     check = values.observation_reader(spec.action_space, "its action")
+    if "env" not in names and folder.has_moved():  # one that takes the env may step it, to look ahead
+        function = folder.outside(function)
 
     def act(observation: Any, mask: Any, info: Any) -> Any:
         offered = {"info": info, "env": env, mask_name: mask}

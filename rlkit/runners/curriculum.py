@@ -12,6 +12,7 @@ from rlkit.errors import UsageError, warn
 from rlkit.evaluation.metrics import SUCCESS_KEYS
 from rlkit.runners.latest import WINDOW, LatestEpisodes
 from rlkit.samplers import Sampler
+from rlkit.system.working_folder import WorkingFolder
 
 
 def checked_stages(name: str, stages: Any) -> tuple[dict[str, Any], ...]:
@@ -41,7 +42,9 @@ class Curriculum:
     def __init__(self, sampler: Sampler, stages: Sequence[Mapping[str, Any]]) -> None:
         self._sampler, self._stages = sampler, checked_stages("stages", stages)
         for number, stage in enumerate(self._stages, 1):
-            if difference := sampler.spec.difference(sampler.source.with_args(stage["env_args"]).probe()):
+            with WorkingFolder().active():
+                spec = sampler.source.with_args(stage["env_args"]).probe()
+            if difference := sampler.spec.difference(spec):
                 raise UsageError(f"One agent must fit every stage, but in stage {number} {difference}.")
         self._enter(0)
 

@@ -1,5 +1,7 @@
 """Sampling in this process."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rlkit.adapters.pulse import close_seconds
@@ -10,6 +12,7 @@ from rlkit.samplers.chooser import Chooser, Stop
 from rlkit.samplers.collector import Collector
 from rlkit.samplers.watching import WatchedPulse
 from rlkit.system.resources import torch_threads
+from rlkit.system.working_folder import WorkingFolder
 
 
 class SerialSampler(Sampler):
@@ -18,24 +21,30 @@ class SerialSampler(Sampler):
     mode = "serial"
 
     def _start(self, seed: int) -> None:
-        self._pulse = WatchedPulse()
+        self._pulse, self._folder = WatchedPulse(), WorkingFolder()
         self._collector = Collector(self._making, [range(self.n_envs)], seed, self._pulse)
-        with self._pulse.timed(self.timeout):
+        with self._calling_envs(self.timeout):
             spec = self._collector.probe()
             self._allocate(spec, shared=False)
             self._collector.start(spec)
         self._chooser = Chooser([range(self.n_envs)], seed)
 
     def _collect(self, agent: Agent, stop: Stop | None) -> Batch:
-        self._chooser.begin(self._buffers[0], agent, stop)
-        with self._pulse.timed(self.timeout), torch_threads(agent.useful_threads):
+        with self._calling_envs(self.timeout), torch_threads(agent.useful_threads):
+            stop = self._folder.outside(stop) if stop and self._folder.has_moved() else stop
+            self._chooser.begin(self._buffers[0], agent, stop)
             report = self._collector.collect(self._buffers[0], self._chooser, stop, self._restarts_left)
         return self._batch(0, [report], waiting=0.0)
 
     def _ask_parts(self, method: str, *args: Any) -> list[Any]:
-        with self._pulse.timed(self.timeout):
+        with self._calling_envs(self.timeout):
             return [getattr(part, method)(*args) for part in (self._collector, self._chooser)]
 
     def _shut_down(self) -> None:
-        with self._pulse.timed(close_seconds(self.timeout)):
+        with self._calling_envs(close_seconds(self.timeout)):
             self._collector.close()
+
+    @contextmanager
+    def _calling_envs(self, timeout: float) -> Iterator[None]:
+        with self._folder.active(), self._pulse.timed(timeout):
+            yield
