@@ -1,8 +1,12 @@
 """Long learning runs and whole installations. `make test-slow` runs them."""
 
+import importlib.metadata
+import itertools
 import json
+import os
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -40,3 +44,39 @@ def test_an_installed_copy_trains_outside_the_clone(tmp_path, source):
     result = run(train.split(), tmp_path)
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "run/summary.json").exists()
+
+
+# Between them, these use every dependency that has a floor.
+ON_THE_LOWEST_VERSIONS = [
+    "tests/adapters/test_envs.py",
+    "tests/adapters/test_masks.py",
+    "tests/algos/test_ppo.py",
+    "tests/buffers",
+    "tests/cli",
+    "tests/experiments",
+    "tests/replay",
+    "tests/runners/test_checkpoints.py",
+    "tests/runners/test_runner.py",
+]
+
+
+@pytest.mark.timeout(3600)
+def test_the_lowest_declared_versions_work(tmp_path):
+    """Old releases have wheels only for old Pythons, so run this on the lowest that rlkit supports.
+
+    Another torch is gigabytes to fetch, so its floor is taken only with RLKIT_LOWEST_TORCH=1.
+    """
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = itertools.chain(project["dependencies"], *(extras[n] for n in ("compress", "play", "sweep")))
+    lowest = [requirement.replace(">=", "==") for requirement in declared]
+    if os.environ.get("RLKIT_LOWEST_TORCH") != "1":
+        installed = importlib.metadata.version("torch").partition("+")[0]
+        lowest = [f"torch=={installed}" if pin.startswith("torch==") else pin for pin in lowest]
+    subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)
+    python = tmp_path / "venv/bin/python"
+    subprocess.run([python, "-m", "pip", "install", *lowest, "pytest", "pytest-timeout"], check=True)
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "rlkit_clone.pth").write_text(f"{ROOT}\n{ROOT / 'envs'}\n")
+    tests = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *ON_THE_LOWEST_VERSIONS]
+    assert subprocess.run(tests, cwd=ROOT).returncode == 0
