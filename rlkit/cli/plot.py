@@ -1,5 +1,6 @@
 """`rlkit plot`."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Literal
 import tyro
 
 from rlkit.cli import flags
-from rlkit.experiments.plots import plot_runs
+from rlkit.errors import UsageError
+from rlkit.experiments.plots import CURVES, is_our_plot, plot_runs
 
 
 @dataclass(frozen=True)
@@ -17,8 +19,8 @@ class PlotFlags:
 
     runs: tyro.conf.Positional[tuple[Path, ...]]
     """Run folders, or folders that hold runs."""
-    out: Path = Path("curves.png")
-    """A PNG or SVG file."""
+    out: Path | None = None
+    """A PNG or SVG file. Default: curves.png, unless rlkit did not draw the one that is there."""
     x: Literal["steps", "seconds"] = "steps"
     """The horizontal axis."""
     y: str = "return_mean"
@@ -27,5 +29,10 @@ class PlotFlags:
 
 def main(args: Sequence[str]) -> None:
     given = flags.parse(PlotFlags, args, "rlkit plot")
-    plot_runs(given.runs, given.out, given.x, given.y)
-    print(f"Wrote {given.out}")
+    out = given.out or Path(CURVES)
+    if not given.out and os.path.lexists(out) and not is_our_plot(out):
+        raise UsageError(
+            f"There is a {out} that rlkit did not draw. Name another file with --out, or that to replace it."
+        )
+    plot_runs(given.runs, out, given.x, given.y)
+    print(f"Wrote {out}")

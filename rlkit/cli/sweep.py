@@ -9,7 +9,8 @@ import tyro
 from rlkit.cli import flags
 from rlkit.cli.tables import print_table
 from rlkit.errors import RlkitError
-from rlkit.experiments.sweep import CURVES, sweep, table
+from rlkit.experiments.plots import CURVES
+from rlkit.experiments.sweep import sweep, table
 from rlkit.experiments.sweep_plan import SweepPlan
 
 
@@ -25,7 +26,7 @@ class SweepFlags:
 
 def main(args: Sequence[str]) -> None:
     given = flags.parse(SweepFlags, args, "rlkit sweep")
-    plan, out = SweepPlan.read(given.file), given.out or Path("runs", given.file.stem)
+    plan, out = SweepPlan.read(given.file), (given.out or Path("runs", given.file.stem)).expanduser()
     # In one write, since the runs' threads call it.
     outcomes = sweep(plan, out, lambda line: print(f"{line}\n", end="", flush=True))
     print_table(table(outcomes))

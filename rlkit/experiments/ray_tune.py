@@ -1,5 +1,6 @@
 """Any rlkit run as a trial of Ray Tune."""
 
+import math
 import os
 import shutil
 import sys
@@ -58,7 +59,10 @@ class Trainable(_Base):  # type: ignore[misc]
         runner.config_entries["steps"] = total
         runner.train(min(goal, total or goal))
         done = bool(total and runner.sampler.steps >= total)
-        return {key: float(value) for key, value in self._row.items()} | {"done": done}
+        result = {key: float(value) for key, value in self._row.items()}
+        if not result.get("even_episodes"):  # so far only short episodes have ended, which are no fair sample
+            result["return_mean"] = math.nan
+        return result | {"done": done}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         assert self._runner

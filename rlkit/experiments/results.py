@@ -14,6 +14,7 @@ from rlkit.evaluation import Case
 from rlkit.system import files
 
 RESULTS, AGGREGATE, MANIFEST = "results.json", "aggregate.csv", "manifest.json"
+_FIRST_OF_STEPS = b'{"seed": '
 
 
 def read_manifest(path: Path) -> list[Case]:
@@ -44,10 +45,16 @@ def read_manifest(path: Path) -> list[Case]:
 def prepare_folder(folder: Path, manifest: Path | None) -> None:
     """The `manifest` that is being played may lie in it."""
     for path in (folder / RESULTS, folder / AGGREGATE, folder / MANIFEST):
-        if path.exists() and not (manifest and path.samefile(manifest)):
+        if path.exists() and not (path.name == MANIFEST and manifest and path.samefile(manifest)):
             raise UsageError(
                 f"{folder} already holds a comparison (it has {path.name}). Choose another folder."
             )
+    for path in folder.glob("steps-[1-9]*-*.jsonl"):
+        # Those of a comparison that was broken off may go.
+        with path.open("rb") as file:
+            start = file.read(len(_FIRST_OF_STEPS))
+        if not _FIRST_OF_STEPS.startswith(start):
+            raise UsageError(f"A comparison could write over {path}, which none made. Choose another folder.")
     files.output_path(folder / RESULTS, ".json")
 
 

@@ -1,4 +1,4 @@
-"""A sweep from start to end: its folder, its grid or search, its table and its plot."""
+"""A sweep from start to end: its grid or search, its table and its plot."""
 
 import json
 import math
@@ -8,21 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
-
 from rlkit import checks
 from rlkit.errors import UsageError, warn
 from rlkit.experiments import search
-from rlkit.experiments.plots import plot_runs
+from rlkit.experiments.plots import CURVES, plot_runs
+from rlkit.experiments.sweep_folder import COLUMNS, TABLE, check_nothing_is_in_the_way, claimed
 from rlkit.experiments.sweep_plan import SweepPlan, folder_name, label
 from rlkit.experiments.sweep_runs import RESULT, RunFailed, Shares
-from rlkit.runners import checkpoints
-from rlkit.runners.run_folder import check_unused
 from rlkit.system import files
 
 _MOST_CURVES = 8
-_CLAIM = "sweep.json"
-CURVES = "curves.png"
 
 
 class Outcome(NamedTuple):
@@ -39,13 +34,6 @@ def sweep(plan: SweepPlan, out: Path, say: Callable[[str], object] = print) -> l
     """Run whatever `out` does not hold yet, and write results.csv and curves.png. The best is first."""
     for module in ("matplotlib", "optuna") if plan.search else ("matplotlib",):
         checks.extra(module, "matplotlib optuna")
-    if not (out / _CLAIM).exists():
-        check_unused(out)
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(out / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise UsageError(f"Another sweep is running in {out}.") from None
     shares = Shares(plan.cores_per_run)
 
     def run(
@@ -60,8 +48,7 @@ def sweep(plan: SweepPlan, out: Path, say: Callable[[str], object] = print) -> l
         say(f"{label(variant)}, seed {seed}: {mean:.2f}")
         return mean
 
-    with lock:
-        _claim(out, plan)
+    with claimed(out, plan):
         with ThreadPoolExecutor(shares.count) as pool:
             try:
                 if plan.search:
@@ -79,23 +66,6 @@ def sweep(plan: SweepPlan, out: Path, say: Callable[[str], object] = print) -> l
         return _report(plan, out, named)
 
 
-def _claim(out: Path, plan: SweepPlan) -> None:
-    """A grid may gain seeds and values, and a search trials. Anything else would mix two experiments."""
-    path, ours = out / _CLAIM, {**plan.base, "episodes": plan.episodes, "search": plan.search}
-    ours |= {"seeds": plan.seeds} if plan.search else {}
-    ours = json.loads(json.dumps(ours, default=str))
-    theirs = json.loads(path.read_bytes()) if path.exists() else {}
-    if not (changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]):
-        return
-    if theirs and any(map(checkpoints.listed, out.glob(f"*/{checkpoints.FOLDER}"))):
-        raise UsageError(
-            f"{out} holds a sweep with other settings ({', '.join(changed)}). Choose another --out."
-        )
-    if theirs:  # of which nothing was trained, as after a mistyped env
-        (out / search.STUDY).unlink(missing_ok=True)
-    files.replace_file(path, json.dumps(ours).encode())
-
-
 def _report(plan: SweepPlan, out: Path, named: dict[str, dict[str, Any]]) -> list[Outcome]:
     outcomes = []
     for name, variant in named.items():
@@ -104,7 +74,8 @@ def _report(plan: SweepPlan, out: Path, named: dict[str, dict[str, Any]]) -> lis
         outcomes.append(Outcome(label(variant), name, runs, returns, len(plan.seeds) - len(runs)))
     # One that lacks some seeds may have been lucky in the others.
     outcomes.sort(key=lambda each: (each.unfinished > 0, -statistics.fmean(each.returns or [-math.inf])))
-    files.replace_file(out / "results.csv", files.csv_bytes(table(outcomes, files.as_csv_text)))
+    check_nothing_is_in_the_way(out, plan)  # again, since hours may have passed
+    files.replace_file(out / TABLE, files.csv_bytes(table(outcomes, files.as_csv_text)))
     if runs := [run for outcome in outcomes[:_MOST_CURVES] for run in outcome.runs]:
         try:
             plot_runs(runs, out / CURVES)
@@ -114,7 +85,7 @@ def _report(plan: SweepPlan, out: Path, named: dict[str, dict[str, Any]]) -> lis
 
 
 def table(outcomes: list[Outcome], as_text: Callable[[str], str] = str) -> list[list[Any]]:
-    lines: list[list[Any]] = [["variant", "return_mean", "least", "most", "runs", "unfinished", "folder"]]
+    lines: list[list[Any]] = [list(COLUMNS)]
     for variant, folder, _, returns, unfinished in outcomes:
         figures = [f"{f(returns):.5g}" if returns else "" for f in (statistics.fmean, min, max)]
         lines.append([as_text(variant), *figures, len(returns), unfinished, as_text(f"{folder}-seed*")])

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import operator
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from typing import Any
 
 from rlkit import checks
 from rlkit.errors import UsageError
+from rlkit.experiments.ranges import check_range, with_its_type
 from rlkit.runners.config import RunConfig
 from rlkit.runners.config_tables import merged, read_table, resolve
 
@@ -25,7 +25,7 @@ class SweepPlan:
     grid: dict[str, Any] = field(default_factory=dict)
     """Lists of values, of which every combination is run."""
     search: dict[str, Any] = field(default_factory=dict)
-    """For Optuna: lists of choices, or ranges with low, high and perhaps log."""
+    """For Optuna: lists of choices, or ranges with low, high and perhaps log and integer."""
     trials: int = 20
     episodes: int = 100
     """To evaluate each run on."""
@@ -46,23 +46,19 @@ class SweepPlan:
             raise UsageError("Give the seeds as a list in [sweep], as in seeds = [0, 1, 2].")
         for key, values in (self.grid | self.search).items():
             if isinstance(values, dict) and key in self.search:
-                checks.known(f"key of the range of {key}", values, ("low", "high", "log"))
-                low, high = (checks.finite(f"{end} of {key}", values.get(end)) for end in ("low", "high"))
-                if low > high or (checks.flag(f"log of {key}", values.get("log", False)) and low <= 0):
-                    raise UsageError(f"The range of {key} needs low <= high, and with log a low above 0.")
+                check_range(key, values)
             elif not isinstance(values, list) or not values:
                 raise UsageError(f"{key} needs a list of values to try, not {values!r}")
         # Before any run starts, so that a typing slip costs no time.
         ends = {k: [v["low"], v["high"]] if isinstance(v, dict) else v for k, v in self.search.items()}
         firsts = {key: values[0] for key, values in ends.items()}
-        for variant in self.variants() + [firsts | {k: v} for k in ends for v in ends[k]]:
-            self.config(firsts | variant, 0)
-        # A range is of whole numbers if its setting is, however its ends were typed.
-        _, run = self.config(firsts | self.variants()[0], 0)
-        for key, space in self.search.items():
-            if isinstance(space, dict) and not key.startswith("env_args."):
-                kind = int if isinstance(operator.attrgetter(key.replace("-", "_"))(run), int) else float
-                space |= {end: kind(space[end]) for end in ("low", "high")}
+        variants = self.variants() + [{key: value} for key in ends for value in ends[key]]
+        runs = [self.config(firsts | variant, 0)[1] for variant in variants]
+        self.search.update({key: with_its_type(key, space, runs) for key, space in self.ranges.items()})
+
+    @property
+    def ranges(self) -> dict[str, dict[str, Any]]:
+        return {key: space for key, space in self.search.items() if isinstance(space, dict)}
 
     @classmethod
     def read(cls, path: Path) -> "SweepPlan":

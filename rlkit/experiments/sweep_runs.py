@@ -102,6 +102,7 @@ def _run(
     algorithm: str, config: RunConfig, folder: Path, episodes: int, cores: Sequence[int], gpu: str
 ) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    folder = folder.absolute()  # since an env may change the working folder
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / OUTPUT).open("ab") as output:
         for stream in (1, 2):

@@ -1,9 +1,15 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
+from matplotlib.figure import Figure
+from PIL import Image
 
 from rlkit import UsageError
-from rlkit.experiments.plots import curves, plot_runs
+from rlkit.cli.main import main
+from rlkit.experiments.curves import curves
+from rlkit.experiments.labels import labels_for
+from rlkit.experiments.plots import plot_runs
 
 
 def fake_run(name, rows, seed=0, lr=0.1, env="A$b$-v0"):
@@ -25,7 +31,8 @@ def test_seeds_make_one_curve_with_a_band():
 
 
 def test_the_same_seed_twice_is_not_two_seeds():
-    assert len(curves([fake_run(name, "10,1,0,0\n") for name in "ab"])) == 2
+    found = curves([fake_run(name, "10,1,0,0\n") for name in "abc"])
+    assert [curve.label for curve in found] == ["A$b$-v0", "b", "c"]
 
 
 def test_png_and_svg_with_the_users_text_as_text():
@@ -50,3 +57,79 @@ def test_mistakes_are_explained(path, out, y, message):
     fake_run("a", "10,1,,0\n")
     with pytest.raises(UsageError, match=message):
         plot_runs([Path(path)], Path(out), y=y)
+
+
+def test_two_algorithms_are_named_by_that_alone():
+    for name, flags in (("a", "ppo"), ("b", "dqn"), ("c", "dqn --algo.lr 0.01234567")):
+        assert main(f"train {flags} --env CartPole-v1 --iterations 1 --run-dir runs/{name}".split()) == 0
+    labels = [
+        [curve.label for curve in curves(map(Path, runs), y="episodes")]
+        for runs in (["runs/a", "runs/b"], ["runs"])
+    ]
+    assert labels == [["ppo", "dqn"], ["ppo", "dqn, algo.lr=0.0005", "dqn, algo.lr=0.0123"]]
+
+
+@pytest.mark.parametrize(
+    ("experiments", "labels"),
+    [
+        ([{"algorithm": "ppo", "env": "A"}, {"algorithm": "dqn", "env": "B"}], ["ppo, A", "dqn, B"]),
+        ([{"algo.lr": 0.10001}, {"algo.lr": 0.10002}], ["algo.lr=0.10001", "algo.lr=0.10002"]),
+        ([{"env_args": ["a=1", f"b={b}"]} for b in (1, 2)], ["b=1", "b=2"]),
+        ([{f"algo.{key}": n for key in "abcde"} for n in (1, 2)], ["algo.a=1, +4 more", "algo.a=2, +4 more"]),
+    ],
+)
+def test_a_label_says_briefly_what_differs(experiments, labels):
+    assert labels_for(experiments) == labels
+
+
+@pytest.mark.parametrize(("n_curves", "name"), [(2, "W" * 300), (45, "short")])
+def test_the_legend_fits_and_leaves_the_axes_their_room(n_curves, name):
+    plot_runs(
+        [fake_run(f"r{i}", "0,1,0,0\n9,2,4,0\n", env=f"{name}{i}") for i in range(n_curves)], Path("p.png")
+    )
+    ink = np.asarray(Image.open("p.png").convert("L")) < 128
+    assert not ink[[0, -1]].any()
+    assert not ink[:, [0, -1]].any()
+    assert ink.sum(0).max() > 400  # the vertical axis, in pixels
+
+
+def test_a_file_that_was_not_named_is_replaced_only_if_it_is_a_plot_of_ours(capsys):
+    fake_run("a", "10,1,0,0\n")
+    Figure().savefig("curves.png")
+    own = Path("curves.png").read_bytes()
+    assert main(["plot", "a"]) == 2
+    assert "rlkit did not draw" in capsys.readouterr().err
+    assert Path("curves.png").read_bytes() == own
+    assert main(["plot", "a", "--out", "curves.png"]) == 0
+    assert main(["plot", "a"]) == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffsteps,return_mean\r\n10,1\r\n20,3\r\n,\r\n\r\n",
+        '"","steps","return_mean"\n"1",0,NA\n"2",1e1,1\n"3",20,3',
+        "steps, return_mean , notes\n20, 3\n15, nan\n10, 1, fine\n",
+    ],
+)
+def test_a_log_is_read_as_people_save_it_and_needs_no_config(text):
+    Path("mine").mkdir()
+    Path("mine/progress.csv").write_bytes(text.encode())
+    (curve,) = curves([Path("mine")])
+    assert (curve.label, curve.x.tolist(), curve.mean.tolist()) == ("mine", [10, 20], [1, 3])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("steps,return_mean\n10,1\n".encode("utf-16"), "Save it as CSV in UTF-8"),
+        (b"steps;return_mean\n10;1,5\n", "has no commas: 'steps;return_mean'"),
+        (b"steps,return_mean\n10,1\n20,1,5\n", "Line 3 .* more cells"),
+        (b'steps,return_mean\n10,"1,5"\n', "Line 2 .*'1,5'.* must be numbers"),
+        (b"", "no header"),
+    ],
+)
+def test_a_log_that_cannot_be_read_is_explained(content, message):
+    (fake_run("a", "") / "progress.csv").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        curves([Path("a")])

@@ -10,7 +10,9 @@ import psutil
 import pytest
 
 from rlkit.cli.main import main
-from rlkit.experiments.sweep_plan import SweepPlan
+from rlkit.experiments.search import returns_so_far
+from rlkit.experiments.sweep_plan import SweepPlan, folder_name
+from rlkit.runners.config import RunConfig
 from rlkit.system.resources import usable_cores
 from tests.toys import is_running, wait_until
 
@@ -93,9 +95,98 @@ def test_a_search_that_is_killed_leaves_no_process_and_resumes_its_trials():
     assert main(["sweep", "s.toml"]) == 2  # its trials would be ranked by different seeds
 
 
-def test_a_range_takes_the_type_of_its_setting():
-    write("[sweep.search]\nalgo.gae_lambda = {low = 0, high = 1}\nhorizon = {low = 1e1, high = 1e2}")
-    assert [type(space["low"]) for space in SweepPlan.read(Path("s.toml")).search.values()] == [float, int]
+@pytest.mark.parametrize(
+    ("env", "line", "kind"),
+    [
+        ("CartPole-v1", "algo.gae_lambda = {low = 0, high = 1}", float),
+        ("CartPole-v1", "algo.entropy-coef = {low = 0, high = 1}", float),
+        ("CartPole-v1", "horizon = {low = 1e1, high = 1e2}", int),
+        ("CartPole-v1", "env_args.max_episode_steps = {low = 1e1, high = 1e2}", int),
+        ("Pendulum-v1", "env_args.g = {low = 0, high = 1}", float),
+        ("rlkit_envs:Recall-v0", "env_args.length = {low = 1e1, high = 1e2}", int),
+        ("MountainCar-v0", "env_args.goal_velocity = {low = 0, high = 0.5}", float),
+        ("MountainCar-v0", "env_args.goal_velocity = {low = 0, high = 1, integer = false}", float),
+        ("MountainCar-v0", "env_args.goal_velocity = {low = 0.0, high = 1.0, integer = true}", int),
+    ],
+)
+def test_a_range_takes_the_type_of_its_setting(env, line, kind):
+    write(f"[sweep.search]\n{line}", BASE.replace("FrozenLake-v1", env))
+    (space,) = SweepPlan.read(Path("s.toml")).search.values()
+    assert (type(space["low"]), type(space["high"]), space["integer"]) == (kind, kind, kind is int)
+
+
+def test_a_search_draws_floats_in_a_folder_of_any_name():
+    write("seeds = [0]\ntrials = 1\n[sweep.search]\nalgo.gae_lambda = {low = 0, high = 1}")
+    out = "a b?c%20#d"
+    assert main(["sweep", "s.toml", "--out", out]) == 0
+    assert {path.name for path in Path().iterdir()} == {"s.toml", out}
+    Path(out, "study.db").rename("study.db")
+    (trial,) = optuna.load_study(study_name="sweep", storage="sqlite:///study.db").trials
+    assert 0 < trial.params["algo.gae_lambda"] < 1
+
+
+def test_a_study_goes_on_in_the_type_that_it_began_with(capsys):
+    search = (
+        "seeds = [0]\ntrials = {}\n[sweep.search]\nenv_args.goal_velocity = {{low = 0, high = 1{}}}".format
+    )
+    base = BASE.replace("FrozenLake-v1", "MountainCar-v0")
+    write(search(1, ", integer = true"), base)
+    assert main(["sweep", "s.toml"]) == 0
+    write(search(1, ""), base)
+    assert main(["sweep", "s.toml"]) == 0
+    write(search(2, ", integer = false"), base)
+    assert main(["sweep", "s.toml"]) == 0
+    assert "began with integers for env_args.goal_velocity" in capsys.readouterr().err
+
+
+def test_pruning_waits_until_every_env_has_ended_an_episode():
+    Path("progress.csv").write_text("steps,even_episodes,return_mean\n10,0,99\n20,0,99\n25,8,1\n45,16,5\n")
+    assert returns_so_far(Path(), RunConfig(steps=100)) == {3: 2, 4: 4}
+
+
+SEARCH = "seeds = [0]\ntrials = 1\n[sweep.search]\nalgo.lr = [1e-3]"
+
+
+@pytest.mark.parametrize(
+    ("rest", "name"),
+    [
+        *(("", name) for name in ("results.csv", "curves.png", "sweep.json", ".lock")),
+        ("", f"{folder_name({})}-seed2/output.txt"),
+        (SEARCH, "study.db"),
+        (SEARCH, "trial000-seed0/result.json"),
+    ],
+)
+def test_a_users_file_is_refused_before_anything_is_written(rest, name, capsys):
+    write(rest)
+    (own := Path("paper", name)).parent.mkdir(parents=True)
+    own.write_text('{"my": "own"}')
+    assert main(["sweep", "s.toml", "--out", "paper"]) == 2
+    assert f"write over {Path(name).parts[0]} in paper" in capsys.readouterr().err
+    assert [path for path in Path("paper").rglob("*") if path.is_file()] == [own]
+    assert own.read_text() == '{"my": "own"}'
+
+
+def test_what_a_user_puts_in_a_sweeps_folder_later_is_kept_too(capsys):
+    write("seeds = [0]")
+    Path("runs/s").mkdir(parents=True)
+    Path("runs/s/study.db").write_text("a grid has no use for this name")
+    assert main(["sweep", "s.toml"]) == 0
+    table = Path("runs/s/results.csv")
+    table.write_text(noted := table.read_text().replace("folder", "folder,notes"))
+    Path("runs/s/curves.png").write_text("my own")
+    (run := Path(f"runs/s/{folder_name({})}-seed1")).mkdir()
+    (run / "config.toml").write_text("")
+    write("seeds = [0, 1]")
+    assert main(["sweep", "s.toml"]) == 2
+    assert f"write over {run.name}, curves.png, results.csv in" in capsys.readouterr().err
+    assert table.read_text() == noted
+
+
+@pytest.mark.parametrize("name", ["steps-1-random.jsonl", "results.json"])
+def test_a_comparison_keeps_a_users_file(name):
+    Path(name).write_text("[1]")
+    assert main(f"compare random --env CartPole-v1 --manifest {name} --record-steps --out .".split()) == 2
+    assert Path(name).read_text() == "[1]"
 
 
 @pytest.mark.slow
@@ -132,6 +223,9 @@ def test_a_search_prunes_what_does_not_learn():
         ("[sweep.grid]\nmasks = true", "needs a list"),
         ("[sweep.search]\nalgo.gamma = {low = 0.9, high = 2}", "gamma must be"),
         ("[sweep.search]\nalgo.lr = {low = 0, high = 1, log = true}", "a low above 0"),
+        ("[sweep.search]\nenv_args.anything = {low = 0, high = 1}", "Add integer = true or integer = false"),
+        ("[sweep.search]\nalgo.epochs = {low = 1, high = 4, integer = false}", "takes only integers"),
+        ("[sweep.search]\nalgo.lr = {low = 0.5, high = 4, integer = true}", "must be whole"),
     ],
 )
 def test_a_slip_is_refused_before_any_run(rest, message, capsys):

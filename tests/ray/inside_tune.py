@@ -1,6 +1,7 @@
 """examples/ray_tune.py, broken off and restored."""
 
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -53,6 +54,16 @@ def test_checkpoints_stop_and_restore():
 def test_what_a_trial_cannot_do_is_refused(setting, message):
     with pytest.raises(UsageError, match=message):
         Trainable({"algorithm": "ppo", "env": "CartPole-v1", **setting})
+
+
+def test_the_return_is_held_back_until_every_env_has_ended_an_episode():
+    config = {"algorithm": "ppo", "env": "CartPole-v1", "seed": 0, "horizon": 16, "steps_per_iteration": 128}
+    trial = Trainable(config)
+    results = [trial.step() for _ in range(10)]
+    trial.cleanup()
+    assert results[0]["episodes"] > results[0]["even_episodes"] == 0
+    assert math.isnan(results[0]["return_mean"])
+    assert results[-1]["return_mean"] > 8
 
 
 @pytest.mark.slow
