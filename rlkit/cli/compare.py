@@ -11,6 +11,7 @@ from typing import Any
 import tyro
 
 from rlkit.cli import env_choice
+from rlkit.cli.step_limit import StepLimitFlags
 from rlkit.cli.tables import print_table
 from rlkit.errors import UsageError
 from rlkit.evaluation import compare
@@ -20,7 +21,7 @@ from rlkit.experiments import results
 
 
 @dataclass(frozen=True)
-class CompareFlags(env_choice.EnvFlags):
+class CompareFlags(StepLimitFlags, env_choice.EnvFlags):
     """Play several policies on the same episodes, and give their paired differences."""
 
     policies: tyro.conf.Positional[tuple[str, ...]]
@@ -54,7 +55,7 @@ def main(args: Sequence[str]) -> None:
     cases = (
         results.read_manifest(given.manifest)
         if given.manifest
-        else cases_for(100 if given.episodes is None else given.episodes, given.seed)
+        else cases_for(100 if given.episodes is None else given.episodes, given.seed, len(given.policies))
     )
     loaded = {name: env_choice.load(name) for name in given.policies}
     configs = [config for _, config in loaded.values() if config] or [{}]
@@ -81,6 +82,7 @@ def main(args: Sequence[str]) -> None:
             info_keys=given.info_keys,
             on_step=recorder if given.record_steps else None,
             workers=given.workers,
+            step_limit=given.step_limit,
             mask_key=given.mask_key or configs[0].get("mask_key"),
             **options,
         )

@@ -12,12 +12,13 @@ from pathlib import Path
 import tyro
 
 from rlkit.cli import env_choice
+from rlkit.cli.step_limit import StepLimitFlags
 from rlkit.evaluation import evaluate, metrics
 from rlkit.runners.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
-class EvalFlags(env_choice.EnvFlags):
+class EvalFlags(StepLimitFlags, env_choice.EnvFlags):
     """Run a trained policy for whole episodes, with the env's masks."""
 
     run: tyro.conf.Positional[Path]
@@ -37,23 +38,28 @@ def main(args: Sequence[str]) -> None:
     checkpoint = Checkpoint.read(given.run)
     policy, config = checkpoint.policy(), checkpoint.meta["config"]
     options = given.options(config)
+    options["step_limit"] = given.step_limit
     with _stdout_to_stderr() if given.json else nullcontext():
         result = evaluate(policy, episodes=given.episodes, workers=given.workers, **options)
     keys = [*config.get("info_keys", ()), *given.info_keys]
     metrics.warn_of_unseen(keys, {key for info in result.infos for key in info})
-    means = {key: mean for key in keys if not math.isnan(mean := metrics.mean(result.metric(key)))}
+    means = {
+        metrics.label(key): mean for key in keys if not math.isnan(mean := metrics.mean(result.metric(key)))
+    }
     if given.json:
         figures = {f"{key}_mean": mean for key, mean in means.items()}
         figures |= {
             "episodes": given.episodes,
+            "cut_episodes": result.cut_episodes,
             "return_mean": result.return_mean,
             "return_std": result.return_std,
         }
-        episodes = {"returns": result.returns, "lengths": result.lengths}
+        episodes = {"returns": result.returns, "lengths": result.lengths, "cut": result.cut}
         print(json.dumps({"env": options["env"], "checkpoint": str(checkpoint.path), **figures, **episodes}))
     else:
+        cut = f" ({result.cut_episodes} cut)" if result.cut_episodes else ""
         print(
-            f"{options['env']}, {given.episodes} episodes: mean return {result.return_mean:.2f} "
+            f"{options['env']}, {given.episodes} episodes{cut}: mean return {result.return_mean:.2f} "
             f"(std {result.return_std:.2f}, least {min(result.returns):.2f}, most {max(result.returns):.2f})"
             + "".join(f", {key} {mean:.3g}" for key, mean in means.items())
         )

@@ -11,6 +11,7 @@ import tyro
 
 from rlkit import checks
 from rlkit.cli import env_choice
+from rlkit.cli.step_limit import StepLimitFlags
 from rlkit.errors import EnvError, UsageError
 from rlkit.evaluation import evaluate
 from rlkit.experiments.video import Video
@@ -18,7 +19,7 @@ from rlkit.runners.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
-class PlayFlags(env_choice.EnvFlags):
+class PlayFlags(StepLimitFlags, env_choice.EnvFlags):
     """Watch a trained policy in a window, or record it."""
 
     run: tyro.conf.Positional[Path]
@@ -46,15 +47,18 @@ def main(args: Sequence[str]) -> None:
 
             options |= {"on_step": record, "stop": lambda: video.frames >= most}
         try:
-            result = evaluate(checkpoint.policy(), episodes=given.episodes, **options)
+            result = evaluate(
+                checkpoint.policy(), episodes=given.episodes, step_limit=given.step_limit, **options
+            )
         except (EnvError, UsageError, gymnasium.error.DependencyNotInstalled) as error:
             for reason in (error, error.__cause__):
                 lacks_a_mode = isinstance(reason, TypeError) and "render_mode" in str(reason)
                 if lacks_a_mode or isinstance(reason, gymnasium.error.DependencyNotInstalled):
                     raise UsageError(f"This env cannot draw: {reason}") from None
             raise
-    for seed, total in enumerate(result.returns, given.seed):
-        print(f"Episode with seed {seed}: return {total:.2f}")
+    for i, total in enumerate(result.returns):
+        ending = f", cut after {result.lengths[i]:,} steps" if result.cut[i] else ""
+        print(f"Episode with seed {given.seed + i}: return {total:.2f}{ending}")
     if given.out:
         cut = ", cut at --max-frames" if len(result.returns) < given.episodes else ""
         print(f"Wrote {given.out}: {video.frames} frames{cut}")

@@ -7,12 +7,13 @@ from pathlib import Path
 import tyro
 
 from rlkit.cli import env_choice
+from rlkit.cli.step_limit import StepLimitFlags
 from rlkit.experiments.demonstrations import FIRST_SEED, record
 from rlkit.runners.checkpoint_format import new_path
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordFlags(env_choice.EnvFlags):
+class RecordFlags(StepLimitFlags, env_choice.EnvFlags):
     """Keep a policy's episodes, with their masks, for rlkit clone."""
 
     policy: tyro.conf.Positional[str]
@@ -32,12 +33,15 @@ class RecordFlags(env_choice.EnvFlags):
 def main(args: Sequence[str]) -> None:
     given = env_choice.parse(RecordFlags, args, "rlkit record")
     out, (policy, config) = new_path(given.out).absolute(), env_choice.load(given.policy)
+    options = given.options(config)
+    if given.step_limit is not None:
+        options["step_limit"] = given.step_limit
     found = record(
         policy,
         episodes=given.episodes,
         mask_key=given.mask_key,
         duration_key=given.duration_key,
-        **given.options(config),
+        **options,
     )
     found.save(out)
     steps, mean = len(found.steps.reward), found.steps.reward.sum() / given.episodes

@@ -11,6 +11,7 @@ from rlkit.evaluation import metrics
 from rlkit.evaluation.episodes import Case, OnStep
 from rlkit.evaluation.evaluation import Evaluation, cases_for, evaluate
 from rlkit.evaluation.players import AnyPolicy
+from rlkit.evaluation.step_limits import CutWarning
 
 # With fewer episodes, a bootstrap's interval is far too narrow.
 _LEAST_FOR_AN_INTERVAL = 5
@@ -30,7 +31,11 @@ def compare(
 
     `on_step` makes a callback for a policy's name. `options` are those of `evaluate`.
     """
-    cases = cases_for(episodes, seed)
+    cases = cases_for(episodes, seed, len(policies))
+    # One step limit for all, or the returns of cut episodes could not be compared.
+    longest = max((getattr(policy, "longest_episode", None) or 0 for policy in policies.values()), default=0)
+    warning = None if options.get("step_limit") else CutWarning()
+    options = {"longest_episode": longest or None, "on_cut": warning} | options
     results = {}
     for name, policy in policies.items():
         try:
@@ -47,7 +52,8 @@ def compare(
         _add_metric(series, results, "success", success_key)
     metrics.warn_of_unseen(info_keys, seen)
     for key in info_keys:
-        _add_metric(series, results, f"info_{key}" if key in ("return", "length") else key, key)
+        if key != "success" or not success_key:  # or it would replace the series from is_success
+            _add_metric(series, results, metrics.label(key), key)
     return {
         "episodes": len(cases),
         "seeds": [case.seed for case in cases],
@@ -82,6 +88,7 @@ def _figures(result: Evaluation, series: Mapping[str, list[float]]) -> dict[str,
         "return_iqm": metrics.interquartile_mean(result.returns),
         "success_rate": metrics.mean(series["success"]) if "success" in series else None,
         "length_mean": metrics.mean(result.lengths),
+        "cut_episodes": result.cut_episodes,
         **{key: None if math.isnan(value) else value for key, value in means.items()},
         "returns": result.returns,
     }

@@ -18,6 +18,7 @@ from rlkit.buffers import Tree
 from rlkit.errors import EnvError, PolicyError, UsageError, describe
 from rlkit.evaluation import metrics
 from rlkit.evaluation.players import AnyPolicy, player_for
+from rlkit.evaluation.step_limits import OnCut, StepLimit
 from rlkit.samplers.chooser import Stop
 from rlkit.samplers.worker import Role
 from rlkit.system.working_folder import WorkingFolder
@@ -41,6 +42,16 @@ class Outcome(NamedTuple):
     total_reward: float
     length: int
     info: dict[str, float]
+    is_cut: bool
+    is_stalled: bool
+
+
+class Hooks(NamedTuple):
+    """The caller's functions, as `evaluate` takes them."""
+
+    stop: Stop | None = None
+    on_step: OnStep | None = None
+    on_cut: OnCut | None = None
 
 
 @dataclass(frozen=True)
@@ -49,34 +60,22 @@ class Match:
 
     policy: AnyPolicy
     stochastic: bool
-    step_limit: int
+    step_limit: StepLimit
 
-    def play(
-        self,
-        source: EnvSource,
-        cases: Sequence[Case],
-        pulse: Pulse,
-        stop: Stop | None,
-        on_step: OnStep | None = None,
-    ) -> list[Outcome]:
+    def play(self, source: EnvSource, cases: Sequence[Case], pulse: Pulse, hooks: Hooks) -> list[Outcome]:
         """One outcome for each case, or fewer if `stop` ends it."""
         with (folder := WorkingFolder()).active():
-            return self._play(source, cases, pulse, stop, on_step, folder)
+            return self._play(source, cases, pulse, hooks, folder)
 
     def _play(
-        self,
-        source: EnvSource,
-        cases: Sequence[Case],
-        pulse: Pulse,
-        stop: Stop | None,
-        on_step: OnStep | None,
-        folder: WorkingFolder,
+        self, source: EnvSource, cases: Sequence[Case], pulse: Pulse, hooks: Hooks, folder: WorkingFolder
     ) -> list[Outcome]:
         with seeding.GlobalStreams(0).active(), naming_the_env(source, pulse):
             pulse.enter(0, Phase.CONSTRUCTOR)
             env = source.make(1, cases[0].seed)
         outcomes = []
         with closing(env):
+            limit = self.step_limit.for_env(env)
             if isinstance(env, VectorEnv):
                 if env.num_envs != 1:
                     raise UsageError(
@@ -85,9 +84,11 @@ class Match:
                 env = FirstOfVector(env)
             for case in cases:
                 with seeding.GlobalStreams(case.seed).active():
-                    outcome = self._episode(source, env, case, pulse, stop, on_step, folder)
+                    outcome = self._episode(source, env, case, limit, pulse, hooks, folder)
                 if outcome is None:
                     break
+                if outcome.is_cut and hooks.on_cut:
+                    hooks.on_cut(limit)
                 outcomes.append(outcome)
             pulse.enter(0, Phase.CLOSE)
         pulse.enter(0, Phase.IDLE)
@@ -98,9 +99,9 @@ class Match:
         source: EnvSource,
         env: Any,
         case: Case,
+        limit: int,
         pulse: Pulse,
-        stop: Stop | None,
-        on_step: OnStep | None,
+        hooks: Hooks,
         folder: WorkingFolder,
     ) -> Outcome | None:
         def failed(where: str, error: Exception) -> EnvError:
@@ -116,9 +117,11 @@ class Match:
         spec = source.spec_of(env, observation, info)
         get_mask = spec.mask_source.getter(env) if spec.mask_source else lambda *_: None
         player = player_for(self.policy, env, spec, case.seed, self.stochastic, folder)
-        stop = folder.outside(stop) if stop and folder.has_moved() else stop
-        total, reward, mask = 0.0, 0.0, None
-        for step in range(1, self.step_limit + 1):
+        stop = folder.outside(hooks.stop) if hooks.stop and folder.has_moved() else hooks.stop
+        on_step = hooks.on_step and folder.outside(hooks.on_step)
+        total = total_at_half = reward = 0.0
+        half, mask = limit // 2, None
+        for step in range(1, limit + 1):
             if stop and stop():
                 return None
             pulse.cells[Pulse.ROWS] += 1
@@ -139,15 +142,15 @@ class Match:
                 raise failed(f"step {step}", error) from error
             if on_step:
                 flags = {"terminated": bool(terminated), "truncated": bool(truncated)}
+                flags["truncated"] |= step == limit and not terminated
                 after = values.copy_info({"next_observation": observation, "next_mask": mask})
                 taken = {"seed": case.seed, "step": step, **seen, "reward": reward}
-                folder.outside(on_step)(folder.lend(env), {**taken, **flags, "info": info, **after})
+                on_step(folder.lend(env), {**taken, **flags, "info": info, **after})
             if terminated or truncated:
-                return Outcome(total, step, metrics.numbers_in(info))
-        raise UsageError(
-            f"The episode of {source.name} with seed {case.seed} has not ended after "
-            f"{self.step_limit:,} steps. Give the env a time limit: --env-args max_episode_steps=1000"
-        )
+                return Outcome(total, step, metrics.numbers_in(info), is_cut=False, is_stalled=False)
+            if step == half:
+                total_at_half = total
+        return Outcome(total, limit, metrics.numbers_in(info), is_cut=True, is_stalled=total <= total_at_half)
 
 
 class EvaluationWorker(Role):
@@ -165,7 +168,7 @@ class EvaluationWorker(Role):
 
     def play(self) -> list[Outcome]:
         cases = self._cases[self.index :: self._n_workers]
-        return self._match.play(self._source, cases, self._pulse, self._stop)  # type: ignore[no-any-return]
+        return self._match.play(self._source, cases, self._pulse, Hooks(self._stop))  # type: ignore[no-any-return]
 
     def close(self) -> None:
         """Its env is closed as `play` ends."""

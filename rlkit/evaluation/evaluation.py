@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,21 @@ from rlkit import checks
 from rlkit.adapters import EnvSource
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import Agent
-from rlkit.buffers import seal
+from rlkit.buffers import require_memory, seal
 from rlkit.errors import UsageError
 from rlkit.evaluation import metrics
-from rlkit.evaluation.episodes import Case, EvaluationWorker, Match, OnStep, Outcome
+from rlkit.evaluation.episodes import Case, EvaluationWorker, Hooks, Match, OnStep, Outcome
 from rlkit.evaluation.players import AnyPolicy
 from rlkit.evaluation.policy import Policy
+from rlkit.evaluation.step_limits import CutWarning, OnCut, StepLimit
 from rlkit.samplers.chooser import Stop
+from rlkit.samplers.pickling import pickled
 from rlkit.samplers.pool import WorkerPool
-from rlkit.samplers.shared_agent import pickled, shared_copy
+from rlkit.samplers.shared_agent import shared_copy
 from rlkit.samplers.watching import WatchedPulse
+
+# A case and its outcome, with a few numbers in its info.
+_BYTES_AN_EPISODE = 600
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,14 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     infos: list[dict[str, float]]
+    cut: list[bool] = field(default_factory=list)
+    """Whether it had not ended at the step limit. Its return is then the return so far."""
+    stalled: list[bool] = field(default_factory=list)
+    """Whether it was cut, and had gained nothing in its second half. It may owe costs that it has put off."""
+
+    @property
+    def cut_episodes(self) -> int:
+        return sum(self.cut)
 
     @property
     def return_mean(self) -> float:
@@ -46,10 +59,21 @@ class Evaluation:
         return metrics.values_of(key, self.infos)
 
 
-def cases_for(episodes: int | Sequence[Case], seed: int) -> list[Case]:
+def episode_count(name: str, value: Any, policies: int = 1) -> int:
+    """`value` as a count, if the results of so many episodes fit in memory for each policy."""
+    count = checks.count(name, value)
+    require_memory(
+        f"{count:,} episodes",
+        {"their results": count * policies * _BYTES_AN_EPISODE},
+        lambda share: f"Set {name} (--{name.replace('_', '-')}) to at most {int(count * share):,}.",
+    )
+    return count
+
+
+def cases_for(episodes: int | Sequence[Case], seed: int, policies: int = 1) -> list[Case]:
     if not isinstance(episodes, list | tuple):
         first = checks.seed("seed", seed)
-        return [Case(first + i) for i in range(checks.count("episodes", episodes))]
+        return [Case(first + i) for i in range(episode_count("episodes", episodes, policies))]
     if not episodes or not all(isinstance(case, Case) for case in episodes):
         raise UsageError("episodes must be a count, or a list of at least one Case(seed, options).")
     return list(episodes)
@@ -69,8 +93,10 @@ def evaluate(
     stochastic: bool = False,
     workers: int = 0,
     timeout: float = 300.0,
-    step_limit: int = 1_000_000,
+    step_limit: int | None = None,
+    longest_episode: int | None = None,
     on_step: OnStep | None = None,
+    on_cut: OnCut | None = None,
     stop: Stop | None = None,
 ) -> Evaluation:
     """Run episodes to their ends on a new env, leaving every random stream of the caller as it was.
@@ -80,8 +106,13 @@ def evaluate(
             function of the observation and, if it wants them, `mask`, `info` and `env`.
         episodes: a count, of which the i-th is reset with `seed + i`; or the cases themselves.
         workers: processes to share the episodes, with the same result as none.
-        step_limit: a longer episode is an error, since a greedy policy can walk in a circle for ever.
+        step_limit: an episode is cut after this many steps, since a greedy policy can walk in a circle for
+            ever. Default: several times `longest_episode`, or without that 100,000; and never less than
+            5,000 or the env's own time limit.
+        longest_episode: of training, in steps. A loaded policy knows its own.
         on_step: called after every step. The episodes then run in this process.
+        on_cut: called with the limit for each episode that is cut. Default: a warning at the first,
+            unless `step_limit` is given.
         stop: once it is true, no more episodes are finished, and the result is short.
     """
     cases = cases_for(episodes, seed)
@@ -92,20 +123,25 @@ def evaluate(
     )
     source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, training=False)
     timeout = checks.limit("timeout", timeout)
+    longest_episode = longest_episode or getattr(policy, "longest_episode", None)
+    limit = StepLimit(
+        None if step_limit is None else checks.count("step_limit", step_limit),
+        checks.count("longest_episode", longest_episode) if longest_episode else None,
+    )
+    hooks = Hooks(stop, on_step, on_cut or (None if step_limit else CutWarning()))
     if workers and isinstance(policy, Policy):
         policy = Policy(copy.deepcopy(policy.agent).cpu())
-    match = Match(policy, stochastic, checks.count("step_limit", step_limit))
+    match = Match(policy, stochastic, limit)
     if workers:
-        outcomes = _in_workers(match, source, cases, workers, timeout, stop)
+        outcomes = _in_workers(match, source, cases, workers, timeout, hooks)
     else:
         with (pulse := WatchedPulse()).timed(timeout):
-            outcomes = match.play(source, cases, pulse, stop, on_step)
-    returns, lengths, infos = zip(*outcomes, strict=True) if outcomes else ((), (), ())
-    return Evaluation(list(returns), list(lengths), list(infos))
+            outcomes = match.play(source, cases, pulse, hooks)
+    return Evaluation(*map(list, zip(*outcomes, strict=True))) if outcomes else Evaluation([], [], [])
 
 
 def _in_workers(
-    match: Match, source: EnvSource, cases: list[Case], workers: int, timeout: float, stop: Stop | None
+    match: Match, source: EnvSource, cases: list[Case], workers: int, timeout: float, hooks: Hooks
 ) -> list[Outcome]:
     job = shared_copy({"pickle": pickled("The policy", (match, cases, workers))})
     with ExitStack() as stack:
@@ -113,5 +149,9 @@ def _in_workers(
         stack.callback(pool.close)
         pool.call("load", job, may_import=True)
         seal(job)
-        shares = pool.call("play", stop=stop)
-    return [share[i] for i in range(len(shares[0])) for share in shares if i < len(share)]
+        shares = pool.call("play", stop=hooks.stop)
+    outcomes = [share[i] for i in range(len(shares[0])) for share in shares if i < len(share)]
+    for outcome in outcomes:
+        if outcome.is_cut and hooks.on_cut:
+            hooks.on_cut(outcome.length)
+    return outcomes

@@ -1,7 +1,9 @@
 """Figures from the last `info` of each episode, and statistics over episodes."""
 
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,23 @@ from rlkit.errors import warn
 
 RESAMPLES = 10_000
 SUCCESS_KEYS = "success", "is_success"
+# Names whose means rlkit gives itself. With the prefix too, so that no two keys get the same label.
+_TAKEN = re.compile(r"(info_)*(return|length|q|eval_.*)")
+
+
+def label(key: str) -> str:
+    """What an info key is called in logs and results: itself, or `info_KEY` if that name is taken."""
+    return f"info_{key}" if _TAKEN.fullmatch(key) else key
 
 
 def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
     """Its finite numbers and its truth values, as Python's own."""
     found = {}
     for key, value in info.items():
-        if isinstance(value, np.generic | np.ndarray) and value.size == 1:
+        if hasattr(value, "item") and math.prod(getattr(value, "shape", [0])) == 1:  # an array or a tensor
             value = value.item()
-        if isinstance(value, int | float) and math.isfinite(value):
-            found[str(key)] = value
+        if isinstance(value, Real) and math.isfinite(value):
+            found[str(key)] = value if isinstance(value, int) else float(value)
     return found
 
 

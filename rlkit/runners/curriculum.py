@@ -12,6 +12,7 @@ from rlkit.errors import UsageError, warn
 from rlkit.evaluation.metrics import SUCCESS_KEYS
 from rlkit.runners.latest import WINDOW, LatestEpisodes
 from rlkit.samplers import Sampler
+from rlkit.samplers.overrides import StageArgs
 from rlkit.system.working_folder import WorkingFolder
 
 
@@ -90,7 +91,7 @@ class Curriculum:
     def _enter(self, stage: int) -> None:
         self.stage, self._steps = stage, 0
         self._successes = LatestEpisodes(_success_of)
-        self._sampler.override_env_args({} if self.is_over else self._stages[stage]["env_args"])
+        self._sampler.override_env_args(StageArgs({} if self.is_over else self._stages[stage]["env_args"]))
 
 
 def _success_of(episode: Episode) -> bool | None:

@@ -56,7 +56,10 @@ class Tracker:
             "steps_per_second": self.steps / self.seconds if self.seconds else 0.0,
             "episodes": self.episodes,
             "even_episodes": self._recent.even_count,
-            **{f"{key}_mean": metrics.mean(metrics.values_of(key, infos)) for key in self._info_keys},
+            **{
+                f"{metrics.label(key)}_mean": metrics.mean(metrics.values_of(key, infos))
+                for key in self._info_keys
+            },
             "return_mean": metrics.mean(returns),
             "length_mean": metrics.mean(lengths),
             "lag": self._lag,
@@ -76,5 +79,5 @@ class Tracker:
 
     def _figures_of(self, episode: Episode) -> list[Any]:
         chosen = {key: episode.info[key] for key in self._info_keys if key in episode.info}
-        self.info_keys_seen.update(chosen)
-        return [episode.total_reward, episode.length, metrics.numbers_in(chosen)]
+        self.info_keys_seen.update(numbers := metrics.numbers_in(chosen))
+        return [episode.total_reward, episode.length, numbers]

@@ -17,6 +17,8 @@ from rlkit.buffers import Batch, Tree, allocate, pin
 from rlkit.errors import EnvError, OutOfRestarts, UsageError, WorkerError
 from rlkit.samplers.chooser import Stop
 from rlkit.samplers.collector import Report
+from rlkit.samplers.episode_lengths import EpisodeLengths
+from rlkit.samplers.overrides import Overrides
 from rlkit.system import ranks
 
 # What an algo works out for each row: values, advantages, targets, log-probabilities and indices.
@@ -85,7 +87,9 @@ class Sampler(ABC):
         self.timeout = checks.limit("timeout", timeout)
         self.restarts = self._restarts_left = checks.count_or_zero("restarts", restarts)
         self.source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, duration_key)
-        self._overrides: dict[str, Any] = {}
+        self._overrides, self._lengths = Overrides(), EpisodeLengths(self.n_envs)
+        self._remade_from: int | None = None
+        """The seed that the present envs were made with, unless they are the first."""
         self._making = self.source
         """The source that the present envs came from."""
         self.steps = 0
@@ -111,29 +115,53 @@ class Sampler(ABC):
         if agent.device.type == "cuda":
             pin(self._buffers[0], agent.device)
         self.steps += batch.steps
+        self._lengths.add(batch)
         self._cut_short = bool(stop and not batch.valid[-1].all() and stop())
         return batch
 
+    @property
+    def longest_episode(self) -> int | None:
+        """The steps of the longest episode so far. One that is under way counts with up to a thousand."""
+        return self._lengths.longest or None
+
+    @property
+    def has_ended_an_episode(self) -> bool:
+        return self._lengths.has_any_ended
+
     def override_env_args(self, env_args: Mapping[str, Any]) -> None:
-        """Make all envs anew, with these keywords over `env_args`. Episodes under way are dropped."""
-        if dict(env_args) != self._overrides:
-            self._making, self._overrides = self.source.with_args(env_args), dict(env_args)
+        """Make all envs anew, with these keywords over `env_args`, unless they are the present ones.
+
+        Episodes under way are dropped. The keywords are part of the sampler's state, so they last a resume.
+        """
+        if self._take(Overrides(env_args)):
             with self._closing_on_error():
-                self._start_anew(0)
+                self._start_anew(self._next_seed(0))
 
     def state_dict(self) -> dict[str, Any]:
         """The step count, the random streams, and what it takes to replay each env's present episode."""
         with self._closing_on_error():
             # Envs that are a batch ahead of the weights have no state that resuming could use.
             parts = [] if self._closed or self._runs_ahead else self._ask_parts("state_dict")
-        return {"steps": self.steps, "seed": self.seed, "cut_short": self._cut_short} | {
-            key: state for part in parts for key, state in part.items()
+        return {
+            "steps": self.steps,
+            "seed": self.seed,
+            "cut_short": self._cut_short,
+            "overrides": self._overrides.state_dict(),
+            "remade_from": self._remade_from,
+            **self._lengths.state_dict(),
+            **{key: state for part in parts for key, state in part.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
         """Go on from `state`. Gives the indices of the envs that did not replay, which start new episodes."""
         self.steps, self.seed = state["steps"], state["seed"]
+        self._lengths.load_state_dict(state)
+        are_others = self._take(self._overrides.resumed(state.get("overrides")))
+        # What an env draws in its constructor follows from the seed that it is made with.
+        seed = state.get("remade_from")
         with self._closing_on_error():
+            if are_others or seed not in (None, self._remade_from):
+                self._start_anew(self._own_seed if seed is None else seed)
             parts = self._ask_parts("load_state_dict", state, seeding.next_seed(self._own_seed, self.steps))
         return sorted(column for part in parts for column in part)
 
@@ -171,10 +199,21 @@ class Sampler(ABC):
     def _own_seed(self) -> int:
         return seeding.for_rank(self.seed, ranks.own())
 
-    def _start_anew(self, salt: int) -> None:
+    def _take(self, overrides: Overrides) -> bool:
+        """Gives whether they call for new envs."""
+        if differ := overrides.differ_from(self._overrides):
+            self._making = self.source.with_args(overrides.env_args)
+        self._overrides = overrides
+        return differ
+
+    def _next_seed(self, salt: int) -> int:
+        return seeding.next_seed(seeding.next_seed(self._own_seed, self.steps), salt)
+
+    def _start_anew(self, seed: int) -> None:
         self._shut_down()
         self._buffers = []  # or the memory check would count them beside the new ones
-        self._start(seeding.next_seed(seeding.next_seed(self._own_seed, self.steps), salt))
+        self._remade_from = seed
+        self._start(seed)
 
     def _collect_with_restarts(self, agent: Agent, stop: Stop | None) -> Batch:
         """A group makes a single env anew by itself. For any other failure, all envs and workers are."""
@@ -182,7 +221,7 @@ class Sampler(ABC):
         while True:
             try:
                 if failures:
-                    self._start_anew(1 + self._restarts_left)
+                    self._start_anew(self._next_seed(1 + self._restarts_left))
                 batch = self._collect(agent, stop)
                 break
             except (EnvError, WorkerError) as error:

@@ -20,7 +20,8 @@ from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse, close_seconds, stuc
 from rlkit.buffers import seal
 from rlkit.errors import EnvError, RlkitError, UsageError, WorkerError
 from rlkit.samplers.chooser import Stop
-from rlkit.samplers.shared_agent import pickled, shared_copy
+from rlkit.samplers.pickling import pickled_source
+from rlkit.samplers.shared_agent import shared_copy
 from rlkit.samplers.worker import Failure, Role, serve
 from rlkit.system.processes import is_running, kill_tree, start_process
 
@@ -55,19 +56,18 @@ class WorkerPool:
         self._env_name, self._timeout = source.name, timeout
         # A pulse has a cache line to itself, since it is written at every step.
         pulses = np.zeros((len(roles), 8), np.int64)
-        self._control = shared_copy(
-            {"source": pickled("The env's factory", source), "stop": False, "pulses": pulses}
-        )
+        self._control = shared_copy({"source": pickled_source(source), "stop": False, "pulses": pulses})
         self._handles: list[_Handle] = []
         # Also runs when the pool is dropped, and at exit before multiprocessing waits for its children.
         self.close = multiprocessing.util.Finalize(
             self, _shut_down, (self._handles, self._control.stop, close_seconds(timeout)), exitpriority=10
         )
+        start_method = multiprocessing.get_start_method()
         try:
             for index, role in enumerate(roles):
                 ours, theirs = multiprocessing.Pipe()
                 with theirs:
-                    process = start_process(f"{_NAME}-{index}", serve, theirs, role, index)
+                    process = start_process(f"{_NAME}-{index}", serve, theirs, role, index, start_method)
                 pulse = Pulse(self._control.pulses[index, :3])
                 self._handles.append(_Handle(index, str(role), process, ours, pulse))
             self.call("attach", self._control, may_import=True)

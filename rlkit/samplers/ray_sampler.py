@@ -15,8 +15,9 @@ from rlkit.buffers import Array, Batch
 from rlkit.samplers.base import Sampler, SamplerOptions
 from rlkit.samplers.chooser import Stop
 from rlkit.samplers.parallel import column_runs
+from rlkit.samplers.pickling import pickled, pickled_source
 from rlkit.samplers.ray_pool import Actor, Job, RayPool
-from rlkit.samplers.shared_agent import on_cpu, pickled, tensors_of
+from rlkit.samplers.shared_agent import on_cpu, tensors_of
 from rlkit.system import ranks
 from rlkit.system.ray_start import cluster_address, start_ray
 
@@ -54,7 +55,7 @@ class RaySampler(Sampler):
         super().__init__(env, n_envs, horizon, **options)
 
     def _start(self, seed: int) -> None:
-        self._pickled_source, self._ray = pickled("The env's factory", self._making), start_ray(self.address)
+        self._pickled_source, self._ray = pickled_source(self._making), start_ray(self.address)
         cpus = int(self._ray.cluster_resources().get("CPU", 1))
         # Without a cluster, each rank has a Ray of its own, with its share of the cores.
         sharing = ranks.count() if cluster_address(self.address) else 1

@@ -9,19 +9,8 @@ import numpy as np
 import torch
 
 from rlkit.agents import Agent
-from rlkit.buffers import Array, Tree, allocate, leaves
-from rlkit.errors import UsageError
-
-
-def pickled(what: str, value: Any) -> Array:
-    """`value` as bytes for a shared tree. Lambdas and classes from a script or notebook work."""
-    try:
-        return np.frombuffer(cloudpickle.dumps(value), np.uint8)
-    except Exception as error:
-        raise UsageError(
-            f"{what} cannot be sent to the workers: {error}. Create what cannot be pickled "
-            "(files, locks, connections) inside it, on first use, or use SerialSampler."
-        ) from error
+from rlkit.buffers import Tree, allocate, leaves
+from rlkit.samplers.pickling import pickled
 
 
 def shared_copy(example: dict[str, Any]) -> Tree:

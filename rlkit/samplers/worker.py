@@ -1,6 +1,7 @@
 """What runs in a worker process: its role, and the loop that answers the main process."""
 
 import copy
+import multiprocessing
 import pickle
 import socket
 import traceback
@@ -149,9 +150,11 @@ class ServerWorker(SamplingRole):
             link.close()
 
 
-def serve(connection: Connection, role: Role, index: int) -> None:
+def serve(connection: Connection, role: Role, index: int, start_method: str) -> None:
     """Answer requests until the main process closes its end."""
     torch.set_num_threads(1)
+    # An env's own processes start as they would in the main process, and not as this worker did.
+    multiprocessing.set_start_method(start_method, force=True)
     role.index = index
     with suppress(EOFError, ConnectionError):
         while True:

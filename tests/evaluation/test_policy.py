@@ -76,11 +76,6 @@ def test_evaluation_repeats_and_leaves_the_agent_alone():
     assert torch.equal(weights(agent), before)
 
 
-def test_an_endless_episode_is_an_error():
-    with pytest.raises(UsageError, match="time limit"):
-        evaluate(parts(Counter)[1], lambda: Counter(10**9), step_limit=50)
-
-
 def test_another_kind_of_env_is_refused():
     with pytest.raises(UsageError, match=r"Box\(\(6,\), float32\), not Box\(\(4,\)"):
         evaluate(parts("CartPole-v1")[1], "Acrobot-v1")

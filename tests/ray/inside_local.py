@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import subprocess
 import time
 from pathlib import Path
 
@@ -14,7 +15,8 @@ from rlkit import PPO, ActorCriticAgent, EnvError, RaySampler, Runner, WorkerErr
 from rlkit.cli.main import main
 from tests.algos import test_matrix
 from tests.offline import is_offline
-from tests.toys import ROOT, Counter, Masked, failing, weights
+from tests.samplers import test_users_code
+from tests.toys import ROOT, Counter, Masked, failing, script, weights
 
 assert is_offline(), "Run this through tests/offline.py"
 
@@ -75,6 +77,12 @@ def test_an_env_stays_on_the_thread_that_made_it():
     with RaySampler(bound, 1, 8, seed=0) as sampler:
         agent = ActorCriticAgent(sampler.spec)
         assert all(sampler.collect(agent).steps for _ in range(4))
+
+
+def test_ids_pools_and_globals_from_under_the_main_guard(tmp_path):
+    command = script(tmp_path, test_users_code.SOURCE.replace("CpuSampler", "RaySampler"))
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed.split() == ["{30.0}", "{20.0}", "[30.0]", "[40.0]"]
 
 
 def test_an_env_that_raises_or_sticks_is_named():

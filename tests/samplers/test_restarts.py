@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rlkit import PPO, ActorCriticAgent, EnvError, Runner
+from rlkit import PPO, ActorCriticAgent, CpuSampler, EnvError, Runner, Tracker
 from rlkit.errors import RlkitWarning
 from tests.toys import Counter, failing
 
@@ -59,3 +59,9 @@ def test_restarts_are_bounded(make_sampler):
     with pytest.warns(RlkitWarning), pytest.raises(EnvError, match=r"ZeroDivisionError.*after 3 restarts"):
         Runner(sampler, agent, PPO(agent), "run").train(iterations=99)
     assert json.loads(Path("run/summary.json").read_text())["restarts"] == 2
+
+
+def test_even_episodes_start_anew_when_all_workers_do():
+    with CpuSampler(failing(1, 10, lambda _: os._exit(1)), 2, 7, workers=1, seed=0, restarts=1) as sampler:
+        agent, tracker = ActorCriticAgent(sampler.spec), Tracker()
+        assert [tracker.add(sampler.collect(agent))["even_episodes"] for _ in range(3)] == [4, 4, 8]
