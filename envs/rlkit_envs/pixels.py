@@ -12,12 +12,21 @@ Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 
 def atari(env: Env) -> Env:
-    """No-op starts, 4 frames a step, grey 84 x 84, and a stack of 4. Rewards stay the game's own score."""
+    """No-op starts, 4 frames a step, grey 84 x 84, and a stack of 4, all as in ALE's own vector env.
+
+    A `frameskip` that the env was made with takes the place of the 4. Rewards stay the game's own score.
+    """
     game: Any = env.unwrapped
     if not isinstance(env, gymnasium.Env) or not hasattr(game, "_frameskip") or game._obs_type == "ram":
         raise ValueError("it takes one ALE game's pixels, as ALE/Pong-v5 has. A vector env has its own.")
+    registered = gymnasium.registry.get(game.spec.id) if game.spec else None
+    is_chosen = registered is None or game._frameskip != registered.kwargs.get("frameskip")
+    frames = game._frameskip if is_chosen else 4
+    if not isinstance(frames, int):
+        raise ValueError(f"it skips a fixed number of frames, so frameskip cannot be {frames}.")
     game._frameskip = 1  # the wrapper skips them instead, because it pools the last two
-    return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env), 4)
+    grey = wrappers.AtariPreprocessing(NoopStarts(env), noop_max=0, frame_skip=frames)
+    return wrappers.FrameStackObservation(grey, 4, padding_type="zero")
 
 
 def car_racing(env: Env, training: bool = False) -> Env:
@@ -34,6 +43,17 @@ def car_racing(env: Env, training: bool = False) -> Env:
         env = CruiseControl(env)
     grey = wrappers.GrayscaleObservation(wrappers.ResizeObservation(env, (48, 48)))
     return wrappers.FrameStackObservation(grey, 3)
+
+
+class NoopStarts(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Lets 0 to 29 frames of an ALE game pass at each reset. gymnasium's own would be 1 to 30."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        game: Any = self.env.unwrapped
+        _, info = self.env.reset(seed=seed, options=options)
+        for _ in range(game.np_random.integers(30)):
+            game.ale.act(0)
+        return game._get_obs(), info | game._get_info()
 
 
 class CruiseControl(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -8,8 +8,8 @@ from typing import Any
 from rlkit import seeding
 from rlkit.adapters import spaces, values
 from rlkit.adapters.episode_record import EpisodeRecord
-from rlkit.adapters.group import LATE_MASK, Group
-from rlkit.adapters.masks import DEFAULT_KEY
+from rlkit.adapters.group import Group
+from rlkit.adapters.masks import KEY, METHOD, refuse_late_masks
 from rlkit.adapters.old_gym import innermost
 from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import reset_with_seed
@@ -62,15 +62,23 @@ class EnvGroup(Group):
                     continue
                 slot.length += 1
                 result = slot.env.step(actions[i])
-                if len(result) != 5:
-                    raise UsageError("step must return observation, reward, terminated, truncated and info")
-                observation, reward, terminated, truncated, info = result
+                try:
+                    observation, reward, terminated, truncated, info = result
+                except (TypeError, ValueError):
+                    values.five_values(result)  # which says what is wrong
+                    raise
+                if terminated is not False:
+                    terminated = values.read_flag(terminated, "terminated")
+                if truncated is not False:
+                    truncated = values.read_flag(truncated, "truncated")
+                if type(info) is not dict:
+                    info = values.read_info(info)
                 rewards[i] = reward = values.read_reward(reward)
                 slot.total_reward += reward
                 if duration_key:
                     self._duration[row, i] = values.read_duration(info, duration_key)
-                if self._watch_for_masks and DEFAULT_KEY in info:
-                    raise UsageError(LATE_MASK)
+                if self._watch_for_masks and info and (KEY in info or METHOD in info):
+                    refuse_late_masks(info)
                 if terminated:
                     self._terminated[row, i] = True
                     self._end_episode(row, slot, info)
@@ -131,12 +139,12 @@ class EnvGroup(Group):
             actions, length = spaces.tree(self.spec.action_space, saved["actions"]), len(saved["actions"][0])
             for action in values.one_by_one(self._actions_for_env(actions), self.spec.action_space):
                 self._pulse.cells[Pulse.ROWS] += 1
-                observation, reward, terminated, truncated, info = slot.env.step(action)
+                observation, reward, terminated, truncated, info = values.read_step(slot.env.step(action))
                 slot.length += 1
                 if terminated or (truncated and slot.length < length):
                     return False
-                slot.total_reward += values.read_reward(reward)
-                slot.needs_reset = bool(truncated)
+                slot.total_reward += reward
+                slot.needs_reset = truncated
                 self._write(0, i, slot, observation, info)
             record.add(actions)
         slot.earlier_steps, self._first[0, i] = saved["earlier_steps"], not slot.length
@@ -213,7 +221,7 @@ class EnvGroup(Group):
         slot.length, slot.total_reward, slot.needs_reset, slot.first_row = 0, 0.0, False, row
         self._first[row, i] = True
         slot.record.before_reset()
-        observation, info = slot.env.reset()
+        observation, info = values.read_reset(slot.env.reset())
         self._write(row, i, slot, observation, info)
         self._pulse.cells[Pulse.PHASE] = Phase.STEP
 

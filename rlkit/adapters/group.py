@@ -8,17 +8,12 @@ from typing import Any
 import numpy as np
 
 from rlkit.adapters import spaces, values
-from rlkit.adapters.masks import DEFAULT_KEY, MaskReader
+from rlkit.adapters.masks import MaskReader
 from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import EnvSource
 from rlkit.adapters.spec import EnvSpec
 from rlkit.buffers import Episode, Tree, allocate
 from rlkit.errors import EnvError, OutOfRestarts, RlkitError, Terminated, UsageError, describe, warn
-
-LATE_MASK = (
-    f"info[{DEFAULT_KEY!r}] comes from step but not from reset. Return it from both, add a method "
-    "action_masks(), or train without masks (masks=False, --no-masks)"
-)
 
 
 def row_example(spec: EnvSpec) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The forms that an env may give a mask in: flat, or part by part, where a part's may be a table."""
+"""The forms that an env may give a mask in: flat, or part by part, each a row, a board or a table."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete, Space
 
 from rlkit.adapters import spaces
+from rlkit.adapters.conversion import as_numbers, entries_of
 from rlkit.buffers import Array
 from rlkit.errors import UsageError
 
@@ -20,8 +21,33 @@ def part_sizes(space: Space[Any]) -> list[int]:
     return choices[0].ravel().tolist() if choices else []
 
 
-def by_part(raw: Any, space: Space[Any], name: str, first: int = 0) -> dict[int, Any]:
+def by_part(raw: Any, space: Space[Any], name: str) -> dict[int, Any]:
     """The mask of each part that `raw` names, or None, by the part's number and in the order of `raw`."""
+    return _by_part(_plain(raw, name), space, name, 0)
+
+
+def not_binary(raw: Any, name: str) -> UsageError:
+    return UsageError(f"{name} must hold only 1 or true (legal) and 0 or false, but is {raw!r:.200}")
+
+
+def _plain(raw: Any, name: str) -> Any:
+    """Nested as it is, but of nothing other than dicts, lists, None and arrays of numbers."""
+    if raw is None:
+        return None
+    if isinstance(raw, Mapping):
+        return {key: _plain(part, name) for key, part in raw.items()}
+    entries = entries_of(raw)
+    if entries and not all(map(np.isscalar, entries)):
+        parts = [_plain(entry, name) for entry in entries]
+        if not all(isinstance(part, np.ndarray) and part.ndim == 0 for part in parts):
+            return parts
+    try:
+        return as_numbers(raw, name)
+    except UsageError:
+        raise not_binary(raw, name) from None
+
+
+def _by_part(raw: Any, space: Space[Any], name: str, first: int) -> dict[int, Any]:
     sizes, children = part_sizes(space), spaces.children(space)
     if raw is None or not sizes:
         return dict.fromkeys(range(first, first + len(sizes)))
@@ -31,18 +57,25 @@ def by_part(raw: Any, space: Space[Any], name: str, first: int = 0) -> dict[int,
         masks = raw if isinstance(raw, Mapping) else dict(enumerate(raw))
         if not masks.keys() <= places.keys() or not (isinstance(space, Dict) or len(masks) == len(places)):
             raise UsageError(f"{name} has the parts {list(masks)}, but the action has {list(places)}")
-        found = (by_part(masks[key], places[key][0], f"{name}[{key!r}]", places[key][1]) for key in masks)
+        found = (_by_part(masks[key], places[key][0], f"{name}[{key!r}]", places[key][1]) for key in masks)
         return {part: mask for own in found for part, mask in own.items()}
-    rows = _rows(raw)
+    if isinstance(raw, Mapping):
+        raise UsageError(f"{name} has the parts {list(raw)}, but the action is {space}")
+    rows = _rows(raw, name)
     lengths = [len(row) for row in rows]
-    if lengths == [sum(sizes)]:
-        return dict(enumerate(np.split(rows[0], np.cumsum(sizes)[:-1]), first))
     if lengths == sizes:
         return dict(enumerate(rows, first))
-    tables = [raw] if isinstance(space, Discrete) else [] if _is_flat(raw) else list(raw)
-    if [{len(row) for row in _rows(table)} for table in tables] == [{size} for size in sizes]:
-        return dict(enumerate(map(np.asarray, tables), first))
-    shape = f"shape {np.shape(raw)}" if len(set(lengths)) < 2 else f"arrays of lengths {lengths}"
+    # One row or one column, or a board with a square for each action.
+    if sum(lengths) == sum(sizes) and (len(rows) in (1, sum(sizes)) or len(sizes) == 1):
+        return dict(enumerate(np.split(np.concatenate(rows), np.cumsum(sizes)[:-1]), first))
+    parts = [raw] if isinstance(space, Discrete) else [] if _is_flat(raw) else list(raw)
+    if len(parts) == len(sizes):
+        found_parts = [_board_or_table(part, size, name) for part, size in zip(parts, sizes, strict=True)]
+        if all(part is not None for part in found_parts):
+            return dict(enumerate(found_parts, first))
+    shape = f"arrays of lengths {lengths}"
+    if len(set(lengths)) < 2:
+        shape = f"shape {as_numbers(raw, name).shape}"
     split = f", or one array for each part, of lengths {sizes}" if len(sizes) > 1 else ""
     raise UsageError(f"{name} has {shape}, but {space} needs shape {(sum(sizes),)}{split}")
 
@@ -67,16 +100,21 @@ def find_given(raw: Any, space: Space[Any], name: str) -> Given:
     return tuple(given) if any(given) else ()
 
 
+def _board_or_table(raw: Any, size: int, name: str) -> Array | None:
+    rows = _rows(raw, name)
+    if sum(map(len, rows)) == size:
+        return np.concatenate(rows)
+    return as_numbers(raw, name) if {len(row) for row in rows} == {size} else None
+
+
 def _is_flat(raw: Any) -> bool:
-    if not isinstance(raw, list | tuple):
-        return not isinstance(raw, Mapping) and np.ndim(raw) < 2 and np.asarray(raw).dtype != object
-    return all(entry is not None and np.isscalar(entry) for entry in raw)
+    return isinstance(raw, np.ndarray) and raw.ndim < 2
 
 
-def _rows(raw: Any) -> list[Array]:
+def _rows(raw: Any, name: str) -> list[Array]:
     """The innermost arrays of a nested mask."""
-    if not isinstance(raw, list | tuple):
-        raw = np.atleast_1d(raw)
-    if len(raw) == 0 or (not isinstance(raw[0], list | tuple) and np.ndim(raw[0]) == 0):
-        return [np.asarray(raw)]
-    return [row for part in raw for row in _rows(part)]
+    if isinstance(raw, list):
+        return [row for part in raw for row in _rows(part, name)]
+    if not isinstance(raw, np.ndarray):
+        raise not_binary(raw, name)
+    return list(raw.reshape(-1, raw.shape[-1])) if raw.ndim > 1 and raw.size else [raw.ravel()]

@@ -1,8 +1,9 @@
 """Finding an env's action masks, and reading them into one flat form. True is legal."""
 
+import inspect
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,12 +11,21 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from rlkit.adapters import spaces
-from rlkit.adapters.mask_forms import Given, by_part, find_given, part_sizes
+from rlkit.adapters.mask_forms import Given, by_part, find_given, not_binary, part_sizes
 from rlkit.buffers import Array
 from rlkit.errors import UsageError
 
-METHOD = "action_masks"
-DEFAULT_KEY = "action_mask"
+METHOD, KEY = NAMES = "action_masks", "action_mask"
+"""The usual names of the method and of the key. Each is also taken for the other."""
+AMBIGUOUS_KEY = "mask"
+_USUAL_PLACES = (
+    ("method", METHOD),
+    ("observation", KEY),
+    ("info", KEY),
+    ("observation", METHOD),
+    ("info", METHOD),
+    ("method", KEY),
+)
 
 
 @dataclass(frozen=True)
@@ -33,12 +43,35 @@ class MaskSource:
     def getter(self, env: Any) -> Callable[[Any, Any], Any]:
         """A function of observation and info that gives `env`'s raw mask, or None if it gave none."""
         key = self.key
-        if self.place == "observation":
-            return lambda observation, _: observation.get(key)
-        if self.place == "info":
-            return lambda _, info: info.get(key)
-        method = env.get_wrapper_attr(key)
-        return (lambda *_: method()) if callable(method) else (lambda *_: env.get_wrapper_attr(key))
+        if self.place == "method":
+            method = env_mask_method(env, key) or (lambda: None)
+            return lambda *_: method()
+
+        def from_observation(observation: Any, _: Any) -> Any:
+            try:
+                return observation.get(key)
+            except AttributeError:
+                return None
+
+        return from_observation if self.place == "observation" else lambda _, info: info.get(key)
+
+
+def mask_method(get_attribute: Callable[[], Any], name: str) -> Callable[[], Any] | None:
+    """What gives the present mask, if the attribute `name` is a mask or a method that needs no argument."""
+    found = get_attribute()
+    if not callable(found):
+        is_setting = found is None or isinstance(found, bool | str)
+        return None if is_setting else get_attribute
+    if name == KEY:
+        try:
+            inspect.signature(found).bind()
+        except TypeError:  # such as Taxi's action_mask(state)
+            return None
+    return found  # type: ignore[no-any-return]
+
+
+def env_mask_method(env: Any, name: str) -> Callable[[], Any] | None:
+    return mask_method(lambda: env.get_wrapper_attr(name), name) if env.has_wrapper_attr(name) else None
 
 
 def find_mask_source(env: Any, observation: Any, info: Any, key: str | None = None) -> MaskSource | None:
@@ -55,20 +88,64 @@ def _find_place(env: Any, info: Any, key: str | None) -> MaskSource | None:
         if key is None:
             return None
         raise UsageError(f"The mask key {key!r} was given, but masks do not apply to {env.action_space}.")
-    if key is None and env.has_wrapper_attr(METHOD) and env.get_wrapper_attr(METHOD) is not None:
-        return MaskSource("method", METHOD)
-    observation_keys = [name for name, _ in spaces.children(env.observation_space) or ()]
-    wanted = DEFAULT_KEY if key is None else key
-    if wanted in observation_keys:
-        return MaskSource("observation", wanted)
-    if wanted in info:
-        return MaskSource("info", wanted)
+    keys = {"observation": _observation_keys(env), "info": info}
+    for place, name in _USUAL_PLACES if key is None else (("observation", key), ("info", key)):
+        if env_mask_method(env, name) if place == "method" else name in keys[place]:
+            return MaskSource(place, name)  # type: ignore[arg-type]
     if key is not None:
         raise UsageError(
-            f"The mask key {key!r} is in neither the observation (keys: {observation_keys}) "
+            f"The mask key {key!r} is in neither the observation (keys: {keys['observation']}) "
             f"nor the info from reset (keys: {list(info)})."
         )
     return None
+
+
+def _observation_keys(env: Any) -> list[Any]:
+    return [name for name, _ in spaces.children(env.observation_space) or ()]
+
+
+def refuse_ambiguous_mask(env: Any, observation: Any, info: Any) -> None:
+    """For an env without other masks.
+
+    Tianshou's are under `mask`, but so are image and padding masks. One deeper down may be an opponent's.
+    """
+    for place, whole in (("observation", observation), ("info", info)):
+        for keys, raw in _entries(whole):
+            is_nested = len(keys) > 1 and keys[-1] in NAMES
+            if (is_nested or keys == (AMBIGUOUS_KEY,)) and _is_mask(raw, env.action_space):
+                fix = f"move it to the top of the {place}"
+                fix = fix if is_nested else f"pass mask_key={AMBIGUOUS_KEY!r} (--mask-key {AMBIGUOUS_KEY})"
+                raise UsageError(
+                    f"{place}{''.join(f'[{key!r}]' for key in keys)} has the shape and values of an action "
+                    f"mask. If it is one, {fix}. If not, pass masks=False (--no-masks)."
+                )
+
+
+def _entries(whole: Any, depth: int = 4) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each value in nested dicts and tuples, after its keys. `depth` ends an info that holds itself."""
+    items = whole.items() if isinstance(whole, Mapping) else enumerate(whole) if type(whole) is tuple else ()
+    for key, value in items if depth else ():
+        yield (key,), value
+        yield from (((key, *keys), inner) for keys, inner in _entries(value, depth - 1))
+
+
+def _is_mask(raw: Any, action_space: Space[Any]) -> bool:
+    try:
+        source = MaskSource("info", KEY, find_given(raw, action_space, "it"))
+        MaskReader(action_space, source).read(raw)
+    except UsageError:
+        return False
+    return True
+
+
+def refuse_late_masks(info: Mapping[Any, Any]) -> None:
+    """For a step's info, of an env whose reset gave no masks."""
+    for key in NAMES:
+        if key in info:
+            raise UsageError(
+                f"info[{key!r}] comes from step but not from reset. Return it from both, add a method "
+                "action_masks(), or train without masks (masks=False, --no-masks)"
+            )
 
 
 def mask_shapes(action_space: Space[Any], source: MaskSource | None = None) -> list[tuple[int, ...]]:
@@ -108,7 +185,7 @@ class MaskReader:
         # For one small mask, the methods of bytes are several times faster than numpy's.
         entries = mask.tobytes()
         if entries.translate(None, b"\0\1"):
-            raise _not_binary(raw)
+            raise not_binary(raw, self._name)
         for start, end in self._spans:
             if entries.find(1, start, end) < 0:
                 if stand_in is None:
@@ -121,14 +198,15 @@ class MaskReader:
         return mask
 
     def _flatten(self, raw: Any) -> Array:
-        if isinstance(raw, np.ndarray) and raw.shape == self._shape and raw.dtype != object:
-            flat = raw
+        is_numbers = isinstance(raw, np.ndarray) and raw.dtype.kind in "biuf"
+        if is_numbers and (raw.shape if len(self._shapes) > 1 else (raw.size,)) == self._shape:
+            flat = raw.ravel()
         else:
             masks = by_part(raw, self._space, self._name)
             flat = np.concatenate([self._fitted(masks.get(i), i) for i in range(len(self._shapes))])
         legal: Array = flat == 1
         if flat.dtype != bool and np.count_nonzero(legal) != np.count_nonzero(flat):
-            raise _not_binary(raw)
+            raise not_binary(raw, self._name)
         return legal
 
     def _fitted(self, mask: Array | None, part: int) -> Array:
@@ -162,7 +240,3 @@ class MaskReader:
                     f"{self._name} has no legal action for part {part} after the legal choice "
                     f"{np.argwhere(dead)[0].tolist()} of parts {list(parents)}. Allow one, or mask that"
                 )
-
-
-def _not_binary(raw: Any) -> UsageError:
-    return UsageError(f"the mask must hold only 1 or true (legal) and 0 or false, but is {raw!r:.200}")

@@ -6,7 +6,9 @@ from typing import Any
 import gymnasium
 from gymnasium.spaces import Dict, Tuple
 
-from rlkit.adapters import spaces
+from rlkit.adapters import spaces, values
+from rlkit.adapters.layers import wrapper_chain
+from rlkit.adapters.vector import FirstOfVector
 
 
 def is_current(env_class: type) -> bool:
@@ -21,6 +23,8 @@ def as_gymnasium(env: Any) -> Any:
 
 def innermost(env: Any) -> Any:
     env = env.unwrapped
+    if isinstance(env, FirstOfVector):
+        return wrapper_chain(env)[-1]
     return getattr(env.old, "unwrapped", env.old) if isinstance(env, OldGymEnv) else env
 
 
@@ -60,25 +64,23 @@ class OldGymEnv(gymnasium.Env[Any, Any]):
         result = env.reset(**keywords)
         return result if self._has_info(result) else (result, {})
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
         result = self.old.step(action)
-        if len(result) == 5:
-            observation, reward, terminated, truncated, info = result
-        else:
-            observation, reward, done, info = result
-            info = info or {}
-            truncated = done and info.get("TimeLimit.truncated", False)
-            terminated = done and not truncated
-        return observation, reward, bool(terminated), bool(truncated), info
+        if not (isinstance(result, tuple | list) and len(result) == 4):
+            return values.read_step(result)
+        observation, reward, done, info = result
+        done, info = values.read_flag(done, "done"), values.read_info(info or None)
+        truncated = done and values.read_flag(info.get("TimeLimit.truncated"), "TimeLimit.truncated")
+        return observation, reward, done and not truncated, truncated, info
 
     def close(self) -> None:
         if hasattr(self.old, "close"):
             self.old.close()
 
     def _has_info(self, result: Any) -> bool:
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
             return False
         # An observation can itself be a pair that ends in a dict.
         space = self.observation_space
         last = space[1] if isinstance(space, Tuple) and len(space) == 2 else None
-        return not (isinstance(last, Dict) and set(last.keys()) == set(map(str, result[1])))
+        return not (isinstance(last, Dict) and set(last.keys()) == set(map(str, result[1] or ())))

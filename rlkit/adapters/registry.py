@@ -77,10 +77,9 @@ def _make_single(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Any
 
 
 def _make_vector(spec: registration.EnvSpec, env_args: Mapping[str, Any], num_envs: int) -> Any:
-    # ALE would clip rewards, and the log would not show the game's own score.
-    defaults: dict[str, Any] = (
-        {"reward_clipping": False} if str(spec.vector_entry_point).startswith("ale_py.") else {}
-    )
+    # ALE would clip rewards and fire on reset. The game is to be its own, as with the atari preprocessing.
+    is_ale = str(spec.vector_entry_point).startswith("ale_py.")
+    defaults: dict[str, Any] = {"reward_clipping": False, "use_fire_reset": False} if is_ale else {}
     with _explaining(spec, env_args):
         return gymnasium.make_vec(spec, num_envs, "vector_entry_point", **defaults | dict(env_args))
 

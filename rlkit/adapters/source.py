@@ -8,13 +8,18 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+from gymnasium.vector import VectorEnv
 
 from rlkit import checks, seeding
-from rlkit.adapters.masks import find_mask_source
+from rlkit.adapters import spaces, values, wrappers
+from rlkit.adapters.layers import is_a
+from rlkit.adapters.masks import find_mask_source, refuse_ambiguous_mask
 from rlkit.adapters.old_gym import as_gymnasium
 from rlkit.adapters.registry import env_maker
+from rlkit.adapters.sb3 import FromVecEnv, is_vec_env
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.vector import FirstOfVector, is_envpool
+from rlkit.adapters.vector_info import InfoBatcher
 from rlkit.errors import UsageError
 from rlkit.system import user_code
 
@@ -42,7 +47,7 @@ class EnvSource:
         self.mask_key, self.duration_key, self.preprocess = mask_key, duration_key, preprocess
         self._wrap = _wrapper_for(preprocess, training) if preprocess else lambda env: env
         self.vectorized = checks.flag("vectorized", vectorized)
-        self.env = env
+        self.env, self._training = env, training
         self.id = env if isinstance(env, str) else None
         if isinstance(env, str):
             self.name, self._make = env, env_maker(env, self.env_args, vectorized)
@@ -62,34 +67,61 @@ class EnvSource:
     def probe(self) -> EnvSpec:
         """The spec, from one env that is made and closed here."""
         with seeding.GlobalStreams(0).active(), closing(self.make()) as env:
-            single = FirstOfVector(env) if isinstance(env, gymnasium.vector.VectorEnv) else env
+            single = FirstOfVector(env) if isinstance(env, VectorEnv) else env
             return self.spec_of(single, *reset_with_seed(single, 0))
 
     def make(self, num_envs: int = 1, seed: int = 0) -> Any:
         """A new env. A factory that takes `num_envs` gets it, and may then take `seed` too."""
         offered = {"num_envs": num_envs, "seed": seed} if "num_envs" in self._parameters else {}
         env = self._make(**{name: value for name, value in offered.items() if name in self._parameters})
-        if isinstance(env, gymnasium.vector.VectorEnv):
-            if is_envpool(env) and not {"num_envs", "seed"} <= self._parameters:
-                raise UsageError(
-                    "envpool is seeded only as it is made. Give a factory such as "
-                    "`lambda num_envs, seed: envpool.make_gymnasium(ID, num_envs=num_envs, seed=seed)`."
-                )
-            return self._wrap(env)
-        for attribute in ("observation_space", "action_space", "reset", "step"):
-            if getattr(env, attribute, None) is None:
-                raise UsageError(f"{self.name} made {env!r}, which is not an env: it has no {attribute}.")
-        if (wrapped := self._wrap(as_gymnasium(env))) is None:
+        if isinstance(env, VectorEnv) and is_envpool(env) and not {"num_envs", "seed"} <= self._parameters:
+            raise UsageError(
+                "envpool is seeded only as it is made. Give a factory such as "
+                "`lambda num_envs, seed: envpool.make_gymnasium(ID, num_envs=num_envs, seed=seed)`."
+            )
+        # A VecEnv of several is preprocessed as it is, so that its own library's wrappers fit.
+        is_kept = is_vec_env(env) and not self._stands_for_one(env)
+        if (wrapped := self._wrap(env if is_kept else self._adapted(env))) is None:
             raise UsageError(f"The preprocessing {self.preprocess} must return the env that it wraps.")
-        return wrapped
+        return self._adapted(wrapped) if is_vec_env(wrapped) or isinstance(wrapped, VectorEnv) else wrapped
 
     def spec_of(self, env: Any, observation: Any, info: Any) -> EnvSpec:
         """From what a reset returned."""
+        normalizer = wrappers.running_observation_normalizer(env)
+        if self._training:
+            wrappers.refuse_observation_normalizer(normalizer)
+        wrappers.refuse_reward_normalizer(env)
         mask_source = find_mask_source(env, observation, info, self.mask_key) if self.masks else None
-        duration_key = self.duration_key or env.metadata.get("duration_key")
+        if self._training and self.masks and not mask_source:
+            refuse_ambiguous_mask(env, observation, info)
         return EnvSpec.of(
-            env, mask_source, masks=self.masks, mask_key=self.mask_key, duration_key=duration_key
+            env,
+            mask_source,
+            masks=self.masks,
+            mask_key=self.mask_key,
+            duration_key=self.duration_key or env.metadata.get("duration_key"),
+            clipped_to=wrappers.hidden_action_bounds(env, env.action_space),
+            normalizer=normalizer,
         )
+
+    def _adapted(self, env: Any) -> Any:
+        """As a gymnasium env, or a gymnasium vector env."""
+        env = FromVecEnv(env) if is_vec_env(env) else env
+        if isinstance(env, VectorEnv):
+            InfoBatcher.install(env)
+            return FirstOfVector(env) if self._stands_for_one(env) else env
+        for attribute in ("observation_space", "action_space", "reset", "step"):
+            if getattr(env, attribute, None) is None:
+                raise UsageError(f"{self.name} made {env!r}, which is not an env: it has no {attribute}.")
+        if is_a(getattr(env, "unwrapped", env), "VectorEnv"):
+            raise UsageError(
+                f"{self.name} made a vector env of old gym, or one inside a single env's wrapper. Let it "
+                "make one single env, a gymnasium VectorEnv or a Stable-Baselines3 VecEnv."
+            )
+        return as_gymnasium(env)
+
+    def _stands_for_one(self, vector_env: Any) -> bool:
+        return vector_env.num_envs == 1 and "num_envs" not in self._parameters
 
 
 def _wrapper_for(preprocess: EnvLike, training: bool) -> Callable[[Any], Any]:
@@ -112,11 +144,7 @@ def _wrapper_for(preprocess: EnvLike, training: bool) -> Callable[[Any], Any]:
 
 
 def reset_with_seed(env: Any, seed: int, options: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
-    """Seed the env's spaces too, since a scripted opponent often samples from them."""
-    space_seeds = seeding.derive_seeds(seed, seeding.Stream.SPACES, count=2)
-    for space, space_seed in zip((env.observation_space, env.action_space), space_seeds, strict=True):
-        space.seed(space_seed)
+    """Seed the env's spaces too."""
+    spaces.seed_spaces(env, seed)
     result = env.reset(seed=seed, options=copy.deepcopy(options)) if options else env.reset(seed=seed)
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-        raise UsageError(f"reset(seed=...) must return an observation and an info dict, not {result!r:.200}")
-    return result
+    return values.read_reset(result)

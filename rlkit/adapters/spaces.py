@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
+from rlkit import seeding
 from rlkit.buffers import Tree
 from rlkit.errors import UsageError
 
@@ -118,6 +119,13 @@ def choices(space: Space[Any]) -> tuple[Any, Any] | None:
 
 def boxes(space: Space[Any]) -> list[Box]:
     return [leaf for leaf in leaf_spaces(space) if isinstance(leaf, Box)]
+
+
+def seed_spaces(env: Any, seed: int) -> None:
+    """A scripted opponent often samples from them."""
+    seeds = seeding.derive_seeds(seed, seeding.Stream.SPACES, count=2)
+    for space, own_seed in zip((env.observation_space, env.action_space), seeds, strict=True):
+        space.seed(own_seed)
 
 
 def outline(space: Space[Any]) -> str:

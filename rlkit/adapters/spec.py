@@ -10,7 +10,8 @@ from gymnasium.spaces import Dict, Space
 from rlkit import checks
 from rlkit.adapters import spaces
 from rlkit.adapters.mask_forms import Given
-from rlkit.adapters.masks import DEFAULT_KEY, MaskSource, mask_shapes, mask_spans
+from rlkit.adapters.masks import MaskSource, mask_shapes, mask_spans
+from rlkit.adapters.wrappers import refuse_observation_normalizer
 from rlkit.errors import UsageError
 
 
@@ -28,6 +29,10 @@ class EnvSpec:
     """What the env declares in `metadata["tags"]`, such as the version of its features."""
     duration_key: str | None = None
     """The key of `info` that says how long each step took, if steps differ."""
+    clipped_to: Space[Any] | None = None
+    """The bounds that a ClipAction hides behind an action space without any."""
+    normalizer: str | None = None
+    """The name of a wrapper that is still learning how to scale observations."""
 
     @classmethod
     def of(cls, env: Any, mask_source: MaskSource | None, **options: Any) -> "EnvSpec":
@@ -52,18 +57,29 @@ class EnvSpec:
         return mask_spans(mask_shapes(self.action_space, self.mask_source))[-1][1] if self.mask_source else 0
 
     @property
+    def bounded_action_space(self) -> Space[Any]:
+        """The action space, with any bounds that a ClipAction hides."""
+        return self.action_space if self.clipped_to is None else self.clipped_to
+
+    @property
     def mask_given(self) -> Given:
         return self.mask_source.given if self.mask_source else ()
 
     def difference(self, other: "EnvSpec") -> str | None:
-        """Why an agent built for this spec cannot act in `other`, or None if it can."""
+        """Why an agent built for this spec cannot act in `other`, or None. It raises if no agent can."""
+        refuse_observation_normalizer(other.normalizer)
         mine, theirs = spaces.outline(self.observation_space), spaces.outline(other.observation_space)
         if mine != theirs:
-            return f"observations are {theirs}, not {mine}"
+            source, keys = other.mask_source, dict(spaces.children(self.observation_space) or ())
+            was_input = source and source.place == "observation" and source.key in keys
+            fix = f" (masks=False or --no-masks keeps {source} as an input)" if was_input else ""
+            return f"observations are {theirs}, not {mine}{fix}"
         # Two Dicts are equal whatever the order of their keys, which a policy depends on.
         mine, theirs = spaces.outline(self.action_space), spaces.outline(other.action_space)
         if self.action_space != other.action_space or mine != theirs:
             return f"actions are {other.action_space}, not {self.action_space}"
+        if self.clipped_to is not None and self.clipped_to != other.clipped_to:
+            return f"actions are clipped to {other.clipped_to or 'nothing'}, not {self.clipped_to}"
         if self.mask_source and not other.mask_source:
             return f"there are no masks, which were expected from {self.mask_source}"
         if self.mask_given != other.mask_given:
@@ -76,14 +92,8 @@ class EnvSpec:
         masks = f"from {self.mask_source}" if self.mask_source else "none"
         if pairs := [f"part {i} given {list(parts)}" for i, parts in enumerate(self.mask_given) if parts]:
             masks += f", with {' and '.join(pairs)}"
-        if not self.mask_source and self.masks and spaces.choices(self.action_space):
-            if "mask" in dict(spaces.children(self.observation_space) or ()):
-                masks += (
-                    " (if observation['mask'] is an action mask, pass mask_key='mask' or --mask-key mask)"
-                )
-            elif f"{DEFAULT_KEY}:" in observations:
-                masks += f" (a nested {DEFAULT_KEY} is not used; move it to the top of the observation)"
-        lines = {"observations": observations, "actions": str(self.action_space), "masks": masks}
+        clip = f", clipped to {self.clipped_to}" if self.clipped_to else ""
+        lines = {"observations": observations, "actions": f"{self.action_space}{clip}", "masks": masks}
         return lines | ({"durations": f"from info[{self.duration_key!r}]"} if self.duration_key else {})
 
     def to_json(self) -> dict[str, Any]:
@@ -95,18 +105,26 @@ class EnvSpec:
             "mask_key": self.mask_key,
             "tags": self.tags,
             "duration_key": self.duration_key,
+            "clipped_to": spaces.to_json(self.clipped_to, "action_space") if self.clipped_to else None,
+            "normalizer": self.normalizer,
+            "version": 2,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvSpec":
+        action_space = spaces.from_json(data["action_space"])
+        # Version 1 looked for masks in fewer places, and a policy must not get any that it trained without.
+        found_none = "version" not in data and not data["mask_source"] and spaces.choices(action_space)
         return cls(
             spaces.from_json(data["observation_space"]),
-            spaces.from_json(data["action_space"]),
+            action_space,
             MaskSource(**data["mask_source"]) if data["mask_source"] else None,
-            data["masks"],
+            data["masks"] and not found_none,
             data["mask_key"],
             data["tags"],
             data["duration_key"],
+            spaces.from_json(data["clipped_to"]) if data.get("clipped_to") else None,
+            data.get("normalizer"),
         )
 
 

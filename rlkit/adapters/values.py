@@ -5,21 +5,24 @@ These run at every step, so each has a short way out for a value that is already
 
 import math
 import operator
-from collections.abc import Callable
-from numbers import Real
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
+from torch import Tensor
 
 from rlkit.adapters import spaces
+from rlkit.adapters.conversion import from_tensor, with_shape
 from rlkit.buffers import Array, leaves
 from rlkit.errors import UsageError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 # Up to this many values, Python checks them faster than numpy is called.
 _FEW = 48
+_PLAIN_NUMBERS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
 
 
 def observation_reader(
@@ -53,12 +56,7 @@ def _leaf_reader(space: Space[Any], path: str, batch: tuple[int, ...]) -> Callab
     choices = spaces.choices(space)
 
     def convert(value: Any) -> Array:
-        array = np.asarray(value)
-        if array.dtype.kind not in "biuf":
-            raise UsageError(f"{path} must be numbers, not {value!r:.200}")
-        if array.shape != shape and array.squeeze().shape != tuple(size for size in shape if size != 1):
-            raise UsageError(f"{path} has shape {array.shape}, but its space declares {shape}")
-        array = array.reshape(shape)
+        array = with_shape(value, path, space.shape or (), batch)
         if array.dtype.kind == "f" and not (np.abs(array) <= np.float32(FLOAT32_MAX)).all():
             raise UsageError(f"{path} holds NaN, infinity or a value too large for float32: {array!r:.200}")
         if choices and ((array < choices[1]) | (array >= choices[1] + choices[0])).any():
@@ -86,37 +84,100 @@ def _leaf_reader(space: Space[Any], path: str, batch: tuple[int, ...]) -> Callab
     return read_box
 
 
-def read_reward(reward: Any) -> float:
-    """Any one finite number, such as a numpy scalar, an array of one value or a tensor."""
+def five_values(result: Any) -> tuple[Any, Any, Any, Any, Any]:
     try:
-        value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+        observation, reward, terminated, truncated, info = result
     except (TypeError, ValueError):
-        raise UsageError(f"the reward must be one number, not {reward!r:.200}") from None
+        raise UsageError(
+            f"step must return observation, reward, terminated, truncated and info, not {result!r:.200}"
+        ) from None
+    return observation, reward, terminated, truncated, info
+
+
+def read_step(result: Any) -> tuple[Any, float, bool, bool, Any]:
+    """What a single env's `step` returned, with all but the observation checked."""
+    observation, reward, terminated, truncated, info = five_values(result)
+    flags = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
+    return observation, read_reward(reward), *flags, read_info(info)
+
+
+def read_reset(result: Any) -> tuple[Any, Any]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not (is_pair and isinstance(result[1], Mapping | None)):
+        raise UsageError(f"reset must return an observation and an info dict, not {result!r:.200}")
+    return result[0], read_info(result[1])
+
+
+def read_reward(reward: Any) -> float:
+    """Any one finite number, such as a numpy scalar, a list of one value or a tensor."""
+    try:
+        value = float(reward) if type(reward) in _PLAIN_NUMBERS else _one_number(reward)
+    except OverflowError:
+        value = math.inf
+    if value is None:
+        raise UsageError(f"the reward must be one number, not {reward!r:.200}")
     if not abs(value) <= FLOAT32_MAX:
         raise UsageError(f"the reward is {value}, but must be finite (in float32)")
     return value
 
 
+def read_flag(flag: Any, name: str) -> bool:
+    """None is false, as it is what a function such as `is_done` returns by falling off its end."""
+    if type(flag) is bool or type(flag) is np.bool_ or flag is None:
+        return bool(flag)
+    number = _one_number(flag)
+    if number is None or not number.is_integer():
+        raise UsageError(f"{name} must be one truth value, not {flag!r:.200}")
+    return bool(number)
+
+
+def read_flags(flags: Any, name: str, n_envs: int) -> Array:
+    """A vector env's, as bools."""
+    if type(flags) is np.ndarray and flags.dtype == bool and flags.shape == (n_envs,):
+        return flags
+    numbers = with_shape(flags, name, (), (n_envs,))
+    if numbers.dtype.kind == "f" and not (np.isfinite(numbers) & (numbers == numbers.round())).all():
+        raise UsageError(f"{name} must be truth values, not {flags!r:.200}")
+    return numbers.astype(bool)
+
+
 def read_duration(info: Any, key: str) -> float:
     """How long a step took, in the unit that gamma discounts."""
-    duration = info.get(key)
-    if not (isinstance(duration, Real) and 0 <= float(duration) <= FLOAT32_MAX):
-        raise UsageError(
-            f"info[{key!r}] is {duration!r:.200}, but each step's must be a number of at least 0"
-        )
+    given = info.get(key)
+    duration = given if type(given) in _PLAIN_NUMBERS else _one_number(given)
+    if duration is None or not 0 <= duration <= FLOAT32_MAX:
+        raise UsageError(f"info[{key!r}] is {given!r:.200}, but each step's must be a number of at least 0")
     return float(duration)
 
 
-def copy_info(info: dict[Any, Any]) -> dict[Any, Any]:
+def _one_number(value: Any) -> float | None:
+    if type(value) is np.ndarray and value.size == 1 and value.dtype.kind in "biuf":
+        return float(value.item())
+    with suppress(UsageError):
+        return float(with_shape(value, "it", ()))
+    return None
+
+
+def read_info(info: Any) -> Mapping[Any, Any]:
+    if type(info) is dict or isinstance(info, Mapping):
+        return info
+    if info is None:
+        return {}
+    raise UsageError(f"info must be a dict or None, not {info!r:.200}")
+
+
+def copy_info(info: Mapping[Any, Any]) -> dict[Any, Any]:
     """A copy that the env cannot change later and that can leave its process."""
-    return {key: _copy_value(value) for key, value in info.items()}
+    return {key: copy_value(value) for key, value in info.items()}
 
 
-def _copy_value(value: Any) -> Any:
+def copy_value(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float | np.number):
         return value
     if type(value) is np.ndarray and value.dtype != object:
         return value.copy()
+    if isinstance(value, Tensor):
+        return from_tensor(value).copy()[()]
     if type(value) is dict:
         return copy_info(value)
     try:

@@ -1,17 +1,20 @@
 """The quirks of vector envs: gymnasium's own, ALE's and envpool's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Space, Tuple
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rlkit import seeding
-from rlkit.adapters import spaces
-from rlkit.adapters.masks import METHOD
+from rlkit.adapters import masks, spaces, values
+from rlkit.adapters.layers import is_a, local_envs, wrapper_chain
+from rlkit.adapters.sb3 import FromVecEnv
+from rlkit.adapters.vector_info import batched_info, info_of, split_at_reset
 from rlkit.errors import UsageError
 
 
@@ -25,90 +28,152 @@ def steps_all_at_once(env: Any) -> bool:
     return bool(settings.get("batch_size", env.num_envs) == env.num_envs)
 
 
-def resets_on_the_same_step(env: Any) -> bool:
+def autoreset_mode(env: Any) -> AutoresetMode:
     # The attribute comes first, because some envs write their mode into metadata that their class shares.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
-    if AutoresetMode(mode) is AutoresetMode.DISABLED:
-        raise UsageError(
-            "This vector env never resets by itself. Give it the autoreset mode NextStep or SameStep."
-        )
-    return AutoresetMode(mode) is AutoresetMode.SAME_STEP
+    return AutoresetMode(mode)
 
 
 def reset_with_seeds(env: Any, seed: int, columns: range) -> tuple[Any, Any]:
     """Where an env takes a seed for each column it gets them, as one seed would become seed + i."""
-    seeds = (seeding.derive_seeds(seed, seeding.Stream.ENV, column)[0] for column in columns)
+    seeds = [seeding.derive_seeds(seed, seeding.Stream.ENV, column)[0] for column in columns]
     given: Any
     if is_envpool(env):
         given = None  # it was seeded when it was made
-    elif isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
-        given = list(seeds)
+    elif isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv | FromVecEnv):
+        given = seeds
     else:
-        given = np.array(list(seeds)) if hasattr(env.unwrapped, "ale") else next(seeds)
+        given = np.array(seeds) if hasattr(env.unwrapped, "ale") else seeds[0]
+    for inner, own_seed in zip(local_envs(env), seeds, strict=False):
+        spaces.seed_spaces(inner, own_seed)
     observation, info = env.reset(seed=given)
-    return observation, info
+    return observation, batched_info(info, env.num_envs)
 
 
-def mask_method(env: Any) -> Callable[[], Any] | None:
+def mask_method(env: Any, name: str) -> Callable[[], Any] | None:
     """What gives all of the env's masks: its own method, a wrapper's, or that of each env inside it."""
-    while not hasattr(env, METHOD) and isinstance(env, VectorWrapper):
-        env = env.env
-    if hasattr(env, METHOD):
-        return getattr(env, METHOD)  # type: ignore[no-any-return]
-    if isinstance(env, SyncVectorEnv | AsyncVectorEnv) and env.call("has_wrapper_attr", METHOD)[0]:
-        return lambda: list(env.call(METHOD))
+    chain = [layer for layer in wrapper_chain(env) if hasattr(layer, "num_envs")]
+    for layer in chain:
+        if hasattr(layer, name):
+            return masks.mask_method(partial(getattr, layer, name), name)
+    base = chain[-1]
+    if inner := local_envs(env):
+        methods = [method for one in inner if (method := masks.env_mask_method(one, name))]
+        return (lambda: [method() for method in methods]) if methods else None
+    if isinstance(base, AsyncVectorEnv) and base.call("has_wrapper_attr", name)[0]:
+        return lambda: list(base.call(name))
+    if is_a(base, "VecEnv") and base.has_attr(name):
+        # To fetch a method is to pickle its env, which is avoided where the name says that it is one.
+        found = (lambda: None) if name == masks.METHOD else base.get_attr(name, 0)[0]
+        if masks.mask_method(lambda: found, name):
+            return lambda: list(base.env_method(name) if callable(found) else base.get_attr(name))
     return None
 
 
-def observation_of(batch: Any, i: int) -> Any:
+def row_of(batch: Any, i: int, n_envs: int, name: str) -> Any:
+    has_length = isinstance(batch, Sized) and getattr(batch, "ndim", 1) > 0
+    if has_length and len(batch) == n_envs and hasattr(batch, "__getitem__"):
+        return batch[i]
+    if n_envs > 1:
+        raise UsageError(f"{name} needs an entry for each of the {n_envs} envs, but is {batch!r:.200}")
+    return batch
+
+
+def observation_of(batch: Any, i: int, n_envs: int, space: Any, name: str = "observation") -> Any:
+    """One env's raw observation. `space` is None for a part that the env's space does not declare."""
     if isinstance(batch, Mapping):
-        return {key: observation_of(part, i) for key, part in batch.items()}
-    return tuple(observation_of(part, i) for part in batch) if isinstance(batch, tuple) else batch[i]
+        items: Any = batch.items()
+    elif isinstance(space, Tuple) and isinstance(batch, tuple | list):
+        items = enumerate(batch)
+    else:
+        is_undeclared = space is None and np.shape(batch)[:1] != (n_envs,)
+        return batch if is_undeclared else row_of(batch, i, n_envs, name)
+    parts = dict(spaces.children(space) or ())
+    own = {key: observation_of(part, i, n_envs, parts.get(key), f"{name}[{key!r}]") for key, part in items}
+    return own if isinstance(batch, Mapping) else tuple(own.values())
 
 
-def mask_of(masks: Any, i: int, space: Space[Any]) -> Any:
+def mask_of(batch: Any, i: int, n_envs: int, space: Space[Any]) -> Any:
     """One env's raw mask. A Dict or Tuple action's may be batched part by part."""
     parts = dict(spaces.children(space) or ())
-    if isinstance(masks, Mapping):
-        marked = {f"_{key}" for key in masks}
-        return {key: mask_of(masks[key], i, parts.get(key, space)) for key in masks if key not in marked}
-    if isinstance(masks, tuple) and isinstance(space, Tuple):
-        return tuple(mask_of(mask, i, parts.get(key, space)) for key, mask in enumerate(masks))
-    return None if masks is None else masks[i]
-
-
-def info_of(info: Mapping[Any, Any], i: int, n_envs: int) -> dict[Any, Any]:
-    """One env's part of a vector env's info, in which `_key` says which envs have `key`."""
-    own = {}
-    for key, value in info.items():
-        is_marker = isinstance(key, str) and key.startswith("_") and key[1:] in info
-        if is_marker or (f"_{key}" in info and not info[f"_{key}"][i]):
-            continue
-        if isinstance(value, Mapping):
-            own[key] = info_of(value, i, n_envs)
-        else:
-            own[key] = value[i] if isinstance(value, np.ndarray) and value.shape[:1] == (n_envs,) else value
-    return own
+    if isinstance(batch, Mapping):
+        keys = (key for key in batch if key not in {f"_{other}" for other in batch})
+        return {key: mask_of(batch[key], i, n_envs, parts.get(key, space)) for key in keys}
+    if isinstance(batch, tuple) and isinstance(space, Tuple):
+        return tuple(mask_of(mask, i, n_envs, parts.get(key, space)) for key, mask in enumerate(batch))
+    return None if batch is None else row_of(batch, i, n_envs, "the mask")
 
 
 class FirstOfVector(gymnasium.Env[Any, Any]):
-    """A vector env seen as its first env: to find its spec and, if it has no other, to evaluate."""
+    """A vector env of one, as the single env that it holds. Of a larger one it gives the spec."""
 
     def __init__(self, env: Any) -> None:
-        self._env, self.metadata = env, env.metadata
+        self.env, self.metadata, self.render_mode = env, env.metadata, getattr(env, "render_mode", None)
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
-        if masks := mask_method(env):
-            setattr(self, METHOD, lambda: mask_of(masks(), 0, self.action_space))
+        self._mode = autoreset_mode(env)
+        self._inner = next(iter(local_envs(env)), None)
+        self._next_start: tuple[Any, dict[str, Any]] | None = None
+        """What a same-step reset gave, until `reset` asks for it."""
+        self._ending_action: Any = None
+        """Until a next-step reset has happened."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in masks.NAMES:
+            if method := mask_method(self.env, name):
+                # After a same-step reset the method speaks of the next episode.
+                return lambda: (
+                    None if self._next_start else mask_of(method(), 0, self.env.num_envs, self.action_space)
+                )
+        elif not name.startswith("_") and self._inner is not None:
+            return self._inner.get_wrapper_attr(name)
+        raise AttributeError(name)
+
+    @property
+    def unwrapped(self) -> Any:
+        return self if self._inner is None else self._inner.unwrapped
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        observation, info = self._env.reset(seed=None if is_envpool(self._env) else seed)
-        return observation_of(observation, 0), info_of(info, 0, 1)
-
-    def render(self) -> Any:
-        return self._env.render()[0]
+        start, action, self._next_start, self._ending_action = (
+            self._next_start,
+            self._ending_action,
+            None,
+            None,
+        )
+        goes_on = seed is None and not options
+        # Without shared memory, AsyncVectorEnv resets at the next step even if it has just been reset.
+        if action is not None and (goes_on or not getattr(self.env.unwrapped, "shared_memory", True)):
+            observation, *_, info = self.env.step(action)
+            start = self._first(observation, info)
+        if start and goes_on:
+            return start
+        if seed is not None and self._inner is not None:
+            spaces.seed_spaces(self._inner, seed)
+        keywords = {"options": options} if options else {}
+        return self._first(*self.env.reset(seed=None if is_envpool(self.env) else seed, **keywords))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         empty: Any = create_empty_array(self.action_space, 1)
-        batch = concatenate(self.action_space, [action], empty)
-        observation, reward, terminated, truncated, info = self._env.step(batch)
-        return observation_of(observation, 0), reward[0], terminated[0], truncated[0], info_of(info, 0, 1)
+        actions = concatenate(self.action_space, [action], empty)
+        observation, reward, terminated, truncated, info = values.five_values(self.env.step(actions))
+        terminated = values.read_flag(terminated, "terminated")
+        truncated = values.read_flag(truncated, "truncated")
+        observation, own_info = self._first(observation, info)
+        if (terminated or truncated) and self._mode is AutoresetMode.SAME_STEP:
+            final, own_info, next_info = split_at_reset(self.env, batched_info(info, 1), 0)
+            self._next_start = observation, next_info
+            # Some envs keep no final observation, and after a termination nothing needs one.
+            observation = observation if final is None and terminated else final
+        elif (terminated or truncated) and self._mode is AutoresetMode.NEXT_STEP:
+            self._ending_action = actions
+        return observation, values.read_reward(reward), terminated, truncated, own_info
+
+    def render(self) -> Any:
+        return self.env.render()[0]
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _first(self, observation: Any, info: Any) -> tuple[Any, dict[str, Any]]:
+        size = self.env.num_envs
+        own_info = info_of(batched_info(info, size), 0, size)
+        return observation_of(observation, 0, size, self.observation_space), own_info

@@ -2,17 +2,22 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
+from torch import Tensor
 
 from rlkit import seeding
 from rlkit.adapters import values, vector
-from rlkit.adapters.group import LATE_MASK, Group
-from rlkit.adapters.masks import DEFAULT_KEY, mask_shapes, mask_spans
+from rlkit.adapters.conversion import as_numbers, with_shape
+from rlkit.adapters.group import Group
+from rlkit.adapters.masks import mask_shapes, mask_spans, refuse_late_masks
 from rlkit.adapters.pulse import Phase
 from rlkit.adapters.spec import EnvSpec
+from rlkit.adapters.vector_info import FINAL_INFO, FINAL_OBSERVATION, batched_info, info_of, split_at_reset
 from rlkit.buffers import Array, Episode, Tree
 from rlkit.errors import UsageError
 
@@ -36,10 +41,14 @@ class VectorGroup(Group):
             )
         if not vector.steps_all_at_once(first_env):
             raise UsageError("A vector env must step all of its envs at once. Leave out its batch_size.")
-        self._same_step = vector.resets_on_the_same_step(first_env)
+        if (mode := vector.autoreset_mode(first_env)) is AutoresetMode.DISABLED:
+            raise UsageError(
+                "This vector env never resets by itself. Give it the autoreset mode NextStep or SameStep."
+            )
+        self._same_step = mode is AutoresetMode.SAME_STEP
         self._pulse.enter(self.columns[0], Phase.RESET)
         observation, info = self._probed = vector.reset_with_seeds(first_env, self._seed, self.columns)
-        own = vector.observation_of(observation, 0), vector.info_of(info, 0, size)
+        own = self._observation_of(observation, 0), info_of(info, 0, size)
         self._own_spec = self.source.spec_of(vector.FirstOfVector(first_env), *own)
         return self._own_spec
 
@@ -49,7 +58,7 @@ class VectorGroup(Group):
         self._require_alike(self._own_spec)
         self._read_observations = values.observation_reader(self.spec.observation_space, batch=(size,))
         if source := self.spec.mask_source:
-            method = vector.mask_method(self._env) if source.place == "method" else None
+            method = vector.mask_method(self._env, source.key) if source.place == "method" else None
             self._get_masks = (lambda *_: method()) if method else source.getter(self._env)
             self._part_starts = [
                 start for start, _ in mask_spans(mask_shapes(self.spec.action_space, source))
@@ -72,16 +81,19 @@ class VectorGroup(Group):
             return
         self._calls += 1
         self._pulse.enter(self.columns[0], Phase.STEP)
-        observation, reward, terminated, truncated, info = self._env.step(
-            self._actions_for_env(self._action[row])
-        )
-        if self._watch_for_masks and DEFAULT_KEY in info:
-            raise UsageError(LATE_MASK)
+        result, size = self._env.step(self._actions_for_env(self._action[row])), len(self.columns)
+        observation, reward, terminated, truncated, info = values.five_values(result)
+        terminated = values.read_flags(terminated, "terminated", size)
+        truncated = values.read_flags(truncated, "truncated", size)
+        if type(info) is not dict:
+            info = batched_info(info, size)
+        if self._watch_for_masks and info:
+            refuse_late_masks(info)
         self._valid[row] = stepped = ~self._resetting
-        self._reward[row] = reward = self._checked_rewards(np.where(stepped, np.reshape(reward, -1), 0))
+        self._reward[row] = reward = self._rewards(reward, stepped)
         self._returns += reward
         self._lengths += stepped
-        ended = np.logical_or(terminated, truncated) & stepped
+        ended = (terminated | truncated) & stepped
         self._first[row + 1] = ended if self._same_step else self._resetting
         if key := self.spec.duration_key:
             self._duration[row] = self._durations(info, key, stepped, ended)
@@ -89,7 +101,7 @@ class VectorGroup(Group):
             self._resetting = ended
         self._write(row + 1, observation, info)
         if ended.any():
-            self._terminated[row] = terminated = np.logical_and(terminated, stepped)
+            self._terminated[row] = terminated = terminated & stepped
             self._truncated[row] = ended & ~terminated
             for i in np.flatnonzero(ended).tolist():
                 self._end_episode(row, i, info)
@@ -124,52 +136,87 @@ class VectorGroup(Group):
         return column if self._is_narrowed_down else span, f"in step {self._calls} of a vector env"
 
     def _end_episode(self, row: int, i: int, info: Any) -> None:
-        own, final_row = vector.info_of(info, i, len(self.columns)), row
         if self._same_step:
-            final_observation, final_row = own.pop("final_obs", None), row + len(self._set_aside.get(i, ()))
-            # The rest is the next episode's, but for what a vector wrapper has added.
-            own |= (final_info := own.pop("final_info", {}))
+            final_observation, own, _ = split_at_reset(self._env, info, i)
+            final_row = row + len(self._set_aside.get(i, ()))
             if self._truncated[row, i]:
-                self._pulse.enter(self.columns[i], Phase.STEP)
-                state = {
-                    "observation": copy.deepcopy(self._read_observation(final_observation)),
-                    "first": False,
-                }
-                if source := self.spec.mask_source:
-                    raw = None if source.place == "method" else self._get_masks(final_observation, final_info)
-                    state["mask"] = self._read_mask(raw, self._mask[row, i]).copy()
+                state = self._naming(i, lambda _: self._final_state(row, i, final_observation, own))
                 self._set_aside[i].append((final_row + 1, state))
                 self._most_set_aside = max(self._most_set_aside, len(self._set_aside[i]))
+        else:
+            own, final_row = info_of(info, i, len(self.columns)), row
         total, length = float(self._returns[i]), int(self._lengths[i])
         self._episodes.append(Episode(total, length, values.copy_info(own), self.columns[i], final_row))
 
-    def _durations(self, info: Any, key: str, stepped: Array, ended: Array) -> Any:
+    def _final_state(self, row: int, i: int, observation: Any, info: Any) -> dict[str, Any]:
+        if observation is None:
+            raise UsageError(
+                "a truncated episode's final observation is missing. Give it in "
+                f"info[{FINAL_OBSERVATION!r}], or from a VecEnv in info['terminal_observation']"
+            )
+        state = {"observation": copy.deepcopy(self._read_observation(observation)), "first": False}
+        if source := self.spec.mask_source:
+            raw = None if source.place == "method" else self._get_masks(observation, info)
+            state["mask"] = self._read_mask(raw, self._mask[row, i]).copy()
+        return state
+
+    def _durations(self, info: Any, key: str, stepped: Array, ended: Array) -> Array:
+        size, was_reset = len(self.columns), ended & self._same_step
+
         def of_all(own: Any) -> Any:
-            return np.where(own.get(f"_{key}", True), own.get(key, np.nan), np.nan)
+            with suppress(UsageError):
+                if isinstance(own, Mapping) and key in own:
+                    has_one = as_numbers(own.get(f"_{key}", True), key)
+                    return np.where(has_one, with_shape(own[key], key, (), (size,)), np.nan)
+            return np.nan
+
+        def of_one(i: int) -> float:
+            own = split_at_reset(self._env, info, i)[1] if was_reset[i] else info_of(info, i, size)
+            return values.read_duration(own, key) if stepped[i] else 0.0
 
         durations = of_all(info)
         if self._same_step:
-            durations = np.where(ended, of_all(info.get("final_info", {})), durations)
+            durations = np.where(was_reset, of_all(info.get(FINAL_INFO)), durations)
         durations = np.where(stepped, durations, 0)
-        if durations.dtype.kind not in "fiu" or not (np.isfinite(durations) & (durations >= 0)).all():
-            self._one_by_one(lambda i: values.read_duration({key: durations[i]}, key))
-        return durations
+        are_fine = ((durations >= 0) & (durations <= values.FLOAT32_MAX)).all()
+        return durations if are_fine else np.array(self._one_by_one(of_one))
 
-    def _checked_rewards(self, reward: Array) -> Array:
-        if not np.abs(reward).max() <= values.FLOAT32_MAX:
-            self._one_by_one(lambda i: values.read_reward(reward[i]))
-        return reward
+    def _rewards(self, given: Any, stepped: Array) -> Array:
+        size = len(self.columns)
+
+        def of_one(i: int) -> float:
+            return values.read_reward(vector.row_of(given, i, size, "the reward")) if stepped[i] else 0.0
+
+        try:
+            is_plain = type(given) is np.ndarray and given.shape == (size,) and given.dtype.kind in "fiu"
+            reward = np.where(stepped, given if is_plain else with_shape(given, "the reward", (), (size,)), 0)
+            if float(np.abs(reward).max()) <= values.FLOAT32_MAX:
+                return reward
+        except UsageError:
+            pass
+        return np.array(self._one_by_one(of_one))
+
+    def _observation_of(self, batch: Any, i: int) -> Any:
+        return vector.observation_of(batch, i, len(self.columns), self._env.single_observation_space)
 
     def _write(self, row: int, observation: Any, info: Any) -> None:
         try:
             self._observation[row] = self._read_observations(observation)
         except UsageError:
-            self._one_by_one(lambda i: self._read_observation(vector.observation_of(observation, i)))
-            raise
-        if not self._read_mask:
-            return
+            each = self._one_by_one(lambda i: self._read_observation(self._observation_of(observation, i)))
+            for i, own in enumerate(each):
+                self._observation[row, i] = own
+        if self._read_mask:
+            self._write_masks(row, observation, info)
+
+    def _write_masks(self, row: int, observation: Any, info: Any) -> None:
         raw, mask, before = self._get_masks(observation, info), self._mask[row], self._mask[row - 1]
-        is_flat = isinstance(raw, np.ndarray) and raw.shape == mask.shape and raw.dtype != object
+        if type(raw) is not np.ndarray and isinstance(raw, Tensor):
+            raw = as_numbers(raw, "the mask")
+        is_numbers = isinstance(raw, np.ndarray) and raw.dtype.kind in "biuf"
+        if is_numbers and raw.ndim > 2 and len(self._part_starts) == 1:  # boards
+            raw = raw.reshape(len(raw), -1)
+        is_flat = is_numbers and raw.shape == mask.shape
         if is_flat and not self.spec.mask_given:
             mask[:] = raw
             has_legal = np.logical_or.reduceat(mask, self._part_starts, 1).all(1)
@@ -177,19 +224,22 @@ class VectorGroup(Group):
                 for i in np.flatnonzero(~has_legal).tolist():
                     mask[i] = self._read_mask(raw[i], before[i])
                 return
-        if raw is not None and self.spec.mask_source and self.spec.mask_source.place == "observation":
-            raw = [vector.observation_of(raw, i) for i in range(len(mask))]
-        mask[:] = self._one_by_one(
-            lambda i: self._read_mask(
-                vector.mask_of(raw, i, self.spec.action_space), before[i] if self._resetting[i] else None
-            )
-        )
 
-    def _one_by_one(self, read: Any) -> list[Any]:
+        def of_one(i: int) -> Any:
+            if self.spec.mask_source and self.spec.mask_source.place == "observation":
+                own = self._get_masks(self._observation_of(observation, i), info)
+            else:
+                own = vector.mask_of(raw, i, len(mask), self.spec.action_space)
+            return self._read_mask(own, before[i] if self._resetting[i] else None)
+
+        mask[:] = self._one_by_one(of_one)
+
+    def _one_by_one(self, read: Callable[[int], Any]) -> list[Any]:
         """The slow way, for odd forms, and to find the env that an error should name."""
-        results, self._is_narrowed_down = [], True
-        for i, column in enumerate(self.columns):
-            self._pulse.enter(column, self._pulse.place[1])
-            results.append(read(i))
-        self._is_narrowed_down = False
-        return results
+        return [self._naming(i, read) for i in range(len(self.columns))]
+
+    def _naming(self, i: int, read: Callable[[int], Any]) -> Any:
+        self._pulse.enter(self.columns[i], self._pulse.place[1])
+        self._is_narrowed_down = True
+        result, self._is_narrowed_down = read(i), False
+        return result

@@ -22,7 +22,8 @@ def distribution_for(spec: EnvSpec, kind: str = "gaussian", log_std: float = 0.0
             return Beta(low, high)
         return (Gaussian if kind == "gaussian" else SquashedGaussian)(low, high, log_std)
 
-    space = spec.action_space
+    # A Gaussian needs no bounds, and its outputs are in the units of the space that the env declares.
+    space = spec.action_space if kind == "gaussian" else spec.bounded_action_space
     if isinstance(space, Box):
         return over(space.low, space.high)
     choices, boxes = spaces.choices(space), spaces.boxes(space)

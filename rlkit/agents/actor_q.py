@@ -93,7 +93,7 @@ class ActorQAgent(NetworkAgent):
         return False  # a critic would be linear in the action
 
     def _build_heads(self, hidden: Sequence[int]) -> None:
-        space, activation = self.spec.action_space, self.settings.activation
+        space, activation = self.spec.bounded_action_space, self.settings.activation
         if not isinstance(space, Box):
             raise UsageError(
                 f"DDPG, TD3 and SAC climb a value's gradient, so they need a Box, not {space}. "

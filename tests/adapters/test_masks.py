@@ -1,13 +1,18 @@
 import threading
+from collections import deque
+from decimal import Decimal
+from fractions import Fraction
 
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
-from rlkit import ActorCriticAgent, EnvError, SerialSampler, UsageError
+from rlkit import ActorCriticAgent, EnvError, EnvSpec, SerialSampler, UsageError, evaluate
 from rlkit.adapters.masks import MaskReader
-from tests.toys import Masked, first_batch, parts
+from tests.adapters.test_vector import vectorised
+from tests.toys import Counter, Masked, Sampled, first_batch, parts
 
 
 @pytest.mark.parametrize(
@@ -28,10 +33,141 @@ def test_every_convention_gives_the_same_batch(convention, key, told):
     np.testing.assert_array_equal(batch.action, expected.action)
 
 
-def test_a_key_called_mask_is_only_pointed_out():
-    spec = SerialSampler(lambda: Masked("tianshou")).spec
-    assert spec.mask_source is None
-    assert "mask_key='mask'" in spec.summary()["masks"]
+class Shop(gymnasium.Env):
+    """Action 1 is illegal, which it says under `name`, in `place`."""
+
+    def __init__(self, place, name, mask=(1, 0, 1)):
+        self.place, self.name, self.mask = place, name, np.int8(mask)
+        self.action_space = Discrete(3)
+        own = {name: Box(0, 9, self.mask.shape, np.int8)} if place == "observation" else {}
+        self.observation_space = Dict({"load": Discrete(2), **own})
+        if place in ("method", "attribute"):
+            setattr(self, name, self.mask if place == "attribute" else lambda: self.mask)
+
+    def reset(self, *, seed=None, options=None):
+        own = {self.name: self.mask}
+        return {"load": 0} | (own if self.place == "observation" else {}), own if self.place == "info" else {}
+
+    def step(self, action):
+        observation, info = self.reset()
+        return observation, float(action == 1), True, False, info
+
+
+@pytest.mark.parametrize("mode", [None, "NextStep", "SameStep"])
+@pytest.mark.parametrize("name", ["action_mask", "action_masks"])
+@pytest.mark.parametrize("place", ["observation", "info", "method", "attribute"])
+def test_either_name_is_a_mask_in_any_place(place, name, mode):
+    def make():
+        return Shop(place, name)
+
+    env = vectorised(make, mode) if mode else make
+    batch = first_batch(env)
+    assert set(batch.action[batch.valid]) == {0, 2}
+    assert list(dict(batch.observation.items())) == ["load"]
+    assert evaluate("random", env, 20).return_mean == 0
+
+
+@pytest.mark.parametrize("other", [lambda state: [1, 0, 0], False, None])
+def test_something_else_called_action_mask_is_left_alone(other):
+    def make():
+        env = Sampled()
+        env.action_mask = other
+        return env
+
+    assert SerialSampler(make).spec.mask_source is None
+
+
+@pytest.mark.parametrize("place", ["observation", "info"])
+def test_a_key_called_mask_that_could_be_one_needs_the_users_word(place):
+    def make():
+        return Shop(place, "mask")
+
+    for env in (make, vectorised(make)):
+        with pytest.raises(UsageError, match=rf"{place}\['mask'\] .*mask_key='mask'.*masks=False"):
+            SerialSampler(env)
+    for options, illegal_is_taken in (({"mask_key": "mask"}, False), ({"masks": False}, True)):
+        agent = parts(make, **options)[1]
+        assert any(evaluate(agent, make, 30, stochastic=True).returns) == illegal_is_taken
+
+
+def test_a_nested_mask_is_not_silently_ignored():
+    def make():
+        env = Shop("observation", "action_mask")
+        return gymnasium.wrappers.TransformObservation(
+            env, lambda own: {"me": own}, Dict(me=env.observation_space)
+        )
+
+    with pytest.raises(UsageError, match=r"observation\['me'\]\['action_mask'\] .*to the top.*masks=False"):
+        SerialSampler(make)
+
+
+@pytest.mark.parametrize("mask", [(1, 0, 1, 1), (1, 0, 2), (0, 0, 0)])
+def test_a_key_called_mask_that_cannot_be_one_is_an_input(mask):
+    assert "mask" in SerialSampler(lambda: Shop("observation", "mask", mask)).spec.observation_space.spaces
+
+
+@pytest.mark.parametrize(
+    ("place", "name"), [("observation", "action_masks"), ("observation", "mask"), ("info", "action_masks")]
+)
+def test_a_policy_from_before_a_mask_was_found_acts_as_it_trained(place, name):
+    def make():
+        return Shop(place, name)
+
+    stored = SerialSampler(make, masks=False).spec.to_json() | {"masks": True}
+    for newer in ("version", "clipped_to", "normalizer"):
+        del stored[newer]
+    agent = ActorCriticAgent(EnvSpec.from_json(stored), seed=0)
+    assert any(evaluate(agent, make, 30, stochastic=True).returns)
+
+
+@pytest.mark.parametrize(
+    ("space", "raw"),
+    [
+        (Discrete(6), np.array([[1, 1, 0], [0, 0, 1]], bool)),
+        (Discrete(6), np.asfortranarray([[1, 1, 0], [0, 0, 1]])),
+        (Discrete(6), [[1, 1], [0, 0], [0, 1]]),
+        (Discrete(6), [[1], [1, 0], [0, 0, 1]]),
+        (Discrete(6), [1, np.array([1]), 0, Fraction(0), torch.tensor(0), Decimal(1)]),
+        (Discrete(6), torch.tensor([1, 1, 0, 0, 0, 1], dtype=torch.bfloat16, requires_grad=True)),
+        (Discrete(6), np.array([True, 1, 0, 0.0, False, 1], object)),
+        (Discrete(6), deque([1, 1, 0, 0, 0, 1])),
+        (MultiDiscrete([4, 2]), [np.array([[1, 1], [0, 0]]), torch.tensor([0.0, 1], requires_grad=True)]),
+        (MultiDiscrete([4, 2]), np.array([[1], [1], [0], [0], [0], [1]])),
+        (Dict(a=Discrete(4), b=Discrete(2)), {"a": [[1, 1], [0, 0]], "b": (0, 1)}),
+    ],
+)
+def test_any_container_and_any_board_is_read_in_row_order(space, raw):
+    assert MaskReader(space).read(raw).tolist() == [1, 1, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("space", "raw"),
+    [
+        (Discrete(2), {0, 1}),
+        (Discrete(2), "01"),
+        (Discrete(2), [1, None]),
+        (Discrete(2), {"a": 1, "b": 0}),
+        (Discrete(2), [[1, 0], [1]]),
+        (Discrete(2), []),
+        (MultiBinary(3), np.ones((2, 3))),
+        (MultiDiscrete([2, 2]), [[1, "x"], [1, 0]]),
+    ],
+)
+def test_a_bad_mask_is_refused_by_name(space, raw):
+    with pytest.raises(UsageError, match=r"^the mask"):
+        MaskReader(space).read(raw)
+
+
+@pytest.mark.parametrize("mode", [None, "NextStep", "SameStep"])
+@pytest.mark.parametrize("convention", ["method", "info"])
+def test_a_board_gives_the_batch_of_its_flat_mask(convention, mode):
+    def batch(form):
+        def make():
+            return Masked(convention, Discrete(6), form)
+
+        return first_batch(vectorised(make, mode) if mode else make)
+
+    np.testing.assert_array_equal(batch(lambda mask: mask.reshape(2, 3)).mask, batch(None).mask)
 
 
 def test_a_wrappers_own_mask_method_is_found():
@@ -137,15 +273,14 @@ def test_a_final_observation_without_legal_actions_keeps_the_mask_before_it(omit
     assert not np.all(before)
 
 
-def test_masks_that_reset_leaves_out_are_not_silently_ignored():
-    class Late(Masked):
-        def reset(self, **options):
-            observation, _ = super().reset(**options)
-            self.mask[:] = True
-            return observation, {}
+@pytest.mark.parametrize("name", ["action_mask", "action_masks"])
+def test_masks_that_reset_leaves_out_are_not_silently_ignored(name):
+    def late():
+        return Counter(change=lambda _, result: result[4].update({name: np.ones(2)}))
 
-    with pytest.raises(EnvError, match="from step but not from reset"):
-        first_batch(Late)
+    for env in (late, vectorised(late)):
+        with pytest.raises(EnvError, match=rf"{name}'\] comes from step but not from reset"):
+            first_batch(env)
 
 
 def test_an_env_that_cannot_be_pickled_gives_the_same_masks(make_sampler):

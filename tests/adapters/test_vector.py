@@ -5,6 +5,8 @@ from gymnasium.spaces import Box, MultiDiscrete
 from gymnasium.vector import SyncVectorEnv
 
 from rlkit import ActorCriticAgent, EnvError, SerialSampler, UsageError, evaluate
+from rlkit.adapters import EnvSource
+from rlkit.adapters.vector import FirstOfVector
 from rlkit.buffers import leaves
 from tests.toys import NESTED, Counter, Masked, Sampled, failing, first_batch, parts
 
@@ -13,49 +15,6 @@ MODES = ["NextStep", "SameStep"]
 
 def vectorised(make, mode="NextStep"):
     return lambda num_envs: SyncVectorEnv([make] * num_envs, autoreset_mode=mode, copy=False)
-
-
-class Wanderer(Masked):
-    """Ends at random, either way. Only one action is ever legal, so its path depends on its seed alone."""
-
-    def look(self):
-        observation, _ = super().look()
-        self.mask = np.arange(5) == self.np_random.integers(5)
-        return observation, {"action_mask": self.mask, "t": self.t}
-
-    def step(self, action):
-        observation, reward, _, _, info = super().step(action)
-        ending = self.np_random.random()
-        return observation, reward, ending < 0.15, ending > 0.7, info
-
-
-def transitions(sampler, enough=40):
-    """For each env: its first transitions, and its first episodes."""
-    agent, found = ActorCriticAgent(sampler.spec), [[] for _ in range(sampler.n_envs)]
-    episodes, last = [[] for _ in found], None
-    while min(map(len, found)) < enough:
-        batch = sampler.collect(agent)
-        assert last is None or (batch.observation[0] == last).all()
-        last = batch.observation[-1].copy()
-        assert not (batch.truncated[:-1] & batch.valid[1:]).any()
-        for row, env in np.argwhere(batch.valid):
-            rows = slice(row, row + 1 + (not batch.terminated[row, env]))  # with the successor, if it counts
-            step = [
-                field[row, env] for field in (batch.action, batch.reward, batch.terminated, batch.truncated)
-            ]
-            found[env].append((batch.observation[rows, env].tolist(), batch.mask[rows, env].tolist(), step))
-            assert batch.log_prob is None or batch.log_prob[row, env] == 0
-        for episode in batch.episodes:
-            assert (batch.terminated | batch.truncated)[episode.row, episode.env]
-            episodes[episode.env].append((episode.total_reward, episode.length, episode.info["t"]))
-    return [column[:enough] for column in found], [column[:5] for column in episodes]
-
-
-@pytest.mark.parametrize("horizon", [1, 7])
-@pytest.mark.parametrize("mode", MODES)
-def test_either_autoreset_mode_gives_the_transitions_of_single_envs(make_sampler, mode, horizon):
-    expected = transitions(SerialSampler(Wanderer, 5, 16, seed=0))
-    assert transitions(make_sampler(vectorised(Wanderer, mode), 5, horizon)) == expected
 
 
 @pytest.mark.parametrize("make_sampler", ["async", "async-server"], indirect=True)
@@ -130,6 +89,38 @@ def test_ale_reports_the_games_own_score(mode):
     assert [episode.total_reward for episode in batch.episodes if episode.env == 0] == [
         batch.reward[: batch.truncated[:, 0].argmax() + 1, 0].sum()
     ]
+
+
+def test_both_atari_paths_are_one_task():
+    def starts(**options):
+        env = EnvSource("ALE/Breakout-v5", {"repeat_action_probability": 0.0}, **options).make()
+        env = FirstOfVector(env) if options.get("vectorized") else env
+        by_noops, seed = {}, 0
+        for _ in range(200):
+            observation, info = env.reset(seed=seed)
+            by_noops[int(info["episode_frame_number"])], seed = observation.copy(), None
+        # Only FIRE serves the ball, and an unattended ball costs a life.
+        return by_noops, [env.step(0)[4]["lives"] for _ in range(60)][-1]
+
+    (single, single_lives), (vector, vector_lives) = starts(preprocess="atari"), starts(vectorized=True)
+    assert sorted(single) == sorted(vector) == list(range(30))
+    assert single_lives == vector_lives == 5
+    for noops in single:
+        np.testing.assert_allclose(single[noops], vector[noops].astype(int), atol=1)
+
+
+@pytest.mark.parametrize("options", [{"preprocess": "atari"}, {"vectorized": True}])
+@pytest.mark.parametrize(("env_args", "frames"), [({}, 4), ({"frameskip": 1}, 1), ({"frameskip": 7}, 7)])
+def test_frameskip_has_its_effect_on_both_atari_paths(options, env_args, frames):
+    seen, env_args = [], env_args | {"max_num_frames_per_episode": 60}
+    on_step = lambda _, step: seen.append(step["info"]["episode_frame_number"])  # noqa: E731
+    evaluate("random", "ALE/Pong-v5", 1, env_args=env_args, on_step=on_step, **options)
+    assert seen[1] - seen[0] == frames
+
+
+def test_a_random_frameskip_is_refused_by_the_atari_preprocessing():
+    with pytest.raises(UsageError, match=r"frameskip cannot be \(2, 5\)"):
+        SerialSampler("ALE/Pong-v5", env_args={"frameskip": (2, 5)}, preprocess="atari")
 
 
 @pytest.mark.slow
