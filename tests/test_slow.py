@@ -68,15 +68,15 @@ def test_the_lowest_declared_versions_work(tmp_path):
     """
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    declared = itertools.chain(project["dependencies"], *(extras[n] for n in ("compress", "play", "sweep")))
+    wanted = "compress", "export", "play", "sweep", "tensorboard"
+    declared = itertools.chain(project["dependencies"], *(extras[name] for name in wanted))
     lowest = [requirement.replace(">=", "==") for requirement in declared]
     if os.environ.get("RLKIT_LOWEST_TORCH") != "1":
         installed = importlib.metadata.version("torch").partition("+")[0]
         lowest = [f"torch=={installed}" if pin.startswith("torch==") else pin for pin in lowest]
     subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)
     python = tmp_path / "venv/bin/python"
-    subprocess.run([python, "-m", "pip", "install", *lowest, "pytest", "pytest-timeout"], check=True)
-    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "rlkit_clone.pth").write_text(f"{ROOT}\n{ROOT / 'envs'}\n")
+    for_tests = [each for each in extras["dev"] if each.startswith(("gym", "pytest"))]
+    subprocess.run([python, "-m", "pip", "install", "--editable", ROOT, *lowest, *for_tests], check=True)
     tests = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *ON_THE_LOWEST_VERSIONS]
     assert subprocess.run(tests, cwd=ROOT).returncode == 0
