@@ -1,6 +1,6 @@
 """Behaviour cloning: fitting an agent to demonstrations, as a start for PPO or A2C."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.base import checked_stats
 from rlkit.algos.returns import gae
 from rlkit.algos.reward_scale import RewardScale
-from rlkit.algos.rows import Rows, Sequences
+from rlkit.buffers import Array, Batch, Tree, require_memory, to_device
 from rlkit.errors import UsageError
+from rlkit.experiments.demonstration_rows import DemonstrationRows
 from rlkit.experiments.demonstrations import Demonstrations
 from rlkit.runners import checkpoint_format, checkpoints
 from rlkit.system.files import PathLike
@@ -21,6 +22,8 @@ from rlkit.system.resources import torch_threads
 
 # An action this unlikely has been masked out.
 _ILLEGAL_LOG_PROB = -1e19
+# For its return, its episode and its place in an epoch, and the sums that those come from.
+_BYTES_A_ROW = 80
 
 
 @dataclass(frozen=True)
@@ -56,38 +59,64 @@ def clone(
         raise UsageError(f"Cloning fits an ActorCriticAgent, not {type(agent).__name__}.")
     if difference := agent.spec.difference(demonstrations.spec):
         raise UsageError(f"The agent was built for another env: in the demonstrations, {difference}.")
-    batch, size = demonstrations.as_batch(), given.minibatch_size
-    if agent.state_size:
-        batch = replace(batch, state=np.zeros((batch.valid.shape[1], agent.state_size), np.float32))
-    rows = Sequences(batch, agent, size) if agent.state_size else Rows(batch, agent.device, size)
-    if not agent.own_module:
-        agent.observe(rows.raw_observation, rows.valid, rows.raw_mask)
-    reward, flags = RewardScale(given.gamma)(batch), (batch.terminated, batch.truncated, batch.valid)
-    no_values = np.zeros(batch.first.shape, np.float32)
-    returns = rows.place(gae(reward, no_values, *flags, batch.discount(given.gamma), 1.0).ravel())
-    optimizer, generator = ClippedAdam(agent, 1.0), seeding.generator(agent.seed, seeding.Stream.MINIBATCHES)
-    optimizer.prepare()
-    with torch_threads(agent.useful_threads):
-        with torch.no_grad():
-            n_illegal = np.count_nonzero(rows.scored(agent.score)[0][batch.valid] < _ILLEGAL_LOG_PROB)
-        if n_illegal:
-            raise UsageError(
-                f"{n_illegal} of the demonstrated actions are illegal. Let the policy heed its mask."
-            )
-        for epoch in range(given.epochs):
-            sums = torch.zeros(3, device=agent.device)
-            for picked in rows.minibatches(generator):
-                padded, _, counted, past = rows.padded(picked)
-                log_prob, entropy, value = agent.score(*rows.take(padded), past)
-                figures = torch.stack([log_prob, entropy, (value - returns[padded]).square()])[:, counted]
-                optimizer.zero_grad()
-                (0.5 * figures[2] - figures[0] - given.entropy_coef * figures[1]).mean().backward()
-                optimizer.step(given.lr * (1 - epoch / given.epochs))
-                sums += figures.detach().sum(1)
-    means = dict(zip(("log_prob", "entropy", "value_loss"), (sums / batch.steps).tolist(), strict=True))
+    means = _fit(agent, demonstrations.steps, given)
     stats = checked_stats(means, 0)
     if path:
         config = {"algorithm": "cloning", **demonstrations.config}
         meta = {"steps": 0, "score": None, "tags": {}, "config": config}
         checkpoint_format.write(path, meta | checkpoints.describe_agent(agent), {"agent": agent.state_dict()})
     return stats
+
+
+def _fit(agent: ActorCriticAgent, steps: Tree, given: CloneSettings) -> dict[str, float]:
+    needs = {"returns and indices": len(steps.valid) * _BYTES_A_ROW}
+    require_memory("cloning", needs, "Record fewer episodes: {:.0%} of these would fit.".format)
+    rows = DemonstrationRows(steps, agent)
+    optimizer, generator = ClippedAdam(agent, 1.0), seeding.generator(agent.seed, seeding.Stream.MINIBATCHES)
+    optimizer.prepare()
+    at_once = given.minibatch_size
+    if not agent.own_module:
+        for part in rows.parts(rows.valid, at_once):
+            agent.observe(rows.observation, part, rows.mask)
+    rewards_to_come, final_discount = _returns(steps, given.gamma)
+    finals = np.flatnonzero(~steps.valid)
+
+    @torch.no_grad()
+    def scored(picked: Array, figure: int) -> Array:
+        found = np.zeros(len(steps.valid), np.float32)
+        for part in rows.parts(rows.with_their_past(picked), at_once):
+            found[part] = rows.score(part)[figure].numpy(force=True)
+        return found[picked]
+
+    with torch_threads(agent.useful_threads):
+        if n_illegal := np.count_nonzero(scored(rows.valid, 0) < _ILLEGAL_LOG_PROB):
+            raise UsageError(
+                f"{n_illegal} of the demonstrated actions are illegal. Let the policy heed its mask."
+            )
+        final_values = np.zeros(rows.episode[-1] + 1, np.float32)
+        for epoch in range(given.epochs):
+            if len(finals):  # a truncated episode is worth what the value says so far of where it was cut
+                final_values[rows.episode[finals]] = scored(finals, 2)
+            returns = rewards_to_come + final_discount * final_values[rows.episode]
+            sums = torch.zeros(3, device=agent.device)
+            for minibatch in rows.parts(rows.shuffled(generator), given.minibatch_size):
+                optimizer.zero_grad()
+                for part in rows.parts(minibatch, at_once):
+                    log_prob, entropy, value = rows.score(part)
+                    error = (value - to_device(returns[part], agent.device)).square()
+                    loss = 0.5 * error - log_prob - given.entropy_coef * entropy
+                    (loss.sum() / len(minibatch)).backward()
+                    sums += torch.stack([log_prob, entropy, error]).detach().sum(1)
+                optimizer.step(given.lr * (1 - epoch / given.epochs))
+    return dict(zip(("log_prob", "entropy", "value_loss"), (sums / len(rows.valid)).tolist(), strict=True))
+
+
+def _returns(steps: Tree, gamma: float) -> tuple[Array, Array]:
+    """Each row's return [N] in two terms: its episode's scaled rewards from there on, and the discount of
+    the final observation's value, which is 0 unless the episode was truncated."""
+    names = {"first", "reward", "terminated", "truncated", "valid", "duration"} & steps.keys()
+    batch = Batch(observation=None, mask=None, action=None, **{name: steps[name][:, None] for name in names})
+    is_final = np.vstack([~batch.valid, [False]]).astype(np.float32)
+    rest = batch.terminated, batch.truncated, batch.valid, batch.discount(gamma), 1.0
+    rewards_to_come = gae(RewardScale(gamma)(batch), np.zeros_like(is_final), *rest)
+    return rewards_to_come.ravel(), gae(np.zeros_like(batch.reward), is_final, *rest).ravel()

@@ -1,6 +1,5 @@
 """Recording what a policy does, with the masks that it did it under."""
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,17 +13,17 @@ from rlkit.adapters.group import row_example
 from rlkit.adapters.masks import MaskReader
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import Agent
-from rlkit.buffers import Batch, Tree, allocate, leaves
+from rlkit.buffers import Tree, leaves, map_leaves, require_memory
 from rlkit.errors import UsageError
 from rlkit.evaluation import Policy, evaluate
 from rlkit.evaluation.players import AnyPolicy
+from rlkit.experiments.recording import Recording
 from rlkit.runners import checkpoint_format
 from rlkit.runners.config_tables import describe_env
 from rlkit.system.files import PathLike
 
 FIRST_SEED = 1_000_000
 """Far from the seeds of evaluation, so that a clone is not tested on what it was shown."""
-_LEAST_COLUMN = 128
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,15 @@ class Demonstrations:
     config: dict[str, Any]
     """The env's entries of a config.toml."""
     steps: Tree
-    """[N]: whole episodes, one after another, with a batch's fields."""
+    """[N]: whole episodes, one after another, with a batch's fields.
+
+    As in a batch, a truncated episode's final observation has a row of its own, which is not valid.
+    """
+
+    @property
+    def n_steps(self) -> int:
+        """The real env steps."""
+        return int(np.count_nonzero(self.steps.valid))
 
     def save(self, path: PathLike) -> None:
         """As a new folder, in the format of a checkpoint."""
@@ -45,28 +52,15 @@ class Demonstrations:
     @classmethod
     def load(cls, path: PathLike) -> "Demonstrations":
         path = Path(path).expanduser()
+        if (file := path / checkpoint_format.TENSORS).is_file():
+            # It is only mapped, but each epoch reads all of it in a random order.
+            advice = "Record fewer episodes: {:.0%} of these would fit.".format
+            require_memory(f"the demonstrations in {path}", {"their steps": file.stat().st_size}, advice)
         meta, state = checkpoint_format.read(path) if (path / checkpoint_format.META).exists() else ({}, {})
         if "demonstrations" not in state:
             raise UsageError(f"{path} holds no demonstrations. Make some with rlkit record.")
-        spec, saved = EnvSpec.from_json(meta["spec"]), state["demonstrations"]
-        steps = allocate(row_example(spec), (len(saved[0]),))
-        for ours, theirs in zip(leaves(steps), saved, strict=True):
-            ours[:] = theirs
-        return cls(spec, meta["config"], steps)
-
-    def as_batch(self) -> Batch:
-        """Whole episodes packed into columns, so that a recurrent agent starts each from its beginning."""
-        edges = np.append(np.flatnonzero(self.steps.first), len(self.steps.first))
-        length, cuts = max(_LEAST_COLUMN, int(np.diff(edges).max())), [0]
-        while cuts[-1] < edges[-1]:
-            cuts.append(edges[np.searchsorted(edges, cuts[-1] + length, "right") - 1])
-        buffer = allocate(row_example(self.spec), (length + 1, len(cuts) - 1))
-        for column, (start, stop) in enumerate(itertools.pairwise(cuts)):
-            buffer[:, column] = self.steps[np.arange(start, start + length + 1).clip(max=stop - 1)]
-            buffer.valid[stop - start :, column] = False
-        fields = dict(buffer.items())
-        seen = {name: fields.pop(name, None) for name in ("observation", "mask", "first")}
-        return Batch(**seen, **{name: field[:-1] for name, field in fields.items()})
+        spec, saved = EnvSpec.from_json(meta["spec"]), iter(state["demonstrations"])
+        return cls(spec, meta["config"], map_leaves(lambda _: next(saved), Tree(row_example(spec))))
 
 
 @checks.keywords
@@ -82,13 +76,15 @@ def record(
     mask_key: str | None = None,
     duration_key: str | None = None,
     stochastic: bool = False,
+    step_limit: int | None = None,
 ) -> Demonstrations:
     """Play whole episodes as `evaluate` does, and keep them."""
     trained = policy.spec if isinstance(policy, Policy | Agent) else None
     duration_key = duration_key or (trained.duration_key if trained else None)
     masks, mask_key = (trained.masks, trained.mask_key) if trained else (True, mask_key)
     source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, duration_key, training=False)
-    spec, rows = source.probe(), []
+    spec = source.probe()
+    recording = Recording(row_example(spec), checks.count("episodes", episodes))
     read_observation, read_action = map(
         values.observation_reader, (spec.observation_space, spec.action_space)
     )
@@ -97,17 +93,28 @@ def record(
     def keep(_: Any, step: dict[str, Any]) -> None:
         row = {"observation": read_observation(step["observation"]), "action": read_action(step["action"])}
         row |= {"first": step["step"] == 1, "reward": step["reward"], "valid": True}
-        # No final observation is kept to bootstrap from, so every end counts as a termination.
-        row |= {"terminated": step["terminated"] or step["truncated"], "truncated": False}
+        row |= {"terminated": step["terminated"], "truncated": step["truncated"] and not step["terminated"]}
         if reader:
             row["mask"] = reader.read(step["mask"])
         if spec.duration_key:
             row["duration"] = values.read_duration(step["info"], spec.duration_key)
-        rows.append(row)
+        recording.add(row)
+        if row["truncated"]:
+            # It keeps the action before it, since only its value is used.
+            final = row | dict.fromkeys(row.keys() & {"first", "reward", "duration", "truncated", "valid"}, 0)
+            final["observation"] = read_observation(step["next_observation"])
+            if reader:
+                final["mask"] = reader.read(step["next_mask"], stand_in=row["mask"])
+            recording.add(final)
+        if step["terminated"] or step["truncated"]:
+            recording.end_episode()
 
-    options = {"env_args": env_args, "vectorized": vectorized, "preprocess": preprocess, "mask_key": mask_key}
-    evaluate(policy, env, episodes, seed=seed, stochastic=stochastic, on_step=keep, **options)  # type: ignore[arg-type]
-    steps = allocate(row_example(spec), (len(rows),))
-    for i in reversed(range(len(rows))):
-        steps[i] = rows.pop()
-    return Demonstrations(spec, describe_env(source), steps)
+    options: dict[str, Any] = {"seed": seed, "stochastic": stochastic, "step_limit": step_limit}
+    options |= {
+        "env_args": env_args,
+        "vectorized": vectorized,
+        "preprocess": preprocess,
+        "mask_key": mask_key,
+    }
+    evaluate(policy, env, episodes, on_step=keep, **options)
+    return Demonstrations(spec, describe_env(source), recording.finish())

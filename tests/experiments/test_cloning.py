@@ -1,3 +1,5 @@
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
@@ -5,7 +7,8 @@ import torch
 
 from rlkit import ActorCriticAgent, Demonstrations, UsageError, clone, evaluate, load_policy, record
 from rlkit.cli.main import main
-from tests.toys import Counter, Masked, Orders, Remembers, weights
+from rlkit.errors import NotEnoughMemoryError
+from tests.toys import ROOT, Counter, Masked, Orders, Remembers, run, weights
 
 
 def last_legal(observation, mask):
@@ -47,11 +50,8 @@ def test_record_clone_and_go_on_from_the_command_line(capsys):
     assert all(text in errors for text in ("not weights", "holds no demonstrations", "exists already"))
 
 
-def test_episodes_are_packed_whole_and_values_are_fitted_in_ppos_scale():
+def test_values_are_fitted_in_ppos_scale():
     demonstrations = record(lambda _: 0, lambda: Counter(2), 70)
-    batch = demonstrations.as_batch()
-    assert batch.valid.sum(0).tolist() == [128, 12]
-    assert batch.first[0].all()
     agent = ActorCriticAgent(demonstrations.spec, seed=0)
     assert clone(agent, demonstrations, gamma=0.5, epochs=150, lr=1e-2)["value_loss"] < 1e-3
     # Both steps are worth 2, and the returns so far are 1 and 2.5.
@@ -88,3 +88,100 @@ def test_a_teacher_that_ignores_its_mask_is_refused():
     demonstrations.steps.action[:] = 0
     with pytest.raises(UsageError, match="actions are illegal"):
         clone(ActorCriticAgent(demonstrations.spec), demonstrations)
+
+
+def test_a_truncated_episode_keeps_its_final_observation_in_a_row_that_is_not_valid():
+    record(lambda _: 1, lambda: Counter(2, truncate=True), 2).save("demos")
+    demonstrations = Demonstrations.load("demos")
+    steps = demonstrations.steps
+    assert steps.observation.tolist() == [[1, 0], [1, 1], [1, 2], [2, 0], [2, 1], [2, 2]]
+    flags = [steps[name].tolist() for name in ("first", "valid", "truncated", "terminated", "reward")]
+    assert flags == [2 * each for each in ([1, 0, 0], [1, 1, 0], [0, 1, 0], [0, 0, 0], [1, 2, 0])]
+    assert demonstrations.n_steps == 4
+
+
+def test_an_episode_that_is_cut_counts_as_truncated_and_has_its_last_mask():
+    steps = record(last_legal, lambda: Masked(length=99), 1, step_limit=2).steps
+    longer = record(last_legal, lambda: Masked(length=99), 1, step_limit=3).steps
+    assert steps.truncated.tolist() == [False, True, False]
+    assert steps.mask.tolist() == longer.mask[:3].tolist()
+
+
+class Treadmill(gymnasium.Env):
+    """Always the same observation, and a reward of 1."""
+
+    action_space = gymnasium.spaces.Discrete(2, start=3)
+
+    def __init__(self, length=1, terminates=False, shape=(1,)):
+        self.observation_space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
+        self.length, self.terminates, self.seen = length, terminates, np.ones(shape, np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.seen, {}
+
+    def step(self, action):
+        self.t += 1
+        return self.seen, 1.0, self.terminates and self.t == self.length, self.t == self.length, {}
+
+
+@pytest.mark.parametrize(("terminates", "worth"), [(False, 2), (True, 1)])
+def test_the_value_is_bootstrapped_after_a_truncation_alone(terminates, worth):
+    demonstrations = record("random", lambda: Treadmill(terminates=terminates), 8)
+    clone(
+        agent := ActorCriticAgent(demonstrations.spec, seed=0), demonstrations, gamma=0.5, epochs=200, lr=0.05
+    )
+    # The scale is 1, and 1 + 0.5 + 0.25 + ... is 2.
+    assert agent([torch.ones(1, 1)])[1].item() == pytest.approx(worth, abs=0.02)
+
+
+def test_a_recurrent_agent_bootstraps_from_its_memory_at_the_final_observation():
+    demonstrations = record(lambda _: 4, Treadmill, 3)
+    agent = ActorCriticAgent(demonstrations.spec, recurrent="gru", previous_action=True, seed=0)
+    loss = clone(agent, demonstrations, gamma=0.5, epochs=1, lr=0)["value_loss"]
+    state, first = np.zeros((1, agent.state_size), np.float32), np.array([[True], [False]])
+    past = agent.past_along(state, first, np.array([[4]]), np.ones((1, 1), np.float32))
+    start, final = agent([torch.ones(2, 1)], None, past)[1].tolist()
+    assert start != final
+    assert loss == pytest.approx((1 + 0.5 * final - start) ** 2, rel=1e-5)
+
+
+@pytest.mark.parametrize(("episodes", "most_played"), [(1e12, 0), (1e5, 3000)])
+def test_a_recording_that_cannot_fit_is_refused_early(episodes, most_played):
+    played = []
+
+    def policy(_):
+        played.append(True)
+        return 3
+
+    # The second case is 1 TB, though only 1 GB at one step an episode.
+    with pytest.raises(NotEnoughMemoryError, match=r"Record at most [\d,]+ episodes"):
+        record(policy, lambda: Treadmill(1000, shape=(10_000,)), episodes)
+    assert len(played) <= most_played
+
+
+MEASURED = """
+import re, sys, rlkit
+from pathlib import Path
+from tests.experiments.test_cloning import Treadmill
+
+def mib(name):
+    return int(re.search(name + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+before = mib("VmRSS")
+if sys.argv[1] == "record":
+    rlkit.record("random", lambda: Treadmill(100, shape=(30_000,)), 100).save(sys.argv[2])
+else:
+    demonstrations = rlkit.Demonstrations.load(sys.argv[2])
+    agent = rlkit.ActorCriticAgent(demonstrations.spec, hidden=[1])
+    rlkit.clone(agent, demonstrations, epochs=1, minibatch_size=32)
+print(mib("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_steps_are_held_once(tmp_path):
+    for command in ("record", "clone"):
+        result = run([sys.executable, "-c", MEASURED, command, tmp_path / "demos"], ROOT)
+        assert result.returncode == 0, result.stderr
+        assert float(result.stdout) < 1.25 * (10_100 * 30_000 / 2**20) + 50
