@@ -3,6 +3,8 @@
 import warnings
 from pathlib import Path
 
+from rlkit.output import tolerant_output
+
 
 class RlkitError(Exception):
     """Base of them all."""
@@ -42,7 +44,7 @@ class NonFiniteError(RlkitError, FloatingPointError):
 
 
 class Terminated(SystemExit):
-    """SIGTERM, as KeyboardInterrupt is Ctrl-C."""
+    """SIGTERM or another stopping signal, as KeyboardInterrupt is Ctrl-C."""
 
 
 class RlkitWarning(UserWarning):
@@ -50,7 +52,8 @@ class RlkitWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, RlkitWarning, stacklevel=3)
+    with tolerant_output():
+        warnings.warn(message, RlkitWarning, stacklevel=3)
 
 
 def describe(error: BaseException) -> str:

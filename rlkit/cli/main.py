@@ -1,16 +1,18 @@
 """Picks the command, and turns errors into exit codes."""
 
-import os
 import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import rlkit
 from rlkit import checks
 from rlkit.cli import clone, compare, doctor, evaluate, export, play, plot, record, resume, sweep, train
 from rlkit.errors import NotEnoughMemoryError, RlkitError, RlkitWarning, UsageError
+from rlkit.output import DISK_FULL, tolerant_output
+from rlkit.system import signals
 
 _COMMANDS = {
     "train": train.main,
@@ -25,6 +27,7 @@ _COMMANDS = {
     "clone": clone.main,
     "doctor": doctor.main,
 }
+_PRINTING_RESULTS = "eval", "compare"
 _USAGE = """\
 usage: rlkit COMMAND ...
 
@@ -43,20 +46,23 @@ usage: rlkit COMMAND ...
   rlkit --version"""
 
 
+@tolerant_output()
 def main(argv: Sequence[str] | None = None) -> int:
-    """0 is done, 2 the user's mistake, 1 a failure while running, and 130 or 143 a signal."""
+    """0 is done, 2 the user's mistake, 1 a failure while running, and 128 plus its number a signal."""
     args = list(sys.argv[1:] if argv is None else argv)
     if not args or args[0] in ("-h", "--help", "--version"):
         print(rlkit.__version__ if args == ["--version"] else _USAGE)
         return 0 if args else 2
-    # For my_module:MyEnv-v0, as under `python -m`.
-    sys.path.insert(0, os.getcwd())
     try:
         checks.known("command", args[:1], _COMMANDS)
-        with warnings.catch_warnings():
+        # A sweep's runs would be killed with it. This way it has them save first.
+        on_signal = signals.handled(signals.interrupt) if args[0] == "sweep" else nullcontext()
+        with on_signal, warnings.catch_warnings():
             warnings.simplefilter("default", RlkitWarning)
             warnings.showwarning = _show_warning
             _COMMANDS[args[0]](args[1:])
+        if args[0] in _PRINTING_RESULTS:
+            _require_output_written()
     except (RlkitError, OSError) as error:
         is_mistake = isinstance(error, UsageError | NotEnoughMemoryError)
         if "--debug" in args:
@@ -69,6 +75,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _require_output_written() -> None:
+    """A reader that has left wants no more, but results cut short by a full disk must not pass for whole."""
+    sys.stdout.flush()
+    if getattr(error := getattr(sys.stdout, "error", None), "errno", None) in DISK_FULL:
+        raise RlkitError(f"The results could not be written: {error}")
 
 
 def _show_warning(

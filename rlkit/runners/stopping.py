@@ -1,17 +1,17 @@
 """When a run ends: at a limit, or on a signal."""
 
 import math
-import os
 import signal
-import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Any
 
 from rlkit import checks
-from rlkit.errors import Terminated, warn
+from rlkit.errors import warn
+from rlkit.output import tolerant_output
 from rlkit.runners.latest import WINDOW
+from rlkit.system import signals
 
 LIMITS = "steps", "iterations", "max_seconds", "target_return"
 # A batch that ends this soon is not cut short, so that a resumed run equals one that never stopped.
@@ -19,10 +19,11 @@ _GRACE_SECONDS = 1.0
 
 
 class Stopper:
-    """The limits of a run. Inside a `with` block, Ctrl-C and SIGTERM count as limits too.
+    """The limits of a run. Inside a `with` block, Ctrl-C, SIGTERM, SIGHUP and their kin count as limits too.
 
-    The first such signal lets the block finish, so that it can save, and takes effect as the block
-    ends: as KeyboardInterrupt, or as exit code 143. A second one takes effect at once.
+    The first such signal lets the block finish, so that it can save, and takes effect as the block ends:
+    as KeyboardInterrupt, or as exit code 128 plus its number. A second one takes effect at once, unless
+    a checkpoint is being saved. Output that cannot be written is dropped in the block, and ends nothing.
     """
 
     def __init__(
@@ -42,20 +43,18 @@ class Stopper:
         self._until, self._by_evaluation = until, by_evaluation
         self._deadline = time.monotonic() + (self.max_seconds or math.inf)
         self._signal: signal.Signals | None = None
-        self._handlers: dict[signal.Signals, Any] = {}
+        self._patient_until = -math.inf
 
     def __enter__(self) -> "Stopper":
-        if threading.current_thread() is threading.main_thread():
-            self._handlers = {
-                number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)
-            }
+        self._stack = ExitStack()
+        self._stack.enter_context(signals.handled(self._note))
+        self._stack.enter_context(tolerant_output())
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._stack.close()
         if self._signal and error_type is None:
-            raise _exception_for(self._signal)
+            signals.interrupt(self._signal)
 
     def at_once(self) -> bool:
         """Whether to cut the present batch short. Pass it to `collect` as `stop`."""
@@ -73,11 +72,14 @@ class Stopper:
 
     def reason(self, row: Mapping[str, float]) -> str | None:
         """Why to stop after this row of a `Tracker`, or None to go on."""
-        if reason := self.limit_reached(row):
-            return reason
-        if self._until and self._until(row):
-            return "condition"
-        return "max_seconds" if time.monotonic() >= self._deadline else None
+        reason = self.limit_reached(row)
+        if not reason and self._until and self._until(row):
+            reason = "condition"
+        if not reason and time.monotonic() >= self._deadline:
+            reason = self.signal_name or "max_seconds"  # a signal may have come just now
+        if reason:
+            self._allow_time_to_begin_saving()
+        return reason
 
     @property
     def limits(self) -> dict[str, Any]:
@@ -95,14 +97,17 @@ class Stopper:
             warn("The mean return is at its target, but does not count until every env has ended an episode.")
         return self._by_evaluation or row["even_episodes"] >= WINDOW
 
-    def _note(self, number: int, _: object) -> None:
-        if self._signal:
-            raise _exception_for(number)
-        self._signal, self._deadline = signal.Signals(number), min(self._deadline, time.monotonic())
-        # Not print, which a handler must not enter while the main thread is inside it.
-        with suppress(OSError):
-            os.write(2, b"\nStopping to save. If an env is stuck, send the signal again.\n")
+    def _note(self, number: int) -> None:
+        if not self._signal:
+            self._signal, self._deadline = signal.Signals(number), min(self._deadline, time.monotonic())
+            signals.say("Stopping to save. If an env is stuck, send the signal again.")
+            return
+        # A terminal that closes sends SIGHUP twice: through its shell, and through the kernel.
+        is_echo = signal.Signals(number).name == "SIGHUP" and not self.at_once()
+        if not is_echo and time.monotonic() >= self._patient_until:
+            self._allow_time_to_begin_saving()
+            signals.interrupt(number)
 
-
-def _exception_for(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else Terminated(128 + number)
+    def _allow_time_to_begin_saving(self) -> None:
+        """A save holds signals back by itself. This covers the way from the loop to it."""
+        self._patient_until = time.monotonic() + _GRACE_SECONDS

@@ -1,25 +1,31 @@
 """Starting worker processes, and making sure that they end."""
 
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any
 
 import psutil
 
-from rlkit.system import use_linux_means
+from rlkit.output import tolerant_output
+from rlkit.system import signals, use_linux_means
 
 # BLAS libraries read these once, as they load. Unset, each worker starts a thread for every core.
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
+# multiprocessing starts Python with -c, which imports from the current folder before it gets our sys.path.
+_SAFE_PATH = {"PYTHONSAFEPATH": "1"}
+_PATH_AT_IMPORT = os.pathsep.join(map(os.path.abspath, sys.path))
+_for_life = ExitStack()
 
 
 def start_process(name: str, target: Callable[..., None], *args: Any) -> BaseProcess:
@@ -31,15 +37,31 @@ def start_process(name: str, target: Callable[..., None], *args: Any) -> BasePro
     variables, for_server = dict(os.environ) | _ONE_THREAD, {}
     if use_linux_means():
         # The workers then share one import of torch and rlkit, in time and in memory. The server does not
-        # get our sys.path, so it is told where this very rlkit is, and to pass over the current folder.
+        # get our sys.path, so it is given the one by which this very rlkit and its libraries were found.
         context.set_forkserver_preload(["rlkit"])
-        paths = str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")
-        for_server = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONSAFEPATH": "1"}
-    with environment(_ONE_THREAD | for_server):
+        for_server = {"PYTHONPATH": _PATH_AT_IMPORT}
+    start_resource_tracker()
+    with environment(_ONE_THREAD | _SAFE_PATH | for_server), tolerant_output():
         # Not a daemon, because an env may start processes of its own.
         process: BaseProcess = context.Process(name=name, target=_run, args=(variables, target, args))
         process.start()
+    # At exit multiprocessing waits for its children, for ever if Ctrl-C cut short the closing of a stuck one.
+    multiprocessing.util.Finalize(process, _kill_if_running, (weakref.ref(process),), exitpriority=1)
     return process
+
+
+def start_resource_tracker() -> None:
+    """Call it before making named shared memory, for which multiprocessing would start one less carefully.
+
+    The tracker ignores only Ctrl-C and SIGTERM. It inherits the other stopping signals blocked.
+    """
+    if sys.platform != "win32":
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPPING)
+        try:
+            with environment(_SAFE_PATH):
+                resource_tracker.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 @contextmanager
@@ -72,18 +94,22 @@ def kill_tree(process: BaseProcess) -> None:
                 member.kill()
 
 
+def _kill_if_running(reference: Callable[[], BaseProcess | None]) -> None:
+    with suppress(ValueError):  # it has been closed
+        if (process := reference()) and is_running(process):
+            kill_tree(process)
+
+
 def _run(variables: dict[str, str], target: Callable[..., None], args: tuple[Any, ...]) -> None:
     # The fork server's own environment dates from its start.
     os.environ.clear()
     os.environ.update(variables)
-    # The parent decides what these mean: a scheduler sends them to every process of a job. The
-    # programs that an env runs lose a handler, unlike SIG_IGN, and its forks are rid of it here.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        before = signal.signal(number, lambda *_: None)
-        if sys.platform != "win32":
-            os.register_at_fork(after_in_child=partial(signal.signal, number, before))
+    # The parent decides what these mean: a scheduler sends them to every process of a job. The programs
+    # that an env runs lose a handler, unlike SIG_IGN. It is never removed, so that it lasts through the exit.
+    _for_life.enter_context(signals.handled(lambda _: None))
     _die_with_parent()
-    target(*args)
+    with tolerant_output():
+        target(*args)
 
 
 def _die_with_parent() -> None:

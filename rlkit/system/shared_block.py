@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from rlkit.system import use_linux_means
+from rlkit.system.processes import start_resource_tracker
 
 NAMED_BLOCKS = Path("/dev/shm")
 
@@ -32,6 +33,7 @@ class SharedBlock:
         self._named: SharedMemory | None = None
         self._unlink: weakref.finalize[[], SharedBlock] | None = None
         if handle is None and not use_linux_means():
+            start_resource_tracker()
             self._named = SharedMemory(create=True, size=size)
             self._unlink = weakref.finalize(self, self._named.unlink)
             if sys.platform == "linux":
