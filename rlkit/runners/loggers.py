@@ -1,17 +1,21 @@
 """Where rows of figures go: a CSV file, TensorBoard and the screen."""
 
-import csv
 import math
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from rlkit import checks
+from rlkit.errors import warn
+from rlkit.output import TolerantStream, tolerant_output
+from rlkit.runners import log_file
+from rlkit.runners.folder_lock import following
 from rlkit.system import files
 
 
@@ -20,52 +24,91 @@ class Logger(Protocol):
 
 
 class CsvLogger:
-    """Appends each row at once, so a crash loses none. NaN is an empty cell, and a new key a new column."""
+    """Appends each row at once, so a crash loses none. NaN is an empty cell, and a new key a new column.
+
+    While the file is locked, rows wait in a file beside it, and while the disk is full, in memory.
+    In the folder of an open `RunFolder`, it goes wherever that run does.
+    """
 
     def __init__(self, path: files.PathLike) -> None:
-        self._path = Path(path)
-        self._columns = next(iter(self._read()), [])
+        self._locate = following(path)
+        self._locate().parent.mkdir(parents=True, exist_ok=True)
+        self._to_log, self._to_waiting = log_file.Appender(), log_file.Appender()
+        self._unwritten: list[dict[str, float]] = []
+        self._unwritten_columns: dict[str, float] = {}
+        self._is_failing = False
 
     def log(self, row: Mapping[str, float]) -> None:
-        cells = {
-            files.as_csv_text(key): "" if math.isnan(value) else f"{value:.12g}" for key, value in row.items()
-        }
-        if new := [key for key in cells if key not in self._columns]:
-            self._columns += new
-            widened = [line + [""] * len(new) for line in self._read()[1:]]
-            files.replace_file(self._path, files.csv_bytes([self._columns, *widened]))
-        with self._path.open("ab") as file:
-            file.write(files.csv_bytes([[cells.get(key, "") for key in self._columns]]))
+        self._unwritten.append({files.as_csv_text(key): float(value) for key, value in row.items()})
+        self._unwritten_columns |= self._unwritten[-1]
+        try:
+            path = self._locate()
+            self._catch_up(path)
+            self._write(self._to_log, path)
+            self._is_failing = False
+        except OSError as error:
+            if not self._is_failing:
+                warn(f"Cannot write the log ({error}). Training goes on, and its rows are added later.")
+            self._is_failing = True
+            with suppress(OSError):
+                self._write(self._to_waiting, _waiting_room(self._locate()))
 
     def cut_after(self, steps: int) -> None:
-        """Drop the rows past this step, and a last one that was left half written."""
-        if "steps" in self._columns:
-            column, (_, *lines) = self._columns.index("steps"), self._read()
-            whole = lines if self._path.read_bytes().endswith(b"\n") else lines[:-1]
-            kept = (line for line in whole if len(line) > column and float(line[column] or 0) <= steps)
-            files.replace_file(self._path, files.csv_bytes([self._columns, *kept]))
+        """Move the rows past this step, and a last one that was left half written, to a file beside it."""
+        self._catch_up(path := self._locate())
+        if path.exists():
+            log_file.mend(path, steps)
 
-    def _read(self) -> list[list[str]]:
-        if not self._path.exists():
-            return []
-        with self._path.open(encoding="utf-8-sig", newline="") as file:
-            return list(csv.reader(file))
+    def _write(self, appender: log_file.Appender, path: Path) -> None:
+        appender.append(path, self._unwritten_columns, self._unwritten)
+        self._unwritten, self._unwritten_columns = [], {}
+
+    def _catch_up(self, path: Path) -> None:
+        if (waiting := _waiting_room(path)).exists():
+            if path.exists():
+                path.open("ab").close()  # fails at once for as long as the log is locked
+            if columns := log_file.mend(waiting):
+                self._to_log.append(path, columns, log_file.read_rows(waiting))
+            waiting.unlink(missing_ok=True)
+
+
+def _waiting_room(log: Path) -> Path:
+    return log.with_stem(f"{log.stem}_waiting")
 
 
 class TensorBoardLogger:
-    """Writes each figure against `steps`. `after` hides what an earlier process logged past that step."""
+    """Writes each figure against `steps`. `after` hides what an earlier process logged past that step.
+
+    In the folder of an open `RunFolder`, it goes wherever that run does.
+    """
 
     def __init__(self, folder: files.PathLike, after: int | None = None) -> None:
-        writer = checks.extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
-        self._writer = writer(str(folder), purge_step=None if after is None else after + 1)
+        self._new_writer = checks.extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
+        self._locate = following(folder)
+        self._folder = self._locate()
+        self._writer: Any = self._new_writer(
+            str(self._folder), purge_step=None if after is None else after + 1
+        )
 
     def log(self, row: Mapping[str, float]) -> None:
-        for key, value in row.items():
-            if not math.isnan(value):
-                self._writer.add_scalar(key, value, row["steps"])
+        try:
+            # A writer opens its file by name for each event, so it cannot follow by itself.
+            if (folder := self._locate()) != self._folder or not folder.is_dir() or not self._writer:
+                self.close()
+                self._folder, self._writer = folder, self._new_writer(str(folder))
+            for key, value in row.items():
+                if not math.isnan(value):
+                    self._writer.add_scalar(key, value, row["steps"])
+        except OSError as error:
+            if self._writer:
+                warn(f"Cannot write for TensorBoard ({error}). Training goes on.")
+            self.close()
 
     def close(self) -> None:
-        self._writer.close()
+        writer, self._writer = self._writer, None
+        if writer:
+            with suppress(OSError):
+                writer.close()
 
 
 class ProgressBar:
@@ -74,6 +117,10 @@ class ProgressBar:
     def __init__(self, steps: int | None = None, console: Console | None = None) -> None:
         self._total = steps
         self._console = console or Console()
+        with tolerant_output():
+            # Left alone, rich exits on a closed pipe.
+            if not isinstance(own_file := self._console.file, TolerantStream):
+                self._console.file = TolerantStream(own_file)  # type: ignore[assignment]
         columns = BarColumn(bar_width=16), TextColumn("{task.description}", markup=False)
         self._bar = (
             Progress(*columns, console=self._console, auto_refresh=False)
@@ -85,16 +132,17 @@ class ProgressBar:
         self._unshown: Mapping[str, float] | None = None
 
     def __enter__(self) -> "ProgressBar":
+        self._stack = ExitStack()
+        self._stack.enter_context(tolerant_output())
         if self._bar:
             self._task = self._bar.add_task("starting", total=self._total)
-            self._bar.start()
+            self._stack.enter_context(self._bar)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._unshown:
-            self._show(self._unshown)
-        if self._bar:
-            self._bar.stop()
+        with self._stack:
+            if self._unshown:
+                self._show(self._unshown)
 
     def log(self, row: Mapping[str, float]) -> None:
         self._unshown = row
@@ -116,4 +164,5 @@ class ProgressBar:
         if self._bar:
             self._bar.update(self._task, completed=steps, description=" | ".join(parts), refresh=True)
         else:
-            self._console.out(" | ".join(parts), highlight=False)
+            with tolerant_output():
+                self._console.out(" | ".join(parts), highlight=False)

@@ -1,31 +1,33 @@
 """The folder that holds one run."""
 
-import itertools
 import json
 import os
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
-
 from rlkit import checks
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
+from rlkit.buffers import Piece
 from rlkit.errors import UsageError, warn
 from rlkit.runners import checkpoint_format, checkpoints
 from rlkit.runners.config_tables import describe_run, read_table, to_toml
+from rlkit.runners.folder_lock import FolderLock, make_fresh_folder
+from rlkit.runners.log_file import set_aside
 from rlkit.runners.loggers import CsvLogger
 from rlkit.runners.resuming import latest_to_resume, restore
 from rlkit.samplers import Sampler
-from rlkit.system import files
+from rlkit.system import files, signals
 from rlkit.system.files import PathLike
 
 CONFIG, PROGRESS, SUMMARY = "config.toml", "progress.csv", "summary.json"
+# How long a save still waits for the state of the envs after a signal, since one of them may be stuck.
+_PATIENCE_SECONDS = 3.0
 
 
 def check_unused(path: PathLike) -> Path:
@@ -48,6 +50,8 @@ def recorded_settings(run: PathLike) -> dict[str, Any]:
 
 class RunFolder:
     """Holds a run's folder against all other writers until it is closed, and writes the run's files.
+
+    If the folder is renamed, `path` follows it. If it is deleted, `path` becomes a fresh one beside it.
 
     Args:
         path: a folder that holds no run. Default: a fresh one under runs/, named for the env and the time.
@@ -73,10 +77,12 @@ class RunFolder:
         self.sampler, self._agent, self._algo = sampler, agent, algo
         self._parts, self._tags = dict(parts or {}), checks.tags("tags", tags or {})
         self.resumed_from: Path | None = None
-        self.path = _run_to_resume(path) if resume else _new_folder(path, sampler.source.name)
-        self.progress_csv, self.checkpoints = self.path / PROGRESS, self.path / checkpoints.FOLDER
-        self._lock = filelock.FileLock(self.path / ".lock", thread_local=False)
-        self._left_as: Any = None
+        folder = _run_to_resume(path) if resume else _new_folder(path, sampler.source.name)
+        self._lock = FolderLock(folder, self._furnish)
+        self._left_as: tuple[set[str], int] | None = None
+        self._saved: tuple[Path, int, int] | None = None
+        """The last checkpoint, with its steps and updates."""
+        self._config = self._describe(settings)
         self.open()
         try:
             if resume:
@@ -90,33 +96,57 @@ class RunFolder:
             if needed > free and not resume:
                 warn(
                     f"Checkpoints will need {needed / 2**30:.1f} GiB with a full replay, and the disk of "
-                    f"{self.path} has {free / 2**30:.1f} GiB free. The run ends when a save fails."
+                    f"{self.path} has {free / 2**30:.1f} GiB free. Make room, or the saves will fail."
                 )
         except BaseException:
             self.close()
             raise
 
+    @property
+    def path(self) -> Path:
+        """Where the run is now. Ask again for each write."""
+        return self._lock.locate()
+
+    @property
+    def progress_csv(self) -> Path:
+        return self.path / PROGRESS
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / checkpoints.FOLDER
+
+    @property
+    def current_checkpoint(self) -> Path | None:
+        """The one that was saved or resumed from, if it is still there and nothing was trained since."""
+        if self._saved and self._saved[1:] == (self.sampler.steps, self._algo.updates):
+            path = self.checkpoints / self._saved[0].name
+            return path if path.exists() else None
+        return None
+
     def open(self) -> None:
         """Take the folder again after `close`."""
-        if self._lock.is_locked:
+        if self._lock.is_held:
             return
-        try:
-            self._lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise UsageError(
-                f"{self.path} is being written by another run. Stop or close that one first."
-            ) from None
-        except OSError as error:
-            raise UsageError(f"Cannot write in the run folder {self.path}: {error.strerror}.") from None
-        if self._left_as not in (None, self._marks()):
-            self._lock.release()
-            raise UsageError(
-                f"Another run has written to {self.path} meanwhile. Resume it with a new runner."
-            )
+        self._lock.acquire()
+        if self._left_as:
+            saved, log_size = self._left_as
+            try:
+                if self._saved_names() - saved:
+                    raise UsageError(
+                        f"Another run has written to {self.path} meanwhile. Resume it with a new runner."
+                    )
+                if self._log_size() != log_size:  # by an edit, or by a run that was killed before it saved
+                    with suppress(OSError):
+                        CsvLogger(self.progress_csv).cut_after(self.sampler.steps)
+            except BaseException:
+                self._lock.release()
+                raise
 
     def close(self) -> None:
-        self._left_as = self._marks()
-        self._lock.release()
+        if self._lock.is_held:
+            with suppress(OSError):
+                self._left_as = self._saved_names(), self._log_size()
+            self._lock.release()
 
     def __enter__(self) -> Self:
         self.open()
@@ -138,24 +168,60 @@ class RunFolder:
             files.replace_file(self.path / SUMMARY, json.dumps(summary, indent=1).encode() + b"\n")
 
     def save_checkpoint(self, row: Mapping[str, float] | None = None) -> Path:
-        """Add a checkpoint of everything as it is now. The log's `row` gives it a score."""
-        agent = self._agent
+        """Add a checkpoint of everything as it is now. The log's `row` gives it a score.
+
+        Ctrl-C and other stopping signals wait until it is written. If the sampler fails meanwhile, the
+        checkpoint is written without the envs' episodes before the error is raised.
+        """
+        with signals.held() as hold:
+            try:
+                with hold.impatient(_PATIENCE_SECONDS):
+                    sampler_state = self.sampler.state_dict()
+            except signals.GaveUp:
+                sampler_state = self.sampler.state_dict()  # it has closed, and asks no env this time
+            except Exception:
+                self._write_checkpoint(row, self.sampler.state_dict())
+                raise
+            return self._write_checkpoint(row, sampler_state)
+
+    def _write_checkpoint(self, row: Mapping[str, float] | None, sampler_state: dict[str, Any]) -> Path:
         meta = {
             "steps": self.sampler.steps,
             "score": checkpoints.score_of(row or {}),
             "tags": self._tags,
             "config": self._config,
-            **checkpoints.describe_agent(agent),
+            **checkpoints.describe_agent(self._agent),
         }
-        state = {
-            "agent": agent.state_dict(),
-            "algo": self._algo.state_dict(),
-            "sampler": self.sampler.state_dict(),
-        }
-        state["parts"] = {name: part.state_dict() for name, part in self._parts.items()}
-        path = checkpoints.next_path(self.checkpoints, self.sampler.steps)
-        checkpoint_format.write(path, meta, state)
-        return path
+        while True:
+            folder = self.checkpoints
+            if self._saved and self._saved[0].parent != folder:
+                # Their old paths may name another run's files by now.
+                for piece in _pieces_in(self._learner_state()):
+                    piece.path = None
+            state = self._learner_state() | {"sampler": sampler_state}
+            try:
+                if folder == self.checkpoints:
+                    folder.mkdir(exist_ok=True)
+                    path = checkpoints.next_path(folder, self.sampler.steps)
+                    checkpoint_format.write(path, meta, state)
+                    self._saved = path, self.sampler.steps, self._algo.updates
+                    return path
+            except OSError:
+                if folder == self.checkpoints:  # or else it was moved during the save, which is done again
+                    raise
+
+    def _learner_state(self) -> dict[str, Any]:
+        parts = {name: part.state_dict() for name, part in self._parts.items()}
+        return {"agent": self._agent.state_dict(), "algo": self._algo.state_dict(), "parts": parts}
+
+    def _saved_names(self) -> set[str]:
+        return {path.name for path in checkpoints.listed(self.checkpoints)}
+
+    def _log_size(self) -> int:
+        return self.progress_csv.stat().st_size if self.progress_csv.exists() else 0
+
+    def _furnish(self, fresh_folder: Path) -> None:
+        files.replace_file(fresh_folder / CONFIG, to_toml(self._config))
 
     def _describe(self, settings: Mapping[str, Any] | None) -> dict[str, Any]:
         tags = [f"{key}={value}" for key, value in self._tags.items()]
@@ -172,21 +238,40 @@ class RunFolder:
             checkpoint = latest_to_resume(self.checkpoints)
             restore(checkpoint, self.sampler, self._agent, self._algo, self._parts, self._tags)
             self.resumed_from = checkpoint.path
+            self._saved = checkpoint.path, self.sampler.steps, self._algo.updates
             for damaged in found[found.index(checkpoint.path) + 1 :]:
                 damaged.rename(damaged.with_name(f"damaged_{damaged.name}_{time.time_ns()}"))
-        elif (self.path / SUMMARY).exists() and json.loads((self.path / SUMMARY).read_bytes())["updates"]:
-            raise UsageError(f"{self.path} holds a run whose checkpoints are gone, so it cannot go on.")
-        elif self.progress_csv.exists():
-            old_log = self.progress_csv.rename(self.path / f"progress_{time.time_ns()}.csv")
-            warn(
-                f"{self.path} has no checkpoint, so the run starts again. Its log is kept as {old_log.name}."
+        elif _has_trained(self.path):
+            raise UsageError(
+                f"{self.path} holds a run whose checkpoints are gone, so it cannot go on. "
+                f"To start it again, delete its {SUMMARY}."
             )
-        CsvLogger(self.progress_csv).cut_after(self.sampler.steps)
+        try:
+            if not found and self.progress_csv.exists():
+                old_log = set_aside(self.progress_csv, "dropped").name
+                warn(f"{self.path} has no checkpoint, so the run starts again. Its log is kept as {old_log}.")
+            CsvLogger(self.progress_csv).cut_after(self.sampler.steps)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot take {self.progress_csv} back to the checkpoint: {error.strerror}. "
+                "If another program has it open, close that and resume again."
+            ) from None
 
-    def _marks(self) -> Any:
-        """What any writer would change."""
-        log_size = self.progress_csv.stat().st_size if self.progress_csv.exists() else None
-        return checkpoints.listed(self.checkpoints), log_size
+
+def _pieces_in(state: Any) -> Iterator[Piece]:
+    if isinstance(state, Piece):
+        yield state
+    elif isinstance(state, Mapping | list | tuple):
+        for part in state.values() if isinstance(state, Mapping) else state:
+            yield from _pieces_in(part)
+
+
+def _has_trained(run: Path) -> bool:
+    """By its summary. One that is damaged still shows that the run came to an end."""
+    try:
+        return bool(json.loads((run / SUMMARY).read_bytes())["updates"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return (run / SUMMARY).exists()
 
 
 def _new_folder(path: PathLike | None, env_name: str) -> Path:
@@ -194,13 +279,9 @@ def _new_folder(path: PathLike | None, env_name: str) -> Path:
     name = re.sub(r"[^\w-]+", "-", env_name).strip("-") + time.strftime("-%Y%m%d-%H%M%S")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for n in itertools.count(1) if path is None else ():
-            with suppress(FileExistsError):
-                (fresh := folder / (f"{name}-{n}" if n > 1 else name)).mkdir()
-                return fresh
+        return make_fresh_folder(folder, name) if path is None else folder
     except OSError as error:
         raise UsageError(f"Cannot make the run folder {folder}: {error.strerror}. Choose another.") from None
-    return folder
 
 
 def _run_to_resume(path: PathLike | None) -> Path:

@@ -13,7 +13,7 @@ from rich.console import Console
 from rlkit import checks
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
-from rlkit.errors import Terminated, UsageError, warn
+from rlkit.errors import Terminated, UsageError, describe, warn
 from rlkit.evaluation import metrics
 from rlkit.runners.checkpointer import Checkpointer
 from rlkit.runners.config import RunnerSettings
@@ -25,7 +25,7 @@ from rlkit.runners.stopping import Stopper
 from rlkit.runners.team import Team
 from rlkit.runners.tracker import Tracker
 from rlkit.samplers import Sampler
-from rlkit.system import ranks
+from rlkit.system import ranks, signals
 from rlkit.system.files import PathLike
 
 
@@ -77,17 +77,23 @@ class Runner:
         self._folder: RunFolder | None = None
         self._checkpointer: Checkpointer | None = None
         self._summary: dict[str, Any] = {}
-        self.run_dir: Path | None = None
+        self._log: CsvLogger | None = None
+        self._run_dir: Path | None = None
         if self._team and ranks.own():
-            self.run_dir, _ = self._team.follow()
+            self._run_dir, _ = self._team.follow()
             return
         with self._leading():
-            self.run_dir = check_unused(run_dir) if run_dir and not resume else None
+            self._run_dir = check_unused(run_dir) if run_dir and not resume else None
             self._curriculum = Curriculum(sampler, self.settings.stages) if self.settings.stages else None
             if resume:
                 self._take_folder(run_dir, resume=True).close()
                 if self._tracker.steps != sampler.steps:
                     warn("It was saved in the middle of an update, so this will differ from an unbroken run.")
+
+    @property
+    def run_dir(self) -> Path | None:
+        """The run's folder, as an absolute path. It changes if the folder is renamed or deleted."""
+        return self._folder.path if self._folder else self._run_dir
 
     @checks.keywords
     def train(
@@ -111,7 +117,7 @@ class Runner:
         )
         if self._team and ranks.own():
             with stopper:
-                self.run_dir, summary = self._team.follow(stopper.at_once, lambda: stopper.signal_name)
+                self._run_dir, summary = self._team.follow(stopper.at_once, lambda: stopper.signal_name)
             return summary  # type: ignore[no-any-return]
         config = stopper.limits | asdict(self.settings) | self.config_entries
         with (
@@ -151,8 +157,9 @@ class Runner:
             settings.info_keys,
             settings.eval_step_limit,
         )
+        self._log = self._log or CsvLogger(folder.progress_csv)  # a new one would read the whole file
         with ExitStack() as stack:
-            loggers: list[Logger] = [CsvLogger(folder.progress_csv), *self._loggers]
+            loggers: list[Logger] = [self._log, *self._loggers]
             loggers.append(stack.enter_context(ProgressBar(stopper.steps, self._console)))
             if settings.tensorboard:
                 board = TensorBoardLogger(folder.path / "tensorboard", sampler.steps)
@@ -185,7 +192,6 @@ class Runner:
         self._folder = RunFolder(
             self.sampler, self.agent, self.algo, path, parts=parts, tags=self._tags, **options
         )
-        self.run_dir = self._folder.path
         return self._folder
 
     def _begin(self, folder: RunFolder) -> Checkpointer:
@@ -214,6 +220,7 @@ class Runner:
         )
         return self._checkpointer
 
+    @signals.held()
     def _end(self, folder: RunFolder, checkpointer: Checkpointer, reason: str) -> dict[str, Any]:
         is_sound = all(parameter.isfinite().all() for parameter in self.agent.parameters())
         is_worth_saving = is_sound and (self.algo.updates or reason != "error")
@@ -222,7 +229,7 @@ class Runner:
         summary |= {"stage": self._curriculum.stage + 1} if self._curriculum else {}
         # After a failure nothing is deleted, since the older checkpoints may be the better ones.
         is_clean = reason != "error" and self._tracker.steps == self.sampler.steps
-        checkpoint = checkpointer.save(self._judged(), prune=is_clean) if is_worth_saving else None
+        checkpoint = self._save_last(folder, checkpointer, is_clean) if is_worth_saving else None
         folder.write_summary(summary)
         self._summary = summary
         if self._tracker.episodes:
@@ -238,6 +245,16 @@ class Runner:
             }
         )
         return summary
+
+    def _save_last(self, folder: RunFolder, checkpointer: Checkpointer, prune: bool) -> Path:
+        try:
+            return checkpointer.save(self._judged(), prune)
+        except Exception as error:
+            if not (checkpoint := folder.current_checkpoint):
+                raise
+            # As when a scheduler's signal has ended Ray's workers or another rank first.
+            warn(f"The checkpoint lacks the episodes that were under way: {describe(error)}")
+            return checkpoint
 
     def _say(self, lines: dict[str, Any]) -> None:
         text = "\n".join(f"{name:<13} {text}" for name, text in lines.items() if text is not None)

@@ -1,0 +1,251 @@
+"""The CSV file of a run's log, which a user may have edited. It is streamed, and never held in memory.
+
+rlkit's form is UTF-8, with a header and then rows of numbers between commas, in the order of their steps.
+"""
+
+import csv
+import itertools
+import math
+import os
+import shutil
+import tempfile
+import time
+from array import array
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rlkit import checks
+from rlkit.errors import UsageError, warn
+from rlkit.system import files
+
+_STEPS = "steps"
+
+
+class _Line(NamedTuple):
+    number: int
+    text: str
+    cells: list[str]
+
+    def is_half_written(self, header: Sequence[str]) -> bool:
+        return not self.text.endswith(("\n", "\r")) and len(self.cells) < len(header)
+
+
+def read_rows(path: Path, columns: Collection[str] | None = None) -> Iterator[dict[str, float]]:
+    """Each row's numbers in these columns, or in all. Empty cells are left out, and so is half a last row."""
+    header = read_header(path)
+    checks.known(f"column of {path}", columns or (), header)
+    places = {name: header.index(name) for name in columns or header}
+    for line in _lines(path):
+        cells = line.cells
+        if not any(cells) or line.is_half_written(header):
+            continue
+        if len(cells) != len(header) or any(_is_text(cells[i]) for i in places.values()):
+            raise UsageError(
+                f"Line {line.number} of {path} is not {len(header)} plain numbers between commas: "
+                f"{line.text.strip()!r:.100}. Correct it or remove it."
+            )
+        yield {name: float(cells[i]) for name, i in places.items() if cells[i]}
+
+
+def read_header(path: Path) -> list[str]:
+    with closing(_all_lines(path)) as lines:
+        return next((line.cells for line in lines), [])
+
+
+class Appender:
+    """Appends to a log. If anyone else has changed the file since, it is mended first."""
+
+    def __init__(self) -> None:
+        self._columns: list[str] = []
+        self._left_as: tuple[int, bytes] | None = None
+
+    def append(self, path: Path, columns: Collection[str], rows: Iterable[Mapping[str, float]]) -> None:
+        """All of the rows, or after an OSError none. NaN is an empty cell."""
+        if not path.exists():
+            self._columns = []
+        elif _marks(path) != self._left_as:
+            self._columns = mend(path, needs_steps=_STEPS in columns)
+        self._left_as = None
+        if new := [name for name in columns if name not in self._columns]:
+            old = (line.cells + [""] * len(new) for line in (_lines(path) if self._columns else ()))
+            _replace(path, self._columns + new, old)
+            self._columns += new
+        # Unbuffered, so that nothing is left to be written after a failure.
+        with path.open("ab", buffering=0) as file:
+            size = file.tell()
+            try:
+                for row in rows:
+                    values = (row.get(name, math.nan) for name in self._columns)
+                    rest = files.csv_bytes([["" if math.isnan(v) else f"{v:.12g}" for v in values]])
+                    while rest:
+                        rest = rest[file.write(rest) :]
+            except OSError:
+                file.truncate(size)
+                raise
+        self._left_as = _marks(path)
+
+
+def mend(path: Path, last_step: float = math.inf, needs_steps: bool = False) -> list[str]:
+    """Bring a log back to rlkit's form, without its rows past `last_step`, and give its columns.
+
+    Whatever that takes out of it is kept in a file beside it.
+    """
+    survey = _survey(path, last_step)
+    header, kept = survey.header, survey.kept_columns()
+    columns = [header[i] for i in kept]
+    is_edited = survey.has_odd_rows or survey.is_unsorted or columns != header
+    if _STEPS not in columns and (is_edited or (header and needs_steps)):
+        aside = set_aside(path, "edited")
+        warn(f"{path} is no longer in rlkit's form, so a new log begins. Your file is kept as {aside.name}.")
+        return []
+    if not (is_edited or survey.has_rows_to_drop or survey.is_respelled):
+        return columns
+
+    def sound_rows() -> Iterator[list[str]]:
+        for line in _lines(path):
+            if len(line.cells) == len(header) and not _is_dropped(line, header, last_step):
+                cells = [line.cells[i] for i in kept]
+                if not any(map(_is_text, cells)) and _is_row(line.cells, header):
+                    yield cells
+
+    copy = _name_beside(path, "edited" if is_edited else "dropped")
+    try:
+        if is_edited:
+            shutil.copyfile(path, copy)
+        elif survey.has_rows_to_drop:
+            _replace(copy, header, (ln.cells for ln in _lines(path) if _is_dropped(ln, header, last_step)))
+        rows = _sorted(sound_rows(), columns.index(_STEPS)) if survey.is_unsorted else sound_rows()
+        _replace(path, columns, rows)
+    except OSError:
+        copy.unlink(missing_ok=True)
+        raise
+    if is_edited:
+        warn(f"{path} was edited. It goes on with its rows of numbers, and your file is kept as {copy.name}.")
+    return columns
+
+
+def set_aside(path: Path, why: str) -> Path:
+    return path.rename(_name_beside(path, why))
+
+
+@dataclass
+class _Survey:
+    header: list[str]
+    with_numbers: set[int] = field(default_factory=set)
+    with_text: set[int] = field(default_factory=set)
+    has_odd_rows: bool = False
+    has_rows_to_drop: bool = False
+    is_unsorted: bool = False
+    is_respelled: bool = False
+    """Line ends, quotes or blank lines differ, which means nothing."""
+
+    def kept_columns(self) -> list[int]:
+        """All but columns of notes, and those without a name of their own."""
+        notes = self.with_text - self.with_numbers
+        return [
+            i
+            for i, name in enumerate(self.header)
+            if name and self.header.index(name) == i and i not in notes and not {"\0", "\ufffd"} & set(name)
+        ]
+
+
+def _survey(path: Path, last_step: float) -> _Survey:
+    survey, steps_before = _Survey(header := read_header(path)), -math.inf
+    with path.open("rb") as file:
+        survey.is_respelled = file.readline(2**20) != (files.csv_bytes([header]) if header else b"")
+    for line in _lines(path):
+        survey.is_respelled |= line.text != (",".join(line.cells) or '""') + "\n"
+        survey.has_rows_to_drop |= _is_dropped(line, header, last_step)
+        if not _is_row(line.cells, header):
+            survey.is_respelled = True
+        elif len(line.cells) != len(header):
+            survey.has_odd_rows |= not line.is_half_written(header)
+        else:
+            for i, cell in enumerate(line.cells):
+                if cell:
+                    (survey.with_text if _is_text(cell) else survey.with_numbers).add(i)
+            if not math.isnan(steps := _steps_of(line, header)):
+                survey.is_unsorted |= steps < steps_before
+                steps_before = steps
+    survey.has_odd_rows |= bool(survey.with_text)
+    return survey
+
+
+def _is_row(cells: Sequence[str], header: Sequence[str]) -> bool:
+    """In a log without steps, a row of NaNs alone keeps the count of rows."""
+    return any(cells) or (_STEPS not in header and len(cells) == len(header))
+
+
+def _is_dropped(line: _Line, header: Sequence[str], last_step: float) -> bool:
+    return line.is_half_written(header) or _steps_of(line, header) > last_step
+
+
+def _steps_of(line: _Line, header: Sequence[str]) -> float:
+    try:
+        return float(line.cells[header.index(_STEPS)])
+    except (ValueError, IndexError):
+        return math.nan
+
+
+def _is_text(cell: str) -> bool:
+    try:
+        float(cell or 0)
+    except ValueError:
+        return True
+    return False
+
+
+def _sorted(rows: Iterable[list[str]], column: int) -> Iterator[list[str]]:
+    """Through a file, with only each row's key and offset in memory."""
+    keys, offsets = array("d"), array("q")
+    with tempfile.TemporaryFile() as file:
+        for cells in rows:
+            keys.append(float(cells[column] or 0))
+            offsets.append(file.tell())
+            file.write(",".join(cells).encode() + b"\n")
+        for index in np.argsort(keys, kind="stable"):
+            file.seek(offsets[index])
+            yield file.readline().decode().rstrip("\n").split(",")
+
+
+def _lines(path: Path) -> Iterator[_Line]:
+    return itertools.islice(_all_lines(path), 1, None)
+
+
+def _all_lines(path: Path) -> Generator[_Line, None, None]:
+    """Each is parsed alone, so that a stray quote cannot swallow the lines after it."""
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        for number, text in enumerate(file, 1):
+            try:
+                cells = next(csv.reader([text], skipinitialspace=True))
+            except csv.Error:
+                cells = ["\ufffd"]
+            yield _Line(number, text, cells)
+
+
+def _replace(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows(itertools.chain([header], rows))
+        files.sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _marks(path: Path) -> tuple[int, bytes]:
+    """The size and the header. Opened for writing, so that a locked file fails before any work on it."""
+    with path.open("r+b") as file:
+        return os.fstat(file.fileno()).st_size, file.readline(2**20)
+
+
+def _name_beside(path: Path, why: str) -> Path:
+    stem = f"{path.stem}_{why}_{time.strftime('%Y%m%d-%H%M%S')}"
+    names = (path.with_stem(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
+    return next(name for name in names if not name.exists())
