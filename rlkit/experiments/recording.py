@@ -58,9 +58,9 @@ class Recording:
 
     def _require(self, rows: int, what: str) -> None:
         def advise(share: float) -> str:
-            done = len(self._ends) - 1
-            length = max(1, self._ends[-1] / done if done else self._size)
-            fitting = int((self._size + share * rows) / length) if done or not self._size else 0
+            if not self._size:
+                return "Record far fewer episodes (--episodes)."
+            fitting = int((self._size + share * rows) * (len(self._ends) - 1) / max(1, self._ends[-1]))
             fewer = f"Record at most {fitting:,} episodes (--episodes), or cut" if fitting else "Cut"
             return f"{fewer} each one shorter with step_limit (--step-limit)."
 

@@ -120,7 +120,9 @@ def _run(
     assert config.env
     options = {name: getattr(config, name) for name in ("vectorized", "preprocess", "timeout")}
     policy, env_args = Checkpoint.read(folder).policy(), parse_env_args(config.env_args)
-    result = evaluate(policy, config.env, episodes, env_args=env_args, **options)
+    result = evaluate(
+        policy, config.env, episodes, env_args=env_args, step_limit=config.eval_step_limit, **options
+    )
     files.replace_file(
         folder / RESULT, json.dumps({"return_mean": result.return_mean, "returns": result.returns}).encode()
     )

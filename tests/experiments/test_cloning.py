@@ -146,8 +146,10 @@ def test_a_recurrent_agent_bootstraps_from_its_memory_at_the_final_observation()
     assert loss == pytest.approx((1 + 0.5 * final - start) ** 2, rel=1e-5)
 
 
-@pytest.mark.parametrize(("episodes", "most_played"), [(1e12, 0), (1e5, 3000)])
-def test_a_recording_that_cannot_fit_is_refused_early(episodes, most_played):
+@pytest.mark.parametrize(
+    ("episodes", "most_played", "advice"), [(1e12, 0, "far fewer"), (1e5, 3000, r"at most [\d,]+")]
+)
+def test_a_recording_that_cannot_fit_is_refused_early(episodes, most_played, advice):
     played = []
 
     def policy(_):
@@ -155,7 +157,7 @@ def test_a_recording_that_cannot_fit_is_refused_early(episodes, most_played):
         return 3
 
     # The second case is 1 TB, though only 1 GB at one step an episode.
-    with pytest.raises(NotEnoughMemoryError, match=r"Record at most [\d,]+ episodes"):
+    with pytest.raises(NotEnoughMemoryError, match=f"Record {advice} episodes"):
         record(policy, lambda: Treadmill(1000, shape=(10_000,)), episodes)
     assert len(played) <= most_played
 

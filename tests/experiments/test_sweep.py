@@ -233,3 +233,9 @@ def test_a_slip_is_refused_before_any_run(rest, message, capsys):
     assert main(["sweep", "s.toml"]) == 2
     assert message in capsys.readouterr().err
     assert not Path("runs").exists()
+
+
+def test_a_sweeps_evaluation_cuts_episodes_at_the_runs_limit():
+    write("seeds = [0]", "eval_step_limit = 7" + BASE.replace("FrozenLake-v1", "MountainCar-v0"))
+    assert main(["sweep", "s.toml"]) == 0
+    assert results()["base"]["return_mean"] == "-7"
