@@ -1,6 +1,5 @@
 """Learning curves from run folders: one for each experiment, over its seeds."""
 
-import csv
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from rlkit import checks
 from rlkit.buffers import Array
 from rlkit.errors import UsageError, warn
 from rlkit.experiments.labels import labels_for
+from rlkit.runners import log_file
 from rlkit.runners.config import RunnerSettings
 from rlkit.runners.config_tables import flat_settings
 from rlkit.runners.run_folder import PROGRESS, recorded_settings
@@ -21,8 +21,6 @@ _SEEDS = ("seed", "agent.seed", "algo.seed")
 # Runs that differ only in these are repeats of one experiment.
 _INCIDENTAL = {*_SEEDS, *LIMITS, "timeout", *checks.field_names(RunnerSettings)} - {"stages"}
 _POINTS = 500
-# As rlkit, R and spreadsheets write a missing value. NaN is a float.
-_MISSING = ("", "NA", "#N/A")
 
 
 class Curve(NamedTuple):
@@ -52,33 +50,13 @@ def curves(paths: Iterable[Path], x: str = "steps", y: str = "return_mean") -> l
 def read_columns(run: Path, *names: str) -> Sequence[Array]:
     """Of the rows of a run's log that have a value in each, in the order of the first."""
     path = run / PROGRESS
-    advice = "Save it as CSV in UTF-8, with commas between the cells and points in the numbers."
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        header, *rows = list(csv.reader(text.splitlines(), skipinitialspace=True)) or [[]]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise UsageError(f"Cannot read {path}: {error}. {advice}") from None
-    if not header:
-        raise UsageError(f"{path} has no header in its first line.")
-    if len(header) == 1:
-        raise UsageError(f"The first line of {path} has no commas: {header[0]!r:.50}. {advice}")
-    header = [name.strip() for name in header]
-    checks.known(f"column of {path}", names, header)
-    if rows and len(rows[-1]) < len(header) and not text.endswith("\n"):
-        rows.pop()  # a run that is still going has written half of it
-    columns, points = [header.index(name) for name in names], []
-    for number, row in enumerate(rows, 2):
-        if any(row[len(header) :]):
-            raise UsageError(f"Line {number} of {path} has more cells than its header. {advice}")
-        cells = [row[column].strip() if column < len(row) else "" for column in columns]
-        try:
-            point = [math.nan if cell in _MISSING else float(cell) for cell in cells]
-        except ValueError:
-            raise UsageError(
-                f"Line {number} of {path} has {cells} for {list(names)}, which must be numbers. {advice}"
-            ) from None
-        if all(map(math.isfinite, point)):
-            points.append(point)
+    if len(header := log_file.read_header(path)) < 2 or "\0" in header[0]:
+        raise UsageError(
+            f"{path} does not begin with the names of its columns, but with {','.join(header)!r:.50}. "
+            "Save it as CSV in UTF-8, with commas between the cells and points in the numbers."
+        )
+    every = ([row.get(name, math.nan) for name in names] for row in log_file.read_rows(path, names))
+    points = [point for point in every if all(map(math.isfinite, point))]
     if not points:
         raise UsageError(f"{run} has no value of {names[-1]} yet.")
     return tuple(np.array(sorted(points)).T)

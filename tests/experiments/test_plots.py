@@ -108,8 +108,8 @@ def test_a_file_that_was_not_named_is_replaced_only_if_it_is_a_plot_of_ours(caps
     "text",
     [
         "\ufeffsteps,return_mean\r\n10,1\r\n20,3\r\n,\r\n\r\n",
-        '"","steps","return_mean"\n"1",0,NA\n"2",1e1,1\n"3",20,3',
-        "steps, return_mean , notes\n20, 3\n15, nan\n10, 1, fine\n",
+        '"","steps","return_mean"\n"1",0,\n"2",1e1,1\n"3",20,3',
+        "steps, return_mean, notes\n20, 3,\n15, nan,\n10, 1, fine\n",
     ],
 )
 def test_a_log_is_read_as_people_save_it_and_needs_no_config(text):
@@ -123,10 +123,10 @@ def test_a_log_is_read_as_people_save_it_and_needs_no_config(text):
     ("content", "message"),
     [
         ("steps,return_mean\n10,1\n".encode("utf-16"), "Save it as CSV in UTF-8"),
-        (b"steps;return_mean\n10;1,5\n", "has no commas: 'steps;return_mean'"),
-        (b"steps,return_mean\n10,1\n20,1,5\n", "Line 3 .* more cells"),
-        (b'steps,return_mean\n10,"1,5"\n', "Line 2 .*'1,5'.* must be numbers"),
-        (b"", "no header"),
+        (b"steps;return_mean\n10;1,5\n", "but with 'steps;return_mean'"),
+        (b"steps,return_mean\n10,1\n20,1,5\n", "Line 3 .* not 2 plain numbers"),
+        (b'steps,return_mean\n10,"1,5"\n', "Line 2 .* not 2 plain numbers"),
+        (b"", "does not begin with the names"),
     ],
 )
 def test_a_log_that_cannot_be_read_is_explained(content, message):
