@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any, ParamSpec, TypeVar, cast
 
+from rlkit import sb3_names
 from rlkit.errors import UsageError
 
 P = ParamSpec("P")
@@ -105,6 +106,8 @@ def known(what: str, names: Iterable[str], options: Collection[str]) -> None:
         if name not in options:
             nearest = difflib.get_close_matches(name, options, n=1)
             hint = (
+                what.endswith("setting") and sb3_names.explain(name, {each: each for each in options})
+            ) or (
                 f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(options) or 'none'}."
             )
             raise UsageError(f"Unknown {what} {name!r}. {hint}")

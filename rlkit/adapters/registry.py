@@ -18,6 +18,10 @@ from rlkit.system import user_code
 _ATARI_ID = re.compile(r"ALE/.*|.*(NoFrameskip|Deterministic)-v\d")
 
 
+def is_atari(env_id: str) -> bool:
+    return bool(_ATARI_ID.fullmatch(env_id.rpartition(":")[2]))
+
+
 def env_maker(env_id: str, env_args: Mapping[str, Any], vectorized: bool) -> Callable[..., Any]:
     """The id is looked up here and now, so the result also works where it was never registered."""
     module, _, name = env_id.rpartition(":")
@@ -25,7 +29,7 @@ def env_maker(env_id: str, env_args: Mapping[str, Any], vectorized: bool) -> Cal
         raise UsageError(
             f"Cannot make {env_id!r}. Name the module as `import` would, as in my_module:{name}."
         )
-    if module or _ATARI_ID.fullmatch(name):
+    if module or is_atari(name):
         _import(module or "ale_py", env_id)
     try:
         namespace, bare_name, version = registration.parse_env_id(name)

@@ -17,11 +17,12 @@ from rlkit.adapters.masks import find_mask_source, refuse_ambiguous_mask
 from rlkit.adapters.old_gym import as_gymnasium
 from rlkit.adapters.registry import env_maker
 from rlkit.adapters.sb3 import FromVecEnv, is_vec_env
-from rlkit.adapters.spec import EnvSpec
+from rlkit.adapters.spec import EnvSpec, Unavailable
 from rlkit.adapters.vector import FirstOfVector, is_envpool
 from rlkit.adapters.vector_info import InfoBatcher
 from rlkit.errors import UsageError
 from rlkit.system import user_code
+from rlkit.system.working_folder import WorkingFolder
 
 EnvLike = str | Callable[..., Any]
 
@@ -46,6 +47,7 @@ class EnvSource:
         self.masks = checks.flag("masks", masks)
         self.mask_key, self.duration_key, self.preprocess = mask_key, duration_key, preprocess
         self._wrap = _wrapper_for(preprocess, training) if preprocess else lambda env: env
+        self._preprocess_name = _name_of(preprocess) if callable(preprocess) else preprocess or None
         self.vectorized = checks.flag("vectorized", vectorized)
         self.env, self._training = env, training
         self.id = env if isinstance(env, str) else None
@@ -66,7 +68,7 @@ class EnvSource:
 
     def probe(self) -> EnvSpec:
         """The spec, from one env that is made and closed here."""
-        with seeding.GlobalStreams(0).active(), closing(self.make()) as env:
+        with WorkingFolder().active(), seeding.GlobalStreams(0).active(), closing(self.make()) as env:
             single = FirstOfVector(env) if isinstance(env, VectorEnv) else env
             return self.spec_of(single, *reset_with_seed(single, 0))
 
@@ -102,6 +104,7 @@ class EnvSource:
             duration_key=self.duration_key or env.metadata.get("duration_key"),
             clipped_to=wrappers.hidden_action_bounds(env, env.action_space),
             normalizer=normalizer,
+            preprocess=self._preprocess_name,
         )
 
     def _adapted(self, env: Any) -> Any:
@@ -122,6 +125,24 @@ class EnvSource:
 
     def _stands_for_one(self, vector_env: Any) -> bool:
         return vector_env.num_envs == 1 and "num_envs" not in self._parameters
+
+
+def preprocessing_of(spec: EnvSpec | None, given: EnvLike | None) -> EnvLike | None:
+    """What to evaluate an agent with this spec under: as in training, unless another or "none" is given."""
+    if given is not None or spec is None:
+        return None if given == "none" else given
+    if isinstance(spec.preprocess, Unavailable):
+        raise UsageError(
+            f"{spec.preprocess.reason} Or give the preprocessing yourself (preprocess=, --preprocess), or "
+            '"none" if the env has it already.'
+        )
+    return spec.preprocess
+
+
+def _name_of(function: Callable[..., Any]) -> str | Unavailable:
+    if user_code.is_named(function):
+        return user_code.name_of(function)
+    return Unavailable("This policy's envs were preprocessed by a function that has no name to import.")
 
 
 def _wrapper_for(preprocess: EnvLike, training: bool) -> Callable[[Any], Any]:

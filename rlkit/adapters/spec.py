@@ -1,7 +1,7 @@
 """All that an agent needs to know of an env."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,13 @@ from rlkit.adapters.mask_forms import Given
 from rlkit.adapters.masks import MaskSource, mask_shapes, mask_spans
 from rlkit.adapters.wrappers import refuse_observation_normalizer
 from rlkit.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """Stands for a preprocessing that cannot, or may not, be imported."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,8 @@ class EnvSpec:
     """The bounds that a ClipAction hides behind an action space without any."""
     normalizer: str | None = None
     """The name of a wrapper that is still learning how to scale observations."""
+    preprocess: "str | Unavailable | None" = field(default=None, compare=False)
+    """The name of what wrapped the env, which evaluation follows."""
 
     @classmethod
     def of(cls, env: Any, mask_source: MaskSource | None, **options: Any) -> "EnvSpec":
@@ -49,7 +58,7 @@ class EnvSpec:
         for name, space in (("observation", spec.observation_space), ("action", spec.action_space)):
             if not any(np.prod(leaf.shape or ()) for leaf in spaces.leaf_spaces(space)):
                 raise UsageError(f"The {name} space {space} holds no values.")
-        return spec
+        return replace(spec, preprocess=options.get("preprocess"))
 
     @property
     def mask_size(self) -> int:

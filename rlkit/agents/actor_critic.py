@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit import checks
+from rlkit import checks, unused
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.agents.actions import BOX_DISTRIBUTIONS, CandidateSet, distribution_for
 from rlkit.agents.base import Actor
@@ -47,6 +47,10 @@ class ActorCriticSettings(MemorySettings):
             raise UsageError(
                 "A previous action is a place in a list whose order must not matter. Leave it out."
             )
+
+    def unused(self) -> dict[str, str]:
+        own = unused.unless(self.distribution != "beta", "in a Beta. Choose a Gaussian", "log_std")
+        return super().unused() | own
 
 
 class ActorCriticAgent(NetworkAgent):
@@ -106,6 +110,21 @@ class ActorCriticAgent(NetworkAgent):
     ) -> tuple[Any, Any]:
         outputs, _, hidden = self(observation, mask, past)
         return self.distribution.greedy(outputs, mask), hidden
+
+    def learning_outputs(
+        self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
+    ) -> Sequence[Tensor]:
+        with torch.no_grad():
+            action = self.greedy(observation, mask, past)[0]
+        return self.score(observation, mask, action, past)
+
+    def unused_settings(self) -> dict[str, str]:
+        has_box, has_heads = spaces.boxes(self.spec.action_space), self.own_module != "model"
+        return (
+            super().unused_settings()
+            | unused.unless(has_box, "for discrete actions. Use it for a Box", "distribution", "log_std")
+            | unused.unless(has_heads, "with a model of your own. Pass that as encoder=", "activation")
+        )
 
     def noise(self, generator: np.random.Generator, rows: int, column: int = 0) -> Array:
         return self.distribution.noise(generator, rows)

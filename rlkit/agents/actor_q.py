@@ -62,6 +62,12 @@ class ActorQAgent(NetworkAgent):
     ) -> tuple[Any, Any]:
         return self.bounds.action(self.gaussian(self(observation))[0].tanh()), None
 
+    def learning_outputs(
+        self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
+    ) -> Sequence[Tensor]:
+        encoded = self(observation)
+        return [self.q_values(encoded, self.gaussian(encoded)[0], len(self.critics))]
+
     def noise(self, generator: np.random.Generator, rows: int, column: int = 0) -> Array:
         return generator.standard_normal((rows, self.noise_size))
 

@@ -11,36 +11,39 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit import checks, seeding
+from rlkit import checks, seeding, unused
 from rlkit.adapters import EnvSpec, spaces
+from rlkit.adapters.mask_forms import part_sizes
 from rlkit.agents.base import Agent
 from rlkit.agents.settings import MemorySettings, NetworkSettings
 from rlkit.buffers import Array, leaves, to_device
 from rlkit.errors import UsageError
-from rlkit.models import Encoded, Features, Input, Memory, Past, input_for
-from rlkit.models.inputs import IndexInput, NormalizedInput
+from rlkit.models import Encoded, Features, Input, Memory, Past, input_for, train_mode
+from rlkit.models.init import require_room_for
+from rlkit.models.inputs import CandidateInput, IndexInput, NormalizedInput
 from rlkit.models.mlp import Mlp
 from rlkit.models.numpy_mlp import NumpyFeatures, NumpyMlp
 from rlkit.models.previous import PreviousStep
 from rlkit.system import ranks
 from rlkit.system.devices import auto_device, resolve_device
 from rlkit.system.moments import Moments
-from rlkit.system.resources import torch_threads, usable_cores
+from rlkit.system.resources import float32_by_default, torch_threads, usable_cores
+from rlkit.system.user_code import NotesArguments
 
 OwnModule = nn.Module | Callable[[EnvSpec], nn.Module]
 
 # Below this many weights in its dense layers, a model loses more to threads than it gains.
 _SMALL_MODEL = 250_000
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
-class NetworkAgent(Agent):
+class NetworkAgent(NotesArguments, Agent):
     """Picks its encoders from the spaces in `spec`. Takes any field of its `Settings` as a keyword.
 
     `encoder` is a module of your own that maps observations to features [N, F]. Give it as it is, or as
     a function of `spec`, which is then called under the agent's seed.
 
-    The agent applies the masks itself. It stays in eval mode, because dropout would make the policy that
-    learns differ from the one that acted.
+    The agent applies the masks itself. It acts in eval mode, and only `training_layers` leaves that.
     """
 
     kind: ClassVar[str]
@@ -68,21 +71,47 @@ class NetworkAgent(Agent):
         self.spec, self.seed = spec, seeding.resolve_seed(settings.get("seed"))
         self.settings = replace(self.Settings(**settings), seed=self.seed)
         self.own_module = self.own_module or (None if encoder is None else "encoder")
-        self.inputs: Any = nn.ModuleList(self._make_inputs())
+        require_room_for({"the outputs": sum(part_sizes(spec.action_space))})
         # On one thread, so that the first weights do not depend on the number of cores.
-        with seeding.GlobalStreams(self.seed, seeding.Stream.WEIGHTS).active(), torch_threads(1):
+        streams = seeding.GlobalStreams(self.seed, seeding.Stream.WEIGHTS)
+        with streams.active(), torch_threads(1), float32_by_default():
+            self.inputs: Any = nn.ModuleList(self._make_inputs())
+            unused.refuse(self.settings, self.unused_settings())
             self.encoder = None if encoder is None else self._built(encoder)
             self._build()
         self.eval()
+        self.useful_threads = self.settings.threads or (usable_cores() if self._is_large() else 1)
+        self.place(device)
 
-        dense_weights = sum(p.numel() for name, p in self.named_parameters() if not name.endswith(".table"))
-        is_large = dense_weights > _SMALL_MODEL or any(leaf.is_image for leaf in self.inputs)
-        self.useful_threads = self.settings.threads or (usable_cores() if is_large else 1)
+    def place(self, device: str | torch.device) -> None:
+        """As `to`, but it takes "auto" too, and refuses a device that is not there."""
         self.device_reason = None
         """Why "auto" chose as it did."""
         if device == "auto":
-            device, self.device_reason = auto_device(worth_a_gpu=is_large)
+            device, self.device_reason = auto_device(worth_a_gpu=self._is_large())
         self.to(resolve_device(device))
+
+    def settle(self) -> None:
+        """Bring the layers that a subclass added after this constructor in line with the rest."""
+        self.eval().to(self.device)
+        _in_float32(self)
+        for name, layer in self.named_modules():
+            if isinstance(layer, _BATCH_NORMS) and not layer.track_running_stats:
+                raise UsageError(
+                    f"The batch norm {name} keeps no statistics, so an action would depend on the other "
+                    "observations in its batch. Leave out track_running_stats=False, or use LayerNorm."
+                )
+
+    def unused_settings(self) -> dict[str, str]:
+        """Those that do nothing in this agent, each with the reason."""
+        has_cnn = not self.own_module and any(leaf.is_image for leaf in self.inputs)
+        reason = "with a module of your own" if self.own_module else "without an image of 36 x 36 or more"
+        own = unused.unless(has_cnn, f"{reason}. Use it for images and the built-in encoder", "cnn")
+        return self.settings.unused() | own  # type: ignore[no-any-return]
+
+    def _is_large(self) -> bool:
+        dense_weights = sum(p.numel() for name, p in self.named_parameters() if not name.endswith(".table"))
+        return dense_weights > _SMALL_MODEL or any(leaf.is_image for leaf in self.inputs)
 
     @abstractmethod
     def _build_heads(self, hidden: Sequence[int]) -> None: ...
@@ -93,9 +122,27 @@ class NetworkAgent(Agent):
     ) -> tuple[Any, Any]:
         """The greedy actions (a list, if they have several leaves) and the hidden state, all in torch."""
 
+    @abstractmethod
+    def learning_outputs(
+        self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
+    ) -> Sequence[Tensor]:
+        """Run all that a gradient step runs, for `probes` to watch."""
+
     def train(self, mode: bool = True) -> Self:
         """Stays in eval mode."""
+        train_mode.note_modes(self)
         return super().train(False)
+
+    @property
+    def has_users_layers(self) -> bool:
+        return bool(self.own_module) or not type(self).__module__.startswith("rlkit.")
+
+    def layers_that_train(self) -> list[nn.Module]:
+        return train_mode.layers_that_train(self) if self.has_users_layers else []
+
+    def training_layers(self, seed: int) -> AbstractContextManager[None]:
+        """In this block the user's dropout is on, drawing from `seed`, and their batch norm learns."""
+        return train_mode.training(self.layers_that_train(), seed, self.device)
 
     @property
     def memory(self) -> Memory:
@@ -158,8 +205,9 @@ class NetworkAgent(Agent):
             if isinstance(leaf, NormalizedInput):
                 # In pieces, which bounds the float64 copy.
                 piece = max(1, 2**20 // max(1, leaf.size))
+                legal = mask if isinstance(leaf, CandidateInput) else None
                 own = [
-                    Moments.of(self._counted(leaf, raw[some], None if mask is None else mask[some]))
+                    Moments.of(self._counted(leaf, raw[some], None if legal is None else legal[some]))
                     for some in (rows[start : start + piece] for start in range(0, len(rows), piece))
                 ]
                 leaf.observe(itertools.chain(*ranks.gathered(own)))
@@ -213,7 +261,8 @@ class NetworkAgent(Agent):
             raise UsageError(
                 f"The {self.own_module}'s state_dict must hold only tensors, or it cannot be saved."
             )
-        return built
+        train_mode.note_modes(built)
+        return _in_float32(built)
 
     @torch.no_grad()
     def _shapes_from(self, module: nn.Module) -> Any:
@@ -232,6 +281,11 @@ class NetworkAgent(Agent):
                 return width
             case shapes:
                 raise UsageError(f"For 3 observations the encoder must give [3, F], but gave {shapes}.")
+
+
+def _in_float32(module: nn.Module) -> nn.Module:
+    """Layers that were made while float64 was torch's default dtype."""
+    return module.float() if any(p.dtype == torch.float64 for p in module.parameters()) else module
 
 
 def _shapes(value: Any) -> Any:

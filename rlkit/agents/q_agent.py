@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from rlkit import checks
+from rlkit import checks, unused
 from rlkit.agents.actions import distribution_for
 from rlkit.agents.base import Actor
 from rlkit.agents.network_agent import NetworkAgent
@@ -19,6 +19,8 @@ from rlkit.errors import UsageError
 from rlkit.models import Past
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+# A greedy policy is worth more than the exploring one has been paid, so the atoms reach further.
+_ROOM, _STRIDE = 1.1, 1.5
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class QSettings(MemorySettings):
     atoms: int = 51
     """The values that a categorical return takes."""
     value_range: tuple[float, float] = (-10.0, 10.0)
-    """The least and the most of them. Returns outside it are cut to it."""
+    """The least and the most of them at the start. The range grows to cover the returns that are seen."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,6 +49,12 @@ class QSettings(MemorySettings):
         if not ends or ends[0] >= ends[1]:
             raise UsageError(f"value_range must be a low and a higher number, not {self.value_range!r}")
         object.__setattr__(self, "value_range", ends)
+
+    def unused(self) -> dict[str, str]:
+        own = unused.unless(
+            self.categorical, "unless categorical is on. Turn that on", "atoms", "value_range"
+        )
+        return super().unused() | own
 
 
 class QAgent(NetworkAgent):
@@ -86,6 +94,23 @@ class QAgent(NetworkAgent):
     ) -> tuple[Any, Any]:
         outputs, hidden = self(observation, mask, past)
         return self.distribution.greedy(self.values(outputs), mask), hidden
+
+    def learning_outputs(
+        self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
+    ) -> Sequence[Tensor]:
+        outputs = self(observation, mask, past)[0]
+        return outputs, outputs.clone(), outputs.clone()  # a step also holds two networks' on the successors
+
+    def cover(self, low: float, high: float) -> None:
+        """Widen the atoms' range if it does not hold these returns with room to spare.
+
+        The actions keep their order, and the network learns the new scale. Large strides make that rare.
+        """
+        least, most = ends = self.support[[0, -1]].tolist()
+        least = _STRIDE * low if low < 0 and _ROOM * low < least else least
+        most = _STRIDE * high if high > 0 and _ROOM * high > most else most
+        if [least, most] != ends:
+            self.support.copy_(torch.linspace(least, most, len(self.support), dtype=torch.float32))
 
     def noise(self, generator: np.random.Generator, rows: int, column: int = 0) -> Array:
         noise = generator.random((rows, self.noise_size))
@@ -128,7 +153,6 @@ class QAgent(NetworkAgent):
             )
         self.distribution = distribution_for(self.spec)
         self.noise_size, atoms = 2 + self.distribution.size, settings.atoms if settings.categorical else 1
-        self.register_buffer("support", torch.linspace(*settings.value_range, atoms), persistent=False)
         self.register_buffer("exploration", torch.tensor([1.0, 0.0]))
         self.actions = self.features.head(
             [*hidden, self.distribution.size * atoms], settings.activation, None
@@ -136,3 +160,5 @@ class QAgent(NetworkAgent):
         self.value = (
             self.features.head([*hidden, atoms], settings.activation, None) if settings.dueling else None
         )
+        support = torch.linspace(*settings.value_range, atoms)
+        self.register_buffer("support", support, persistent=settings.categorical)

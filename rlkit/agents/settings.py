@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rlkit import checks
+from rlkit import checks, unused
 from rlkit.errors import UsageError
 from rlkit.models.cnn import CNNS
 from rlkit.models.mlp import ACTIVATIONS
@@ -37,6 +37,9 @@ class NetworkSettings:
             widths = tuple(checks.count("each hidden width", n) for n in self.hidden)
             object.__setattr__(self, "hidden", widths)
 
+    def unused(self) -> dict[str, str]:
+        return {}
+
 
 @dataclass(frozen=True)
 class MemorySettings(NetworkSettings):
@@ -57,6 +60,11 @@ class MemorySettings(NetworkSettings):
             checks.choice("recurrent", self.recurrent, ("lstm", "gru"))
         elif self.previous_action or self.previous_reward:
             raise UsageError("The previous action and reward go into a memory. Set recurrent to lstm or gru.")
+
+    def unused(self) -> dict[str, str]:
+        return unused.unless(
+            self.recurrent, "without a memory. Set recurrent to lstm or gru", "recurrent_size"
+        )
 
 
 FREE_TO_CHANGE = ("seed", "threads", "bfloat16", "cuda_graphs", "log_std")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlkit.buffers import require_memory
 from rlkit.errors import UsageError
 from rlkit.system import ranks
 
@@ -21,7 +22,7 @@ class ClippedAdam:
     def __init__(self, module: nn.Module, max_grad_norm: float, eps: float = 1e-5) -> None:
         self._module, self._max_grad_norm = module, max_grad_norm
         self._constants = {"beta1": 0.9, "beta2": 0.999, "eps": eps, "weight_decay": 0.0}
-        self._state: dict[str, Tensor] = {"step": torch.zeros(())}
+        self._state: dict[str, Tensor] = {"step": torch.zeros((), dtype=torch.float32)}
         self._layout: list[tuple[str, int, tuple[int, ...]]] = []
 
     def prepare(self) -> bool:
@@ -31,15 +32,15 @@ class ClippedAdam:
         if not named or any(p.dtype != torch.float32 for _, p in named):
             raise UsageError("The agent needs weights that learn, and they must all be float32.")
         if is_new := layout != self._layout:
-            self._layout = layout
             self._allocate(named)
+            self._layout = layout
         self.parameters: list[Tensor] = [parameter for _, parameter in named]
         for parameter, grad in zip(self.parameters, self._grads, strict=True):
             parameter.grad = grad
         return is_new
 
     def zero_grad(self) -> None:
-        self._flat_grad.zero_()
+        self.flat_grad.zero_()
 
     def step(self, lr: float, rows: int = 1) -> Any:
         """Descend the gradients, and give their norm before clipping (a tensor, on CUDA).
@@ -47,7 +48,7 @@ class ClippedAdam:
         With several ranks they are first averaged, each rank's weighted by the `rows` behind it.
         """
         ranks.average(self._grad_and_weight, rows)
-        grad, step = self._flat_grad, self._state["step"]
+        grad, step = self.flat_grad, self._state["step"]
         norm: Any
         options: dict[str, Any] = {"lr": lr, **self._constants}
         # Not every torch's MPS kernel heeds the options below.
@@ -80,11 +81,14 @@ class ClippedAdam:
 
     def _allocate(self, named: list[tuple[str, nn.Parameter]]) -> None:
         device, sizes = named[0][1].device, [p.numel() for _, p in named]
-        self._grad_and_weight = torch.zeros(sum(sizes) + 1, device=device)
-        self._flat_grad = self._grad_and_weight[:-1]
+        new = (p.nbytes for name, p in named if f"mean.{name}" not in self._state or not p.is_cpu)
+        needs = {"gradients": 4 * sum(sizes), "Adam's moments": 2 * sum(new)}
+        require_memory("the optimiser", needs, "Use smaller layers: {:.0%} would fit.".format, device=device)
+        self._grad_and_weight = torch.zeros(sum(sizes) + 1, dtype=torch.float32, device=device)
+        self.flat_grad = self._grad_and_weight[:-1]
         self._state["step"] = self._state["step"].to(device)
         # The fused kernel needs gradients and moments laid out in memory as their parameter is.
-        pieces = zip(self._flat_grad.split(sizes), named, strict=True)
+        pieces = zip(self.flat_grad.split(sizes), named, strict=True)
         self._grads = [piece.as_strided(p.shape, p.stride()) for piece, (_, p) in pieces]
         self._means, self._squares = (
             [self._moment(f"{kind}.{name}", p) for name, p in named] for kind in ("mean", "square")

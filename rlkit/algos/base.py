@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rlkit import checks
+from rlkit import checks, unused
 from rlkit.agents import NetworkAgent
 from rlkit.buffers import Batch
 from rlkit.errors import NonFiniteError, UsageError
 from rlkit.system import ranks
-from rlkit.system.resources import torch_threads
+from rlkit.system.resources import float32_by_default, torch_threads
 
 
 class Algo(Protocol):
@@ -52,6 +52,8 @@ def checked_settings(algo: Any, agent: Any, given: dict[str, Any]) -> Any:
         )
     checks.known(f"{title} setting", given, checks.field_names(algo.Settings))
     settings = algo.Settings(**given)
+    unused.refuse(settings, settings.unused())
+    agent.settle()
     ranks.copy_from_first(agent)
     return replace(settings, seed=ranks.from_first(agent.seed if settings.seed is None else settings.seed))
 
@@ -60,7 +62,7 @@ def checked_settings(algo: Any, agent: Any, given: dict[str, Any]) -> Any:
 def learning(agent: NetworkAgent, batch: Batch) -> Iterator[None]:
     """Takes only the cores that sampling leaves. numpy keeps quiet, as `checked_stats` reports any NaN."""
     threads = min(agent.useful_threads, batch.free_cores or agent.useful_threads)
-    with torch_threads(threads), np.errstate(all="ignore"):
+    with torch_threads(threads), float32_by_default(), np.errstate(all="ignore"):
         yield
 
 

@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit import checks
+from rlkit import checks, unused
 from rlkit.agents import QAgent
 from rlkit.algos import losses
 from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.dqn_by_hand import ByHand
 from rlkit.algos.off_policy import OffPolicy, OffPolicySettings
+from rlkit.algos.return_range import ReturnRange
 from rlkit.algos.schedules import Linear, Schedule, as_fraction_schedule, value_at
+from rlkit.buffers import Batch
 from rlkit.errors import UsageError
 from rlkit.replay import Sample
 from rlkit.replay.storage import Seen
@@ -67,6 +69,30 @@ class DQN(OffPolicy):
             {"lr": Linear(1e-3, 5e-5, steps), "epsilon": Linear(1, 0.05, -(-steps // 4))} if steps else {}
         )
         return {"horizon": 16, "algo": schedules}
+
+    def __init__(self, agent: QAgent, **settings: Any) -> None:
+        super().__init__(agent, **settings)
+        reason = "in a categorical agent, whose loss is a cross-entropy. Turn categorical off"
+        unused.refuse(self.settings, unused.unless(not agent.settings.categorical, reason, "huber_delta"))
+        self._return_range = ReturnRange()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"return_range": self._return_range.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._return_range.load_state_dict(state["return_range"])
+
+    def _store(self, batch: Batch) -> None:
+        super()._store(batch)
+        if self.agent.settings.categorical:
+            seen, settings = self._return_range, self.settings
+            seen.add(
+                batch, batch.reward.clip(-1, 1) if settings.clip_rewards else batch.reward, settings.gamma
+            )
+            ends = torch.tensor([seen.low, seen.high], dtype=torch.float32)
+            for network in (self.agent, self.target):
+                network.cover(*(losses.rescaled(ends) if settings.value_rescaling else ends).tolist())
 
     def _burn_in(self) -> int | None:
         if self.agent.state_size:
@@ -127,7 +153,8 @@ class DQN(OffPolicy):
         with torch.no_grad():
             ours = self.agent(*successor)[0] if self.settings.double else None
             targets = self.target(*successor)[0]
-        return self.agent(*now)[0], ours, targets, successor[1]
+        with self._training_layers():
+            return self.agent(*now)[0], ours, targets, successor[1]
 
     def _inputs(self, seen: Seen, rows: slice = slice(None)) -> tuple[list[Tensor], Tensor | None]:
         mask = None if seen.mask is None else self._place(seen.mask[rows])

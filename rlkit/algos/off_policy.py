@@ -4,6 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -11,19 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit import checks, seeding
+from rlkit import checks, seeding, unused
+from rlkit.adapters import spaces
 from rlkit.agents import NetworkAgent
+from rlkit.algos import memory
 from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.base import checked_settings, checked_stats, learning
 from rlkit.algos.rows import flat
 from rlkit.algos.schedules import Schedule, as_fraction_schedule, as_schedule, learning_rate, value_at
 from rlkit.buffers import Array, Batch, leaves, to_device
 from rlkit.errors import DamagedCheckpoint, warn
+from rlkit.models import train_mode
 from rlkit.replay import Replay, ReplaySettings, Sample
 from rlkit.system import ranks
+from rlkit.system.user_code import NotesArguments
 
-# Small minibatches are drawn many at a time, up to this many bytes of observations.
-_BLOCK_BYTES = 2**20
+# Small minibatches are drawn many at a time, up to this many bytes.
+_BLOCK_BYTES = 2**22
+# What working out an n-step return takes for each of its steps, beside the action.
+_WINDOW_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -56,8 +63,12 @@ class OffPolicySettings(ReplaySettings):
         checks.fields(self, checks.flag, "normalize_observations")
         checks.fields(self, checks.seed, "seed")
 
+    def unused(self) -> dict[str, str]:
+        reason = "unless prioritized is on. Turn that on"
+        return unused.unless(self.prioritized, reason, "priority_alpha", "priority_beta")
 
-class OffPolicy(ABC):
+
+class OffPolicy(NotesArguments, ABC):
     """Takes any field of its `Settings` as a keyword. `update` stores the batch and takes the gradient
     steps that the replay ratio has earned, so that ratio holds in every mode, whatever the batch's size.
 
@@ -75,6 +86,9 @@ class OffPolicy(ABC):
         self.steps = self.updates = 0
         self._credit = 0.0
         """Steps that have been earned and not yet learned from."""
+        memory.require_room_to_learn(agent, has_target=True)
+        self._require_room_for_step(self.settings.minibatch_size)
+        self._checked_rows = 0
         self.replay = Replay(agent.spec, self.settings, self._burn_in())
         self.checkpoint_bytes = self.replay.least_bytes
         # Moving it, even to where it is, lays an RNN's weights out again as cuDNN needs them.
@@ -88,7 +102,7 @@ class OffPolicy(ABC):
         settings, figures = self.settings, []
         own, batch = batch, Batch.joined(ranks.gathered(replace(batch, episodes=[])))
         if batch.steps:
-            self.replay.append(batch)
+            self._store(batch)
         if batch.steps and settings.normalize_observations:
             self.agent.observe([flat(leaf) for leaf in leaves(own.observation)], np.flatnonzero(own.valid))
         self.steps += batch.steps
@@ -100,10 +114,13 @@ class OffPolicy(ABC):
         cost = n_units * steps_a_unit * ranks.count()
         if (count := int(self._credit // cost)) > 0:
             self._prepare()
+            if (n_rows := n_units * (steps_a_unit + (self._burn_in() or 0))) != self._checked_rows:
+                self._require_room_for_step(n_rows)  # again, now that the replay has taken its share
+                self._checked_rows = n_rows
             seed = seeding.for_rank(settings.seed, ranks.own())
             generator = seeding.generator(seed, seeding.Stream.MINIBATCHES, self.steps)
             with learning(self.agent, batch):
-                for sample in self._minibatches(count, n_units, batch, generator):
+                for sample in self._minibatches(count, n_units, generator):
                     self.updates += 1
                     self._credit -= cost
                     errors, latest = self._learn(sample, lr, generator)
@@ -111,6 +128,8 @@ class OffPolicy(ABC):
                     if settings.prioritized:
                         for drawn in ranks.gathered((sample.units, errors.numpy(force=True))):
                             self.replay.set_errors(*drawn)
+            for network in (self.agent, self.target) if self.agent.has_users_layers else ():
+                ranks.copy_from_first(network)  # each rank's batch norm has seen other minibatches
         names = sorted(set().union(*figures))
         stats = {name: _mean([each[name] for each in figures if name in each]) for name in names}
         return checked_stats(stats, self.steps) | self._explore() | {"lr": lr, "updates": self.updates}
@@ -156,11 +175,38 @@ class OffPolicy(ABC):
     def _burn_in(self) -> int | None:
         return None
 
+    def _store(self, batch: Batch) -> None:
+        self.replay.append(batch)
+
+    def _training_layers(self, part: int = 0) -> AbstractContextManager[None]:
+        """For the passes that a gradient is taken of. Targets are worked out in eval mode."""
+        if not self._layers_that_train:
+            return nullcontext()
+        seed = hash((self.settings.seed, ranks.own(), self.updates, part))
+        return train_mode.training(self._layers_that_train, seed, self._device)
+
+    def _drawn_bytes_a_row(self) -> int:
+        spec = self.agent.spec
+        observation, action = (
+            sum(
+                math.prod(leaf.shape or ()) * np.dtype(leaf.dtype).itemsize
+                for leaf in spaces.leaf_spaces(space)
+            )
+            for space in (spec.observation_space, spec.action_space)
+        )
+        return 2 * (observation + spec.mask_size) + int(self.settings.n_step) * (action + _WINDOW_BYTES)
+
+    def _require_room_for_step(self, rows: int) -> None:
+        drawn = {
+            f"{rows:,} drawn steps, with n_step={self.settings.n_step:,}": rows * self._drawn_bytes_a_row()
+        }
+        memory.require_room_for_step(self.agent, rows, drawn)
+
     def _place(self, array: Array) -> Tensor:
         return to_device(array, self._device)
 
     def _prepare(self) -> None:
-        self._device = self.agent.device
+        self._device, self._layers_that_train = self.agent.device, self.agent.layers_that_train()
         have_moved = [optimizer.prepare() for optimizer in self._optimizers.values()]
         if any(have_moved):
             self._follow_weights()
@@ -179,12 +225,13 @@ class OffPolicy(ABC):
 
     def _move_target(self, share: float) -> None:
         torch._foreach_lerp_(self._target_weights, self._weights, share)
+        if self.agent.has_users_layers:  # such as batch norm, whose statistics are averages already
+            for theirs, ours in zip(self.target.buffers(), self.agent.buffers(), strict=True):
+                theirs.copy_(ours)
 
-    def _minibatches(
-        self, count: int, size: int, batch: Batch, generator: np.random.Generator
-    ) -> Iterator[Sample]:
+    def _minibatches(self, count: int, size: int, generator: np.random.Generator) -> Iterator[Sample]:
         beta = value_at(self.settings.priority_beta, self.steps)
-        bytes_each = size * sum(leaf[0, 0].nbytes for leaf in leaves(batch.observation))
+        bytes_each = size * self._drawn_bytes_a_row()
         # Each draw by priority has to see the errors of the one before.
         one_by_one = self.settings.prioritized or self.replay.has_sequences
         block = 1 if one_by_one else max(1, _BLOCK_BYTES // bytes_each)

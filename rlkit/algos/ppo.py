@@ -11,10 +11,11 @@ from torch import Tensor
 from rlkit import checks, seeding
 from rlkit.adapters import spaces
 from rlkit.agents import ActorCriticAgent
-from rlkit.algos import losses
+from rlkit.agents.probes import training_effects
+from rlkit.algos import losses, memory
 from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.base import checked_settings, checked_stats, learning
-from rlkit.algos.ppo_gradients import ByAutograd, ByHand, Gradient
+from rlkit.algos.ppo_gradients import ByAutograd, ByHand, Gradient, in_microbatches
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
 from rlkit.algos.rows import Rows, Sequences
@@ -23,6 +24,7 @@ from rlkit.buffers import Array, Batch
 from rlkit.errors import UsageError
 from rlkit.system import ranks
 from rlkit.system.moments import Moments
+from rlkit.system.user_code import NotesArguments
 
 # The cap on an importance weight, so that one stale action cannot rule a gradient.
 _MOST_WEIGHT = 2.0
@@ -75,8 +77,11 @@ class PPOSettings:
         ):
             checks.fields(self, check, *names)
 
+    def unused(self) -> dict[str, str]:
+        return {}
 
-class PPO:
+
+class PPO(NotesArguments):
     """`PPO(agent, lr=1e-3, epochs=10)` takes any field of `PPOSettings` as a keyword."""
 
     name = "ppo"
@@ -92,6 +97,16 @@ class PPO:
 
     def __init__(self, agent: ActorCriticAgent, **settings: Any) -> None:
         given = checked_settings(self, agent, settings)
+        memory.require_room_to_learn(agent, has_target=False)
+        effects = training_effects(agent)
+        if effects.is_random:
+            raise UsageError(
+                f"The agent has dropout, but {type(self).__name__} must score actions with the very network "
+                "that chose them. Set its rate to 0, or call .eval() on a new module before passing it in. "
+                "DQN, R2D1, DDPG, TD3, SAC and cloning can use dropout."
+            )
+        self._has_batch_norm = effects.keeps_statistics
+        self._rows_at_once: dict[tuple[Any, ...], int] = {}
         # A user's module may count on raw values, such as the zeros that mark padding.
         normalize = (
             not agent.own_module if given.normalize_observations is None else given.normalize_observations
@@ -126,21 +141,22 @@ class PPO:
         # The twin's backward pass is written by hand, for the case that every weight learns.
         twin = self.agent.in_numpy() if all(p.requires_grad for p in self.agent.parameters()) else None
         method = ByHand(twin, self._optimizer) if twin else self._by_autograd
-        size, device = self.settings.minibatch_size, None if twin else self.agent.device
-        rows = Sequences(batch, self.agent, size) if self.agent.state_size else Rows(batch, device, size)
+        rows = self._rows(batch, None if twin else self.agent.device)
         with learning(self.agent, batch):
             with torch.no_grad():
                 log_prob, value = rows.scored((twin or self.agent).score)
             advantage, target = self._advantages_and_targets(batch, log_prob, value)
             columns = [rows.place(column.ravel()) for column in (log_prob, advantage, target)]
             coefficients = now["clip_range"], self.settings.value_coef, now["entropy_coef"]
-            gradient = method.for_batch(rows, columns, coefficients)
+            gradient = in_microbatches(method.for_batch(rows, columns, coefficients), rows, self._optimizer)
             stats = self._stats(*self._optimize(rows, gradient, now["lr"]), now["clip_range"])
         stats["explained_variance"] = explained_variance(value[:-1][batch.valid], target[batch.valid])
         stats = checked_stats(stats, self.steps)
+        # Only now: until here the policy had to see its inputs as it did when it acted.
         if self.settings.normalize_observations:
-            # Only now: until here the policy had to see its inputs as it did when it acted.
             self.agent.observe(rows.raw_observation, rows.valid, rows.raw_mask)
+        if self._has_batch_norm:
+            self._update_batch_norm(batch, rows)
         self.steps += sum(steps)
         return stats | now
 
@@ -156,6 +172,25 @@ class PPO:
         self.settings = replace(self.settings, seed=self._seed)
         self._optimizer.load_state_dict(state["adam"])
         self._reward_scale.load_state_dict(state["reward_scale"])
+
+    def _rows(self, batch: Batch, device: torch.device | None) -> Rows:
+        agent, size = self.agent, self.settings.minibatch_size
+        if (key := (batch.valid.shape, size, agent.device)) not in self._rows_at_once:
+            least = len(batch.valid) if agent.state_size else 1
+            self._rows_at_once[key] = memory.rows_at_once(agent, min(size, batch.valid.size), least)
+        at_once = self._rows_at_once[key]
+        return (
+            Sequences(batch, agent, size, at_once) if agent.state_size else Rows(batch, device, size, at_once)
+        )
+
+    def _update_batch_norm(self, batch: Batch, rows: Rows) -> None:
+        """It learns on its running statistics, as it acts, and they follow the batch afterwards."""
+        generator = seeding.generator(self._seed, seeding.Stream.MINIBATCHES, self.steps)
+        with learning(self.agent, batch), torch.no_grad(), self.agent.training_layers(self._seed):
+            for picked in rows.minibatches(generator):
+                for padded, _, _, past in map(rows.padded, rows.microbatches(picked)):
+                    self.agent.score(*rows.take(padded), past)
+        ranks.copy_from_first(self.agent)
 
     def _advantages_and_targets(self, batch: Batch, log_prob: Array, value: Array) -> tuple[Array, Array]:
         """Under lag this is the decoupled objective (Hilton et al., 2022): the ratio is clipped around the

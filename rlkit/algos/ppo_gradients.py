@@ -85,3 +85,19 @@ class ByHand:
             return torch.from_numpy(np.array([log_ratio, advantage, error, entropy]))
 
         return gradient
+
+
+def in_microbatches(gradient: Gradient, rows: Rows, optimizer: ClippedAdam) -> Gradient:
+    """The same gradient, summed over parts of the minibatch where it is too large to take at once."""
+
+    def summed(picked: Any) -> Tensor:
+        if len(parts := rows.microbatches(picked)) == 1:
+            return gradient(picked)
+        total, figures = torch.zeros_like(optimizer.flat_grad), []
+        for part in parts:
+            figures.append(gradient(part))
+            total.add_(optimizer.flat_grad, alpha=rows.steps_in(part) / rows.steps_in(picked))
+        optimizer.flat_grad.copy_(total)
+        return torch.cat(figures, 1)
+
+    return summed

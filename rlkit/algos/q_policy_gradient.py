@@ -70,8 +70,9 @@ class QPolicyGradient(OffPolicy):
         with torch.no_grad():
             ahead = self._next_value([place(leaf) for leaf in sample.successor.observation], noises[0])
             target = place(sample.returns) + place(sample.discount) * ahead
-        encoded = agent([place(leaf) for leaf in sample.seen.observation])
-        values = agent.q_values(encoded, agent.bounds.scaled(place(sample.action)), self.n_critics)
+        with self._training_layers():
+            encoded = agent([place(leaf) for leaf in sample.seen.observation])
+            values = agent.q_values(encoded, agent.bounds.scaled(place(sample.action)), self.n_critics)
         errors = values - target
         loss = (errors.square() * place(sample.weight)).mean()
         with self._descending("critic", lr):
@@ -80,7 +81,8 @@ class QPolicyGradient(OffPolicy):
         if self._is_the_policys_turn():
             fixed = encoded._replace(dense=None if encoded.dense is None else encoded.dense.detach())
             with _frozen(self._optimizers["critic"].parameters), self._descending("policy", lr):
-                loss, further = self._policy_loss(fixed, noises[1], lr)
+                with self._training_layers(part=1):
+                    loss, further = self._policy_loss(fixed, noises[1], lr)
                 loss.backward()
             self._move_target(self.settings.tau)
             figures |= {"policy_loss": loss.detach(), **further}

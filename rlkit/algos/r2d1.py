@@ -87,6 +87,7 @@ class R2D1(DQN):
             past = whole._replace(hidden=start, previous=previous[cut:], first=first[burn_in:])
             return network(*steps, past)[0]  # type: ignore[no-any-return]
 
-        outputs, successor = unrolled(self.agent), self._place(sample.successor)
+        with self._training_layers():
+            outputs, successor = unrolled(self.agent), self._place(sample.successor)
         mask = None if steps[1] is None else steps[1][successor]
         return outputs[:-n], outputs.detach()[successor], unrolled(self.target)[successor], mask

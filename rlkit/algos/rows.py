@@ -23,15 +23,20 @@ class Minibatch(NamedTuple):
 class Rows:
     """Row t of env b is number t * B + b. They are tensors on `device`, or arrays if it is None."""
 
-    def __init__(self, batch: Batch, device: torch.device | None, minibatch_size: int) -> None:
+    def __init__(
+        self, batch: Batch, device: torch.device | None, minibatch_size: int, at_once: int | None = None
+    ) -> None:
+        """`at_once` is the most rows that may go through the network together."""
         self._device, self._n_envs = device, batch.valid.shape[1]
         # Near-equal parts, so that no gradient step rests on a few leftovers.
-        self.minibatch_size = math.ceil(batch.valid.size / math.ceil(batch.valid.size / minibatch_size))
+        self.minibatch_size = _part_size(batch.valid.size, minibatch_size)
+        self._at_once = _part_size(self.minibatch_size, at_once or minibatch_size)
         self.valid = np.flatnonzero(batch.valid)
         self.raw_observation = [flat(leaf) for leaf in leaves(batch.observation)]
         self.raw_mask = None if batch.mask is None else flat(batch.mask)
         if device and device.type == "cuda":
             needs = {"observation": sum(leaf.nbytes for leaf in self.raw_observation)}
+            needs["mask"] = 0 if self.raw_mask is None else self.raw_mask.nbytes
             advice = "Cut n_envs x horizon to {:.0%} of what it is.".format
             require_memory("a batch on the GPU", needs, advice, device=device)
         self._observation = [self.place(leaf) for leaf in self.raw_observation]
@@ -41,7 +46,7 @@ class Rows:
         sources[self.valid] = self.valid
         self._action = [self.place(flat(leaf)[sources]) for leaf in leaves(batch.action)]
         self._has_leaves = isinstance(batch.action, Tree)
-        self._positions = self.place(np.arange(self.minibatch_size))
+        self._positions = self.place(np.arange(self._at_once))
 
     def place(self, array: Array) -> Any:
         """`array` where the rows are. On the CPU that copies nothing."""
@@ -63,17 +68,21 @@ class Rows:
         """Each valid row once, in near-equal parts of at most `minibatch_size`."""
         return _parts(self.place(generator.permutation(self.valid)), self.minibatch_size)
 
+    def microbatches(self, picked: Any) -> list[Any]:
+        """A minibatch in parts whose activations fit in memory."""
+        return [picked] if len(picked) <= self._at_once else _parts(picked, self._at_once)
+
     def steps_in(self, picked: Any) -> int:
         return len(picked)
 
     def padded(self, picked: Any) -> Minibatch:
-        """One of the `minibatches`, always in the same shape, so that it can be compiled or captured."""
+        """One of the `microbatches`, always in the same shape, so that it can be compiled or captured."""
         size = len(picked)
         return Minibatch(picked[self._positions % size], (self._positions < size) / size, slice(size))
 
     def scored(self, score: Callable[..., tuple[Any, Any, Any]]) -> tuple[Array, Array]:
-        """The actions' log-probabilities [T, B] and the values [T + 1, B], a minibatch at a time."""
-        size = self.minibatch_size
+        """The actions' log-probabilities [T, B] and the values [T + 1, B], a part at a time."""
+        size = self._at_once
         parts = [score(*self.take(slice(i, i + size))) for i in range(0, len(self._observation[0]), size)]
         log_prob, _, value = (
             torch.cat(column).numpy(force=True) if self._device else np.concatenate(column)
@@ -85,10 +94,13 @@ class Rows:
 class Sequences(Rows):
     """For a recurrent agent. A minibatch is as many whole columns as fit in its size, and at least one."""
 
-    def __init__(self, batch: Batch, agent: NetworkAgent, minibatch_size: int) -> None:
+    def __init__(
+        self, batch: Batch, agent: NetworkAgent, minibatch_size: int, at_once: int | None = None
+    ) -> None:
         super().__init__(batch, agent.device, minibatch_size)
         self._batch, self._agent, self._horizon = batch, agent, len(batch.valid)
         self._width = max(1, minibatch_size // self._horizon)
+        self._at_once = max(1, (at_once or minibatch_size) // self._horizon)
 
     def minibatches(self, generator: np.random.Generator) -> list[Any]:
         return _parts(generator.permutation(np.flatnonzero(self._batch.valid.any(0))), self._width)
@@ -104,7 +116,7 @@ class Sequences(Rows):
 
     def scored(self, score: Callable[..., tuple[Any, Any, Any]]) -> tuple[Array, Array]:
         parts = []
-        for columns in _parts(np.arange(self._n_envs), self._width):
+        for columns in _parts(np.arange(self._n_envs), self._at_once):
             rows, past = self._along(columns, self._horizon + 1)
             parts.append(torch.stack(score(*self.take(rows), past)).view(3, -1, len(columns)))
         log_prob, _, value = torch.cat(parts, 2).numpy(force=True)
@@ -121,6 +133,10 @@ class Sequences(Rows):
 def flat(array: Array) -> Array:
     """[T, B, ...] as [T * B, ...]."""
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+
+
+def _part_size(total: int, most: int) -> int:
+    return math.ceil(total / math.ceil(total / most))
 
 
 def _parts(items: Any, most: int) -> list[Any]:

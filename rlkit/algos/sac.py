@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit import checks
+from rlkit import checks, unused
 from rlkit.agents import ActorQAgent
 from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.q_policy_gradient import QPolicyGradient, QPolicyGradientSettings
@@ -35,6 +35,10 @@ class SACSettings(QPolicyGradientSettings):
         checks.fields(self, checks.flag, "tune_temperature")
         checks.fields(self, checks.finite, "target_entropy")
 
+    def unused(self) -> dict[str, str]:
+        reason = "at a fixed temperature. Turn tune_temperature on"
+        return super().unused() | unused.unless(self.tune_temperature, reason, "target_entropy")
+
 
 class SAC(QPolicyGradient):
     """`SAC(ActorQAgent(spec))` takes any field of `SACSettings`."""
@@ -50,7 +54,9 @@ class SAC(QPolicyGradient):
         self._log_temperature.load_state_dict(state["log_temperature"])
 
     def _make_optimizers(self) -> dict[str, ClippedAdam]:
-        self._log_temperature = nn.ParameterList([torch.tensor([math.log(self.settings.temperature)])])
+        self._log_temperature = nn.ParameterList(
+            [torch.tensor([math.log(self.settings.temperature)], dtype=torch.float32)]
+        )
         return super()._make_optimizers() | {
             "temperature": ClippedAdam(self._log_temperature, math.inf, eps=1e-8)
         }

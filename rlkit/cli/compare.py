@@ -57,7 +57,7 @@ def main(args: Sequence[str]) -> None:
         if given.manifest
         else cases_for(100 if given.episodes is None else given.episodes, given.seed, len(given.policies))
     )
-    loaded = {name: env_choice.load(name) for name in given.policies}
+    loaded = {name: env_choice.load(name, given.trust_code) for name in given.policies}
     configs = [config for _, config in loaded.values() if config] or [{}]
     options, *others = (given.options(config) for config in configs)
     if any(other != options for other in others):

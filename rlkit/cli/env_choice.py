@@ -12,7 +12,7 @@ from rlkit.cli import flags
 from rlkit.errors import UsageError
 from rlkit.runners.checkpoints import Checkpoint
 from rlkit.runners.pairs import parse_env_args
-from rlkit.system import user_code
+from rlkit.system import trust, user_code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +22,13 @@ class EnvFlags:
     env_args: tuple[str, ...] = ()
     """Keywords for the env, each as KEY=VALUE. On the run's own env they add to those of the run."""
     preprocess: str | None = None
-    """What wraps the env. Default: what the run trained with."""
+    """What wraps the env. Default: what the run trained with. The word none turns that off."""
     seed: int = 0
     """Episode i is reset with this seed plus i."""
     stochastic: bool = False
     """Sample a trained policy's actions, instead of taking the likeliest."""
+    trust_code: bool = False
+    """Let a run that you did not train here import the code that it names."""
 
     def options(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """Keywords for `evaluate`, given the config of a run."""
@@ -34,6 +36,9 @@ class EnvFlags:
         if env is None:
             reason = " This run has no id for it, as when it came from Python code." if config else ""
             raise UsageError(f"Name the env with --env.{reason}")
+        trust.require(
+            config, self.trust_code, [key for key in ("env", "preprocess") if not getattr(self, key)]
+        )
         is_own = env == config.get("env")
         return {
             "env": env,
@@ -45,13 +50,13 @@ class EnvFlags:
         }
 
 
-def load(name: str) -> tuple[Any, dict[str, Any]]:
+def load(name: str, trust_code: bool) -> tuple[Any, dict[str, Any]]:
     """The policy that a user has named, and its run's config if it has one."""
     if name == "random":
         return name, {}
     if not re.fullmatch(r"[\w.]+:[\w.]+", name) or Path(name).exists():
         checkpoint = Checkpoint.read(name)
-        return checkpoint.policy(), checkpoint.meta["config"]
+        return checkpoint.policy(trust_code=trust_code), checkpoint.meta["config"]
     return user_code.resolve("policy", name), {}
 
 

@@ -36,7 +36,7 @@ class EvalFlags(StepLimitFlags, env_choice.EnvFlags):
 def main(args: Sequence[str]) -> None:
     given = env_choice.parse(EvalFlags, args, "rlkit eval")
     checkpoint = Checkpoint.read(given.run)
-    policy, config = checkpoint.policy(), checkpoint.meta["config"]
+    policy, config = checkpoint.policy(trust_code=given.trust_code), checkpoint.meta["config"]
     options = given.options(config)
     options["step_limit"] = given.step_limit
     with _stdout_to_stderr() if given.json else nullcontext():

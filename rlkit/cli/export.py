@@ -20,9 +20,13 @@ class ExportFlags:
     """A run folder for its latest checkpoint, RUN/best, or one checkpoint."""
     out: Path = Path("policy.onnx")
     """The file to write."""
+    trust_code: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Let a run that you did not train here import its agent's class."""
 
 
 def main(args: Sequence[str]) -> None:
     given = flags.parse(ExportFlags, args, "rlkit export")
-    arrays = export_onnx(load_policy(given.run), files.output_path(given.out, ".onnx"))
+    arrays = export_onnx(
+        load_policy(given.run, trust_code=given.trust_code), files.output_path(given.out, ".onnx")
+    )
     print(f"Wrote {given.out}: {', '.join(f'{name} {kind}' for name, kind in arrays.items())}")

@@ -2,13 +2,16 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import is_dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any, TypeVar
 
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
+from rlkit import checks, sb3_names
 from rlkit.algos.schedules import Linear, Schedule, as_schedule
+from rlkit.errors import UsageError
 
 T = TypeVar("T")
 
@@ -57,5 +60,19 @@ def take_pairs(args: Sequence[str], flag: str) -> tuple[list[str], list[str]]:
 
 def parse(kind: type[T], args: Sequence[str], prog: str, **options: Any) -> T:
     """Exits with code 2 and a message on a bad flag."""
+    for flag in (arg.partition("=")[0] for arg in args if arg.startswith("--")):
+        _refuse_sb3_name(flag, options.get("default", kind))
     parsed: T = tyro.cli(kind, args=args, prog=prog, registry=_REGISTRY, **options)
     return parsed
+
+
+def _refuse_sb3_name(flag: str, settings: Any) -> None:
+    """tyro would offer the flag that is spelled most alike, which is often another setting."""
+    flags = {name: name for name in checks.field_names(settings)}
+    for table in ("agent", "algo"):
+        if is_dataclass(part := getattr(settings, table, None)):
+            flags |= {name: f"{table}.{name}" for name in checks.field_names(part)}
+    name = flag[2:].rpartition(".")[2].replace("-", "_")
+    spelled = {key: "--" + path.replace("_", "-") for key, path in flags.items()}
+    if name not in flags and (answer := sb3_names.explain(name, spelled)):
+        raise UsageError(f"Unknown flag {flag}. {answer}")

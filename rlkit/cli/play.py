@@ -48,7 +48,10 @@ def main(args: Sequence[str]) -> None:
             options |= {"on_step": record, "stop": lambda: video.frames >= most}
         try:
             result = evaluate(
-                checkpoint.policy(), episodes=given.episodes, step_limit=given.step_limit, **options
+                checkpoint.policy(trust_code=given.trust_code),
+                episodes=given.episodes,
+                step_limit=given.step_limit,
+                **options,
             )
         except (EnvError, UsageError, gymnasium.error.DependencyNotInstalled) as error:
             for reason in (error, error.__cause__):

@@ -32,7 +32,7 @@ class RecordFlags(StepLimitFlags, env_choice.EnvFlags):
 
 def main(args: Sequence[str]) -> None:
     given = env_choice.parse(RecordFlags, args, "rlkit record")
-    out, (policy, config) = new_path(given.out).absolute(), env_choice.load(given.policy)
+    out, (policy, config) = new_path(given.out).absolute(), env_choice.load(given.policy, given.trust_code)
     options = given.options(config)
     if given.step_limit is not None:
         options["step_limit"] = given.step_limit

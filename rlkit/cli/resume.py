@@ -41,6 +41,8 @@ class ResumeFlags:
     """Another number of workers."""
     address: str | None = None
     """Another Ray cluster."""
+    trust_code: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Let a run that you did not train here import the code that it names."""
 
 
 def main(args: Sequence[str]) -> None:
@@ -49,7 +51,8 @@ def main(args: Sequence[str]) -> None:
         raise UsageError(f"{given.run} has no {CONFIG}. Give a run folder.")
     if given.steps is not None and given.more_steps is not None:
         raise UsageError("Give --steps (the total) or --more-steps (the addition), not both.")
-    algorithm, run = read_config(given.run / CONFIG)
+    algorithm, run = read_config(given.run / CONFIG, trust_code=given.trust_code)
+    run = run.without_unused()
     total = given.steps
     if given.more_steps is not None:
         has_checkpoint = checkpoints.listed(given.run / checkpoints.FOLDER)
@@ -58,15 +61,14 @@ def main(args: Sequence[str]) -> None:
     if total is not None:
         run = replace(run, steps=total, iterations=None, max_seconds=None, target_return=None)
     if given.mode not in (None, run.mode):
-        run = replace(run, workers=None, inference=None)
+        run = replace(run, workers=None, inference=None, mode=given.mode).without_unused()
     changes: dict[str, Any] = {
         name: getattr(given, name) for name in ("device", "mode", "workers", "address")
     }
     run = replace(run, **{name: value for name, value in changes.items() if value is not None})
     if given.lr is not None:
         run = replace(run, algo=replace(run.algo, lr=given.lr))
-    if given.workers and run.mode == "serial":
-        raise UsageError("--workers does nothing in serial mode. Add --mode cpu, or leave it out.")
+    run.refuse_unused()
     lr = run.algo.lr
     if total and isinstance(lr, Linear) and lr.end == 0 and total > lr.steps:
         raise UsageError(

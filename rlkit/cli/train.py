@@ -12,24 +12,19 @@ from typing import Any
 import tyro
 
 from rlkit.cli import flags
-from rlkit.errors import UsageError
+from rlkit.runners import checkpoints
 from rlkit.runners.assembly import train_config
 from rlkit.runners.config import RunConfig
 from rlkit.runners.config_tables import as_keywords, read_config, resolve
-
-_OF_SOME_MODES = {
-    "workers": ("cpu", "gpu", "async", "ray"),
-    "inference": ("async",),
-    "address": ("ray",),
-    "overlap": ("ray",),
-}
+from rlkit.runners.run_folder import PROGRESS
 
 
 @dataclass(frozen=True)
 class TrainFlags(RunConfig):
     """Train an agent, as in: rlkit train ppo --env Taxi-v4 --steps 3e5
 
-    ALGO is ppo, a2c, dqn, r2d1, ddpg, td3 or sac. Each has settings of its own: rlkit train ALGO --help
+    ALGO is ppo, a2c, dqn, r2d1, ddpg, td3, sac, or your subclass of one as module:Class.
+    Each has settings of its own: rlkit train ALGO --help
     """
 
     run_dir: Path | None = None
@@ -38,6 +33,8 @@ class TrainFlags(RunConfig):
     """Tuned settings for a task, by name, such as cartpole. A config and flags override them."""
     config: Path | None = None
     """A TOML file of settings, such as a run's config.toml. Flags override it."""
+    trust_code: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Let the config.toml of a run that you did not train here import the code that it names."""
     debug: tyro.conf.FlagCreatePairsOff[bool] = False
     """Run serially, with synchronous CUDA and no graphs, compiling or time-out. Show whole tracebacks."""
 
@@ -48,7 +45,7 @@ def main(args: Sequence[str]) -> None:
         # CUDA reads this as it starts, so it is set before anything asks for a device.
         os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
         agent, algo = _turned_off(run.agent, "cuda_graphs"), _turned_off(run.algo, "compile")
-        run = replace(run, mode="serial", timeout=math.inf, agent=agent, algo=algo)
+        run = replace(run, mode="serial", timeout=math.inf, agent=agent, algo=algo).without_unused(run)
     train_config(algorithm, run, run.run_dir)
 
 
@@ -65,13 +62,21 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
     finder.add_argument("--config", type=Path)
     finder.add_argument("--preset")
     finder.add_argument("--steps")
+    finder.add_argument("--agent-class", "--agent_class")
+    finder.add_argument("--trust-code", "--trust_code", action="store_true")
     finder.add_argument("-h", "--help", action="store_true")
     found = finder.parse_known_args(args)[0]
     typed = {"algorithm": named or (found.help and not found.config and "ppo"), "preset": found.preset}
+    typed["agent_class"] = found.agent_class
     with suppress(ValueError):  # which the whole parse below explains
         typed["steps"] = found.steps and flags.whole_number(found.steps)
     typed = {key: value for key, value in typed.items() if value}
-    algorithm, base = read_config(found.config, typed) if found.config else resolve(typed)
+    if found.config:
+        # A file on its own is the user's input, as a script is. One in a run folder may have come with it.
+        is_of_a_run = any((found.config.parent / name).exists() for name in (PROGRESS, checkpoints.FOLDER))
+        algorithm, base = read_config(found.config, typed, trust_code=found.trust_code or not is_of_a_run)
+    else:
+        algorithm, base = resolve(typed)
     parts = [
         (name, type(part), field(default=part)) for name, part in (("agent", base.agent), ("algo", base.algo))
     ]
@@ -79,12 +84,6 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
         "Flags", parts, bases=(TrainFlags,), frozen=True, namespace={"__doc__": TrainFlags.__doc__}
     )
     run: TrainFlags = flags.parse(kind, args, "rlkit train ALGO", default=kind(**as_keywords(base)))
-    # What a file sets for its own mode is dropped when a flag changes the mode.
-    for name, modes in _OF_SOME_MODES.items():
-        value = getattr(run, name)
-        if value and run.mode not in modes and not (base.mode in modes and value == getattr(base, name)):
-            raise UsageError(
-                f"--{name} does nothing in {run.mode} mode. Add --mode {modes[0]}, or leave it out."
-            )
+    run = run.without_unused(base)
     file_env_args = base.env_args if base.env in (None, run.env) else ()
     return algorithm, replace(run, env_args=(*file_env_args, *typed_env_args), tags=(*base.tags, *typed_tags))

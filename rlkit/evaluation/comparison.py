@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rlkit.adapters.source import EnvLike
+from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.errors import RlkitError
 from rlkit.evaluation import metrics
 from rlkit.evaluation.episodes import Case, OnStep
 from rlkit.evaluation.evaluation import Evaluation, cases_for, evaluate
-from rlkit.evaluation.players import AnyPolicy
+from rlkit.evaluation.players import AnyPolicy, spec_of
 from rlkit.evaluation.step_limits import CutWarning
 
 # With fewer episodes, a bootstrap's interval is far too narrow.
@@ -36,6 +36,11 @@ def compare(
     longest = max((getattr(policy, "longest_episode", None) or 0 for policy in policies.values()), default=0)
     warning = None if options.get("step_limit") else CutWarning()
     options = {"longest_episode": longest or None, "on_cut": warning} | options
+    # A function or random play meets the same env as the trained policies, where those agree on one.
+    wrappers = {
+        preprocessing_of(spec, options.get("preprocess")) for spec in map(spec_of, policies.values()) if spec
+    }
+    options |= {"preprocess": wrappers.pop() or "none"} if len(wrappers) == 1 else {}
     results = {}
     for name, policy in policies.items():
         try:

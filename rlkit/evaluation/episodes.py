@@ -132,7 +132,7 @@ class Match:
                 # A copy, because the env may write the next observation over this one.
                 seen = {"observation": observation, "mask": mask, "action": action}
                 seen = values.copy_info(seen) if on_step else seen
-                observation, reward, terminated, truncated, info = env.step(action)
+                observation, reward, terminated, truncated, info = values.read_step(env.step(action))
                 total += (reward := values.read_reward(reward))
                 # As in training, an env that has terminated is not asked for a mask.
                 mask = get_mask(observation, info) if on_step and not terminated else None
@@ -147,10 +147,18 @@ class Match:
                 taken = {"seed": case.seed, "step": step, **seen, "reward": reward}
                 on_step(folder.lend(env), {**taken, **flags, "info": info, **after})
             if terminated or truncated:
-                return Outcome(total, step, metrics.numbers_in(info), is_cut=False, is_stalled=False)
+                return Outcome(
+                    total, step, metrics.numbers_in(values.copy_info(info)), is_cut=False, is_stalled=False
+                )
             if step == half:
                 total_at_half = total
-        return Outcome(total, limit, metrics.numbers_in(info), is_cut=True, is_stalled=total <= total_at_half)
+        return Outcome(
+            total,
+            limit,
+            metrics.numbers_in(values.copy_info(info)),
+            is_cut=True,
+            is_stalled=total <= total_at_half,
+        )
 
 
 class EvaluationWorker(Role):

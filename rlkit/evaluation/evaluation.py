@@ -10,13 +10,13 @@ import numpy as np
 
 from rlkit import checks
 from rlkit.adapters import EnvSource
-from rlkit.adapters.source import EnvLike
+from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.agents import Agent
 from rlkit.buffers import require_memory, seal
 from rlkit.errors import UsageError
 from rlkit.evaluation import metrics
 from rlkit.evaluation.episodes import Case, EvaluationWorker, Hooks, Match, OnStep, Outcome
-from rlkit.evaluation.players import AnyPolicy
+from rlkit.evaluation.players import AnyPolicy, spec_of
 from rlkit.evaluation.policy import Policy
 from rlkit.evaluation.step_limits import CutWarning, OnCut, StepLimit
 from rlkit.samplers.chooser import Stop
@@ -105,6 +105,7 @@ def evaluate(
         policy: a trained policy or agent, which takes masks as it did in training; "random"; or a
             function of the observation and, if it wants them, `mask`, `info` and `env`.
         episodes: a count, of which the i-th is reset with `seed + i`; or the cases themselves.
+        preprocess: what wraps the env. Default: what a trained policy trained with. "none" is nothing.
         workers: processes to share the episodes, with the same result as none.
         step_limit: an episode is cut after this many steps, since a greedy policy can walk in a circle for
             ever. Default: several times `longest_episode`, or without that 100,000; and never less than
@@ -121,9 +122,10 @@ def evaluate(
     masks, mask_key = (
         (policy.spec.masks, policy.spec.mask_key) if isinstance(policy, Policy) else (True, mask_key)
     )
+    preprocess = preprocessing_of(spec_of(policy), preprocess)
     source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, training=False)
     timeout = checks.limit("timeout", timeout)
-    longest_episode = longest_episode or getattr(policy, "longest_episode", None)
+    longest_episode = longest_episode or (policy.longest_episode if isinstance(policy, Policy) else None)
     limit = StepLimit(
         None if step_limit is None else checks.count("step_limit", step_limit),
         checks.count("longest_episode", longest_episode) if longest_episode else None,

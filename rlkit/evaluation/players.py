@@ -22,6 +22,11 @@ Player = Callable[[Any, Any, Any, float], Any]
 """From an env's raw observation, raw mask (or None), info and last reward, to an action."""
 
 
+def spec_of(policy: AnyPolicy) -> EnvSpec | None:
+    """That of a trained policy."""
+    return policy.spec if isinstance(policy, Policy | Agent) else None
+
+
 def player_for(
     policy: AnyPolicy, env: Any, spec: EnvSpec, seed: int, stochastic: bool, folder: WorkingFolder
 ) -> Player:

@@ -20,8 +20,10 @@ class Policy:
     It keeps a recurrent agent's state, so use one policy for one episode at a time.
     """
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, longest_episode: int | None = None) -> None:
         self.agent, self.spec = agent, agent.spec
+        self.longest_episode = longest_episode
+        """Of its training, in steps. Evaluation cuts an episode that goes far beyond it."""
         self._read_observation = values.observation_reader(self.spec.observation_space)
         self._observation = allocate(spaces.example(self.spec.observation_space), (1,))
         self._actions_for_env = values.actions_for_env(self.spec.action_space)
@@ -34,7 +36,7 @@ class Policy:
         self.reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Policy, (self.agent,)
+        return Policy, (self.agent, self.longest_episode)
 
     def reset(self, seed: int | None = None) -> None:
         """Call at each episode's start. `seed` makes the stochastic actions that follow repeat."""

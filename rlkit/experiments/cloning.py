@@ -64,7 +64,9 @@ def clone(
     if path:
         config = {"algorithm": "cloning", **demonstrations.config}
         meta = {"steps": 0, "score": None, "tags": {}, "config": config}
-        checkpoint_format.write(path, meta | checkpoints.describe_agent(agent), {"agent": agent.state_dict()})
+        meta |= checkpoints.describe_agent(agent)
+        checkpoints.note_as_own(meta)
+        checkpoint_format.write(path, meta, {"agent": agent.state_dict()})
     return stats
 
 

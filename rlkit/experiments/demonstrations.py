@@ -11,15 +11,15 @@ from rlkit import checks
 from rlkit.adapters import EnvSource, EnvSpec, values
 from rlkit.adapters.group import row_example
 from rlkit.adapters.masks import MaskReader
-from rlkit.adapters.source import EnvLike
-from rlkit.agents import Agent
+from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.buffers import Tree, leaves, map_leaves, require_memory
 from rlkit.errors import UsageError
-from rlkit.evaluation import Policy, evaluate
-from rlkit.evaluation.players import AnyPolicy
+from rlkit.evaluation import evaluate
+from rlkit.evaluation.players import AnyPolicy, spec_of
 from rlkit.experiments.recording import Recording
 from rlkit.runners import checkpoint_format
 from rlkit.runners.config_tables import describe_env
+from rlkit.system import trust
 from rlkit.system.files import PathLike
 
 FIRST_SEED = 1_000_000
@@ -79,7 +79,8 @@ def record(
     step_limit: int | None = None,
 ) -> Demonstrations:
     """Play whole episodes as `evaluate` does, and keep them."""
-    trained = policy.spec if isinstance(policy, Policy | Agent) else None
+    trained = spec_of(policy)
+    preprocess = preprocessing_of(trained, preprocess)
     duration_key = duration_key or (trained.duration_key if trained else None)
     masks, mask_key = (trained.masks, trained.mask_key) if trained else (True, mask_key)
     source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, duration_key, training=False)
@@ -113,8 +114,9 @@ def record(
     options |= {
         "env_args": env_args,
         "vectorized": vectorized,
-        "preprocess": preprocess,
+        "preprocess": preprocess or "none",
         "mask_key": mask_key,
     }
     evaluate(policy, env, episodes, on_step=keep, **options)
-    return Demonstrations(spec, describe_env(source), recording.finish())
+    trust.note_own(config := describe_env(source))  # a clone's checkpoint names the same env
+    return Demonstrations(spec, config, recording.finish())

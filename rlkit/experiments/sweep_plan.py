@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rlkit import checks
+from rlkit import checks, unused
 from rlkit.errors import UsageError
 from rlkit.experiments.ranges import check_range, with_its_type
 from rlkit.runners.config import RunConfig
@@ -53,7 +53,11 @@ class SweepPlan:
         ends = {k: [v["low"], v["high"]] if isinstance(v, dict) else v for k, v in self.search.items()}
         firsts = {key: values[0] for key, values in ends.items()}
         variants = self.variants() + [{key: value} for key in ends for value in ends[key]]
-        runs = [self.config(firsts | variant, 0)[1] for variant in variants]
+        runs = [self._resolved(firsts | variant, 0)[1] for variant in variants]
+        for parts in zip(*((run, run.agent, run.algo) for run in runs), strict=True):
+            never_used = set.intersection(*(set(part.unused()) for part in parts))
+            for part in parts:
+                unused.refuse(part, {name: part.unused()[name] for name in sorted(never_used)})
         self.search.update({key: with_its_type(key, space, runs) for key, space in self.ranges.items()})
 
     @property
@@ -79,6 +83,11 @@ class SweepPlan:
         return list({label(variant): variant for variant in every}.values())
 
     def config(self, variant: Mapping[str, Any], seed: int) -> tuple[str, RunConfig]:
+        """Without what is there only for other variants, such as `workers` in serial mode."""
+        algorithm, run = self._resolved(variant, seed)
+        return algorithm, run.without_unused()
+
+    def _resolved(self, variant: Mapping[str, Any], seed: int) -> tuple[str, RunConfig]:
         nested: dict[str, Any] = {"seed": seed}
         for key, value in variant.items():
             name, _, inner = key.partition(".")

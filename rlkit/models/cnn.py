@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rlkit.models.init import orthogonal
+from rlkit.models.init import orthogonal, require_room_for
 from rlkit.models.inputs import image_layout
 from rlkit.models.linear import linear
 
@@ -29,6 +29,7 @@ class Cnn(nn.Module):
             layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU(inplace=True)]
             channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
         self.convolutions = nn.Sequential(*layers)
+        require_room_for({f"the dense layer for images of {shape}": channels * height * width * n_features})
         self.dense = orthogonal(nn.Linear(channels * height * width, n_features))
 
     def forward(self, images: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlkit.buffers import require_memory
 from rlkit.models.candidates import CandidateEncoder
 from rlkit.models.cnn import CNNS, Cnn
 from rlkit.models.inputs import CandidateInput, IndexInput, Input
@@ -77,14 +76,7 @@ class Features(nn.Module):
 
     def head(self, widths: Sequence[int], activation: str, gain: float | None, n_extra: int = 0) -> Mlp:
         """A perceptron over these features and `n_extra` further floats."""
-        n_dense = self.n_dense + n_extra
-        # Float32 weights, their gradients and Adam's two moments, for this head and one like it.
-        needs = {
-            f"layer {i + 1}, from {a:,} inputs to {b:,}": 2 * 4 * 4 * a * b
-            for i, (a, b) in enumerate(itertools.pairwise([n_dense + sum(self.categories), *widths]))
-        }
-        require_memory("the model", needs, "Use smaller layers: {:.2%} of these weights would fit.".format)
-        return Mlp(n_dense, self.categories, widths, activation, gain)
+        return Mlp(self.n_dense + n_extra, self.categories, widths, activation, gain)
 
 
 def side_by_side(parts: list[Any], concatenate: Any) -> Any:

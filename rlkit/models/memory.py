@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.buffers import Array
+from rlkit.models.init import require_room_for
 from rlkit.models.mlp import Mlp
 from rlkit.models.previous import PreviousStep
 
@@ -36,6 +37,8 @@ class Memory(nn.Module):
     ) -> None:
         super().__init__()
         self.width, self.previous, self._is_lstm = width, previous, kind == "lstm"
+        gates = 4 if self._is_lstm else 3
+        require_room_for({f"the {kind} of recurrent_size {width:,}": 2 * gates * width**2})
         self.hidden_size = 2 * width if self._is_lstm else width
         self.embed = Mlp(n_dense + previous.n_features, categories, [width], "tanh", gain=1.0)
         if self.embed.table is not None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlkit.models.init import HIDDEN_GAIN, orthogonal
+from rlkit.models.init import HIDDEN_GAIN, orthogonal, require_room_for
 from rlkit.models.linear import linear
 
 # In place, as nothing else needs a layer's output.
@@ -43,6 +43,8 @@ class Mlp(nn.Module):
         gain: float | None,
     ) -> None:
         super().__init__()
+        sizes = enumerate(itertools.pairwise([n_dense + sum(categories), *widths]), 1)
+        require_room_for({f"layer {i}, from {a:,} inputs to {b:,}": a * b for i, (a, b) in sizes})
         self.activation = activation
         gains = [HIDDEN_GAIN] * (len(widths) - 1) + [gain or 1.0]
         self.table = None

@@ -1,18 +1,20 @@
 """From a run's settings to its sampler, agent, algo and runner."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlkit import checks, seeding
-from rlkit.algos import ALGORITHMS
+from rlkit import checks, seeding, unused
 from rlkit.errors import UsageError
-from rlkit.runners import checkpoints
+from rlkit.runners import checkpoints, classes
 from rlkit.runners.checkpoints import Checkpoint
 from rlkit.runners.config import RunConfig, RunnerSettings
 from rlkit.runners.config_tables import as_keywords, resolve
+from rlkit.runners.migrations import as_trained
 from rlkit.runners.pairs import parse_env_args, parse_tags
 from rlkit.runners.run_folder import check_unused
 from rlkit.runners.runner import Runner
@@ -61,6 +63,9 @@ def assembled(
     # What can be refused without the envs is refused first, since they may be slow to make.
     if (env := run.env) is None:
         raise UsageError("Say which env to train on, as in --env Taxi-v4.")
+    # What a run has trained with is never refused, even if it did nothing.
+    run = run.without_unused() if resume else run
+    run.refuse_unused()
     if run_dir and not resume:
         check_unused(run_dir)
     if ranks.count() > 1 and run.device.startswith("cuda:"):
@@ -68,18 +73,29 @@ def assembled(
     if run.device != "auto":
         resolve_device(run.device)
     has_own_weights = resume and run_dir and checkpoints.listed(Path(run_dir, checkpoints.FOLDER))
+    if run_dir and has_own_weights:
+        with warnings.catch_warnings(action="ignore"):  # resuming itself reports any damage
+            run = as_trained(run, Checkpoint.read(run_dir).meta)
     init = Checkpoint.read(run.init) if run.init and not has_own_weights else None
 
-    kind, settings = ALGORITHMS[algorithm], as_keywords(run.agent)
-    if init and init.meta["agent_kind"] == kind.Agent.kind:
-        defaults = as_keywords(kind.Agent.Settings())
-        settings |= {key: value for key, value in init.architecture.items() if settings[key] == defaults[key]}
+    kind = classes.algorithm_class(algorithm)
+    agent_kind, settings = classes.agent_class(kind, run.agent_class), as_keywords(run.agent)
+    inherited = {}
+    if init and init.meta["agent_kind"] == agent_kind.kind:
+        defaults = as_keywords(agent_kind.Settings())
+        unset = (key for key in init.architecture if key in settings and settings[key] == defaults[key])
+        inherited = {key: init.architecture[key] for key in unset}
     with _sampler(env, run) as sampler:
         settings["seed"] = sampler.seed if settings["seed"] is None else settings["seed"]
-        agent = kind.Agent(sampler.spec, device=run.device, **settings)
+        make_agent = partial(classes.made, agent_kind, sampler.spec, device=run.device)
+        if resume:
+            agent = unused.made_without(make_agent, settings)
+        else:
+            agent = unused.made_without(partial(make_agent, **settings), inherited)
         if init:
             init.load_into(agent, parse_tags(run.tags), run.ignore_tags)
-        algo = kind(agent, **as_keywords(run.algo))
+        make_algo, settings = partial(classes.made, kind, agent), as_keywords(run.algo)
+        algo = unused.made_without(make_algo, settings) if resume else make_algo(**settings)
         own = {name: getattr(run, name) for name in checks.field_names(RunnerSettings)} | runner_options
         runner = Runner(sampler, agent, algo, run_dir, resume=resume, tags=parse_tags(run.tags), **own)
         if init:

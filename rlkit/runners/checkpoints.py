@@ -16,13 +16,15 @@ import torch
 
 from rlkit import checks
 from rlkit.adapters import EnvSpec
-from rlkit.adapters.spec import tag_difference
-from rlkit.agents import AGENTS, NetworkAgent, OwnModule
+from rlkit.adapters.spec import Unavailable, tag_difference
+from rlkit.agents import NetworkAgent, OwnModule
 from rlkit.agents.settings import FREE_TO_CHANGE
 from rlkit.errors import DamagedCheckpoint, UsageError, describe, warn
 from rlkit.evaluation import Policy
-from rlkit.runners import checkpoint_format
+from rlkit.runners import checkpoint_format, classes
 from rlkit.runners.checkpoint_format import META, TENSORS
+from rlkit.runners.migrations import migrate
+from rlkit.system import trust
 from rlkit.system.files import PathLike
 from rlkit.version import __version__
 
@@ -88,10 +90,21 @@ def describe_agent(agent: NetworkAgent) -> dict[str, Any]:
     return {
         "versions": versions(),
         "agent_kind": agent.kind,
+        "agent_class": classes.own_class(agent),
+        "agent_arguments": agent.arguments if classes.own_class(agent) else None,
         "agent": asdict(agent.settings),
+        "preprocess": asdict(named) if isinstance(named := agent.spec.preprocess, Unavailable) else named,
         "own_module": agent.own_module,
         "spec": agent.spec.to_json(),
     }
+
+
+def note_as_own(meta: Mapping[str, Any]) -> None:
+    """Let the user open this checkpoint without --trust-code."""
+    trust.note_own(
+        meta["config"] | {key: meta[key] for key in ("agent_class", "preprocess")},
+        ["agent_class", "preprocess"],
+    )
 
 
 def versions() -> dict[str, str]:
@@ -120,13 +133,18 @@ class Checkpoint:
         *others, last_resort = reversed(_candidates(Path(run).expanduser()))
         for path in others:
             try:
-                return cls(path, *checkpoint_format.read(path, whole))
+                return cls._at(path, whole)
             except DamagedCheckpoint as error:
                 warn(f"{error}, so the one before it is used.")
-        found = cls(last_resort, *checkpoint_format.read(last_resort, whole))
-        if "agent" not in found.state:
-            raise UsageError(f"{last_resort} holds demonstrations, not weights. Fit some with rlkit clone.")
-        return found
+        return cls._at(last_resort, whole)
+
+    @classmethod
+    def _at(cls, path: Path, whole: bool) -> "Checkpoint":
+        meta, state = checkpoint_format.read(path, whole)
+        if "agent" not in state:
+            raise UsageError(f"{path} holds demonstrations, not weights. Fit some with rlkit clone.")
+        migrate(meta, state)
+        return cls(path, meta, state)
 
     @property
     def spec(self) -> EnvSpec:
@@ -138,22 +156,31 @@ class Checkpoint:
         saved = self.meta["agent"].items()
         return {key: tuple(v) if isinstance(v, list) else v for key, v in saved if key not in FREE_TO_CHANGE}
 
-    def policy(self, model: OwnModule | None = None, device: str | torch.device = "cpu") -> Policy:
-        role = self.meta["own_module"]
-        if role and model is None:
-            raise UsageError(
-                f"{self.path} was trained with a custom {role}, and a checkpoint holds no code. "
-                f"Load it in Python with rlkit.load_policy(path, model=your_{role})."
-            )
-        if model is not None and not role:
-            raise UsageError(f"{self.path} holds the built-in model. Leave out model=.")
+    def policy(
+        self,
+        model: OwnModule | None = None,
+        device: str | torch.device = "cpu",
+        agent_class: classes.AgentClass | None = None,
+        trust_code: bool = False,
+    ) -> Policy:
         if isinstance(model, torch.nn.Module):
             model = copy.deepcopy(model)  # the caller's own may still be training, or serve another policy
-        agent = AGENTS[self.meta["agent_kind"]](
-            self.spec, device=device, **self.meta["agent"] | ({role: model} if role else {})
-        )
+        try:
+            agent = classes.rebuilt_agent(self.meta, agent_class, model, trust_code)
+        except UsageError as error:
+            raise UsageError(f"Cannot load {self.path}. {error}") from error.__cause__
         self.load_into(agent)
-        return Policy(agent)
+        agent.place(device)
+        agent.spec = replace(agent.spec, preprocess=self._preprocess(trust_code))
+        return Policy(agent, self.state.get("sampler", {}).get("longest_episode") or None)
+
+    def _preprocess(self, trust_code: bool) -> str | Unavailable | None:
+        """Nothing is imported until the policy is evaluated, so only that is refused."""
+        config = self.meta["config"]
+        if isinstance(named := self.meta["preprocess"] or config.get("preprocess"), dict):
+            return Unavailable(**named)
+        refusal = None if trust_code else trust.refusal(config | {"preprocess": named}, ["preprocess"])
+        return Unavailable(refusal) if refusal else named
 
     def load_into(
         self,
@@ -172,13 +199,19 @@ class Checkpoint:
                 f"{self.path} holds an agent for {self.meta['config']['algorithm']}, which a "
                 f"{type(agent).__name__} cannot take the weights of."
             )
+        if not classes.is_instance(agent, name := self.meta["agent_class"]):
+            raise UsageError(
+                f"{self.path} holds the weights of a {name}, which mean something else in a "
+                f"{type(agent).__name__}. Use that class (--agent-class), or a subclass of it."
+            )
         differences = [trained.difference(now), *_layer_differences(self.state["agent"], agent.state_dict())]
         if tags is not None:
             differences.append(tag_difference(kept(self.meta["tags"]), kept(checks.tags("tags", tags))))
         differences += [
             f"the {key} is {getattr(agent.settings, key)}, not {value}"
             for key, value in self.architecture.items()
-            if key != "hidden" and getattr(agent.settings, key) != value
+            if key not in ("hidden", *agent.unused_settings())
+            and getattr(agent.settings, key, value) != value
         ]
         if found := [difference for difference in differences if difference]:
             raise UsageError(f"The weights in {self.path} do not fit: {'; '.join(found[:6])}.")
@@ -192,17 +225,21 @@ def load_policy(
     model: OwnModule | None = None,
     device: str | torch.device = "cpu",
     tags: Mapping[str, Any] | None = None,
+    agent_class: classes.AgentClass | None = None,
+    trust_code: bool = False,
 ) -> Policy:
     """The policy of a run's latest checkpoint, of its best as RUN/best, or of the one that `run` names.
 
     `model` is your own model or encoder, in the form that the agent took it, if the run had one.
+    `agent_class` is your subclass of the agent, if the run had one that cannot be imported.
+    `trust_code` lets a run that you did not train here import the code that it names.
     Each of `tags` must be as the run or its env declared it.
     """
     checkpoint, expected = Checkpoint.read(run), checks.tags("tags", tags or {})
     recorded = checkpoint.spec.tags | checkpoint.meta["tags"]
     if difference := tag_difference({key: recorded[key] for key in expected if key in recorded}, expected):
         raise UsageError(f"{checkpoint.path} was trained for something else: here, {difference}.")
-    return checkpoint.policy(model, device)
+    return checkpoint.policy(model, device, agent_class, checks.flag("trust_code", trust_code))
 
 
 def load_weights(

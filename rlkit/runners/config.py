@@ -1,14 +1,21 @@
 """A run's settings: one dataclass is the flags of `rlkit train`, their help, and config.toml."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import tyro
 
-from rlkit import checks
+from rlkit import checks, unused
 from rlkit.runners.curriculum import checked_stages
 from rlkit.runners.pairs import parse_env_args, parse_tags
 from rlkit.samplers import SAMPLERS
+
+_OF_SOME_MODES = {
+    "workers": ("cpu", "gpu", "async", "ray"),
+    "inference": ("async",),
+    "address": ("ray",),
+    "overlap": ("ray",),
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,10 @@ class RunnerSettings:
         checks.fields(self, checks.texts, "info_keys")
         checks.fields(self, checks.flag, "tensorboard")
         checks.fields(self, checked_stages, "stages")
+
+    def unused(self) -> dict[str, str]:
+        names = "eval_episodes", "eval_workers", "eval_step_limit"
+        return unused.unless(self.eval_every_steps, "without evaluations. Set eval_every_steps", *names)
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,8 @@ class _Basics:
     """Seconds that one call of an env may take before it counts as stuck."""
     restarts: int = 0
     """How many times a failed env or worker is made anew, before a failure ends the run."""
+    agent_class: str | None = None
+    """Your subclass of the algorithm's agent, as module:Class."""
     init: str | None = None
     """A run or checkpoint to take the first weights from."""
     ignore_tags: tuple[str, ...] = ()
@@ -124,3 +137,37 @@ class RunConfig(RunnerSettings, _Basics):
         checks.choice("mode", self.mode, SAMPLERS)
         parse_env_args(self.env_args)
         parse_tags(self.tags)
+
+    def unused(self) -> dict[str, str]:
+        found = super().unused() | unused.unless(self.init, "without init. Give that", "ignore_tags")
+        for name, modes in _OF_SOME_MODES.items():
+            reason = f"in {self.mode} mode. Choose the mode {modes[0]} (--mode {modes[0]})"
+            found |= unused.unless(self.mode in modes, reason, name)
+        return found
+
+    def refuse_unused(self) -> None:
+        for part in (self, self.agent, self.algo):
+            unused.refuse(part, part.unused())
+
+    def without_unused(self, *others: "RunConfig") -> Self:
+        """Less the settings that do nothing here, or of those only what one of `others` has and uses.
+
+        So a flag that turns a feature off also drops what a file or preset had set for that feature.
+        """
+
+        def cleaned(part: Any, theirs: list[Any]) -> Any:
+            def is_inherited(name: str) -> bool:
+                value = getattr(part, name)
+                return any(
+                    name not in each.unused() and getattr(each, name, None) == value for each in theirs
+                )
+
+            return unused.at_defaults(
+                part, [name for name in part.unused() if not others or is_inherited(name)]
+            )
+
+        parts = {
+            name: cleaned(getattr(self, name), [getattr(o, name) for o in others])
+            for name in ("agent", "algo")
+        }
+        return replace(cleaned(self, list(others)), **parts)  # type: ignore[no-any-return]

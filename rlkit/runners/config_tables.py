@@ -10,13 +10,15 @@ import tomli_w
 from rlkit import checks
 from rlkit.adapters import EnvSource
 from rlkit.agents import NetworkAgent
-from rlkit.algos import ALGORITHMS, Algo, Linear
+from rlkit.algos import Algo, Linear
 from rlkit.algos.schedules import as_schedule
 from rlkit.errors import UsageError
+from rlkit.runners import classes
 from rlkit.runners.config import RunConfig
 from rlkit.runners.pairs import env_args_as_text
-from rlkit.samplers import Sampler
-from rlkit.system import ranks
+from rlkit.runners.team import behind_proxy
+from rlkit.samplers import SAMPLERS, Sampler
+from rlkit.system import ranks, trust
 
 _PRESETS = Path(__file__).parent.parent / "presets"
 
@@ -35,17 +37,26 @@ def describe_run(
     sampler: Sampler, agent: NetworkAgent, algo: Algo, extras: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Every resolved setting. `python_only` lists the parts that no file can hold."""
+    sampler, algo = behind_proxy(sampler), behind_proxy(algo)
     env = describe_env(sampler.source)
-    python_only = [] if "env" in env else ["env"]
+    is_in_the_file = {
+        "env": "env" in env,
+        "algorithm": classes.can_be_rebuilt(algo),
+        "agent_class": classes.can_be_rebuilt(agent),
+        # A subclass may make its encoder itself.
+        agent.own_module: agent.own_module not in agent.arguments,
+        "sampler": type(sampler) in SAMPLERS.values(),
+    }
     agent_settings, algo_settings = _as_table(agent.settings), _as_table(algo.settings)
     # A seed that follows from the one above it is left out, so that `--seed` changes them all.
     for table, default in ((agent_settings, sampler.seed), (algo_settings, agent.seed)):
         if table.get("seed") == default:
             del table["seed"]
     config = {
-        "algorithm": algo.name,
+        "algorithm": classes.own_class(algo) or algo.name,
+        "agent_class": classes.own_class(agent),
         **env,
-        "python_only": python_only + ([agent.own_module] if agent.own_module else []) or None,
+        "python_only": [part for part, is_there in is_in_the_file.items() if not is_there] or None,
         **extras,
         **{
             name: getattr(sampler, name)
@@ -93,19 +104,22 @@ def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
     """
     table = merged(*tables)
     if parts := table.pop("python_only", None):
-        raise UsageError(f"this run's {' and '.join(parts)} came from Python code. Run that program again.")
+        named = (
+            f"{part} {table[part]}" if part in table else part for part in checks.texts("python_only", parts)
+        )
+        raise UsageError(f"this run's {' and '.join(named)} came from Python code. Run that program again.")
     if "sweep" in table:
         raise UsageError("This is a sweep. Run it with: rlkit sweep FILE")
     if not (algorithm := table.pop("algorithm", None)):
         raise UsageError(
             'Name the algorithm first, as in `rlkit train ppo ...`, or algorithm = "ppo" in a file.'
         )
-    checks.known("algorithm", [checks.text("algorithm", algorithm)], ALGORITHMS)
-    kind = ALGORITHMS[algorithm]
+    kind = classes.algorithm_class(algorithm)
+    agent_kind = classes.agent_class(kind, table.get("agent_class"))
     table.pop("ranks", None)  # a record of what torchrun started, which no setting can change
     if (preset := table.pop("preset", None)) is not None:
-        checks.known(f"{algorithm} preset", [checks.text("preset", preset)], presets(algorithm))
-        table = merged(_preset(presets(algorithm)[preset], table.get("steps")), table)
+        checks.known(f"{algorithm} preset", [checks.text("preset", preset)], presets(kind.name))
+        table = merged(_preset(presets(kind.name)[preset], table.get("steps")), table)
     steps = None if table.get("steps") is None else checks.count("steps", table["steps"])
     table = merged(kind.run_defaults(steps), table)
     env_args = table.get("env_args", [])
@@ -115,9 +129,14 @@ def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
     table["env_args"] = tuple(f"{key}={env_args[key]!r}" if is_table else key for key in env_args)
     if isinstance(table.get("tags"), dict):
         table["tags"] = [f"{key}={value}" for key, value in table["tags"].items()]
-    for name, settings in (("agent", kind.Agent.Settings), ("algo", kind.Settings)):
+    for name, settings in (("agent", agent_kind.Settings), ("algo", kind.Settings)):
         table[name] = _from_table(settings, table[name], f"[{name}] setting")
-    return algorithm, _from_table(RunConfig, table, "setting")
+    run = _from_table(RunConfig, table, "setting")
+    if preset is None:
+        return algorithm, run
+    return algorithm, run.without_unused(
+        resolve(read_table(presets(kind.name)[preset]), {"algorithm": kind.name})[1]
+    )
 
 
 def _preset(path: Path, steps: Any) -> dict[str, Any]:
@@ -130,9 +149,12 @@ def _preset(path: Path, steps: Any) -> dict[str, Any]:
     return table
 
 
-def read_config(path: Path, *overrides: Mapping[str, Any]) -> tuple[str, RunConfig]:
+def read_config(path: Path, *overrides: Mapping[str, Any], trust_code: bool = True) -> tuple[str, RunConfig]:
+    """Without `trust_code`, what the file names must be the user's own or be overridden."""
     table = read_table(path)
     try:
+        if not merged(table).get("python_only"):  # which is refused below, before anything is imported
+            trust.require(merged(table), trust_code, set(trust.CODE_KEYS).difference(*overrides))
         return resolve(table, *overrides)
     except UsageError as error:
         raise UsageError(f"In {path}: {error}") from None

@@ -44,7 +44,7 @@ class Evaluator:
         options: dict[str, Any] = {
             "env_args": source.env_args,
             "vectorized": source.vectorized,
-            "preprocess": source.preprocess,
+            "preprocess": source.preprocess or "none",
             "timeout": sampler.timeout,
             "step_limit": self._step_limit,
             "longest_episode": sampler.longest_episode,

@@ -10,9 +10,11 @@ from typing import Any
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
+from rlkit.runners import classes
 from rlkit.runners.checkpoints import Checkpoint, versions
 from rlkit.runners.config_tables import describe_run, flat_settings
 from rlkit.runners.curriculum import Curriculum
+from rlkit.runners.team import behind_proxy
 from rlkit.runners.tracker import Tracker
 from rlkit.samplers import Sampler
 from rlkit.system import ranks
@@ -70,10 +72,10 @@ def _require_the_same_run(
     checkpoint: Checkpoint, now: Mapping[str, Any], algo: Algo, parts: Mapping[str, Any]
 ) -> None:
     before = flat_settings(checkpoint.meta["config"])
-    if before["algorithm"] != algo.name:
-        raise UsageError(
-            f"{checkpoint.path.parents[1]} is a run of {before['algorithm']}, not of {algo.name}."
-        )
+    # A subclass may take over, as passing it is no accident.
+    name = before["algorithm"]
+    if not (classes.is_instance(behind_proxy(algo), name) if ":" in name else name == algo.name):
+        raise UsageError(f"{checkpoint.path.parents[1]} is a run of {name}, not of {now['algorithm']}.")
     if unclaimed := sorted(checkpoint.state["parts"].keys() - parts.keys()):
         raise UsageError(
             f"The checkpoint has the parts {unclaimed}, which would be lost. Pass them in parts=."

@@ -22,7 +22,7 @@ from rlkit.runners.log_file import set_aside
 from rlkit.runners.loggers import CsvLogger
 from rlkit.runners.resuming import latest_to_resume, restore
 from rlkit.samplers import Sampler
-from rlkit.system import files, signals
+from rlkit.system import files, signals, trust
 from rlkit.system.files import PathLike
 
 CONFIG, PROGRESS, SUMMARY = "config.toml", "progress.csv", "summary.json"
@@ -158,6 +158,7 @@ class RunFolder:
     def write_config(self, settings: Mapping[str, Any] | None) -> None:
         """Record every resolved setting of sampler, agent and algo, and these."""
         self._config = self._describe(settings)
+        trust.note_own(self._config)
         files.replace_file(self.path / CONFIG, to_toml(self._config))
 
     def write_summary(self, summary: Mapping[str, Any] | None) -> None:
@@ -192,6 +193,7 @@ class RunFolder:
             "config": self._config,
             **checkpoints.describe_agent(self._agent),
         }
+        checkpoints.note_as_own(meta)
         while True:
             folder = self.checkpoints
             if self._saved and self._saved[0].parent != folder:
@@ -226,11 +228,9 @@ class RunFolder:
     def _describe(self, settings: Mapping[str, Any] | None) -> dict[str, Any]:
         tags = [f"{key}={value}" for key, value in self._tags.items()]
         config = describe_run(self.sampler, self._agent, self._algo, {**(settings or {}), "tags": tags})
-        return (
-            config | {"python_only": [*config.get("python_only", ()), "runner"]}
-            if settings is None
-            else config
-        )
+        if settings is None or config.pop("has_own_runner", False):
+            config["python_only"] = [*config.get("python_only", ()), "runner"]
+        return config
 
     def _resume(self) -> None:
         files.remove_leftovers(self.checkpoints)

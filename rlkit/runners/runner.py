@@ -10,15 +10,16 @@ from typing import Any
 
 from rich.console import Console
 
-from rlkit import checks
+from rlkit import checks, unused
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
 from rlkit.errors import Terminated, UsageError, describe, warn
 from rlkit.evaluation import metrics
+from rlkit.evaluation.evaluation import episode_count
 from rlkit.runners.checkpointer import Checkpointer
 from rlkit.runners.config import RunnerSettings
 from rlkit.runners.curriculum import Curriculum
-from rlkit.runners.evaluator import Evaluator
+from rlkit.runners.evaluator import Evaluator, without_stalled_evaluation
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
 from rlkit.runners.run_folder import RunFolder, check_unused, recorded_settings
 from rlkit.runners.stopping import Stopper
@@ -66,6 +67,11 @@ class Runner:
         self.sampler, self.agent, self.algo = sampler, agent, algo
         recorded = recorded_settings(run_dir) if resume and run_dir else {}
         self.settings = RunnerSettings(**{key: recorded[key] for key in names if key in recorded} | settings)
+        unused.refuse(
+            self.settings, {key: why for key, why in self.settings.unused().items() if key in settings}
+        )
+        if self.settings.eval_every_steps:
+            episode_count("eval_episodes", self.settings.eval_episodes)
         self.config_entries: dict[str, Any] = {
             key: recorded[key] for key in ("init", "ignore_tags") if key in recorded
         }
@@ -120,6 +126,7 @@ class Runner:
                 self._run_dir, summary = self._team.follow(stopper.at_once, lambda: stopper.signal_name)
             return summary  # type: ignore[no-any-return]
         config = stopper.limits | asdict(self.settings) | self.config_entries
+        config["has_own_runner"] = type(self) is not Runner  # which `rlkit resume` must not stand in for
         with (
             stopper,
             self._leading(),
@@ -144,7 +151,8 @@ class Runner:
 
     def _judged(self) -> Mapping[str, float]:
         """The last row, for choosing the best checkpoint and for a target return."""
-        return self._curriculum.judged(self._row) if self._curriculum else self._row
+        row = without_stalled_evaluation(self._row)
+        return self._curriculum.judged(row) if self._curriculum else row
 
     def _loop(self, folder: RunFolder, checkpointer: Checkpointer, stopper: Stopper) -> str:
         sampler, settings, tracker = self.sampler, self.settings, self._tracker

@@ -109,7 +109,7 @@ class Team:
     def _load_samplers(self, state: Mapping[str, Any]) -> list[int]:
         self.sampler.steps = state["steps"]
         saved = [{**state, "steps": state.get("own_steps", state["steps"])}, *state.get("other_ranks", ())]
-        anew = {key: state[key] for key in ("steps", "seed")}
+        anew = {key: state[key] for key in ("steps", "seed", "overrides") if key in state}
         own = saved[ranks.own()] if ranks.own() < len(saved) else anew
         begun_anew = ranks.gathered(self._sampler.load_state_dict(own))
         return [rank * self._sampler.n_envs + env for rank, envs in enumerate(begun_anew) for env in envs]
@@ -118,6 +118,11 @@ class Team:
     def _load_algos(self, state: dict[str, Any]) -> None:
         ranks.copy_from_first(self._algo.agent)
         self._algo.load_state_dict(state)
+
+
+def behind_proxy(part: Any) -> Any:
+    """A sampler or algo itself, also where a team stands in for it."""
+    return part._target if isinstance(part, _Proxy) else part
 
 
 class _Proxy:

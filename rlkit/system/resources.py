@@ -55,3 +55,14 @@ def torch_threads(most: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def float32_by_default() -> Iterator[None]:
+    """Some simulators make float64 torch's default. rlkit's tensors are float32 all the same."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

@@ -4,14 +4,18 @@ The current folder goes on `sys.path` only once a module in it is named. Otherwi
 there, such as a matplotlib.py beside a downloaded run, would be imported in a library's place.
 """
 
+import ast
 import importlib
 import importlib.util
+import inspect
+import numbers
 import os
 import pkgutil
 import sys
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 from rlkit.errors import UsageError
 
@@ -41,13 +45,18 @@ def name_of(definition: Any) -> str:
     return f"{module}:{named.__qualname__}"
 
 
-def is_importable(definition: Any) -> bool:
-    """Whether another process would find it by its name. One from a script, notebook or function is not."""
+def is_named(definition: Any) -> bool:
+    """Whether its name leads to it in this process. That of a lambda or a local class does not."""
     module, _, path = name_of(definition).partition(":")
     found: Any = sys.modules.get(module)
     for attribute in path.split("."):
         found = getattr(found, attribute, None)
-    return module != "__main__" and found is definition
+    return found is definition
+
+
+def is_importable(definition: Any) -> bool:
+    """Whether another process would find it by its name too, unlike one from a script or notebook."""
+    return is_named(definition) and package_of(name_of(definition)) != "__main__"
 
 
 def package_of(name: str) -> str:
@@ -75,3 +84,29 @@ def _on_the_path(package: str) -> ModuleSpec | None:
         return importlib.util.find_spec(package)
     except ValueError:  # an empty name, or a script's __main__
         return None
+
+
+class NotesArguments:
+    """Keeps what its constructor was called with, as a subclass may take arguments of its own."""
+
+    arguments: dict[str, str | None]
+    """All but the first: each as a literal, or None if it is no literal."""
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        made, given = super().__new__(cls), dict[str, Any]()
+        with suppress(TypeError):  # which the constructor will explain; and a copy is made with no arguments
+            bound = inspect.signature(cls.__init__).bind(made, *args, **keywords)
+            for name, value in list(bound.arguments.items())[2:]:
+                is_rest = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+                given |= value if is_rest else {name: value}
+        vars(made)["arguments"] = {name: _as_literal(value) for name, value in given.items()}
+        return made
+
+
+def _as_literal(value: Any) -> str | None:
+    text = str(value) if isinstance(value, numbers.Number) else repr(value)  # numpy's repr names its type
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return None
+    return text

@@ -16,7 +16,7 @@ SPEC = EnvSpec(VECTOR, Discrete(2))
 class Own(nn.Module):
     def __init__(self, spec=None, n_actions=2):
         super().__init__()
-        self.body = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5), nn.Linear(8, n_actions + 1))
+        self.body = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5).eval(), nn.Linear(8, n_actions + 1))
 
     def forward(self, observation):
         outputs = self.body(observation)

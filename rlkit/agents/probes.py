@@ -1,0 +1,94 @@
+"""Finding out what a network does, by running it on a few blank observations."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit.adapters import spaces
+from rlkit.agents.network_agent import NetworkAgent
+from rlkit.buffers import to_device
+from rlkit.system.resources import torch_threads
+
+# On the way back, the widest layer has a gradient coming in, one going out, and one being worked out.
+_COPIES_OF_THE_WIDEST = 3
+_BYTES_A_STATE_VALUE = 64
+
+
+class TrainingEffects(NamedTuple):
+    """What training mode changes."""
+
+    is_random: bool
+    keeps_statistics: bool
+
+
+def bytes_a_row(agent: NetworkAgent) -> int:
+    """About the most memory that one row takes in a forward and backward pass."""
+    # The difference leaves out what does not grow with the rows, such as the weights.
+    sizes = [
+        abs(more - fewer) for fewer, more in zip(_held_bytes(agent, 2), _held_bytes(agent, 3), strict=False)
+    ]
+    # An RNN keeps far more for a sequence, padding included, than for the single step that was tried.
+    return _BYTES_A_STATE_VALUE * agent.state_size + max(1, sum(sizes) + _COPIES_OF_THE_WIDEST * max(sizes))
+
+
+@torch_threads(1)
+def _held_bytes(agent: NetworkAgent, rows: int) -> list[int]:
+    """The sizes of the inputs, of the outputs, and of what autograd keeps for the backward pass."""
+    held: dict[int, torch.UntypedStorage] = {}
+
+    def hold(tensor: Tensor) -> Tensor:
+        if tensor.layout is torch.strided:
+            held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    observation, mask, past = _blank_inputs(agent, rows)
+    with (
+        torch.enable_grad(),
+        torch.random.fork_rng([]),
+        torch.autograd.graph.saved_tensors_hooks(hold, lambda tensor: tensor),
+    ):
+        for tensor in (*observation, *agent.learning_outputs(observation, mask, past)):
+            hold(tensor)
+    return [storage.nbytes() for storage in held.values()]
+
+
+@torch.no_grad()
+@torch_threads(1)
+def training_effects(agent: NetworkAgent) -> TrainingEffects:
+    if not agent.has_users_layers:
+        return TrainingEffects(False, False)
+    inputs, before = _blank_inputs(agent, 3), [buffer.clone() for buffer in agent.buffers()]
+
+    def draws() -> bool:
+        state = _random_state(agent.device)
+        agent.learning_outputs(*inputs)
+        return not torch.equal(state, _random_state(agent.device))
+
+    with torch.random.fork_rng([]):
+        always_draws = draws()  # then the noise is part of the policy, and none of our business
+    with agent.training_layers(seed=0):
+        is_random = draws() and not always_draws
+    pairs = list(zip(agent.buffers(), before, strict=True))
+    keeps_statistics = not all(torch.equal(now, old) for now, old in pairs)
+    for now, old in pairs:
+        now.copy_(old)
+    return TrainingEffects(is_random, keeps_statistics)
+
+
+def _random_state(device: torch.device) -> Tensor:
+    state: Tensor = (
+        torch.get_rng_state() if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
+    )
+    return state
+
+
+def _blank_inputs(agent: NetworkAgent, rows: int) -> tuple[list[Tensor], Tensor | None, Any]:
+    spec, observation = agent.spec, []
+    for leaf in spaces.leaf_spaces(spec.observation_space):
+        first = choices[1] if (choices := spaces.choices(leaf)) else 0
+        observation.append(to_device(np.full((rows, *(leaf.shape or ())), first, leaf.dtype), agent.device))
+    mask = to_device(np.ones((rows, spec.mask_size), bool), agent.device) if spec.mask_source else None
+    state = np.zeros((rows, agent.state_size), np.float32) if agent.state_size else None
+    return observation, mask, agent.past_of(state)

@@ -1,0 +1,58 @@
+"""Bringing a checkpoint of an earlier format up to the present one, in memory. Its files stay as they are."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rlkit.adapters import EnvSource, EnvSpec
+from rlkit.adapters.registry import is_atari
+from rlkit.algos.return_range import ReturnRange
+from rlkit.errors import UsageError
+from rlkit.runners.config import RunConfig
+from rlkit.runners.pairs import parse_env_args, parse_tags
+
+
+def migrate(meta: dict[str, Any], state: dict[str, Any]) -> None:
+    if meta["format_version"] < 2:
+        _from_format_1(meta, state)
+
+
+def _from_format_1(meta: dict[str, Any], state: dict[str, Any]) -> None:
+    """It recorded no classes, and a categorical agent's atoms never moved."""
+    meta |= {"agent_class": None, "agent_arguments": None, "preprocess": None}
+    if "env_args" in (config := meta["config"]):
+        config["env_args"] = _env_args_as_trained(config)
+    settings, algo = meta["agent"], state.get("algo", {})
+    if meta["agent_kind"] == "q":
+        algo["return_range"] = ReturnRange().state_dict()
+    if settings.get("categorical"):
+        low, high = settings["value_range"]
+        for weights in (state["agent"], algo.get("target", {})):
+            weights["support"] = torch.linspace(low, high, settings["atoms"], dtype=torch.float32)
+
+
+def as_trained(run: RunConfig, meta: Mapping[str, Any]) -> RunConfig:
+    """The settings of config.toml, changed so that a run of format 1 goes on with the task that it had."""
+    if meta["format_version"] > 1 or not run.env:
+        return run
+    run = replace(run, env_args=tuple(_env_args_as_trained(vars(run))))
+    if not run.masks or EnvSpec.from_json(meta["spec"]).masks:
+        return run
+    # It found no masks. Whatever is taken for one now, the weights were not trained with it.
+    source = EnvSource(run.env, parse_env_args(run.env_args), True, None, run.vectorized, run.preprocess)  # type: ignore[arg-type]
+    try:
+        return replace(run, masks=not source.probe().mask_source)
+    except UsageError:
+        return replace(run, masks=False)
+
+
+def _env_args_as_trained(config: Mapping[str, Any]) -> list[str]:
+    """ALE's vector env fired on reset, and the atari preprocessing ignored a frameskip."""
+    given = parse_tags(config["env_args"])
+    if config.get("preprocess") == "atari":
+        given.pop("frameskip", None)
+    if config["vectorized"] and is_atari(config["env"]):
+        given.setdefault("use_fire_reset", "True")
+    return [f"{key}={value}" for key, value in given.items()]

@@ -1,0 +1,90 @@
+"""Which runs may import the code that they name: the user's own, and any other once they say so.
+
+What is the user's own is recorded in their home folder, so nothing inside a run can claim it. An entry is
+for one name in a run with one seed, and lists where that name's package was at the time.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rlkit.errors import UsageError, warn
+from rlkit.system import user_code
+
+CODE_KEYS = ("algorithm", "agent_class", "env", "preprocess", "address")
+"""Of a config. A Ray cluster's address is among them, since what a cluster sends back is unpickled."""
+
+
+def note_own(config: Mapping[str, Any], keys: Collection[str] = CODE_KEYS) -> None:
+    """Record that the user has run what `config` names."""
+    for key, name in _names(config, keys).items():
+        try:
+            if (place := _place(key, name)) not in _places(entry := _entry(config, name)):
+                entry.parent.mkdir(parents=True, exist_ok=True)
+                with entry.open("a", encoding="utf-8") as file:
+                    file.write(json.dumps(place) + "\n")
+        except (OSError, RuntimeError) as error:
+            warn(f"Cannot record that this run is yours ({error}), so opening it will need --trust-code.")
+
+
+def require(config: Mapping[str, Any], trust_code: bool, keys: Collection[str] = CODE_KEYS) -> None:
+    """Call before importing what these keys of a stored config name."""
+    if not trust_code and (reason := refusal(config, keys)):
+        raise UsageError(reason)
+
+
+def refusal(config: Mapping[str, Any], keys: Collection[str]) -> str | None:
+    foreign = {key: name for key, name in _names(config, keys).items() if not _is_own(config, key, name)}
+    if not foreign:
+        return None
+    names = ", ".join(f"{key} = {name!r}" for key, name in foreign.items())
+    return (
+        f"This run names code that would run on your machine: {names}. There is no record that you trained "
+        "it here. If you trust it, pass --trust-code (trust_code=True in Python)."
+    )
+
+
+def _names(config: Mapping[str, Any], keys: Collection[str]) -> dict[str, str]:
+    named = {key: name for key in keys if isinstance(name := config.get(key), str)}
+    return {key: name for key, name in named.items() if key == "address" or not _is_built_in(key, name)}
+
+
+def _is_built_in(key: str, name: str) -> bool:
+    module, colon, attribute = name.rpartition(":")
+    if not colon or user_code.package_of(module) not in user_code.OWN_PACKAGES:
+        return not colon
+    if key == "env":  # a module that is only imported, and then an id
+        return True
+    # Its modules import others, and `rlkit.system.files:os.system` is not its own.
+    with suppress(ImportError, AttributeError):
+        found = getattr(user_code.import_module(module), attribute)
+        return user_code.package_of(found.__module__) in user_code.OWN_PACKAGES
+    return False
+
+
+def _is_own(config: Mapping[str, Any], key: str, name: str) -> bool:
+    with suppress(RuntimeError):  # there is no home folder
+        places = _places(_entry(config, name))
+        # Where it is no longer at any of them, the user has moved their project.
+        return _place(key, name) in places or (bool(places) and not any(map(os.path.exists, places)))
+    return False
+
+
+def _place(key: str, name: str) -> str:
+    return "" if key == "address" else user_code.location(name)
+
+
+def _entry(config: Mapping[str, Any], name: str) -> Path:
+    folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "rlkit", "own_runs")
+    return folder / hashlib.sha256(repr((name, config.get("seed"))).encode()).hexdigest()
+
+
+def _places(entry: Path) -> list[str]:
+    try:
+        return [json.loads(line) for line in entry.read_text(encoding="utf-8").splitlines()]
+    except (OSError, ValueError):
+        return []
