@@ -8,6 +8,7 @@ import torch
 
 from rlkit import checks, seeding
 from rlkit.agents import ActorCriticAgent
+from rlkit.algos import memory
 from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.base import checked_stats
 from rlkit.algos.returns import gae
@@ -18,7 +19,7 @@ from rlkit.experiments.demonstration_rows import DemonstrationRows
 from rlkit.experiments.demonstrations import Demonstrations
 from rlkit.runners import checkpoint_format, checkpoints
 from rlkit.system.files import PathLike
-from rlkit.system.resources import torch_threads
+from rlkit.system.resources import float32_by_default, torch_threads
 
 # An action this unlikely has been masked out.
 _ILLEGAL_LOG_PROB = -1e19
@@ -59,7 +60,8 @@ def clone(
         raise UsageError(f"Cloning fits an ActorCriticAgent, not {type(agent).__name__}.")
     if difference := agent.spec.difference(demonstrations.spec):
         raise UsageError(f"The agent was built for another env: in the demonstrations, {difference}.")
-    means = _fit(agent, demonstrations.steps, given)
+    with float32_by_default():
+        means = _fit(agent, demonstrations.steps, given)
     stats = checked_stats(means, 0)
     if path:
         config = {"algorithm": "cloning", **demonstrations.config}
@@ -73,10 +75,12 @@ def clone(
 def _fit(agent: ActorCriticAgent, steps: Tree, given: CloneSettings) -> dict[str, float]:
     needs = {"returns and indices": len(steps.valid) * _BYTES_A_ROW}
     require_memory("cloning", needs, "Record fewer episodes: {:.0%} of these would fit.".format)
+    agent.settle()
+    memory.require_room_to_learn(agent, has_target=False)
     rows = DemonstrationRows(steps, agent)
     optimizer, generator = ClippedAdam(agent, 1.0), seeding.generator(agent.seed, seeding.Stream.MINIBATCHES)
     optimizer.prepare()
-    at_once = given.minibatch_size
+    at_once = memory.rows_at_once(agent, min(given.minibatch_size, len(rows.valid)), rows.least_at_once)
     if not agent.own_module:
         for part in rows.parts(rows.valid, at_once):
             agent.observe(rows.observation, part, rows.mask)
@@ -90,6 +94,17 @@ def _fit(agent: ActorCriticAgent, steps: Tree, given: CloneSettings) -> dict[str
             found[part] = rows.score(part)[figure].numpy(force=True)
         return found[picked]
 
+    def gradient(minibatch: Array, returns: Array) -> torch.Tensor:
+        """Gives the sums of the three figures."""
+        optimizer.zero_grad()
+        sums = torch.zeros(3, device=agent.device)
+        for part in rows.parts(minibatch, at_once):
+            log_prob, entropy, value = rows.score(part)
+            error = (value - to_device(returns[part], agent.device)).square()
+            ((0.5 * error - log_prob - given.entropy_coef * entropy).sum() / len(minibatch)).backward()
+            sums += torch.stack([log_prob, entropy, error]).detach().sum(1)
+        return sums
+
     with torch_threads(agent.useful_threads):
         if n_illegal := np.count_nonzero(scored(rows.valid, 0) < _ILLEGAL_LOG_PROB):
             raise UsageError(
@@ -101,15 +116,10 @@ def _fit(agent: ActorCriticAgent, steps: Tree, given: CloneSettings) -> dict[str
                 final_values[rows.episode[finals]] = scored(finals, 2)
             returns = rewards_to_come + final_discount * final_values[rows.episode]
             sums = torch.zeros(3, device=agent.device)
-            for minibatch in rows.parts(rows.shuffled(generator), given.minibatch_size):
-                optimizer.zero_grad()
-                for part in rows.parts(minibatch, at_once):
-                    log_prob, entropy, value = rows.score(part)
-                    error = (value - to_device(returns[part], agent.device)).square()
-                    loss = 0.5 * error - log_prob - given.entropy_coef * entropy
-                    (loss.sum() / len(minibatch)).backward()
-                    sums += torch.stack([log_prob, entropy, error]).detach().sum(1)
-                optimizer.step(given.lr * (1 - epoch / given.epochs))
+            with agent.training_layers(int(generator.integers(2**63))):
+                for minibatch in rows.parts(rows.shuffled(generator), given.minibatch_size):
+                    sums += gradient(minibatch, returns)
+                    optimizer.step(given.lr * (1 - epoch / given.epochs))
     return dict(zip(("log_prob", "entropy", "value_loss"), (sums / len(rows.valid)).tolist(), strict=True))
 
 

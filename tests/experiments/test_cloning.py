@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from rlkit import ActorCriticAgent, Demonstrations, UsageError, clone, evaluate, load_policy, record
 from rlkit.cli.main import main
@@ -133,6 +134,26 @@ def test_the_value_is_bootstrapped_after_a_truncation_alone(terminates, worth):
     )
     # The scale is 1, and 1 + 0.5 + 0.25 + ... is 2.
     assert agent([torch.ones(1, 1)])[1].item() == pytest.approx(worth, abs=0.02)
+
+
+@pytest.mark.parametrize("recurrent", [None, "lstm"])
+def test_batch_norm_learns_from_the_real_steps_alone(recurrent):
+    demonstrations = record(lambda _: 0, lambda: Counter(3, truncate=True), 5)
+    norm = nn.BatchNorm1d(2, momentum=None)
+    clone(ActorCriticAgent(demonstrations.spec, encoder=norm, recurrent=recurrent), demonstrations, epochs=2)
+    assert norm.running_mean.tolist() == pytest.approx([3, 1])  # of episodes 1 to 5, and steps 0 to 2
+    assert not norm.training
+
+
+def test_dropout_is_on_in_cloning_and_follows_the_seed():
+    demonstrations = record(last_legal, Masked, 5)
+
+    def cloned(rate):
+        agent = ActorCriticAgent(demonstrations.spec, encoder=nn.Dropout(rate), seed=0)
+        clone(agent, demonstrations, epochs=2)
+        return weights(agent).tolist()
+
+    assert cloned(0.5) == cloned(0.5) != cloned(0)
 
 
 def test_a_recurrent_agent_bootstraps_from_its_memory_at_the_final_observation():

@@ -236,6 +236,9 @@ def test_a_slip_is_refused_before_any_run(rest, message, capsys):
 
 
 def test_a_sweeps_evaluation_cuts_episodes_at_the_runs_limit():
-    write("seeds = [0]", "eval_step_limit = 7" + BASE.replace("FrozenLake-v1", "MountainCar-v0"))
+    write(
+        "seeds = [0]",
+        "eval_every_steps = 2048\neval_step_limit = 7" + BASE.replace("FrozenLake-v1", "MountainCar-v0"),
+    )
     assert main(["sweep", "s.toml"]) == 0
     assert results()["base"]["return_mean"] == "-7"
