@@ -1,9 +1,11 @@
 """`make faults`: kill training with SIGKILL at random moments, in every mode, and resume it each time.
 
-A checkpoint is saved after every batch, and every other kill is aimed at the middle of one.
+A checkpoint is saved after every batch, and every other kill is aimed at the middle of one. Then each
+mode's processes all get a storm of stopping signals, through which the run must save.
 """
 
 import csv
+import json
 import os
 import random
 import subprocess
@@ -11,6 +13,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -18,6 +21,7 @@ import torch
 import tyro
 
 from rlkit.runners import checkpoints
+from rlkit.system import signals
 from tests.toys import is_running, wait_until
 
 RLKIT = [sys.executable, "-m", "rlkit"]
@@ -61,6 +65,28 @@ def kill_once(command, run, rng, in_a_save):
     return is_saving()
 
 
+def storm(mode, seed, folder):
+    rng, run = random.Random(f"{seed} {mode}"), folder / f"storm {mode}"
+    command = [*RLKIT, *f"train ppo --env Taxi-v4 --steps 1e9 --mode {mode} --run-dir".split(), run]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            assert wait_until((run / "progress.csv").exists, 120)
+            family = [process, *psutil.Process(process.pid).children(recursive=True)]
+            sent, deadline = 0, time.monotonic() + 60
+            while process.poll() is None and time.monotonic() < deadline:
+                number, sent = rng.choice(signals.STOPPING), sent + 1
+                for member in family:
+                    with suppress(psutil.NoSuchProcess):
+                        member.send_signal(number)
+                time.sleep(rng.uniform(0, 0.005))
+        finally:
+            process.kill()
+    summary = json.loads((run / "summary.json").read_text())
+    assert summary["stop_reason"].startswith("SIG")
+    assert checkpoints.Checkpoint.read(run).meta["steps"] == summary["steps"]
+    print(f"{mode}: saved through {sent} signals", flush=True)
+
+
 def outcome(run):
     with (run / "progress.csv").open() as file:
         rows = [
@@ -97,6 +123,7 @@ def main(kills: int = 100, seed: int = 0) -> None:
     shared_before = set(os.listdir("/dev/shm"))
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda mode: torment(mode, kills // len(MODES), seed, Path(folder)), MODES))
+        list(pool.map(lambda mode: storm(mode, seed, Path(folder)), MODES))
     assert set(os.listdir("/dev/shm")) <= shared_before, "shared memory was left"
     print("No process and no shared memory was left.")
 
