@@ -1,3 +1,4 @@
+import signal
 import sys
 from functools import partial
 
@@ -26,6 +27,11 @@ def pytest_collection_modifyitems(items):
             and params.get("parallel", params.get("mode", "cpu")) != "cpu"
         ):
             item.add_marker("slow")
+
+
+def pytest_configure():
+    """A shell script's background job starts with Ctrl-C ignored, and rlkit would leave it so."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -56,12 +56,8 @@ def start_resource_tracker() -> None:
     The tracker ignores only Ctrl-C and SIGTERM. It inherits the other stopping signals blocked.
     """
     if sys.platform != "win32":
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPPING)
-        try:
-            with environment(_SAFE_PATH):
-                resource_tracker.ensure_running()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        with signals.blocked(), environment(_SAFE_PATH):
+            resource_tracker.ensure_running()
 
 
 @contextmanager

@@ -4,13 +4,16 @@ import atexit
 import importlib
 import os
 import shutil
+import signal
 import site
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from rlkit import checks
 from rlkit.errors import UsageError
+from rlkit.system import signals
 from rlkit.system.processes import environment
 from rlkit.system.resources import usable_cores
 
@@ -53,6 +56,12 @@ def start_ray(address: str | None = None) -> Any:
     own = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PYTHONUSERBASE": site.getuserbase()}
     # Ray read that first variable as it was imported, for this process. Its children read it again.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    with environment(_QUIET | dict.fromkeys(homes, home) | own):
-        ray.init("local", num_cpus=usable_cores(), include_dashboard=False, runtime_env={"env_vars": real})
+    runtime_env: dict[str, Any] = {"env_vars": real}
+    if sys.platform != "win32":
+        # Ray's own processes block the stopping signals, since without them a driver hangs and never saves.
+        # Its workers must not, or no env could end a program that it has started.
+        numbers = [int(number) for number in signals.STOPPING if number != signal.SIGINT]
+        runtime_env["worker_process_setup_hook"] = lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    with environment(_QUIET | dict.fromkeys(homes, home) | own), signals.blocked():
+        ray.init("local", num_cpus=usable_cores(), include_dashboard=False, runtime_env=runtime_env)
     return ray

@@ -47,6 +47,19 @@ def handled(react: Callable[[int], object]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def blocked() -> Iterator[None]:
+    """Processes that are started in this block outlive a stopping signal that is sent to the whole job.
+
+    Ctrl-C is left out, so that a start that hangs can be escaped. Ray and multiprocessing see to that one.
+    """
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, set(STOPPING) - {signal.SIGINT})
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
+
+
 def interrupt(number: int) -> NoReturn:
     raise KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)
 

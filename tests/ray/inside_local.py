@@ -1,6 +1,7 @@
 """`RaySampler` on the local Ray that it starts itself."""
 
 import os
+import signal
 import sqlite3
 import subprocess
 import time
@@ -67,6 +68,20 @@ def test_the_command_line():
     command = "train ppo --env Taxi-v4 --mode ray --overlap --iterations 3 --run-dir a"
     assert main(command.split()) == 0
     assert main(["resume", "a", "--more-steps", "1", "--mode", "serial"]) == 0
+
+
+def test_the_head_outlives_a_signal_to_the_whole_job_and_an_envs_program_does_not():
+    def end_a_program(*_):
+        program = subprocess.Popen(["sleep", "99"])
+        program.terminate()
+        assert program.wait(20) == -signal.SIGTERM
+
+    family = psutil.Process().children(recursive=True)
+    head = [process for process in family if process.name() in ("gcs_server", "raylet")]
+    for process in head:
+        process.send_signal(signal.SIGTERM), process.send_signal(signal.SIGUSR1)
+    assert collect(lambda: Counter(change=end_a_program)).steps == 16
+    assert [process.status() != psutil.STATUS_ZOMBIE for process in head] == [True, True]
 
 
 def test_an_env_stays_on_the_thread_that_made_it():
