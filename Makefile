@@ -32,6 +32,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/off_policy_speed.py
 	$(BIN)/python benchmarks/replay_memory.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python -m tests.offline $(BIN)/python benchmarks/ray_scaling.py
 
 learning: .venv/.bench

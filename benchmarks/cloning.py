@@ -33,7 +33,7 @@ def row(seed: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
         rlkit.clone(agent, demonstrations, f"{folder}/clone", gamma=0.999)
         cells = (
-            len(demonstrations.steps.reward),
+            demonstrations.n_steps,
             steps_to(score, seed, f"{folder}/clone"),
             steps_to(score, seed, None),
         )

@@ -9,7 +9,7 @@ import pytest
 from rlkit.cli.main import main
 from tests.toys import ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 QUICK_EXAMPLES = "example_1", "example_3"
 
 

@@ -38,7 +38,7 @@ def main(args: Sequence[str]) -> None:
     checkpoint = Checkpoint.read(given.run)
     policy, config = checkpoint.policy(trust_code=given.trust_code), checkpoint.meta["config"]
     options = given.options(config)
-    options["step_limit"] = given.step_limit
+    options["step_limit"] = given.step_limit or config.get("eval_step_limit")
     with _stdout_to_stderr() if given.json else nullcontext():
         result = evaluate(policy, episodes=given.episodes, workers=given.workers, **options)
     keys = [*config.get("info_keys", ()), *given.info_keys]

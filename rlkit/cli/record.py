@@ -44,5 +44,5 @@ def main(args: Sequence[str]) -> None:
         **options,
     )
     found.save(out)
-    steps, mean = len(found.steps.reward), found.steps.reward.sum() / given.episodes
+    steps, mean = found.n_steps, found.steps.reward.sum() / given.episodes
     print(f"Wrote {given.out}: {steps:,} steps of {given.episodes} episodes, mean return {mean:.2f}")

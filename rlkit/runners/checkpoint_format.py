@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rlkit.buffers import Array, Piece
-from rlkit.errors import DamagedCheckpoint, UsageError
+from rlkit.errors import DamagedCheckpoint, NotEnoughMemoryError, UsageError
 from rlkit.system import files
 
 FORMAT_VERSION = 2
@@ -83,7 +83,12 @@ def read(path: Path, whole: bool = False) -> tuple[dict[str, Any], dict[str, Any
     pieces = [Piece(partial(_read_piece, *each), *each) for each in saved]
     for piece in pieces if whole else ():
         piece.read()
-    mapped = safetensors.torch.load_file(path / TENSORS).items()
+    try:
+        mapped = safetensors.torch.load_file(path / TENSORS).items()
+    except (RuntimeError, MemoryError) as error:
+        raise NotEnoughMemoryError(
+            f"Cannot map {path / TENSORS}: {error}. That takes twice its size in address space (ulimit -v)."
+        ) from None
     # Small ones are often kept as they are, and would hold the whole file open.
     tensors = {name: each.clone() if each.nbytes < _LEAST_MAPPED_BYTES else each for name, each in mapped}
     return meta, _unpack(meta.pop("state"), tensors, pieces)

@@ -35,7 +35,7 @@ class RunnerSettings:
     eval_workers: int = 0
     """Processes for each such evaluation."""
     eval_step_limit: int | None = None
-    """Cut an evaluation's episode after this many steps. Default: far beyond those of training."""
+    """Cut an evaluated episode after this many steps, in rlkit eval too. Default: far beyond training's."""
     info_keys: tuple[str, ...] = ()
     """Keys of an episode's last info, such as success, whose means are logged."""
     tensorboard: bool = False
@@ -53,7 +53,7 @@ class RunnerSettings:
         checks.fields(self, checked_stages, "stages")
 
     def unused(self) -> dict[str, str]:
-        names = "eval_episodes", "eval_workers", "eval_step_limit"
+        names = "eval_episodes", "eval_workers"
         return unused.unless(self.eval_every_steps, "without evaluations. Set eval_every_steps", *names)
 
 

@@ -87,7 +87,7 @@ class Sampler(ABC):
         self.timeout = checks.limit("timeout", timeout)
         self.restarts = self._restarts_left = checks.count_or_zero("restarts", restarts)
         self.source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, duration_key)
-        self._overrides, self._lengths = Overrides(), EpisodeLengths(self.n_envs)
+        self._overrides = Overrides()
         self._remade_from: int | None = None
         """The seed that the present envs were made with, unless they are the first."""
         self._making = self.source
@@ -98,6 +98,7 @@ class Sampler(ABC):
         self._checked_spec: EnvSpec | None = None
         with self._closing_on_error():
             self._start(self._own_seed)
+        self._lengths = EpisodeLengths(self.n_envs)  # only now that the memory check has passed
 
     def collect(self, agent: Agent, stop: Stop | None = None) -> Batch:
         """Publish `agent`'s weights, and give a batch that is yours until the next call.

@@ -72,7 +72,7 @@ def test_an_info_of_none_is_an_empty_one(is_vector):
 
 
 @pytest.mark.parametrize("is_vector", [False, True])
-@pytest.mark.parametrize("bad", ["1", {1, 2}, [1, 2, 3], [[1], [2, "x"]], 1j, object(), np.nan], ids=repr)
+@pytest.mark.parametrize("bad", ["1", {1, 2}, [1, 2, 3], [[1], [2, "x"]], 1j, Ellipsis, np.nan], ids=repr)
 @pytest.mark.parametrize("field", FIELDS)
 def test_a_bad_value_is_refused_by_the_name_of_its_field(field, bad, is_vector):
     def change(result):

@@ -121,6 +121,7 @@ def test_pixels_are_scaled_to_one():
 @pytest.mark.parametrize("threads", [None, 1, 2])
 def test_it_learns_on_the_threads_that_it_is_given(threads):
     sampler, agent, algo = parts("CartPole-v1", agent={"threads": threads, "recurrent": "gru"})
+    algo.update(sampler.collect(agent))  # the first also tries the network, for the memory check
     seen = set()
     agent.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
     algo.update(sampler.collect(agent))
