@@ -2,8 +2,9 @@
 
 from rlkit.adapters import EnvSpec
 from rlkit.agents import ActorCriticAgent, ActorQAgent, QAgent
-from rlkit.algos import A2C, DDPG, DQN, PPO, R2D1, SAC, TD3, Linear
+from rlkit.algos import A2C, DDPG, DQN, PPO, R2D1, SAC, TD3, Algo, AlgoSettings, Linear, Minibatch, Rollout
 from rlkit.buffers import Batch, Episode, Tree, allocate
+from rlkit.distributions import Distribution
 from rlkit.errors import (
     EnvError,
     NonFiniteError,
@@ -46,6 +47,8 @@ __all__ = [
     "TD3",
     "ActorCriticAgent",
     "ActorQAgent",
+    "Algo",
+    "AlgoSettings",
     "AsyncSampler",
     "Batch",
     "Case",
@@ -54,6 +57,7 @@ __all__ = [
     "CsvLogger",
     "Curriculum",
     "Demonstrations",
+    "Distribution",
     "EnvError",
     "EnvSpec",
     "Episode",
@@ -61,6 +65,7 @@ __all__ = [
     "Evaluator",
     "GpuSampler",
     "Linear",
+    "Minibatch",
     "NonFiniteError",
     "NotEnoughMemoryError",
     "Policy",
@@ -69,6 +74,7 @@ __all__ = [
     "QAgent",
     "RaySampler",
     "RlkitError",
+    "Rollout",
     "RunFolder",
     "Runner",
     "SerialSampler",

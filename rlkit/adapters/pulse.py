@@ -19,6 +19,8 @@ class Phase(IntEnum):
     CLOSE = 4
     WAITING = 5
     """For the other side of the link between a worker and the action server."""
+    CAPTURE = 6
+    """Perhaps building a graph to act with, which takes seconds and is no env's doing."""
 
     def __str__(self) -> str:
         return "its constructor" if self is Phase.CONSTRUCTOR else self.name.lower()

@@ -11,15 +11,14 @@ from torch import Tensor
 from rlkit import checks, unused
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.agents.actions import BOX_DISTRIBUTIONS, CandidateSet, distribution_for
-from rlkit.agents.base import Actor
 from rlkit.agents.network_agent import NetworkAgent, OwnModule
-from rlkit.agents.numpy_agent import NumpyAgent
 from rlkit.agents.settings import MemorySettings
 from rlkit.buffers import Array, Tree, leaves, to_device
+from rlkit.capture import map_nested
+from rlkit.distributions import Distribution
 from rlkit.errors import UsageError
 from rlkit.models import ActorCriticModel, Input, Past
 from rlkit.models.inputs import CandidateInput
-from rlkit.system.cuda_graphs import CudaGraphs
 
 
 @dataclass(frozen=True)
@@ -34,15 +33,12 @@ class ActorCriticSettings(MemorySettings):
     """A Gaussian's first log spread, in units where the bounds are -1 and 1."""
     candidates: str | None = None
     """The key of a list of candidates in the observation, or "observation", to score with shared weights."""
-    cuda_graphs: bool = False
-    """On CUDA, replay acting and the gradient as graphs. Not with a memory or a module of your own."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.choice("distribution", self.distribution, BOX_DISTRIBUTIONS)
         checks.fields(self, lambda name, value: checks.number(name, value, -20, 20), "log_std")
         checks.fields(self, checks.text, "candidates")
-        checks.fields(self, checks.flag, "cuda_graphs")
         if self.candidates and self.previous_action:
             raise UsageError(
                 "A previous action is a place in a list whose order must not matter. Leave it out."
@@ -76,13 +72,6 @@ class ActorCriticAgent(NetworkAgent):
             self.own_module = "model"
         self._pending = [model]  # in a list, since a module cannot be set before Module.__init__
         super().__init__(spec, **options)
-        self._act_graphs = CudaGraphs()
-
-    @property
-    def uses_cuda_graphs(self) -> bool:
-        # A user's code may branch on its inputs, and a graph would silently keep one branch for ever.
-        is_fixed = self._is_built_in() and not self.state_size
-        return self.settings.cuda_graphs and self.device.type == "cuda" and is_fixed
 
     def forward(
         self, observation: Sequence[Tensor], mask: Tensor | None = None, past: Past | None = None
@@ -105,17 +94,23 @@ class ActorCriticAgent(NetworkAgent):
         outputs, value, _ = self(observation, mask, past)
         return (*self.distribution.score(outputs, mask, action), value)
 
-    def greedy(
-        self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
-    ) -> tuple[Any, Any]:
+    def act(
+        self, observation: Sequence[Tensor], mask: Tensor | None, noise: Tensor | None, past: Past | None
+    ) -> tuple[Any, Tensor, Tensor | None]:
         outputs, _, hidden = self(observation, mask, past)
-        return self.distribution.greedy(outputs, mask), hidden
+        if noise is None:
+            return self.distribution.greedy(outputs, mask), outputs, hidden
+        return self.distribution.sample(outputs, mask, noise), outputs, hidden
+
+    def make_distribution(self) -> Distribution:
+        """Override it for a distribution of your own. The policy's head gets its `size` outputs."""
+        return distribution_for(self.spec, self.settings.distribution, self.settings.log_std)
 
     def learning_outputs(
         self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
     ) -> Sequence[Tensor]:
         with torch.no_grad():
-            action = self.greedy(observation, mask, past)[0]
+            action = self.act(observation, mask, None, past)[0]
         return self.score(observation, mask, action, past)
 
     def unused_settings(self) -> dict[str, str]:
@@ -129,43 +124,15 @@ class ActorCriticAgent(NetworkAgent):
     def noise(self, generator: np.random.Generator, rows: int, column: int = 0) -> Array:
         return self.distribution.noise(generator, rows)
 
-    def actor(self) -> Actor:
-        sample, device, twin = self.distribution.sample, self.device, self.in_numpy()
-        space, needs_mask = self.spec.action_space, self._candidates is not None
-        run = self._act_graphs.wrap(self.__call__, self) if self.uses_cuda_graphs else self
+    @property
+    def noise_size(self) -> int:  # type: ignore[override]
+        return self.distribution.noise_size
 
-        def act(
-            observation: Sequence[Array], mask: Array | None, noise: Array | None, state: Array | None = None
-        ) -> tuple[Any, Array, Array | None]:
-            if twin:
-                outputs, hidden = twin.policy(observation), None
-            else:
-                with torch.no_grad():
-                    legal = to_device(mask, device) if needs_mask and mask is not None else None
-                    placed = [to_device(leaf, device) for leaf in observation]
-                    result, _, after = run(placed, legal, self.past_of(state))
-                outputs, hidden = result.numpy(force=True), None if after is None else after.numpy(force=True)
-            action = sample(outputs, mask, noise)
-            return spaces.tree(space, action) if type(action) is list else action, outputs, hidden
-
-        return act
-
+    @torch.no_grad()
     def log_prob(self, outputs: Array, mask: Array | None, action: Any) -> Array:
-        action = leaves(action) if isinstance(action, Tree) else action
-        return self.distribution.score_in_numpy(outputs, mask, action)[0]
-
-    def in_numpy(self) -> NumpyAgent | None:
-        """A faster twin that shares the weights, if this is the built-in perceptron in float32 on the CPU."""
-        if not (self._is_built_in() and self.is_plain(ActorCriticAgent)):
-            return None
-        return NumpyAgent(self.inputs, self.features, self.model, self.distribution)
-
-    def _is_built_in(self) -> bool:
-        """Whether all the code that `score` runs is rlkit's own."""
-        inherited = all(
-            getattr(type(self), name) is getattr(ActorCriticAgent, name) for name in ("forward", "score")
-        )
-        return inherited and not self.own_module and type(self.model) is ActorCriticModel
+        inputs = outputs, mask, leaves(action) if isinstance(action, Tree) else action
+        placed = map_nested(lambda array: to_device(array, self.device), inputs, np.ndarray)
+        return self.distribution.score(*placed)[0].numpy(force=True)
 
     def _make_inputs(self) -> list[Input]:
         inputs, name = super()._make_inputs(), self.settings.candidates
@@ -182,8 +149,8 @@ class ActorCriticAgent(NetworkAgent):
         return raw.reshape(-1, raw.shape[2]) if mask is None else raw[self._candidates.legal(mask)]
 
     def _build(self) -> None:
-        self.distribution = distribution_for(self.spec, self.settings.distribution, self.settings.log_std)
-        self.noise_size, size = self.distribution.noise_size, self.distribution.size
+        self.distribution = self.make_distribution()
+        size = self.distribution.size
         if (model := self._pending.pop()) is None:
             super()._build()
             return

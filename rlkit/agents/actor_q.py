@@ -9,10 +9,9 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from rlkit.agents.base import Actor
 from rlkit.agents.network_agent import NetworkAgent
 from rlkit.agents.settings import NetworkSettings
-from rlkit.buffers import Array, to_device
+from rlkit.buffers import Array
 from rlkit.distributions.box import Bounds
 from rlkit.errors import UsageError
 from rlkit.models import Encoded, Past
@@ -57,10 +56,15 @@ class ActorQAgent(NetworkAgent):
         with self.autocast():
             return torch.cat([self.critics[i](dense, encoded.indices) for i in range(n_critics)], 1).t()
 
-    def greedy(
-        self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
-    ) -> tuple[Any, Any]:
-        return self.bounds.action(self.gaussian(self(observation))[0].tanh()), None
+    def act(
+        self, observation: Sequence[Tensor], mask: Tensor | None, noise: Tensor | None, past: Past | None
+    ) -> tuple[Any, Tensor, None]:
+        mean, log_std = self.gaussian(self(observation))
+        if noise is None:
+            return self.bounds.action(mean.tanh()), mean, None
+        uniform, by_policy, std = self.exploration
+        chosen = ((mean + by_policy * log_std.exp() * noise).tanh() + std * noise).clamp(-1, 1)
+        return self.bounds.action(torch.where(uniform > 0, torch.erf(noise / 2**0.5), chosen)), mean, None
 
     def learning_outputs(
         self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
@@ -70,30 +74,6 @@ class ActorQAgent(NetworkAgent):
 
     def noise(self, generator: np.random.Generator, rows: int, column: int = 0) -> Array:
         return generator.standard_normal((rows, self.noise_size))
-
-    def actor(self) -> Actor:
-        (uniform, by_policy, std), device = self.exploration.tolist(), self.device
-        twin, size = self.head_in_numpy(self.policy, ActorQAgent), self.bounds.size
-
-        def act(
-            observation: Sequence[Array], mask: Array | None, noise: Array | None, state: Array | None = None
-        ) -> tuple[Any, Array, None]:
-            if twin:
-                outputs = twin(observation)
-            else:
-                with torch.no_grad():
-                    encoded = self([to_device(leaf, device) for leaf in observation])
-                    outputs = torch.cat(self.gaussian(encoded), 1).numpy(force=True)
-            if noise is None:
-                scaled = np.tanh(outputs[:, :size])
-            elif uniform:
-                scaled = torch.erf(torch.from_numpy(noise) / 2**0.5).numpy()
-            else:
-                spread = by_policy * np.exp(outputs[:, size:].clip(*LOG_STD_RANGE))
-                scaled = (np.tanh(outputs[:, :size] + spread * noise) + std * noise).clip(-1, 1)
-            return self.bounds.action_in_numpy(scaled), outputs, None
-
-        return act
 
     def _may_lack_hidden_layers(self) -> bool:
         return False  # a critic would be linear in the action

@@ -10,6 +10,7 @@ from torch import nn
 
 from rlkit.adapters import EnvSpec
 from rlkit.buffers import Array
+from rlkit.capture import Captured
 
 
 class Actor(Protocol):
@@ -33,8 +34,14 @@ class Agent(nn.Module, ABC):
     """The number of random values that one action takes."""
     state_size: int = 0
     """The number of values that it remembers of an episode. They are zeros at the episode's start."""
+    is_captured: bool = False
+    """Whether samplers act through a graph. The algo turns it on."""
     useful_threads: int
     """The most torch threads that still make it faster."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.acting = Captured("Acting")
 
     @property
     def device(self) -> torch.device:
@@ -45,8 +52,11 @@ class Agent(nn.Module, ABC):
         """[rows, noise_size] for the next steps of the env in this column."""
 
     @abstractmethod
-    def actor(self) -> Actor:
-        """A pure function that acts with the present weights. Get a new one after they change."""
+    def actor(self, capture: bool = False, quiet: bool = False) -> Actor:
+        """A pure function that acts with the present weights. Get a new one after they change.
+
+        With `capture` its results last only until its next call, and `quiet` hides any notice of that.
+        """
 
     def next_state(self, hidden: Array, action: Any, reward: Array) -> Array:
         """[N, state_size], once the steps that an actor chose have been taken."""

@@ -1,6 +1,7 @@
 """What the built-in agents share: their inputs, features, memory and device."""
 
 import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,15 +15,15 @@ from torch import Tensor, nn
 from rlkit import checks, seeding, unused
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.adapters.mask_forms import part_sizes
-from rlkit.agents.base import Agent
+from rlkit.agents.base import Actor, Agent
 from rlkit.agents.settings import MemorySettings, NetworkSettings
 from rlkit.buffers import Array, leaves, to_device
-from rlkit.errors import UsageError
+from rlkit.capture import map_nested
+from rlkit.capture.nests import tensors_in
+from rlkit.errors import NonFiniteError, UsageError
 from rlkit.models import Encoded, Features, Input, Memory, Past, input_for, train_mode
 from rlkit.models.init import require_room_for
 from rlkit.models.inputs import CandidateInput, IndexInput, NormalizedInput
-from rlkit.models.mlp import Mlp
-from rlkit.models.numpy_mlp import NumpyFeatures, NumpyMlp
 from rlkit.models.previous import PreviousStep
 from rlkit.system import ranks
 from rlkit.system.devices import auto_device, resolve_device
@@ -34,6 +35,7 @@ OwnModule = nn.Module | Callable[[EnvSpec], nn.Module]
 
 # Below this many weights in its dense layers, a model loses more to threads than it gains.
 _SMALL_MODEL = 250_000
+_MOST_CAPTURED_WEIGHTS = 2**22
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
@@ -71,6 +73,7 @@ class NetworkAgent(NotesArguments, Agent):
         self.spec, self.seed = spec, seeding.resolve_seed(settings.get("seed"))
         self.settings = replace(self.Settings(**settings), seed=self.seed)
         self.own_module = self.own_module or (None if encoder is None else "encoder")
+        self._nesting = spaces.nest(spec.observation_space, itertools.count())
         require_room_for({"the outputs": sum(part_sizes(spec.action_space))})
         # On one thread, so that the first weights do not depend on the number of cores.
         streams = seeding.GlobalStreams(self.seed, seeding.Stream.WEIGHTS)
@@ -117,10 +120,55 @@ class NetworkAgent(NotesArguments, Agent):
     def _build_heads(self, hidden: Sequence[int]) -> None: ...
 
     @abstractmethod
-    def greedy(
-        self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
-    ) -> tuple[Any, Any]:
-        """The greedy actions (a list, if they have several leaves) and the hidden state, all in torch."""
+    def act(
+        self, observation: Sequence[Tensor], mask: Tensor | None, noise: Tensor | None, past: Past | None
+    ) -> tuple[Any, Tensor, Tensor | None]:
+        """The actions (a list, if they have several leaves), the outputs [N, size] that they were chosen by,
+        and any hidden state. Without `noise` the actions are greedy."""
+
+    def __call__(self, observation: Any, *args: Any, **options: Any) -> Any:
+        """Takes observations nested as the space is, too. `forward` gets the list of their leaves."""
+        return super().__call__(_as_leaves(observation), *args, **options)
+
+    def actor(self, capture: bool = False, quiet: bool = False) -> Actor:
+        device, space = self.device, self.spec.action_space
+        calls: dict[tuple[bool, ...], Callable[..., Any]] = {}
+
+        def act(
+            observation: Sequence[Array], mask: Array | None, noise: Array | None, state: Array | None = None
+        ) -> tuple[Any, Array, Array | None]:
+            if (given := (mask is not None, noise is not None, state is not None)) not in calls:
+                calls[given] = self.acting.prepare(
+                    self._act_on, given, device=device, enabled=capture, to_host=True, quiet=quiet
+                )
+            further = [each for each in (mask, noise, state) if each is not None]
+            action, outputs, hidden = calls[given](*observation, *further)
+            if not math.isfinite(np.vdot(outputs, outputs)):  # one quick call, for the rare case below
+                self._refuse_unless_finite(action, outputs, mask)
+            return spaces.tree(space, action) if type(action) is list else action, outputs, hidden
+
+        return act
+
+    def _act_on(self, given: tuple[bool, ...], *tensors: Tensor) -> Any:
+        observation, further = list(tensors[: len(self.inputs)]), list(tensors[len(self.inputs) :])
+        mask, noise, state = [further.pop(0) if is_given else None for is_given in given]
+        return self.act(observation, mask, noise, self.past_of(state))
+
+    def _refuse_unless_finite(self, action: Any, outputs: Array, mask: Array | None) -> None:
+        """A model may rule an action out with -inf, and what it gives for an illegal one does not matter."""
+        counted = outputs[mask.astype(bool)] if mask is not None and mask.shape == outputs.shape else outputs
+        parts = action if type(action) is list else [action]
+        if not (counted.max() < np.inf and all(np.isfinite(part).all() for part in parts)):
+            kind = "action" if spaces.boxes(self.spec.action_space) else "logit"
+            raise NonFiniteError(f"The policy gave a NaN or infinite {kind}. Check the model's outputs.")
+
+    @property
+    def gains_from_capture(self) -> bool:
+        """On a CPU, convolutions and very large layers are arithmetic, at which torch is as fast."""
+        if self.device.type != "cpu":
+            return self.device.type == "cuda"
+        is_light = sum(p.numel() for p in self.parameters()) <= _MOST_CAPTURED_WEIGHTS
+        return is_light and not (self.settings.bfloat16 or any(leaf.is_image for leaf in self.inputs))
 
     @abstractmethod
     def learning_outputs(
@@ -140,13 +188,15 @@ class NetworkAgent(NotesArguments, Agent):
     def layers_that_train(self) -> list[nn.Module]:
         return train_mode.layers_that_train(self) if self.has_users_layers else []
 
-    def training_layers(self, seed: int) -> AbstractContextManager[None]:
+    def training_layers(
+        self, seed: int, layers: Sequence[nn.Module] | None = None
+    ) -> AbstractContextManager[None]:
         """In this block the user's dropout is on, drawing from `seed`, and their batch norm learns."""
-        return train_mode.training(self.layers_that_train(), seed, self.device)
+        return train_mode.training(self.layers_that_train() if layers is None else layers, seed, self.device)
 
     @property
     def memory(self) -> Memory:
-        assert self.features.memory
+        assert self.features.memory is not None
         return self.features.memory
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -167,19 +217,6 @@ class NetworkAgent(NotesArguments, Agent):
         return self.features.forward(
             prepared if self.encoder is None else [self.encoder(prepared)], legal, past
         )
-
-    def is_plain(self, kind: type) -> bool:
-        """Whether it is only `kind`'s own perceptrons, in float32 on the CPU, so that numpy can run them."""
-        if self.own_module or self.settings.bfloat16 or type(self).forward is not kind.forward:  # type: ignore[attr-defined]
-            return False
-        return self.features.offsets.is_cpu and not self.features.has_weights
-
-    def head_in_numpy(self, head: Mlp, kind: type) -> Callable[[Sequence[Array]], Array] | None:
-        """A faster twin of one head, from raw observations, if the agent `is_plain`."""
-        if not self.is_plain(kind):
-            return None
-        features, twin = NumpyFeatures(self.inputs, self.features), NumpyMlp(head)
-        return lambda observation: twin.forward(*features(observation))
 
     def past_of(self, state: Tensor | Array | None) -> Past | None:
         """For a single step from `state`."""
@@ -248,8 +285,12 @@ class NetworkAgent(NotesArguments, Agent):
 
     def _prepare(self, observation: Sequence[Tensor]) -> Any:
         """A flat list for the built-in model; nested as the space is for a user's module."""
-        prepared = [prepare(leaf) for prepare, leaf in zip(self.inputs, observation, strict=True)]
-        return spaces.nest(self.spec.observation_space, iter(prepared)) if self.own_module else prepared
+        prepared = [prepare(leaf) for prepare, leaf in zip(self.inputs, _as_leaves(observation), strict=True)]
+        return self.nested(prepared) if self.own_module else prepared
+
+    def nested(self, leaves: Sequence[Any]) -> Any:
+        """An observation's leaves, in dicts and tuples as its space nests them."""
+        return map_nested(lambda place: leaves[place], self._nesting, int)
 
     def _built(self, module: OwnModule) -> nn.Module:
         built = module(self.spec) if callable(module) and not isinstance(module, nn.Module) else module
@@ -273,7 +314,7 @@ class NetworkAgent(NotesArguments, Agent):
             )
             for leaf in self.inputs
         ]
-        return _shapes(module.cpu().eval()(spaces.nest(self.spec.observation_space, iter(blank))))
+        return _shapes(module.cpu().eval()(self.nested(blank)))
 
     def _encoder_width(self, encoder: nn.Module) -> int:
         match self._shapes_from(encoder):
@@ -281,6 +322,10 @@ class NetworkAgent(NotesArguments, Agent):
                 return width
             case shapes:
                 raise UsageError(f"For 3 observations the encoder must give [3, F], but gave {shapes}.")
+
+
+def _as_leaves(observation: Any) -> list[Tensor]:
+    return observation if type(observation) is list else tensors_in(observation)
 
 
 def _in_float32(module: nn.Module) -> nn.Module:

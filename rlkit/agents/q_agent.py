@@ -11,10 +11,9 @@ from torch import Tensor
 
 from rlkit import checks, unused
 from rlkit.agents.actions import distribution_for
-from rlkit.agents.base import Actor
 from rlkit.agents.network_agent import NetworkAgent
 from rlkit.agents.settings import MemorySettings
-from rlkit.buffers import Array, to_device
+from rlkit.buffers import Array
 from rlkit.errors import UsageError
 from rlkit.models import Past
 
@@ -89,11 +88,17 @@ class QAgent(NetworkAgent):
         """The expected returns, from what `forward` gave."""
         return outputs.softmax(-1) @ self.support if self.settings.categorical else outputs
 
-    def greedy(
-        self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
-    ) -> tuple[Any, Any]:
+    def act(
+        self, observation: Sequence[Tensor], mask: Tensor | None, noise: Tensor | None, past: Past | None
+    ) -> tuple[Any, Tensor, Tensor | None]:
         outputs, hidden = self(observation, mask, past)
-        return self.distribution.greedy(self.values(outputs), mask), hidden
+        scores = values = self.values(outputs)
+        if noise is not None:
+            epsilon, spread = self.exploration
+            scores = torch.where(
+                noise[:, :1] <= epsilon ** (1 + spread * noise[:, 1:2]), noise[:, 2:], values
+            )
+        return self.distribution.greedy(scores, mask), values, hidden
 
     def learning_outputs(
         self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
@@ -117,32 +122,6 @@ class QAgent(NetworkAgent):
         # The env's place in the spread. Any number of columns covers 0 to 1 evenly.
         noise[:, 1] = column * _GOLDEN_RATIO % 1
         return noise
-
-    def actor(self) -> Actor:
-        (epsilon, spread), device = self.exploration.tolist(), self.device
-        # A state's value is the same for every action, so the twin can do without it.
-        twin = None if self.settings.categorical else self.head_in_numpy(self.actions, QAgent)
-
-        def act(
-            observation: Sequence[Array], mask: Array | None, noise: Array | None, state: Array | None = None
-        ) -> tuple[Any, Array, Array | None]:
-            if twin:
-                values, hidden = twin(observation), None
-            else:
-                with torch.no_grad():
-                    legal = None if mask is None else to_device(mask, device)
-                    outputs, after = self(
-                        [to_device(leaf, device) for leaf in observation], legal, self.past_of(state)
-                    )
-                    values = self.values(outputs).numpy(force=True)
-                hidden = None if after is None else after.numpy(force=True)
-            scores = values
-            if noise is not None:
-                explores = noise[:, 0] <= epsilon ** (1 + spread * noise[:, 1])
-                scores = np.where(explores[:, None], noise[:, 2:], values)
-            return self.distribution.sample(scores, mask, None), values, hidden
-
-        return act
 
     def _build_heads(self, hidden: Sequence[int]) -> None:
         settings, space = self.settings, self.spec.action_space

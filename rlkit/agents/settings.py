@@ -67,5 +67,5 @@ class MemorySettings(NetworkSettings):
         )
 
 
-FREE_TO_CHANGE = ("seed", "threads", "bfloat16", "cuda_graphs", "log_std")
+FREE_TO_CHANGE = ("seed", "threads", "bfloat16", "log_std")
 """The settings that do not change what trained weights mean."""

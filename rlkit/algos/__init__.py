@@ -3,11 +3,13 @@
 from typing import Any
 
 from rlkit.algos.a2c import A2C
-from rlkit.algos.base import Algo
+from rlkit.algos.base import Algo, AlgoSettings
 from rlkit.algos.ddpg import DDPG
 from rlkit.algos.dqn import DQN
+from rlkit.algos.minibatch import Minibatch
 from rlkit.algos.ppo import PPO
 from rlkit.algos.r2d1 import R2D1
+from rlkit.algos.rollout import Rollout
 from rlkit.algos.sac import SAC
 from rlkit.algos.schedules import Linear
 from rlkit.algos.td3 import TD3
@@ -15,4 +17,18 @@ from rlkit.algos.td3 import TD3
 ALGORITHMS: dict[str, Any] = {kind.name: kind for kind in (PPO, A2C, DQN, R2D1, DDPG, TD3, SAC)}
 """Each also names its `Settings` and its `Agent`, and has `run_defaults`."""
 
-__all__ = ["A2C", "ALGORITHMS", "DDPG", "DQN", "PPO", "R2D1", "SAC", "TD3", "Algo", "Linear"]
+__all__ = [
+    "A2C",
+    "ALGORITHMS",
+    "DDPG",
+    "DQN",
+    "PPO",
+    "R2D1",
+    "SAC",
+    "TD3",
+    "Algo",
+    "AlgoSettings",
+    "Linear",
+    "Minibatch",
+    "Rollout",
+]

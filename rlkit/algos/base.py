@@ -1,75 +1,194 @@
-"""What a runner asks of an algorithm, and the checks that all of them make."""
+"""The base of every algorithm."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
+from torch import Tensor
 
-from rlkit import checks, unused
+from rlkit import checks, seeding, unused
 from rlkit.agents import NetworkAgent
+from rlkit.algos import memory
+from rlkit.algos.minibatch import Draw, Minibatch
+from rlkit.algos.objective import Objective
+from rlkit.algos.optimizer import MakeOptimizer, NamedWeights, Optimizer
+from rlkit.algos.schedules import Schedule, as_schedule, learning_rate
 from rlkit.buffers import Batch
 from rlkit.errors import NonFiniteError, UsageError
 from rlkit.system import ranks
-from rlkit.system.resources import float32_by_default, torch_threads
+from rlkit.system.resources import float32_by_default, torch_threads, usable_cores
+from rlkit.system.user_code import NotesArguments
+
+# A run that has come this far is likely to earn back the seconds that capture takes.
+CAPTURE_AFTER_STEPS, CAPTURE_AFTER_UPDATES = 2**15, 2**9
 
 
-class Algo(Protocol):
-    @property
-    def name(self) -> str: ...
+@dataclass(frozen=True)
+class AlgoSettings:
+    lr: Schedule = 3e-4
+    """Adam's learning rate."""
+    max_grad_norm: float = 0.5
+    """Gradients are scaled down to this norm. inf turns that off."""
+    compile: bool | None = None
+    """Run acting and learning as graphs. Default: after 32,768 steps or 512 gradient steps."""
+    seed: int | None = None
+    """Seed of the minibatches. Default: the agent's."""
 
-    @property
-    def agent(self) -> NetworkAgent: ...
+    def __post_init__(self) -> None:
+        checks.fields(self, as_schedule, "lr")
+        checks.fields(self, checks.limit, "max_grad_norm")
+        checks.fields(self, checks.flag, "compile")
+        checks.fields(self, checks.seed, "seed")
 
-    @property
-    def settings(self) -> Any:
-        """A dataclass of its resolved settings."""
+    def unused(self) -> dict[str, str]:
+        return {}
 
-    @property
-    def updates(self) -> int:
-        """The gradient steps taken so far."""
+
+class Algo(NotesArguments, ABC):
+    """A subclass names its `Agent` and `Settings`, and writes `loss` and `learn`.
+
+    Args:
+        optimizer: a function from parameters to a torch optimiser, instead of Adam. Its own learning rate
+            stands unless `lr` is given.
+        settings: any field of `Settings`.
+    """
+
+    name: ClassVar[str] = "algo"
+    Settings: ClassVar[type[AlgoSettings]] = AlgoSettings
+    Agent: ClassVar[type[NetworkAgent]] = NetworkAgent
+    adam_eps: ClassVar[float] = 1e-8
+
+    @staticmethod
+    def run_defaults(steps: int | None) -> dict[str, Any]:
+        """The config of a run of this length, where it differs from the defaults in Python."""
+        return {}
+
+    def __init__(self, agent: Any, *, optimizer: MakeOptimizer | None = None, **settings: Any) -> None:
+        title = type(self).__name__
+        if not isinstance(agent, self.Agent):
+            raise UsageError(
+                f"{title} takes an agent made with {self.Agent.__name__}(spec), not {type(agent).__name__}."
+            )
+        checks.known(f"{title} setting", settings, [*checks.field_names(self.Settings), "optimizer"])
+        given = self.Settings(**settings)
+        unused.refuse(given, given.unused())
+        agent.settle()
+        memory.require_room_to_learn(agent, has_target=False)
+        ranks.copy_from_first(agent)
+        self.agent: Any = agent
+        self.settings: Any = replace(
+            given, seed=ranks.from_first(agent.seed if given.seed is None else given.seed)
+        )
+        self.steps = 0
+        """The env steps learned from, which is the clock of the schedules."""
+        self.updates = 0
+        """The gradient steps taken."""
+        self.make_optimizer, self._cores = optimizer, usable_cores()
+        self.objectives: dict[str, Objective] = {}
+        """By the name of the method that gives the loss."""
+        self._add_objectives()
+        if optimizer and "lr" not in settings:
+            self.settings = replace(self.settings, lr=next(iter(self.objectives.values())).optimizer.own_lr)
+        self._choose_capture()
+
+    def loss(self, minibatch: Minibatch) -> tuple[Tensor, dict[str, Any]]:
+        """A scalar to descend, and a dict of scalars whose means reach the log. Plain torch."""
+        raise NotImplementedError(f"{type(self).__name__} has no method loss(minibatch).")
+
+    @abstractmethod
+    def learn(self, batch: Batch) -> dict[str, float]:
+        """Take the gradient steps for a batch. May give figures for the log, beside those of the loss."""
+
+    def explore(self) -> dict[str, float]:
+        """Tell the agent how to explore from `steps` on, which reaches any sampler with its weights."""
+        return {}
 
     def update(self, batch: Batch) -> dict[str, float]:
         """Learn from a batch, and give figures for the log."""
+        self._rank_steps = ranks.gathered(batch.steps)
+        self.lr = learning_rate(self.settings.lr, self._clock())
+        with self._learning(batch):
+            own = self.learn(batch) or {}
+        for objective in self.objectives.values():
+            own = objective.means() | own
+        stats = checked_stats(own, self.steps)
+        self.steps += sum(self._rank_steps)
+        self._choose_capture()
+        return stats | self.explore() | {"lr": self.lr}
+
+    def gradient_step(self, minibatch: Sequence[Draw]) -> None:
+        """Descend `loss` on one of a `Rollout`'s minibatches."""
+        objective = self.objectives["loss"]
+        with self.training_layers():
+            objective.backward(minibatch)
+        objective.step(self.lr, sum(draw.steps for draw in minibatch))
+        self.updates += 1
+
+    def generator(self) -> np.random.Generator:
+        """For this update's draws. It follows from the seed and the step count, so it needs no saving."""
+        return seeding.generator(self.settings.seed, seeding.Stream.MINIBATCHES, self.steps)
+
+    def training_layers(self) -> Any:
+        """In this block the user's dropout is on and their batch norm learns."""
+        if not self.agent.has_users_layers:
+            return nullcontext()
+        return self.agent.training_layers(hash((self.settings.seed, ranks.own(), self.updates)), self._layers)
 
     def state_dict(self) -> dict[str, Any]:
         """All that it has gathered beside the agent's weights: numbers, arrays and tensors, nested."""
+        objectives = self.objectives.items()
+        return {
+            "steps": self.steps,
+            "updates": self.updates,
+            "seed": self.settings.seed,
+            "optimizers": {name: each.optimizer.state_dict() for name, each in objectives},
+        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, objective in self.objectives.items():
+            objective.optimizer.load_state_dict(state["optimizers"][name])
+        self.steps, self.updates = state["steps"], state["updates"]
+        self.settings = replace(self.settings, seed=state["seed"])
+        self._choose_capture()
+
+    def _add_objectives(self) -> None:
+        self._add_objective("loss", self.agent.named_parameters)
+
+    def _add_objective(self, method: str, weights: NamedWeights) -> None:
+        optimizer = Optimizer(weights, self.settings.max_grad_norm, self.adam_eps, self.make_optimizer)
+        self.objectives[method] = Objective(f"{type(self).__name__}.{method}", self.agent, optimizer)
+
+    def _clock(self) -> int:
+        """The step count that this update's schedules go by."""
+        return self.steps
+
+    def _choose_capture(self) -> None:
+        """By counts alone, so that a seed or a resumed run switches at the same update."""
+        is_due = self.steps >= CAPTURE_AFTER_STEPS or self.updates >= CAPTURE_AFTER_UPDATES
+        wanted = is_due if self.settings.compile is None else self.settings.compile
+        if (key := (wanted, self.agent.device)) != getattr(self, "_capture_chosen_for", None):
+            self._capture_chosen_for, self.agent.is_captured = key, wanted and self.agent.gains_from_capture
+
+    @contextmanager
+    def _learning(self, batch: Batch) -> Iterator[None]:
+        """Takes only the cores that sampling leaves. numpy keeps quiet, as any NaN is reported later."""
+        agent, free = self.agent, batch.free_cores or self._cores
+        self._layers = agent.layers_that_train()
+        with torch_threads(min(agent.useful_threads, free)), float32_by_default(), np.errstate(all="ignore"):
+            for method, objective in self.objectives.items():
+                objective.begin(getattr(self, method), min(agent.settings.threads or free, free))
+            yield
 
 
-def checked_settings(algo: Any, agent: Any, given: dict[str, Any]) -> Any:
-    """An algo's `Settings`, with a seed, if the agent is of its `Agent` class.
-
-    With several ranks, this is also where all agents take the first one's weights.
-    """
-    title = type(algo).__name__
-    if not isinstance(agent, algo.Agent):
-        raise UsageError(
-            f"{title} takes an agent made with {algo.Agent.__name__}(spec), not {type(agent).__name__}."
-        )
-    checks.known(f"{title} setting", given, checks.field_names(algo.Settings))
-    settings = algo.Settings(**given)
-    unused.refuse(settings, settings.unused())
-    agent.settle()
-    ranks.copy_from_first(agent)
-    return replace(settings, seed=ranks.from_first(agent.seed if settings.seed is None else settings.seed))
-
-
-@contextmanager
-def learning(agent: NetworkAgent, batch: Batch) -> Iterator[None]:
-    """Takes only the cores that sampling leaves. numpy keeps quiet, as `checked_stats` reports any NaN."""
-    threads = min(agent.useful_threads, batch.free_cores or agent.useful_threads)
-    with torch_threads(threads), float32_by_default(), np.errstate(all="ignore"):
-        yield
-
-
-def checked_stats(own: dict[str, float], steps: int) -> dict[str, float]:
+def checked_stats(own: Mapping[str, float], steps: int) -> dict[str, float]:
     """The means over the ranks, which must be finite."""
     every = ranks.gathered(own)
-    stats = {name: sum(each[name] for each in every) / len(every) for name in own}
+    found = {name: [each[name] for each in every if name in each] for name in own}
+    stats = {name: sum(values) / len(values) for name, values in found.items()}
     if broken := [name for name, value in stats.items() if not math.isfinite(value)]:
         raise NonFiniteError(
             f"NaN or infinite {', '.join(broken)} in the update after step {steps}. "

@@ -3,22 +3,19 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlkit import checks, unused
 from rlkit.agents import QAgent
 from rlkit.algos import losses
-from rlkit.algos.adam import ClippedAdam
-from rlkit.algos.dqn_by_hand import ByHand
+from rlkit.algos.minibatch import Draw, Minibatch
+from rlkit.algos.objective import PRIORITY, Objective
 from rlkit.algos.off_policy import OffPolicy, OffPolicySettings
 from rlkit.algos.return_range import ReturnRange
 from rlkit.algos.schedules import Linear, Schedule, as_fraction_schedule, value_at
 from rlkit.buffers import Batch
 from rlkit.errors import UsageError
-from rlkit.replay import Sample
-from rlkit.replay.storage import Seen
 
 _EPSILON = Linear(1.0, 0.05, 50_000)
 
@@ -74,7 +71,32 @@ class DQN(OffPolicy):
         super().__init__(agent, **settings)
         reason = "in a categorical agent, whose loss is a cross-entropy. Turn categorical off"
         unused.refuse(self.settings, unused.unless(not agent.settings.categorical, reason, "huber_delta"))
-        self._return_range = ReturnRange()
+        self._return_range, self._first_action = ReturnRange(), int(agent.spec.action_space.start)  # type: ignore[attr-defined]
+
+    def loss(self, minibatch: Minibatch) -> tuple[Tensor, dict[str, Any]]:
+        agent, legal = self.agent, minibatch.next_mask
+        outputs, next_outputs, next_target = self._outputs(minibatch)
+        with torch.no_grad():
+            values = agent.values(next_outputs if self.settings.double else next_target)
+            best = (values if legal is None else values.masked_fill(~legal, -torch.inf)).argmax(1)
+            target = self._targets(_of_action(next_target, best), minibatch)
+        # A sequence's invalid rows have no weight, and may hold any action.
+        taken = _of_action(outputs, (minibatch.action - self._first_action).clamp(0, outputs.shape[1] - 1))
+        if agent.settings.categorical:
+            each = -(target * taken.log_softmax(1)).sum(1)
+            errors = each + (target * target.clamp(min=1e-30).log()).sum(1)  # the KL divergence
+        else:
+            errors = taken - target
+            slope = errors.detach().clamp(-self.settings.huber_delta, self.settings.huber_delta)
+            each = slope * (errors - slope / 2)  # Huber's loss
+        loss = (minibatch.weight * each).mean()
+        return loss, {"loss": loss, "q_mean": agent.values(taken).mean(), PRIORITY: errors}
+
+    def explore(self) -> dict[str, float]:
+        settings = self.settings
+        epsilon = value_at(settings.epsilon, self.steps) if self.steps >= settings.learning_starts else 1.0
+        self.agent.explore(epsilon, settings.epsilon_spread)
+        return {"epsilon": epsilon}
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"return_range": self._return_range.state_dict()}
@@ -99,75 +121,29 @@ class DQN(OffPolicy):
             raise UsageError("DQN replays single steps, from which a memory cannot learn. Use R2D1.")
         return None
 
-    def _make_optimizers(self) -> dict[str, ClippedAdam]:
-        return {"q": ClippedAdam(self.agent, self.settings.max_grad_norm, eps=1e-8)}
-
-    def _explore(self) -> dict[str, float]:
-        settings = self.settings
-        epsilon = value_at(settings.epsilon, self.steps) if self.steps >= settings.learning_starts else 1.0
-        self.agent.explore(epsilon, settings.epsilon_spread)
-        return {"epsilon": epsilon}
-
-    def _follow_weights(self) -> None:
-        super()._follow_weights()
-        is_plain = self._can_learn_in_numpy() and not self.agent.settings.categorical
-        self._by_hand = ByHand(self.agent, self.target) if is_plain else None
-
-    def _learn(
-        self, sample: Sample, lr: float, generator: np.random.Generator
-    ) -> tuple[Tensor, dict[str, Any]]:
-        self._optimizers["q"].zero_grad()
-        if self._by_hand and not self.settings.value_rescaling:
-            errors, loss, q_mean = self._by_hand(sample, self.settings.double, self.settings.huber_delta)
-        else:
-            errors, loss, q_mean = self._by_autograd(sample)
-        figures = {"loss": loss, "q_mean": q_mean, "grad_norm": self._optimizers["q"].step(lr)}
+    def _gradient_steps(self, minibatch: list[Draw]) -> Objective:
+        objective = self.objectives["loss"]
+        objective.backward(minibatch)
+        objective.step(self.lr)
         if self.updates % self.settings.target_every == 0:
             self._move_target(1.0)
-        return torch.as_tensor(errors), figures
+        return objective
 
-    def _by_autograd(self, sample: Sample) -> tuple[Any, Any, Any]:
-        """Leaves the gradient in the parameters. Gives the errors, the loss and the mean value."""
-        agent = self.agent
-        outputs, next_outputs, next_target, next_mask = self._outputs(sample)
-        with torch.no_grad():
-            values = agent.values(next_outputs if self.settings.double else next_target)
-            best = (values if next_mask is None else values.masked_fill(~next_mask, -torch.inf)).argmax(1)
-            target = self._targets(_of_action(next_target, best), sample)
-        first_action = int(agent.spec.action_space.start)  # type: ignore[attr-defined]
-        # A sequence's invalid rows have no weight, and may hold any action.
-        taken = _of_action(outputs, self._place(sample.action - first_action).clamp(0, outputs.shape[1] - 1))
-        if agent.settings.categorical:
-            each = -(target * taken.log_softmax(1)).sum(1)
-            errors = each.detach() + torch.xlogy(target, target).sum(1)  # the KL divergence
-        else:
-            each = nn.functional.huber_loss(taken, target, reduction="none", delta=self.settings.huber_delta)
-            errors = taken.detach() - target
-        loss = (each * self._place(sample.weight)).mean()
-        loss.backward()
-        return errors, loss.detach(), agent.values(taken.detach()).mean()
-
-    def _outputs(self, sample: Sample) -> tuple[Tensor, Any, Tensor, Tensor | None]:
-        """The agent's on the steps; and on their successors, the agent's, the target's and the mask."""
-        now, successor = self._inputs(sample.seen), self._inputs(sample.successor)
+    def _outputs(self, minibatch: Minibatch) -> tuple[Tensor, Any, Tensor]:
+        """The agent's on the steps; and on their successors, the agent's and the target's."""
+        successor = minibatch.next_observation, minibatch.next_mask
         with torch.no_grad():
             ours = self.agent(*successor)[0] if self.settings.double else None
             targets = self.target(*successor)[0]
-        with self._training_layers():
-            return self.agent(*now)[0], ours, targets, successor[1]
+        return self.agent(minibatch.observation, minibatch.mask)[0], ours, targets
 
-    def _inputs(self, seen: Seen, rows: slice = slice(None)) -> tuple[list[Tensor], Tensor | None]:
-        mask = None if seen.mask is None else self._place(seen.mask[rows])
-        return [self._place(leaf[rows]) for leaf in seen.observation], mask
-
-    def _targets(self, ahead: Tensor, sample: Sample) -> Tensor:
+    def _targets(self, ahead: Tensor, minibatch: Minibatch) -> Tensor:
         """From the target network's outputs for the best next action: a value, or chances over the atoms."""
-        returns, discount = self._place(sample.returns), self._place(sample.discount)
 
         def backed_up(value: Tensor) -> Tensor:
             if self.settings.value_rescaling:
-                return losses.rescaled(returns + discount * losses.unrescaled(value))
-            return returns + discount * value
+                return losses.rescaled(minibatch.reward + minibatch.discount * losses.unrescaled(value))
+            return minibatch.reward + minibatch.discount * value  # type: ignore[no-any-return]
 
         if not self.agent.settings.categorical:
             return backed_up(ahead)
@@ -177,4 +153,5 @@ class DQN(OffPolicy):
 
 def _of_action(outputs: Tensor, action: Tensor) -> Tensor:
     """[N] of outputs [N, actions], or [N, atoms] of [N, actions, atoms]."""
-    return outputs.take_along_dim(action.view(-1, *[1] * (outputs.ndim - 1)), 1).squeeze(1)
+    index = action.view(-1, *[1] * (outputs.ndim - 1)).expand(-1, 1, *outputs.shape[2:])
+    return outputs.gather(1, index).squeeze(1)

@@ -1,10 +1,10 @@
 """What the algorithms that learn from a replay share."""
 
 import copy
+import itertools
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -14,18 +14,17 @@ from torch import Tensor
 
 from rlkit import checks, seeding, unused
 from rlkit.adapters import spaces
-from rlkit.agents import NetworkAgent
 from rlkit.algos import memory
-from rlkit.algos.adam import ClippedAdam
-from rlkit.algos.base import checked_settings, checked_stats, learning
-from rlkit.algos.rows import flat
-from rlkit.algos.schedules import Schedule, as_fraction_schedule, as_schedule, learning_rate, value_at
-from rlkit.buffers import Array, Batch, leaves, to_device
-from rlkit.errors import DamagedCheckpoint, warn
-from rlkit.models import train_mode
+from rlkit.algos.base import Algo, AlgoSettings
+from rlkit.algos.minibatch import Draw, Source
+from rlkit.algos.objective import PRIORITY, Objective
+from rlkit.algos.rollout import flat
+from rlkit.algos.schedules import Schedule, as_fraction_schedule, value_at
+from rlkit.buffers import Array, Batch, leaves
+from rlkit.capture import map_nested
+from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.replay import Replay, ReplaySettings, Sample
 from rlkit.system import ranks
-from rlkit.system.user_code import NotesArguments
 
 # Small minibatches are drawn many at a time, up to this many bytes.
 _BLOCK_BYTES = 2**22
@@ -34,7 +33,7 @@ _WINDOW_BYTES = 64
 
 
 @dataclass(frozen=True)
-class OffPolicySettings(ReplaySettings):
+class OffPolicySettings(ReplaySettings, AlgoSettings):
     lr: Schedule = 1e-3
     """Adam's learning rate."""
     minibatch_size: int = 256
@@ -49,41 +48,37 @@ class OffPolicySettings(ReplaySettings):
     """Gradients are scaled down to this norm. inf turns that off."""
     normalize_observations: bool = False
     """Standardise Box vectors."""
-    seed: int | None = None
-    """Seed of the draws from the replay. Default: the agent's."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.fields(self, as_schedule, "lr")
+        ReplaySettings.__post_init__(self)
+        AlgoSettings.__post_init__(self)
         checks.fields(self, as_fraction_schedule, "priority_beta")
         checks.fields(self, checks.count, "minibatch_size")
         checks.fields(self, checks.positive, "replay_ratio")
         checks.fields(self, checks.count_or_zero, "learning_starts")
-        checks.fields(self, checks.limit, "max_grad_norm")
         checks.fields(self, checks.flag, "normalize_observations")
-        checks.fields(self, checks.seed, "seed")
 
     def unused(self) -> dict[str, str]:
         reason = "unless prioritized is on. Turn that on"
         return unused.unless(self.prioritized, reason, "priority_alpha", "priority_beta")
 
 
-class OffPolicy(NotesArguments, ABC):
+class OffPolicy(Algo):
     """Takes any field of its `Settings` as a keyword. `update` stores the batch and takes the gradient
     steps that the replay ratio has earned, so that ratio holds in every mode, whatever the batch's size.
+
+    In a minibatch, `reward` is the discounted sum over `n_step` steps, `next_observation` follows those, and
+    `discount` is what its value is worth: 0 after a termination.
 
     Several ranks all store each other's batches, and each draws its own minibatches.
     """
 
-    name: ClassVar[str]
     Settings: ClassVar[type[OffPolicySettings]]
-    Agent: ClassVar[type[NetworkAgent]]
     fixed_for_a_run = "n_envs", "horizon", "ranks", "algo.compress"
     """The keys of a config that resuming cannot change."""
 
     def __init__(self, agent: Any, **settings: Any) -> None:
-        self.agent, self.settings = agent, checked_settings(self, agent, settings)
-        self.steps = self.updates = 0
+        super().__init__(agent, **settings)
         self._credit = 0.0
         """Steps that have been earned and not yet learned from."""
         memory.require_room_to_learn(agent, has_target=True)
@@ -91,65 +86,50 @@ class OffPolicy(NotesArguments, ABC):
         self._checked_rows = 0
         self.replay = Replay(agent.spec, self.settings, self._burn_in())
         self.checkpoint_bytes = self.replay.least_bytes
-        # Moving it, even to where it is, lays an RNN's weights out again as cuDNN needs them.
-        self.target = copy.deepcopy(agent).requires_grad_(False).to(agent.device)
-        self.target.inputs = agent.inputs  # so that both see the same normalised values
-        self._optimizers = self._make_optimizers()
-        self._explore()
+        self._copy_target()
+        self.explore()
 
     def update(self, batch: Batch) -> dict[str, float]:
-        """Learn from the replay, with this batch added, and give figures for the log."""
-        settings, figures = self.settings, []
-        own, batch = batch, Batch.joined(ranks.gathered(replace(batch, episodes=[])))
+        return super().update(batch) | {"updates": self.updates}
+
+    def learn(self, batch: Batch) -> dict[str, float]:
+        settings, own = self.settings, batch
+        if ranks.count() > 1:
+            batch = Batch.joined(ranks.gathered(replace(batch, episodes=[])))
         if batch.steps:
             self._store(batch)
         if batch.steps and settings.normalize_observations:
             self.agent.observe([flat(leaf) for leaf in leaves(own.observation)], np.flatnonzero(own.valid))
-        self.steps += batch.steps
-        earning = min(batch.steps, max(0, self.steps - settings.learning_starts))
-        self._credit += settings.replay_ratio * earning
-        lr = learning_rate(settings.lr, self.steps)
+        self._credit += settings.replay_ratio * min(
+            batch.steps, max(0, self._clock() - settings.learning_starts)
+        )
         steps_a_unit = len(batch.valid) if self.replay.has_sequences else 1
         n_units = max(1, settings.minibatch_size // steps_a_unit)
         cost = n_units * steps_a_unit * ranks.count()
-        if (count := int(self._credit // cost)) > 0:
-            self._prepare()
-            if (n_rows := n_units * (steps_a_unit + (self._burn_in() or 0))) != self._checked_rows:
-                self._require_room_for_step(n_rows)  # again, now that the replay has taken its share
-                self._checked_rows = n_rows
-            seed = seeding.for_rank(settings.seed, ranks.own())
-            generator = seeding.generator(seed, seeding.Stream.MINIBATCHES, self.steps)
-            with learning(self.agent, batch):
-                for sample in self._minibatches(count, n_units, generator):
-                    self.updates += 1
-                    self._credit -= cost
-                    errors, latest = self._learn(sample, lr, generator)
-                    figures.append(latest)
-                    if settings.prioritized:
-                        for drawn in ranks.gathered((sample.units, errors.numpy(force=True))):
-                            self.replay.set_errors(*drawn)
-            for network in (self.agent, self.target) if self.agent.has_users_layers else ():
-                ranks.copy_from_first(network)  # each rank's batch norm has seen other minibatches
-        names = sorted(set().union(*figures))
-        stats = {name: _mean([each[name] for each in figures if name in each]) for name in names}
-        return checked_stats(stats, self.steps) | self._explore() | {"lr": lr, "updates": self.updates}
+        if (count := int(self._credit // cost)) <= 0:
+            return {}
+        self._follow_agent()
+        if (n_rows := n_units * (steps_a_unit + (self._burn_in() or 0))) != self._checked_rows:
+            self._require_room_for_step(n_rows)  # again, now that the replay has taken its share
+            self._checked_rows = n_rows
+        for units, draw in self._draws(count, n_units):
+            self.updates += 1
+            self._credit -= cost
+            with self.training_layers():
+                objective = self._gradient_steps([draw])
+            if settings.prioritized:
+                self._set_priorities(units, draw, objective)
+        for network in (self.agent, self.target) if self._layers else ():
+            ranks.copy_from_first(network)  # each rank's batch norm has seen other minibatches
+        return next(iter(self.objectives.values())).grad_norm()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "steps": self.steps,
-            "updates": self.updates,
-            "credit": self._credit,
-            "seed": self.settings.seed,
-            "adam": {name: optimizer.state_dict() for name, optimizer in self._optimizers.items()},
-            "target": self.target.state_dict(),
-            "replay": self.replay.state_dict(),
-        }
+        own = {"credit": self._credit, "target": self.target.state_dict(), "replay": self.replay.state_dict()}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self.updates, self._credit = state["steps"], state["updates"], state["credit"]
-        self.settings = replace(self.settings, seed=state["seed"])
-        for name, optimizer in self._optimizers.items():
-            optimizer.load_state_dict(state["adam"][name])
+        super().load_state_dict(state)
+        self._credit = state["credit"]
         self.target.load_state_dict(state["target"])
         try:
             self.replay.load_state_dict(state["replay"])
@@ -157,33 +137,91 @@ class OffPolicy(NotesArguments, ABC):
             warn(f"{error}, so the replay starts empty, and learning waits for learning_starts steps.")
             self.replay = Replay(self.agent.spec, self.settings, self._burn_in())
             self._credit = -self.settings.replay_ratio * self.settings.learning_starts
-        self._explore()
+        self.explore()
 
     @abstractmethod
-    def _make_optimizers(self) -> dict[str, ClippedAdam]: ...
-
-    @abstractmethod
-    def _learn(
-        self, sample: Sample, lr: float, generator: np.random.Generator
-    ) -> tuple[Tensor, dict[str, Any]]:
-        """Take one gradient step. Gives each unit's error, and figures for the log."""
-
-    @abstractmethod
-    def _explore(self) -> dict[str, float]:
-        """Tell the agent how to explore from here on, which reaches any sampler with its weights."""
+    def _gradient_steps(self, minibatch: list[Draw]) -> Objective:
+        """Learn from one minibatch. Gives the objective whose errors are the priorities."""
 
     def _burn_in(self) -> int | None:
         return None
 
+    def _clock(self) -> int:
+        return self.steps + sum(self._rank_steps)
+
     def _store(self, batch: Batch) -> None:
         self.replay.append(batch)
 
-    def _training_layers(self, part: int = 0) -> AbstractContextManager[None]:
-        """For the passes that a gradient is taken of. Targets are worked out in eval mode."""
-        if not self._layers_that_train:
-            return nullcontext()
-        seed = hash((self.settings.seed, ranks.own(), self.updates, part))
-        return train_mode.training(self._layers_that_train, seed, self._device)
+    def _copy_target(self) -> None:
+        # Moving it, even to where it is, lays an RNN's weights out again as cuDNN needs them.
+        self.target = copy.deepcopy(self.agent).requires_grad_(False).to(self.agent.device)
+        self.target.inputs = self.agent.inputs  # so that both see the same normalised values
+        self._copied_layers = list(self.agent.modules())
+
+    def _follow_agent(self) -> None:
+        """It may have been moved or loaded, or have had a layer swapped."""
+        if self._copied_layers != list(self.agent.modules()):
+            self._copy_target()
+        if self.target.device != self.agent.device:
+            self.target.to(self.agent.device)
+        if not self.updates:
+            self.target.load_state_dict(self.agent.state_dict())
+        self._weights = [[p.detach() for p in network.parameters()] for network in (self.target, self.agent)]
+
+    def _move_target(self, share: float) -> None:
+        torch._foreach_lerp_(self._weights[0], self._weights[1], share)
+        if self._layers:  # such as batch norm, whose statistics are averages already
+            for theirs, ours in zip(self.target.buffers(), self.agent.buffers(), strict=True):
+                theirs.copy_(ours)
+
+    def _set_priorities(self, units: Array, draw: Draw, objective: Objective) -> None:
+        if (errors := objective.priority) is None:
+            raise UsageError(
+                f"With prioritized on, the loss's statistics need each row's error, as {PRIORITY!r}."
+            )
+        errors = errors.numpy(force=True) if isinstance(errors, Tensor) else errors
+        for drawn in ranks.gathered((units, self._errors_of_units(errors, draw, len(units)))):
+            self.replay.set_errors(*drawn)
+
+    def _errors_of_units(self, errors: Array, draw: Draw, n_units: int) -> Array:
+        return errors
+
+    def _fields(self, sample: Sample, generator: np.random.Generator) -> dict[str, Any]:
+        """Of a minibatch, as arrays."""
+        return {
+            "weight": sample.weight,
+            "observation": self.agent.nested(sample.seen.observation),
+            "mask": sample.seen.mask,
+            "action": sample.action,
+            "reward": sample.returns,
+            "discount": sample.discount,
+            "next_observation": self.agent.nested(sample.successor.observation),
+            "next_mask": sample.successor.mask,
+        }
+
+    def _draws(self, count: int, size: int) -> Iterator[tuple[Array, Draw]]:
+        """`count` minibatches of `size` steps, each with the replay's numbers for them."""
+        source = None
+        for sample, generator in self._samples(count, size):
+            layout, arrays = laid_out(self._fields(sample, generator))
+            source = source or Source(layout, {})
+            for rows in itertools.starmap(slice, itertools.pairwise(range(0, len(sample.units) + 1, size))):
+                yield sample.units[rows], Draw(source, [array[rows] for array in arrays], size)
+
+    def _samples(self, count: int, size: int) -> Iterator[tuple[Sample, np.random.Generator]]:
+        settings = self.settings
+        seed, beta = (
+            seeding.for_rank(settings.seed, ranks.own()),
+            value_at(settings.priority_beta, self._clock()),
+        )
+        generator = seeding.generator(seed, seeding.Stream.MINIBATCHES, self._clock())
+        # Each draw by priority has to see the errors of the one before.
+        one_by_one = settings.prioritized or self.replay.has_sequences
+        block = 1 if one_by_one else max(1, _BLOCK_BYTES // (size * self._drawn_bytes_a_row()))
+        for done in range(0, count, block):
+            if (sample := self.replay.sample(size * min(block, count - done), generator, beta)) is None:
+                return
+            yield sample, generator
 
     def _drawn_bytes_a_row(self) -> int:
         spec = self.agent.spec
@@ -202,56 +240,13 @@ class OffPolicy(NotesArguments, ABC):
         }
         memory.require_room_for_step(self.agent, rows, drawn)
 
-    def _place(self, array: Array) -> Tensor:
-        return to_device(array, self._device)
 
-    def _prepare(self) -> None:
-        self._device, self._layers_that_train = self.agent.device, self.agent.layers_that_train()
-        have_moved = [optimizer.prepare() for optimizer in self._optimizers.values()]
-        if any(have_moved):
-            self._follow_weights()
-        if not self.updates:
-            self.target.load_state_dict(self.agent.state_dict())  # which may have been loaded meanwhile
+def laid_out(fields: dict[str, Any]) -> tuple[dict[str, Any], list[Array]]:
+    """The layout of a `Source`, and the arrays of a `Draw`."""
+    arrays: list[Array] = []
 
-    def _follow_weights(self) -> None:
-        """Make anew whatever points at the weights' memory."""
-        self.target.to(self._device)
-        self._target_weights = [parameter.data for parameter in self.target.parameters()]
-        self._weights = [parameter.data for parameter in self.agent.parameters()]
+    def place(array: Array) -> int:
+        arrays.append(array)
+        return len(arrays) - 1
 
-    def _can_learn_in_numpy(self) -> bool:
-        """A backward pass by hand fills every gradient, so no weight may be frozen."""
-        return self.agent.is_plain(self.Agent) and all(p.requires_grad for p in self.agent.parameters())
-
-    def _move_target(self, share: float) -> None:
-        torch._foreach_lerp_(self._target_weights, self._weights, share)
-        if self.agent.has_users_layers:  # such as batch norm, whose statistics are averages already
-            for theirs, ours in zip(self.target.buffers(), self.agent.buffers(), strict=True):
-                theirs.copy_(ours)
-
-    def _minibatches(self, count: int, size: int, generator: np.random.Generator) -> Iterator[Sample]:
-        beta = value_at(self.settings.priority_beta, self.steps)
-        bytes_each = size * self._drawn_bytes_a_row()
-        # Each draw by priority has to see the errors of the one before.
-        one_by_one = self.settings.prioritized or self.replay.has_sequences
-        block = 1 if one_by_one else max(1, _BLOCK_BYTES // bytes_each)
-        for done in range(0, count, block):
-            n_drawn = size * min(block, count - done)
-            if (drawn := self.replay.sample(n_drawn, generator, beta)) is None:
-                return
-            for start in range(0, n_drawn, size):
-                yield drawn if n_drawn == size else _rows_of(drawn, slice(start, start + size))
-
-
-def _rows_of(node: Any, rows: slice) -> Any:
-    if isinstance(node, tuple):
-        return type(node)(*(_rows_of(part, rows) for part in node))
-    if isinstance(node, list):
-        return [leaf[rows] for leaf in node]
-    return None if node is None else node[rows]
-
-
-def _mean(values: list[Any]) -> float:
-    if isinstance(values[0], Tensor):
-        return float(torch.stack(values).mean())
-    return math.fsum(values) / len(values)
+    return map_nested(place, fields, np.ndarray), arrays

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +11,9 @@ from torch import Tensor, nn
 
 from rlkit import checks
 from rlkit.agents import ActorQAgent
-from rlkit.algos.adam import ClippedAdam
+from rlkit.algos.minibatch import Draw, Minibatch
+from rlkit.algos.objective import PRIORITY, Objective
 from rlkit.algos.off_policy import OffPolicy, OffPolicySettings
-from rlkit.buffers import Array
-from rlkit.models import Encoded
 from rlkit.replay import Sample
 
 
@@ -33,6 +31,8 @@ class QPolicyGradientSettings(OffPolicySettings):
 
 
 class QPolicyGradient(OffPolicy):
+    """Its minibatches also have standard normal `noise` and `next_noise`, each [N, the action's size]."""
+
     Agent = ActorQAgent
     agent: ActorQAgent
     n_critics = 2
@@ -41,73 +41,51 @@ class QPolicyGradient(OffPolicy):
     def run_defaults(steps: int | None) -> dict[str, Any]:
         return {"n_envs": 2, "horizon": 16}
 
+    def critic_loss(self, minibatch: Minibatch) -> tuple[Tensor, dict[str, Any]]:
+        """Descended by the critics and any encoder."""
+        agent = self.agent
+        with torch.no_grad():
+            target = minibatch.reward + minibatch.discount * self.next_value(minibatch)
+        values = agent.q_values(
+            agent(minibatch.observation), agent.bounds.scaled(minibatch.action), self.n_critics
+        )
+        errors = values - target
+        loss = (minibatch.weight * errors.square()).mean()
+        return loss, {"critic_loss": loss, "q_mean": values.mean(), PRIORITY: errors.abs().mean(0)}
+
     @abstractmethod
-    def _next_value(self, observation: list[Tensor], noise: Tensor) -> Tensor:
+    def actor_loss(self, minibatch: Minibatch) -> tuple[Tensor, dict[str, Any]]:
+        """Descended by the policy's head alone."""
+
+    @abstractmethod
+    def next_value(self, minibatch: Minibatch) -> Tensor:
         """[N], of the successors."""
 
-    @abstractmethod
-    def _policy_loss(self, encoded: Encoded, noise: Tensor, lr: float) -> tuple[Tensor, dict[str, Any]]:
-        """With any further figures for the log."""
+    def _add_objectives(self) -> None:
+        self._add_objective("critic_loss", self._critic_weights)
+        self._add_objective("actor_loss", self._actor_weights)
 
-    def _is_the_policys_turn(self) -> bool:
+    def _critic_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """All but the policy's and an idle critic's, so also any that a subclass of the agent adds."""
+        others = "policy.", *(f"critics.{i}." for i in range(self.n_critics, len(self.agent.critics)))
+        return ((name, p) for name, p in self.agent.named_parameters() if not name.startswith(others))
+
+    def _actor_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
+        return self.agent.policy.named_parameters()
+
+    def _is_the_actors_turn(self) -> bool:
         return True
 
-    def _make_optimizers(self) -> dict[str, ClippedAdam]:
-        agent = self.agent
-        critic = nn.ModuleList(
-            [agent.features, *filter(None, [agent.encoder]), *agent.critics[: self.n_critics]]
-        )
-        parts = {"critic": critic, "policy": agent.policy}
-        return {
-            name: ClippedAdam(part, self.settings.max_grad_norm, eps=1e-8) for name, part in parts.items()
-        }
-
-    def _learn(
-        self, sample: Sample, lr: float, generator: np.random.Generator
-    ) -> tuple[Tensor, dict[str, Any]]:
-        agent, place = self.agent, self._place
-        noises = place(self._noises(sample, generator))
-        with torch.no_grad():
-            ahead = self._next_value([place(leaf) for leaf in sample.successor.observation], noises[0])
-            target = place(sample.returns) + place(sample.discount) * ahead
-        with self._training_layers():
-            encoded = agent([place(leaf) for leaf in sample.seen.observation])
-            values = agent.q_values(encoded, agent.bounds.scaled(place(sample.action)), self.n_critics)
-        errors = values - target
-        loss = (errors.square() * place(sample.weight)).mean()
-        with self._descending("critic", lr):
-            loss.backward()
-        figures = {"critic_loss": loss.detach(), "q_mean": values.detach().mean()}
-        if self._is_the_policys_turn():
-            fixed = encoded._replace(dense=None if encoded.dense is None else encoded.dense.detach())
-            with _frozen(self._optimizers["critic"].parameters), self._descending("policy", lr):
-                with self._training_layers(part=1):
-                    loss, further = self._policy_loss(fixed, noises[1], lr)
-                loss.backward()
+    def _gradient_steps(self, minibatch: list[Draw]) -> Objective:
+        critics, actor = self.objectives["critic_loss"], self.objectives["actor_loss"]
+        critics.backward(minibatch)
+        critics.step(self.lr)
+        if self._is_the_actors_turn():
+            actor.backward(minibatch)
+            actor.step(self.lr)
             self._move_target(self.settings.tau)
-            figures |= {"policy_loss": loss.detach(), **further}
-        return errors.detach().abs().mean(0), figures
+        return critics
 
-    def _noises(self, sample: Sample, generator: np.random.Generator) -> Array:
-        """For the successors' actions, and for the policy's own."""
-        return generator.standard_normal((2, len(sample.units), self.agent.bounds.size), np.float32)
-
-    @contextmanager
-    def _descending(self, name: str, lr: float) -> Iterator[None]:
-        """The block fills in the gradients."""
-        optimizer = self._optimizers[name]
-        optimizer.zero_grad()
-        yield
-        optimizer.step(lr)
-
-
-@contextmanager
-def _frozen(parameters: list[Tensor]) -> Iterator[None]:
-    """Spares a backward pass their gradients."""
-    try:
-        for parameter in parameters:
-            parameter.requires_grad = False
-        yield
-    finally:
-        for parameter in parameters:
-            parameter.requires_grad = True
+    def _fields(self, sample: Sample, generator: np.random.Generator) -> dict[str, Any]:
+        noises = generator.standard_normal((2, len(sample.units), self.agent.bounds.size), np.float32)
+        return super()._fields(sample, generator) | {"next_noise": noises[0], "noise": noises[1]}

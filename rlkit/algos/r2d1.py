@@ -1,7 +1,8 @@
 """Recurrent DQN: R2D2 (Kapturowski et al., 2019) without its many machines."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,12 +11,25 @@ from torch import Tensor
 from rlkit import checks
 from rlkit.agents import QAgent
 from rlkit.algos.dqn import DQN, DQNSettings
+from rlkit.algos.minibatch import Draw, Minibatch, Source
+from rlkit.algos.off_policy import laid_out
 from rlkit.algos.schedules import Linear, Schedule
+from rlkit.buffers import Array, to_device
+from rlkit.capture import map_nested
 from rlkit.errors import UsageError
-from rlkit.replay import Sample
+from rlkit.models import Past
 
 # In a sequence's priority, the share of its largest error. The rest is the mean.
 _SHARE_OF_MAX = 0.9
+
+
+class Sequences(NamedTuple):
+    """A minibatch's `past`. The inputs are observations and masks, flat with time first."""
+
+    whole: Past
+    burn_in: dict[str, Any]
+    steps: dict[str, Any]
+    """With one row more than is learned from."""
 
 
 @dataclass(frozen=True)
@@ -62,32 +76,43 @@ class R2D1(DQN):
             )
         return self.settings.burn_in  # type: ignore[no-any-return]
 
-    def _learn(
-        self, sample: Sample, lr: float, generator: np.random.Generator
-    ) -> tuple[Tensor, dict[str, Any]]:
-        errors, figures = super()._learn(sample, lr, generator)
-        counts = self._place(sample.weight > 0).view(-1, len(sample.units))
-        errors = errors.abs().view_as(counts) * counts
-        mean = errors.sum(0) / counts.sum(0).clamp(min=1)
-        return torch.lerp(mean, errors.amax(0), _SHARE_OF_MAX), figures
+    def _errors_of_units(self, errors: Array, draw: Draw, n_units: int) -> Array:
+        counts = (draw.arrays[draw.source.layout["weight"]] > 0).reshape(-1, n_units)
+        errors = abs(errors).reshape(counts.shape) * counts
+        mean = errors.sum(0) / counts.sum(0).clip(min=1)
+        return (1 - _SHARE_OF_MAX) * mean + _SHARE_OF_MAX * errors.max(0)  # type: ignore[no-any-return]
 
-    def _outputs(self, sample: Sample) -> tuple[Tensor, Any, Tensor, Tensor | None]:
-        assert sample.history
-        (state, taken), n, burn_in = sample.history, len(sample.units), self.settings.burn_in
-        first, cut = sample.seen.first.reshape(-1, n), burn_in * n
-        hidden, previous, *_ = whole = self.agent.past_along(state, first, taken.action, taken.reward)
-        warm_up, steps = self._inputs(sample.seen, slice(cut)), self._inputs(sample.seen, slice(cut, None))
+    def _draws(self, count: int, size: int) -> Iterator[tuple[Array, Draw]]:
+        agent, cut = self.agent, self.settings.burn_in * size
+        for sample, _ in self._samples(count, size):
+            assert sample.history
+            (state, taken), seen = sample.history, sample.seen
+            whole = agent.past_along(state, seen.first.reshape(-1, size), taken.action, taken.reward)
+            inputs = {"observation": agent.nested(seen.observation), "mask": seen.mask}
+            inputs = map_nested(lambda array: to_device(array, agent.device), inputs, np.ndarray)
+            steps = map_nested(lambda rows: rows[cut:], inputs)
+            fields = {"weight": sample.weight, "action": sample.action, "reward": sample.returns}
+            fields |= {"discount": sample.discount, "rows": sample.successor}
+            layout, arrays = laid_out(fields)
+            layout |= map_nested(lambda rows: rows[:-size], steps)
+            successors = {f"next_{name}": rows for name, rows in steps.items()}
+            past = Sequences(whole, map_nested(lambda rows: rows[:cut], inputs), steps)
+            yield sample.units, Draw(Source(layout, successors, past), arrays, len(sample.weight))
+
+    def _outputs(self, minibatch: Minibatch) -> tuple[Tensor, Any, Tensor]:
+        (whole, warm_up, steps), burn_in = minibatch.past, self.settings.burn_in
+        n, (hidden, previous, first, _) = len(whole.hidden), whole
 
         def unrolled(network: QAgent) -> Tensor:
             start = hidden
             if burn_in:
                 with torch.no_grad():
-                    past = whole._replace(previous=previous[:cut], first=first[:burn_in], wants_hidden=True)
-                    start = network(*warm_up, past)[1]
-            past = whole._replace(hidden=start, previous=previous[cut:], first=first[burn_in:])
-            return network(*steps, past)[0]  # type: ignore[no-any-return]
+                    past = whole._replace(
+                        previous=previous[: burn_in * n], first=first[:burn_in], wants_hidden=True
+                    )
+                    start = network(*warm_up.values(), past)[1]
+            past = whole._replace(hidden=start, previous=previous[burn_in * n :], first=first[burn_in:])
+            return network(*steps.values(), past)[0]  # type: ignore[no-any-return]
 
-        with self._training_layers():
-            outputs, successor = unrolled(self.agent), self._place(sample.successor)
-        mask = None if steps[1] is None else steps[1][successor]
-        return outputs[:-n], outputs.detach()[successor], unrolled(self.target)[successor], mask
+        outputs, successor = unrolled(self.agent), minibatch.rows
+        return outputs[:-n], outputs.detach()[successor], unrolled(self.target)[successor]

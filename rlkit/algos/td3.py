@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from rlkit import checks
+from rlkit.algos.minibatch import Minibatch
 from rlkit.algos.q_policy_gradient import QPolicyGradient, QPolicyGradientSettings
 from rlkit.algos.schedules import Schedule, as_schedule, value_at
-from rlkit.models import Encoded
 
 _MOST_TARGET_NOISE = 0.5
 
@@ -37,19 +37,23 @@ class TD3(QPolicyGradient):
     name = "td3"
     Settings: ClassVar[type[TD3Settings]] = TD3Settings
 
-    def _explore(self) -> dict[str, float]:
+    def next_value(self, minibatch: Minibatch) -> Tensor:
+        encoded = self.target(minibatch.next_observation)
+        noise = (self.settings.target_noise * minibatch.next_noise).clamp(
+            -_MOST_TARGET_NOISE, _MOST_TARGET_NOISE
+        )
+        action = (self.target.gaussian(encoded)[0].tanh() + noise).clamp(-1, 1)
+        return self.target.q_values(encoded, action, self.n_critics).amin(0)  # type: ignore[no-any-return]
+
+    def actor_loss(self, minibatch: Minibatch) -> tuple[Tensor, dict[str, Any]]:
+        encoded = self.agent(minibatch.observation)
+        loss = -self.agent.q_values(encoded, self.agent.gaussian(encoded)[0].tanh(), 1).mean()
+        return loss, {"policy_loss": loss}
+
+    def explore(self) -> dict[str, float]:
         std = value_at(self.settings.action_noise, self.steps)
         self.agent.explore(uniform=self.steps < self.settings.learning_starts, std=std)
         return {"action_noise": std}
 
-    def _is_the_policys_turn(self) -> bool:
+    def _is_the_actors_turn(self) -> bool:
         return bool(self.updates % self.settings.policy_every == 0)
-
-    def _next_value(self, observation: list[Tensor], noise: Tensor) -> Tensor:
-        encoded = self.target(observation)
-        noise = (self.settings.target_noise * noise).clamp(-_MOST_TARGET_NOISE, _MOST_TARGET_NOISE)
-        action = (self.target.gaussian(encoded)[0].tanh() + noise).clamp(-1, 1)
-        return self.target.q_values(encoded, action, self.n_critics).amin(0)  # type: ignore[no-any-return]
-
-    def _policy_loss(self, encoded: Encoded, noise: Tensor, lr: float) -> tuple[Tensor, dict[str, Any]]:
-        return -self.agent.q_values(encoded, self.agent.gaussian(encoded)[0].tanh(), 1).mean(), {}

@@ -36,7 +36,7 @@ class TrainFlags(RunConfig):
     trust_code: tyro.conf.FlagCreatePairsOff[bool] = False
     """Let the config.toml of a run that you did not train here import the code that it names."""
     debug: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Run serially, with synchronous CUDA and no graphs, compiling or time-out. Show whole tracebacks."""
+    """Run serially, with synchronous CUDA and no capture or time-out. Show whole tracebacks."""
 
 
 def main(args: Sequence[str]) -> None:
@@ -44,13 +44,9 @@ def main(args: Sequence[str]) -> None:
     if run.debug:
         # CUDA reads this as it starts, so it is set before anything asks for a device.
         os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
-        agent, algo = _turned_off(run.agent, "cuda_graphs"), _turned_off(run.algo, "compile")
-        run = replace(run, mode="serial", timeout=math.inf, agent=agent, algo=algo).without_unused(run)
+        algo = replace(run.algo, compile=False)
+        run = replace(run, mode="serial", timeout=math.inf, algo=algo).without_unused(run)
     train_config(algorithm, run, run.run_dir)
-
-
-def _turned_off(settings: Any, name: str) -> Any:
-    return replace(settings, **{name: False}) if hasattr(settings, name) else settings
 
 
 def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:

@@ -1,14 +1,12 @@
 """What the distributions over a Box share: its bounds."""
 
-from typing import Any
-
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rlkit.distributions.base import Distribution
-from rlkit.errors import NonFiniteError, UsageError
+from rlkit.errors import UsageError
 
 # Envs write "no bound" as 1e10, or as the largest float, about as often as they write infinity.
 _LARGEST_REAL_BOUND = 1e9
@@ -45,18 +43,8 @@ class Bounds(torch.nn.Module):
     def scaled(self, action: Tensor) -> Tensor:
         return (action.reshape(len(action), self.size) - self.center) / self.radius
 
-    def scaled_in_numpy(self, action: NDArray[Any]) -> NDArray[Any]:
-        center, radius = self.center.numpy(force=True), self.radius.numpy(force=True)
-        return (action.reshape(len(action), self.size) - center) / radius  # type: ignore[no-any-return]
-
     def action(self, scaled: Tensor) -> Tensor:
         return (self.center + self.radius * scaled).reshape(-1, *self.shape)
-
-    def action_in_numpy(self, scaled: NDArray[Any]) -> NDArray[Any]:
-        action: NDArray[Any] = self.center.numpy(force=True) + self.radius.numpy(force=True) * scaled
-        if not np.isfinite(action).all():
-            raise NonFiniteError("The policy gave a NaN or infinite action. Check the model's outputs.")
-        return action.reshape(len(action), *self.shape)
 
 
 class BoxDistribution(Distribution):
@@ -66,6 +54,3 @@ class BoxDistribution(Distribution):
         super().__init__()
         self.bounds = bounds
         self.size = self.noise_size = bounds.size
-
-    def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
-        return generator.standard_normal((rows, self.noise_size))

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 
@@ -22,15 +20,15 @@ class Conditions(nn.Module):
 
     def __init__(self, sizes: Sequence[int], given: Sequence[Sequence[int]]) -> None:
         super().__init__()
-        self._strides, columns, start = np.zeros((len(sizes), len(sizes)), np.int64), [], 0
+        strides, columns, start = np.zeros((len(sizes), len(sizes)), np.int64), [], 0
         for part, parents in enumerate(given):
             shape = [sizes[axis] for axis in (*parents, part)]
-            self._strides[list(parents), part] = [math.prod(shape[i + 1 :]) for i in range(len(parents))]
+            strides[list(parents), part] = [math.prod(shape[i + 1 :]) for i in range(len(parents))]
             columns.append(start + np.arange(sizes[part]))
             start += math.prod(shape)
-        self._part_of, self._columns = np.repeat(np.arange(len(sizes)), sizes), np.concatenate(columns)
-        for name in ("strides", "part_of", "columns"):
-            self.register_buffer(name, torch.tensor(getattr(self, f"_{name}")), persistent=False)
+        part_of = np.repeat(np.arange(len(sizes)), sizes)
+        for name, table in (("strides", strides), ("part_of", part_of), ("columns", np.concatenate(columns))):
+            self.register_buffer(name, torch.tensor(table), persistent=False)
         depths = [1] * len(sizes)
         for _ in sizes:
             depths = [1 + max((depths[parent] for parent in parents), default=0) for parents in given]
@@ -41,6 +39,3 @@ class Conditions(nn.Module):
         """The mask [N, values] that holds after `chosen` [N, parts], which counts from 0."""
         rows = (chosen[:, :, None] * self.strides).sum(1)
         return tables.gather(1, rows.index_select(1, self.part_of) + self.columns)
-
-    def in_numpy(self, tables: NDArray[Any], chosen: NDArray[Any]) -> NDArray[Any]:
-        return np.take_along_axis(tables, (chosen @ self._strides)[:, self._part_of] + self._columns, 1)

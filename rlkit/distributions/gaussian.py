@@ -1,14 +1,12 @@
 """Diagonal Gaussians over a Box: plain, or squashed into its bounds."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from rlkit.distributions.base import Backward
 from rlkit.distributions.box import EDGE, Bounds, BoxDistribution
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -21,34 +19,14 @@ class Gaussian(BoxDistribution):
         super().__init__(Bounds(low, high))
         self.log_std = nn.Parameter(torch.full((self.size,), log_std))
 
-    def sample(
-        self, outputs: NDArray[Any], mask: NDArray[Any] | None, noise: NDArray[Any] | None
-    ) -> NDArray[Any]:
-        return self.bounds.action_in_numpy(_draw(outputs, self.log_std, noise))
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
+        return self.bounds.action(outputs + self.log_std.exp() * noise)
 
     def greedy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return self.bounds.action(outputs)
 
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
         return _score(self.bounds.scaled(action), outputs.float(), self.log_std)
-
-    def score_in_numpy(
-        self, outputs: NDArray[Any], mask: NDArray[Any] | None, action: NDArray[Any]
-    ) -> tuple[NDArray[Any], NDArray[Any], Backward]:
-        log_std = self.log_std.numpy(force=True)
-        std = np.exp(log_std)
-        deviation = (self.bounds.scaled_in_numpy(action) - outputs) / std
-        squared = deviation * deviation
-        log_normalizer = log_std.sum() + self.size * HALF_LOG_2PI
-        log_prob = -0.5 * squared.sum(1) - log_normalizer
-
-        def backward(at_log_prob: NDArray[Any], at_entropy: float) -> NDArray[Any]:
-            assert self.log_std.grad is not None
-            self.log_std.grad.numpy()[:] = at_log_prob @ (squared - 1) + at_entropy * len(action)
-            grad: NDArray[Any] = at_log_prob[:, None] * deviation / std
-            return grad
-
-        return log_prob, np.full_like(log_prob, log_normalizer + 0.5 * self.size), backward
 
 
 class SquashedGaussian(BoxDistribution):
@@ -65,10 +43,8 @@ class SquashedGaussian(BoxDistribution):
         self.register_buffer("nodes", torch.tensor(nodes).float(), persistent=False)
         self.register_buffer("node_weights", torch.tensor(weights / weights.sum()).float(), persistent=False)
 
-    def sample(
-        self, outputs: NDArray[Any], mask: NDArray[Any] | None, noise: NDArray[Any] | None
-    ) -> NDArray[Any]:
-        return self.bounds.action_in_numpy(np.tanh(_draw(outputs, self.log_std, noise)))
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
+        return self.greedy(outputs + self.log_std.exp() * noise, mask)
 
     def greedy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return self.bounds.action(outputs.tanh())
@@ -83,10 +59,6 @@ class SquashedGaussian(BoxDistribution):
 def log_tanh_slope(x: Tensor) -> Tensor:
     """log(1 - tanh(x)^2), in a form that stays finite far from 0."""
     return 2 * (math.log(2) - x - nn.functional.softplus(-2 * x))
-
-
-def _draw(mean: NDArray[Any], log_std: Tensor, noise: NDArray[Any] | None) -> NDArray[Any]:
-    return mean if noise is None else mean + np.exp(log_std.numpy(force=True)) * noise
 
 
 def _score(drawn: Tensor, mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:

@@ -34,12 +34,9 @@ class Mixed(Distribution):
         # Row by row, so that a row's noise does not depend on how many are drawn at once.
         return np.block([[part.noise(generator, 1) for _, part, _ in self._parts()] for _ in range(rows)])
 
-    def sample(self, outputs: NDArray[Any], mask: NDArray[Any] | None, noise: NDArray[Any] | None) -> Any:
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Any:
         return self._split(
-            {
-                is_box: part.sample(outputs[:, own], mask, None if noise is None else noise[:, own])
-                for is_box, part, own in self._parts()
-            }
+            {is_box: part.sample(outputs[:, own], mask, noise[:, own]) for is_box, part, own in self._parts()}
         )
 
     def greedy(self, outputs: Tensor, mask: Tensor | None) -> Any:

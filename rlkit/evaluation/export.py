@@ -36,7 +36,7 @@ class _Greedy(nn.Module):
         mask, state, reward = (inputs.pop(name, None) for name in ("mask", "state", "reward"))
         if state is not None and reward is not None:
             state = torch.cat([state[:, :-1], reward[:, None]], 1)
-        action, hidden = self.agent.greedy(list(inputs.values()), mask, self.agent.past_of(state))
+        action, _, hidden = self.agent.act(list(inputs.values()), mask, None, self.agent.past_of(state))
         parts = action if isinstance(action, list) else [action]
         for_env = map(_for_env, parts, spaces.leaf_spaces(self.agent.spec.action_space))
         if state is None:
@@ -45,7 +45,7 @@ class _Greedy(nn.Module):
         previous, one = self.agent.memory.previous, torch.ones_like(hidden[:, :1])
         step = [one, *(part.float() for part in parts)] if previous.takes_action else []
         step += [0 * one] if previous.takes_reward else []
-        return (*for_env, side_by_side([hidden, *step], torch.cat))
+        return (*for_env, side_by_side([hidden, *step]))
 
 
 def _for_env(action: Tensor, space: Any) -> Tensor:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
-import numpy as np
+import torch
 from gymnasium.spaces import Box
 
 from rlkit import seeding
@@ -13,6 +13,7 @@ from rlkit.adapters import EnvSpec, spaces, values
 from rlkit.adapters.masks import MaskReader
 from rlkit.agents import Agent
 from rlkit.agents.actions import distribution_for
+from rlkit.capture import map_nested
 from rlkit.errors import PolicyError, UsageError, describe
 from rlkit.evaluation.policy import Policy
 from rlkit.system.working_folder import WorkingFolder
@@ -81,8 +82,12 @@ def _random(spec: EnvSpec, seed: int) -> Callable[..., Any]:
     uniform, for_env = distribution_for(spec), values.actions_for_env(space)
 
     def act(_observation: Any, mask: Any, _info: Any) -> Any:
-        logits, noise = np.zeros((1, uniform.size)), uniform.noise(generator, 1)
-        drawn = uniform.sample(logits, None if mask is None else mask[None], noise)
+        logits, noise = torch.zeros(1, uniform.size), uniform.noise(generator, 1)
+        with torch.no_grad():
+            drawn = uniform.sample(
+                logits, None if mask is None else torch.from_numpy(mask[None]), torch.from_numpy(noise)
+            )
+        drawn = map_nested(torch.Tensor.numpy, drawn)
         pairs = zip(spaces.leaf_spaces(space), drawn if isinstance(drawn, list) else [drawn], strict=True)
         chosen = (leaf.sample()[None] if isinstance(leaf, Box) else value for leaf, value in pairs)
         return values.one_by_one(for_env(spaces.tree(space, chosen)), space)[0]

@@ -9,8 +9,8 @@ import torch
 from rlkit import checks, seeding
 from rlkit.agents import ActorCriticAgent
 from rlkit.algos import memory
-from rlkit.algos.adam import ClippedAdam
 from rlkit.algos.base import checked_stats
+from rlkit.algos.optimizer import Optimizer
 from rlkit.algos.returns import gae
 from rlkit.algos.reward_scale import RewardScale
 from rlkit.buffers import Array, Batch, Tree, require_memory, to_device
@@ -78,7 +78,10 @@ def _fit(agent: ActorCriticAgent, steps: Tree, given: CloneSettings) -> dict[str
     agent.settle()
     memory.require_room_to_learn(agent, has_target=False)
     rows = DemonstrationRows(steps, agent)
-    optimizer, generator = ClippedAdam(agent, 1.0), seeding.generator(agent.seed, seeding.Stream.MINIBATCHES)
+    optimizer, generator = (
+        Optimizer(agent.named_parameters, 1.0),
+        seeding.generator(agent.seed, seeding.Stream.MINIBATCHES),
+    )
     optimizer.prepare()
     at_once = memory.rows_at_once(agent, min(given.minibatch_size, len(rows.valid)), rows.least_at_once)
     if not agent.own_module:
@@ -96,7 +99,7 @@ def _fit(agent: ActorCriticAgent, steps: Tree, given: CloneSettings) -> dict[str
 
     def gradient(minibatch: Array, returns: Array) -> torch.Tensor:
         """Gives the sums of the three figures."""
-        optimizer.zero_grad()
+        optimizer.flat_grad.zero_()
         sums = torch.zeros(3, device=agent.device)
         for part in rows.parts(minibatch, at_once):
             log_prob, entropy, value = rows.score(part)

@@ -53,10 +53,6 @@ class Features(nn.Module):
         self.memory = memory(self.n_dense, self.categories) if memory else None
         self.n_dense += self.memory.width if self.memory else 0
 
-    @property
-    def has_weights(self) -> bool:
-        return bool(self.cnns or self.candidates or self.memory)
-
     def forward(self, leaves: Sequence[Tensor], legal: Tensor | None, past: Past | None) -> Encoded:
         """From each `Input`'s output. `legal` says which candidates count."""
         parts = [leaves[i] for i in self.vector_leaves]
@@ -65,8 +61,8 @@ class Features(nn.Module):
         if self.candidates and self._list is not None:
             candidates, pooled = self.candidates(leaves[self._list], legal)
             parts.append(pooled)
-        dense = side_by_side(parts, torch.cat)
-        indices = side_by_side([leaves[i] for i in self.index_leaves], torch.cat)
+        dense = side_by_side(parts)
+        indices = side_by_side([leaves[i] for i in self.index_leaves])
         if indices is not None:
             indices = indices + self.offsets
         if self.memory:
@@ -79,9 +75,9 @@ class Features(nn.Module):
         return Mlp(self.n_dense + n_extra, self.categories, widths, activation, gain)
 
 
-def side_by_side(parts: list[Any], concatenate: Any) -> Any:
-    """Arrays or tensors [N, ...] as one of [N, all their values], or None if there are none."""
+def side_by_side(parts: list[Tensor]) -> Any:
+    """Tensors [N, ...] as one of [N, all their values], or None if there are none."""
     if not parts:
         return None
     flat = [part if part.ndim == 2 else part.reshape(-1, math.prod(part.shape[1:])) for part in parts]
-    return flat[0] if len(flat) == 1 else concatenate(flat, 1)
+    return flat[0] if len(flat) == 1 else torch.cat(flat, 1)

@@ -1,7 +1,7 @@
 """One module for each leaf of an observation, from its stored form to what a network takes."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 from torch import Tensor, nn
 
-from rlkit.buffers import Array
 from rlkit.system.moments import Moments
 
 # The least height and width that the Nature CNN can take.
@@ -27,10 +26,6 @@ class Input(nn.Module):
     def forward(self, raw: Tensor) -> Tensor:
         return raw.float()
 
-    def in_numpy(self) -> Callable[[Array], Array]:
-        """`forward` for arrays. It follows changes that are made to the weights in place."""
-        return lambda raw: raw.astype(np.float32)
-
 
 class IndexInput(Input):
     """Discrete values as int64, counted from 0."""
@@ -44,10 +39,6 @@ class IndexInput(Input):
 
     def forward(self, raw: Tensor) -> Tensor:
         return raw.long() - self.start
-
-    def in_numpy(self) -> Callable[[Array], Array]:
-        start = self.start.numpy()
-        return lambda raw: raw.astype(np.int64) - start
 
 
 class ImageInput(Input):
@@ -86,16 +77,7 @@ class NormalizedInput(Input):
         self.register_buffer("limit", torch.tensor(math.inf))
 
     def forward(self, raw: Tensor) -> Tensor:
-        return ((raw.float() - self.mean) / self.std).clamp_(-self.limit, self.limit)
-
-    def in_numpy(self) -> Callable[[Array], Array]:
-        mean, std, limit = self.mean.numpy(), self.std.numpy(), self.limit.numpy()
-
-        def normalized(raw: Array) -> Array:
-            centred = raw.astype(np.float32, copy=False) - mean
-            return np.minimum(np.maximum(centred / std, -limit), limit)  # type: ignore[no-any-return]
-
-        return normalized
+        return ((raw.float() - self.mean) / self.std).clamp(-self.limit, self.limit)
 
     def observe(self, seen: Iterable[Moments]) -> None:
         """Merge these into the statistics."""

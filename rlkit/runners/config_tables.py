@@ -45,6 +45,7 @@ def describe_run(
         "agent_class": classes.can_be_rebuilt(agent),
         # A subclass may make its encoder itself.
         agent.own_module: agent.own_module not in agent.arguments,
+        "optimizer": getattr(algo, "make_optimizer", None) is None,
         "sampler": type(sampler) in SAMPLERS.values(),
     }
     agent_settings, algo_settings = _as_table(agent.settings), _as_table(algo.settings)
@@ -116,6 +117,10 @@ def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
         )
     kind = classes.algorithm_class(algorithm)
     agent_kind = classes.agent_class(kind, table.get("agent_class"))
+    if table["agent"].pop("cuda_graphs", None) is not None and table["algo"].get("compile") is False:
+        del table["algo"][
+            "compile"
+        ]  # in a file of format 1, where it was the default and meant torch.compile
     table.pop("ranks", None)  # a record of what torchrun started, which no setting can change
     if (preset := table.pop("preset", None)) is not None:
         checks.known(f"{algorithm} preset", [checks.text("preset", preset)], presets(kind.name))

@@ -1,5 +1,6 @@
 """Bringing a checkpoint of an earlier format up to the present one, in memory. Its files stay as they are."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -25,12 +26,32 @@ def _from_format_1(meta: dict[str, Any], state: dict[str, Any]) -> None:
     if "env_args" in (config := meta["config"]):
         config["env_args"] = _env_args_as_trained(config)
     settings, algo = meta["agent"], state.get("algo", {})
+    settings.pop("cuda_graphs", None)
+    if algo:
+        _split_optimizers(algo, meta["agent_kind"])
     if meta["agent_kind"] == "q":
         algo["return_range"] = ReturnRange().state_dict()
     if settings.get("categorical"):
         low, high = settings["value_range"]
         for weights in (state["agent"], algo.get("target", {})):
             weights["support"] = torch.linspace(low, high, settings["atoms"], dtype=torch.float32)
+
+
+def _split_optimizers(algo: dict[str, Any], agent_kind: str) -> None:
+    """They now go by the loss that they descend, and the critics' moments by the agent's own names."""
+    if "adam" not in algo:  # an algo of the user's, with a state of its own making
+        return
+    adam = algo.pop("adam")
+    if agent_kind != "actor-q":
+        algo["optimizers"] = {"loss": adam if agent_kind == "actor-critic" else adam["q"]}
+        return
+    # The critics' were numbered: the features, any encoder, and then each critic.
+    has_encoder = any(name.startswith("encoder.") for name in algo["target"])
+    owners, critics = ["features", *["encoder"] * has_encoder, "critics.0", "critics.1"], {}
+    for key, tensor in adam["critic"].items():
+        critics[re.sub(r"(?<=\.)\d+", lambda number: owners[int(number[0])], key, count=1)] = tensor
+    algo["optimizers"] = {"critic_loss": critics, "actor_loss": adam["policy"]}
+    algo |= {"tuner": adam["temperature"]} if "temperature" in adam else {}
 
 
 def as_trained(run: RunConfig, meta: Mapping[str, Any]) -> RunConfig:

@@ -55,7 +55,7 @@ class ActionServer:
         pulse: Pulse,
         check: Callable[[Stop | None], object] | None = None,
     ) -> None:
-        self.chooser, self._links = Chooser(groups, seed), links
+        self.chooser, self._links = Chooser(groups, seed, pulse), links
         self._threads, self._pulse, self._check = threads, pulse, check
         for link in {link for group in links for link in group}:
             link.settimeout(POLL_SECONDS if check else None)

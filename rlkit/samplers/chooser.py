@@ -8,6 +8,7 @@ import numpy as np
 
 from rlkit import seeding
 from rlkit.adapters.group import own_columns
+from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.agents import Agent
 from rlkit.buffers import Array, Tree, leaves, map_leaves
 
@@ -20,12 +21,13 @@ _NOISE_BLOCK = 2**21
 class Chooser:
     """Fills in the actions of some groups of columns, row by row."""
 
-    def __init__(self, groups: Sequence[range], seed: int) -> None:
-        self._groups = [_Columns(columns, seed) for columns in groups]
+    def __init__(self, groups: Sequence[range], seed: int, pulse: Pulse | None = None) -> None:
+        self._groups, self._pulse = [_Columns(columns, seed) for columns in groups], pulse or Pulse()
 
     def begin(self, buffer: Tree, agent: Agent, stop: Stop | None) -> None:
-        self._act, self._stop = agent.actor(), stop
-        self._is_cut, self.seconds = False, 0.0
+        # Any notice comes from whoever acts for the first env, and so only once.
+        self._act, self._stop = agent.actor(agent.is_captured, quiet=0 not in self._groups[0].streams), stop
+        self._is_cut, self.seconds, self._may_capture = False, 0.0, agent.is_captured
         for group in self._groups:
             group.begin(buffer, agent)
 
@@ -59,13 +61,23 @@ class Chooser:
         mask = None if group.mask is None else group.mask[row]
         noise = group.noise[row - group.block.start]
         observation = [leaf[row] for leaf in group.observation]
-        group.action[row], outputs, group.hidden = self._act(observation, mask, noise, group.state)
+        act = self._act if row or not self._may_capture else self._act_first
+        group.action[row], outputs, hidden = act(observation, mask, noise, group.state)
+        group.hidden = None if hidden is None else hidden.copy()
         if group.log_prob is not None:
-            group.outputs.append(outputs)
+            group.outputs.append(outputs.copy())
             if row + 1 == group.block.stop:
                 group.record_log_probs(row + 1)
         self.seconds += time.perf_counter() - started
         return True
+
+    def _act_first(self, *inputs: Any) -> Any:
+        place = self._pulse.place
+        self._pulse.enter(place[0], Phase.CAPTURE)
+        try:
+            return self._act(*inputs)
+        finally:
+            self._pulse.enter(*place)
 
 
 class _Columns:

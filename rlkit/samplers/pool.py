@@ -119,7 +119,9 @@ class WorkerPool:
         for handle in busy:
             if not is_running(handle.process):
                 raise self._death(handle)
-        still = [handle for handle in busy if handle.pulse.still_for() > self._patience]
+        still = [
+            handle for handle in busy if handle.pulse.still_for() > patience_of(handle.pulse, self._patience)
+        ]
         # One that waits for another is not to blame, unless all of them wait.
         blamed = [handle for handle in still if handle.pulse.place[1] is not Phase.WAITING]
         if blamed or (still and len(still) == len(busy)):
@@ -152,9 +154,13 @@ class WorkerPool:
 
     def _failure(self, handle: _Handle, reason: str) -> RlkitError:
         env, phase = handle.pulse.place
-        if phase in (Phase.IDLE, Phase.WAITING):
+        if phase in (Phase.IDLE, Phase.WAITING, Phase.CAPTURE):
             return WorkerError(f"{handle.name} failed outside any env: {reason}")
         return EnvError(f"env {env} ({self._env_name}) failed in {phase!s}, in {handle.name}: {reason}")
+
+
+def patience_of(pulse: Pulse, timeout: float) -> float:
+    return max(timeout, LEAST_IMPORT_SECONDS) if pulse.place[1] is Phase.CAPTURE else timeout
 
 
 def _shut_down(handles: list[_Handle], stop: Any, patience: float) -> None:

@@ -12,7 +12,7 @@ from rlkit.adapters.pulse import Pulse
 from rlkit.buffers import Array, Tree, allocate
 from rlkit.samplers.chooser import Chooser
 from rlkit.samplers.collector import Collector, Report
-from rlkit.samplers.shared_agent import tensors_of
+from rlkit.samplers.shared_agent import tensors_of, unpickled_agent
 from rlkit.samplers.worker import Failure
 
 
@@ -42,7 +42,7 @@ class RayWorker:
 
     def _probe(self, source: Array, columns: range, seed: int) -> EnvSpec:
         self._collector = Collector(pickle.loads(source.data), [columns], seed, self._pulse)
-        self._chooser, self._n_envs = Chooser([columns], seed), len(columns)
+        self._chooser, self._n_envs = Chooser([columns], seed, self._pulse), len(columns)
         return self._collector.probe()
 
     def _start(self, spec: EnvSpec, row_example: dict[str, Any], horizon: int) -> None:
@@ -51,7 +51,7 @@ class RayWorker:
         self._collector.start(spec)
 
     def _load_agent(self, agent: Array) -> None:
-        self._agent = pickle.loads(agent.data)
+        self._agent = unpickled_agent(agent.data, getattr(self, "_agent", None))
 
     def _collect(self, weights: Array | None, restarts_left: int, is_cut: bool) -> tuple[Tree, Report]:
         assert self._collector

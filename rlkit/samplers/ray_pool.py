@@ -12,7 +12,7 @@ from rlkit import seeding
 from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse, close_seconds, stuck_for
 from rlkit.errors import EnvError, UsageError, WorkerError
 from rlkit.samplers.chooser import Stop
-from rlkit.samplers.pool import LEAST_IMPORT_SECONDS
+from rlkit.samplers.pool import LEAST_IMPORT_SECONDS, patience_of
 from rlkit.samplers.ray_actor import RayWorker
 from rlkit.samplers.worker import Failure
 
@@ -122,7 +122,7 @@ class RayPool:
         env, phase = actor.pulse.place
         may_import = phase is Phase.IDLE and method in ("probe", "load_agent")
         patience = max(self._timeout, LEAST_IMPORT_SECONDS) if may_import else self._timeout
-        if actor.pulse.still_for() > patience:
+        if actor.pulse.still_for() > patience_of(actor.pulse, patience):
             self._ray.kill(actor.handle)
             if phase is Phase.IDLE:
                 raise WorkerError(f"{actor} failed outside any env: {stuck_for(patience)}")

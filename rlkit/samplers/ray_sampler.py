@@ -17,7 +17,7 @@ from rlkit.samplers.chooser import Stop
 from rlkit.samplers.parallel import column_runs
 from rlkit.samplers.pickling import pickled, pickled_source
 from rlkit.samplers.ray_pool import Actor, Job, RayPool
-from rlkit.samplers.shared_agent import on_cpu, tensors_of
+from rlkit.samplers.shared_agent import on_cpu, structure_of, tensors_of
 from rlkit.system import ranks
 from rlkit.system.ray_start import cluster_address, start_ray
 
@@ -50,7 +50,7 @@ class RaySampler(Sampler):
         self._wanted = None if workers is None else checks.count("workers", workers)
         self.address, self.overlap = address, checks.flag("overlap", overlap)
         self._pool: RayPool | None = None
-        self._agent: tuple[Agent, Any] | None = None
+        self._agent: tuple[list[Any], Any] | None = None
         self._weights: tuple[Array, Any] | None = None
         super().__init__(env, n_envs, horizon, **options)
 
@@ -117,9 +117,9 @@ class RaySampler(Sampler):
         """Each version of the weights goes into Ray's store once, from where each node fetches it once."""
         raw = [tensor.detach().cpu().flatten().view(torch.uint8).numpy() for tensor in tensors_of(agent)]
         packed = np.concatenate(raw)
-        is_same_agent = self._agent is not None and self._agent[0] is agent
-        if not (is_same_agent and self._weights and len(packed) == len(self._weights[0])):
-            self._agent, self._weights = (agent, self._ray.put(pickled("The agent", on_cpu(agent)))), None
+        structure = structure_of(agent)
+        if self._agent is None or self._agent[0] != structure:
+            self._agent, self._weights = (structure, self._ray.put(pickled("The agent", on_cpu(agent)))), None
         if self._weights is None or not np.array_equal(packed, self._weights[0]):
             self._weights = packed, self._ray.put(packed)
         assert self._agent

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import types
 from typing import Any
 
 import cloudpickle
@@ -12,6 +13,19 @@ from rlkit.agents import Agent
 from rlkit.buffers import Tree, allocate, leaves
 from rlkit.samplers.pickling import pickled
 
+_COMPARED = {
+    bool,
+    int,
+    float,
+    str,
+    type(None),
+    np.float32,
+    np.float64,
+    np.int64,
+    types.FunctionType,
+    types.MethodType,
+}
+
 
 def shared_copy(example: dict[str, Any]) -> Tree:
     tree: Tree = allocate(example, (), shared=True)
@@ -20,33 +34,53 @@ def shared_copy(example: dict[str, Any]) -> Tree:
 
 
 class SharedAgent:
-    """The pickled agent, which workers read once, and its weights, which they use in place."""
+    """The pickled agent, which workers read once for each structure, and its weights, used in place."""
 
     def __init__(self, agent: Agent) -> None:
-        self.agent, self._device = agent, agent.device
+        self.agent, self._structure = agent, structure_of(agent)
         # Plain bytes, because numpy lacks some of torch's dtypes.
         weights = tuple(np.zeros(tensor.nbytes, np.uint8) for tensor in tensors_of(agent))
         self.tree = shared_copy({"pickle": pickled("The agent", on_cpu(agent)), "weights": weights})
         self._views = _views(self.tree, agent)
 
     def fits(self, agent: Agent) -> bool:
-        shapes = [(tensor.shape, tensor.dtype) for tensor in tensors_of(agent)]
-        return (
-            agent is self.agent
-            and agent.device == self._device
-            and shapes == [(view.shape, view.dtype) for view in self._views]
-        )
+        return agent is self.agent and structure_of(agent) == self._structure
 
     def publish(self) -> None:
         for view, tensor in zip(self._views, tensors_of(self.agent), strict=True):
             view.copy_(tensor.detach())
 
     @staticmethod
-    def load(tree: Tree) -> Agent:
-        agent: Agent = cloudpickle.loads(tree.pickle.data)
+    def load(tree: Tree, before: Agent | None = None) -> Agent:
+        agent = unpickled_agent(tree.pickle.data, before)
         for tensor, view in zip(tensors_of(agent), _views(tree, agent), strict=True):
             tensor.data = view
         return agent
+
+
+def unpickled_agent(content: Any, before: Agent | None) -> Agent:
+    """It takes over the graphs of the copy before it, which follow any change by themselves."""
+    agent: Agent = cloudpickle.loads(content)
+    if before is not None:
+        agent.acting = before.acting
+    return agent
+
+
+def structure_of(agent: Agent) -> list[Any]:
+    """All but the tensors' values. When it changes, workers need a new copy of the agent."""
+    found: list[Any] = []
+    layers: list[Any] = [agent]
+    for layer in layers:
+        own = vars(layer)
+        layers += [child for child in own["_modules"].values() if child is not None]
+        found += layer, *own["_forward_hooks"], *own["_forward_pre_hooks"]
+        found += [
+            (each.shape, each.dtype, each.device)
+            for each in (*own["_parameters"].values(), *own["_buffers"].values())
+            if each is not None
+        ]
+        found += [value for value in own.values() if type(value) in _COMPARED]
+    return found
 
 
 def on_cpu(agent: Agent) -> Agent:

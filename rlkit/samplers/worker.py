@@ -67,7 +67,7 @@ class SamplingRole(Role):
     def start(self, buffers: list[Tree], spec: EnvSpec) -> None: ...
 
     def load_agent(self, tree: Tree, device: torch.device) -> None:
-        self._agent = SharedAgent.load(tree)
+        self._agent = SharedAgent.load(tree, getattr(self, "_agent", None))
 
     @abstractmethod
     def collect(self, buffer_index: int, restarts_left: int) -> Report: ...
@@ -99,7 +99,9 @@ class EnvWorker(SamplingRole):
         assert self._collector
         self._buffers = buffers
         self._actions = (
-            ServerLink(self._link, self._pulse) if self._link else Chooser(self.groups, self._seed)
+            ServerLink(self._link, self._pulse)
+            if self._link
+            else Chooser(self.groups, self._seed, self._pulse)
         )
         self._parts = [self._collector] if self._link else [self._collector, self._actions]
         self._collector.start(spec)
@@ -138,6 +140,7 @@ class ServerWorker(SamplingRole):
     def load_agent(self, tree: Tree, device: torch.device) -> None:
         super().load_agent(tree, device)
         self._acting = self._agent if device.type == "cpu" else copy.deepcopy(self._agent).to(device)
+        self._acting.acting = self._agent.acting
 
     def collect(self, buffer_index: int, restarts_left: int) -> Report:
         if self._acting is not self._agent:

@@ -1,0 +1,120 @@
+"""A loss, and the optimiser that descends it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit.agents import NetworkAgent
+from rlkit.algos.minibatch import Draw, Minibatch, Source
+from rlkit.algos.optimizer import Optimizer
+from rlkit.capture import Captured
+from rlkit.errors import UsageError
+
+Loss = Callable[[Minibatch], tuple[Tensor, Mapping[str, Any]]]
+PRIORITY = "priority"
+"""The one statistic that has a value for each row: the errors that a prioritised replay goes by."""
+
+
+class Objective:
+    """Call `begin` once an update, and then `backward` and `step` for each minibatch."""
+
+    def __init__(self, what: str, agent: NetworkAgent, optimizer: Optimizer) -> None:
+        self.optimizer, self.captured, self._agent = optimizer, Captured(what), agent
+        self.priority: Any = None
+        """From the last `backward`, if its loss gave any."""
+        self._log: list[tuple[tuple[str, ...], Any, float]] = []
+        self._norms: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_call": None, "_source": None}
+
+    def begin(self, loss: Loss, threads: int) -> None:
+        self._loss, self._threads, self._log, self._norms = loss, threads, [], []
+        self._source: Source | None = None
+        self.optimizer.prepare()
+
+    def backward(self, minibatch: Sequence[Draw]) -> None:
+        """Leave the gradient in the parameters. A minibatch in several parts gives their weighted mean."""
+        if len(minibatch) == 1:
+            self._backward(minibatch[0], 1.0)
+            return
+        total, steps = torch.zeros_like(self.optimizer.flat_grad), sum(draw.steps for draw in minibatch)
+        for draw in minibatch:
+            self._backward(draw, draw.steps / steps)
+            total.add_(self.optimizer.flat_grad, alpha=draw.steps / steps)
+        self.optimizer.flat_grad.copy_(total)
+
+    def step(self, lr: float, rows: int = 1) -> None:
+        """`rows` is this rank's weight among several."""
+        self._norms.append(self.optimizer.step(lr, rows))
+
+    def latest(self, name: str, draws: int = 1) -> Any:
+        """One of the loss's statistics, over the last `draws`. On a GPU it is a tensor."""
+        entries = self._log[-draws:]
+        if name not in entries[-1][0]:
+            raise UsageError(
+                f"{self.captured.what} must give the statistic {name!r}, as its base class does."
+            )
+        return sum(share * values[names.index(name)] for names, values, share in entries)
+
+    def means(self) -> dict[str, float]:
+        """Of the loss's statistics since `begin` or `forget`. It waits for a GPU."""
+        groups, sums, weights = (
+            defaultdict(list),
+            defaultdict[str, float](float),
+            defaultdict[str, float](float),
+        )
+        for names, values, share in self._log:
+            groups[names].append((values, share))
+        for names, entries in groups.items():
+            values, shares = zip(*entries, strict=True)
+            table = torch.stack(values).numpy(force=True) if isinstance(values[0], Tensor) else values
+            for name, total in zip(names, np.dot(shares, table).tolist(), strict=True):
+                sums[name] += total
+                weights[name] += sum(shares)
+        return {name: total / weights[name] for name, total in sums.items()}
+
+    def forget(self) -> None:
+        """Leave the minibatches so far out of the `means`."""
+        self._log = []
+
+    def grad_norm(self) -> dict[str, float]:
+        """The mean since `begin`, before clipping."""
+        return {"grad_norm": float(sum(self._norms)) / len(self._norms)} if self._norms else {}
+
+    def _backward(self, draw: Draw, share: float) -> None:
+        if draw.source is not self._source:
+            self._source = draw.source
+            self._call = self.captured.prepare(
+                _evaluated,
+                self._loss,
+                draw.source,
+                device=self._agent.device,
+                # Sequences are cut up wherever episodes start, so their shapes keep changing.
+                enabled=self._agent.is_captured and draw.source.past is None,
+                parameters=self.optimizer.parameters,
+                threads=self._threads,
+            )
+        names, values, self.priority = self._call(*draw.arrays)
+        self._log.append((names, values.clone() if isinstance(values, Tensor) else values.copy(), share))
+
+
+def _evaluated(loss: Loss, source: Source, *tensors: Tensor) -> tuple[Tensor, Any]:
+    """With the statistics in one tensor, so that keeping them is one copy."""
+    result = loss(Minibatch(source, tensors))
+    if not (isinstance(result, tuple) and len(result) == 2 and getattr(result[0], "ndim", None) == 0):
+        raise UsageError(
+            "A loss must return a scalar tensor and a dict of statistics, as in: return loss, {}"
+        )
+    value, stats = result
+    scalars = {name: each for name, each in stats.items() if name != PRIORITY}
+    means = [
+        each.detach().float() if isinstance(each, Tensor) else value.new_full((), each)
+        for each in scalars.values()
+    ]
+    means = [each.mean() if each.ndim else each for each in means]
+    return value, (tuple(scalars), torch.stack(means) if means else value.new_zeros(0), stats.get(PRIORITY))

@@ -1,0 +1,83 @@
+"""Running a graph on the CPU with onnxruntime, which spends far less than torch on each small operation."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from rlkit.system.onnx_runtime import import_onnxruntime
+
+aten = torch.ops.aten
+# Below this many multiplications in a graph, waking another thread costs more than it saves.
+_LEAST_FOR_THREADS = 2**24
+
+
+def _relu_backward(grad: Tensor, output: Tensor, threshold: float) -> Tensor:
+    return grad * (output > threshold).to(grad.dtype)
+
+
+def _sum(x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    """Over the rows, as a bias's gradient is."""
+    if x.ndim != 2 or list(dims or ()) != [0] or x.dtype != torch.float32 or dtype:
+        return NotImplemented
+    total = x.new_ones((1, len(x))) @ x
+    return total if keepdim else total[0]
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.threshold_backward.default: _relu_backward,
+    aten.sum.dim_IntList: _sum,
+}
+"""Operations that onnxruntime is slow at, written with those that it is fast at."""
+
+
+class OnnxEngine:
+    """It reads and writes the tensors where they lie, so weights that change need no copy."""
+
+    def __init__(self, graph: GraphModule, examples: Sequence[Tensor], threads: int) -> None:
+        runtime = import_onnxruntime()
+        names = [f"input_{i}" for i in range(len(examples))]
+        program: Any = torch.onnx.export(
+            graph.eval(), tuple(examples), input_names=names, dynamo=True, optimize=False, verbose=False
+        )
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = threads if _multiplications(graph) >= _LEAST_FOR_THREADS else 1
+        # Or the threads of a graph that has ended would spin on the cores that the next one needs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.log_severity_level = 4
+        self._session = runtime.InferenceSession(
+            program.model_proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+        self._binding = self._session.io_binding()
+        self._inputs = [(each.name, names.index(each.name)) for each in self._session.get_inputs()]
+        self._outputs = [each.name for each in self._session.get_outputs()]
+        self._bound: dict[str, tuple[int, Any]] = {}
+        """By name: the address, and an array that keeps the memory there."""
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+        for name, place in self._inputs:
+            self._point(self._binding.bind_input, name, inputs[place])
+        for name, tensor in zip(self._outputs, outputs, strict=True):
+            self._point(self._binding.bind_output, name, tensor)
+        return partial(self._session.run_with_iobinding, self._binding)
+
+    def _point(self, bind: Callable[..., None], name: str, tensor: Tensor) -> None:
+        if self._bound.get(name, (None,))[0] != (address := tensor.data_ptr()):
+            if not tensor.is_contiguous():
+                raise NotImplementedError("one of its tensors is not contiguous")
+            array = tensor.detach().numpy()
+            bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+            self._bound[name] = address, array
+
+
+def _multiplications(graph: GraphModule) -> int:
+    products = (
+        node
+        for node in graph.graph.nodes
+        if node.target in (aten.mm.default, aten.addmm.default, aten.bmm.default)
+    )
+    return sum(math.prod(node.meta["val"].shape) * node.args[-1].meta["val"].shape[-2] for node in products)
