@@ -42,10 +42,12 @@ class Agent(nn.Module, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.acting = Captured("Acting")
+        # It moves with the weights, and is found far sooner than any of them.
+        self.register_buffer("_anchor", torch.zeros(0, dtype=torch.float32), persistent=False)
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return self._buffers["_anchor"].device  # type: ignore[union-attr]
 
     @abstractmethod
     def noise(self, generator: np.random.Generator, rows: int, column: int = 0) -> Array:

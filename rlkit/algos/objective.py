@@ -1,5 +1,6 @@
 """A loss, and the optimiser that descends it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -30,15 +31,17 @@ class Objective:
         self._norms: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_call": None, "_source": None}
+        return vars(self) | {"_call": None, "_source": None, "_minibatch": ()}
 
     def begin(self, loss: Loss, threads: int) -> None:
         self._loss, self._threads, self._log, self._norms = loss, threads, [], []
         self._source: Source | None = None
+        self._may_capture = self._agent.is_captured
         self.optimizer.prepare()
 
     def backward(self, minibatch: Sequence[Draw]) -> None:
         """Leave the gradient in the parameters. A minibatch in several parts gives their weighted mean."""
+        self._minibatch = minibatch
         if len(minibatch) == 1:
             self._backward(minibatch[0], 1.0)
             return
@@ -50,7 +53,14 @@ class Objective:
 
     def step(self, lr: float, rows: int = 1) -> None:
         """`rows` is this rank's weight among several."""
-        self._norms.append(self.optimizer.step(lr, rows))
+        norm = self.optimizer.step(lr, rows)
+        if type(norm) is float and not math.isfinite(norm) and self._may_capture:
+            # The step was skipped. A graph can give NaN where torch drops an infinity, so torch is asked.
+            del self._log[len(self._log) - len(self._minibatch) :]
+            self._may_capture, self._source = False, None
+            self.backward(self._minibatch)
+            norm = self.optimizer.step(lr, rows)
+        self._norms.append(norm)
 
     def latest(self, name: str, draws: int = 1) -> Any:
         """One of the loss's statistics, over the last `draws`. On a GPU it is a tensor."""
@@ -95,7 +105,7 @@ class Objective:
                 draw.source,
                 device=self._agent.device,
                 # Sequences are cut up wherever episodes start, so their shapes keep changing.
-                enabled=self._agent.is_captured and draw.source.past is None,
+                enabled=self._may_capture and draw.source.past is None,
                 parameters=self.optimizer.parameters,
                 threads=self._threads,
             )

@@ -113,8 +113,9 @@ class PPO(Algo):
         weight, advantage = minibatch.weight, minibatch.advantage
         log_ratio = (log_prob - minibatch.old_log_prob) * weight.sign()
         ratio = log_ratio.exp()
-        clipped = ratio.clamp(1 - self.clip_range, 1 + self.clip_range)
-        policy_loss = -(weight * torch.minimum(ratio * advantage, clipped * advantage)).mean()
+        clipped = ratio.detach().clamp(1 - self.clip_range, 1 + self.clip_range)
+        surrogate, bound = ratio * advantage, clipped * advantage
+        policy_loss = -(weight * torch.where(surrogate <= bound, surrogate, bound)).mean()
         value_loss = (weight * (value - minibatch.target).square()).mean()
         entropy = (weight * entropy).mean()
         loss = policy_loss + self.settings.value_coef * value_loss - self.entropy_coef * entropy

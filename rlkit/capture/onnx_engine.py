@@ -16,25 +16,6 @@ aten = torch.ops.aten
 _LEAST_FOR_THREADS = 2**24
 
 
-def _relu_backward(grad: Tensor, output: Tensor, threshold: float) -> Tensor:
-    return grad * (output > threshold).to(grad.dtype)
-
-
-def _sum(x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    """Over the rows, as a bias's gradient is."""
-    if x.ndim != 2 or list(dims or ()) != [0] or x.dtype != torch.float32 or dtype:
-        return NotImplemented
-    total = x.new_ones((1, len(x))) @ x
-    return total if keepdim else total[0]
-
-
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.threshold_backward.default: _relu_backward,
-    aten.sum.dim_IntList: _sum,
-}
-"""Operations that onnxruntime is slow at, written with those that it is fast at."""
-
-
 class OnnxEngine:
     """It reads and writes the tensors where they lie, so weights that change need no copy."""
 
@@ -42,7 +23,7 @@ class OnnxEngine:
         runtime = import_onnxruntime()
         names = [f"input_{i}" for i in range(len(examples))]
         program: Any = torch.onnx.export(
-            graph.eval(), tuple(examples), input_names=names, dynamo=True, optimize=False, verbose=False
+            graph.eval(), tuple(examples), input_names=names, dynamo=True, optimize=True, verbose=False
         )
         options = runtime.SessionOptions()
         options.intra_op_num_threads = threads if _multiplications(graph) >= _LEAST_FOR_THREADS else 1

@@ -18,8 +18,9 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlkit.capture.cuda_engine import CudaEngine
+from rlkit.capture.decompositions import DECOMPOSITIONS
 from rlkit.capture.nests import map_nested
-from rlkit.capture.onnx_engine import DECOMPOSITIONS, OnnxEngine
+from rlkit.capture.onnx_engine import OnnxEngine
 
 _STRICT = {
     "skip_nnmodule_hook_guards": False,

@@ -14,6 +14,7 @@ from rlkit.distributions.conditions import Conditions
 
 # Low enough for a probability of exactly 0, yet finite, so that 0 * log 0 gives no NaN.
 _ILLEGAL_LOGIT = -1e20
+_LEAST_WAIT = np.float32(1e-30)
 
 
 class Categorical(Distribution):
@@ -48,7 +49,8 @@ class Categorical(Distribution):
 
     def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
         """Gumbel noise: the largest of the logits plus this is a sample."""
-        return generator.gumbel(size=(rows, self.size))
+        waits = generator.standard_exponential((rows, self.size), np.float32)  # a quarter of gumbel's time
+        return -np.log(np.maximum(waits, _LEAST_WAIT, out=waits), out=waits)
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
         return self._best(outputs.clamp(min=_ILLEGAL_LOGIT) + noise, mask)
@@ -85,11 +87,11 @@ class Categorical(Distribution):
         return self.conditions(mask, chosen) if self.conditions else mask
 
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
-        logits = outputs.float().clamp(min=_ILLEGAL_LOGIT)  # a model may rule out actions itself, with -inf
+        logits = outputs.float()
         chosen = action.reshape(len(action), self._n_parts)
         chosen = chosen - self.starts if self._has_starts else chosen
         if mask is not None:
-            logits = torch.where(self._legal(mask, chosen), logits, _ILLEGAL_LOGIT)
+            logits = logits + _penalty(self._legal(mask, chosen))
         if len(self._groups) == 1:
             return _score_equal_parts(logits, chosen)
         chosen_groups = chosen.index_select(1, self.part_order).split([count for _, count in self._groups], 1)
@@ -100,11 +102,21 @@ class Categorical(Distribution):
         return log_prob, entropy
 
 
+def _penalty(legal: Tensor) -> Tensor:
+    """To add to logits. A sum is several times faster than a choice, and has no backward pass."""
+    return (~legal).float() * _ILLEGAL_LOGIT
+
+
 def _score_equal_parts(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """For `logits` [N, parts * size] and `chosen` [N, parts]."""
     rows, parts = chosen.shape
-    # With the rows last, the softmax vectorises over them: ten times faster for a few actions.
-    logits = logits.t().reshape(parts, -1, rows).contiguous()
-    log_p = logits.log_softmax(1)
-    log_prob = log_p.gather(1, chosen.t().unsqueeze(1)).sum((0, 1))
-    return log_prob, -(logits.softmax(1) * log_p).sum((0, 1))
+    if parts == 1:
+        log_p = logits.log_softmax(1)
+        taken = log_p.gather(1, chosen)
+    else:
+        by_part = logits.reshape(rows, parts, -1).log_softmax(2)
+        log_p, taken = by_part.flatten(1), by_part.gather(2, chosen[..., None])[..., 0]
+    # A model may rule out actions itself, with -inf. The entropy's first derivative through the logarithm
+    # sums to 0, so that path is left out.
+    entropy = -(log_p.exp() * log_p.detach().clamp(min=_ILLEGAL_LOGIT)).sum(1)
+    return taken.clamp(min=_ILLEGAL_LOGIT).sum(1), entropy
