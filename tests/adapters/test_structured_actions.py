@@ -8,6 +8,7 @@ from rlkit import EnvError, Runner, UsageError, evaluate, load_policy
 from rlkit.adapters.mask_forms import find_given
 from rlkit.adapters.masks import MaskReader, MaskSource
 from rlkit.distributions import Categorical
+from tests.distributions.test_distributions import samples
 from tests.toys import Orders, Sampled, first_batch, parts
 
 MIXED = Dict(
@@ -74,17 +75,14 @@ def test_a_vector_env_batches_a_mask_in_the_observation_part_by_part():
 
 def test_conditional_probabilities_by_hand():
     distribution, rows = Categorical([2, 3], given=((), (0,))), 20_000
-    mask = np.array([[1, 1, 1, 0, 0, 0, 1, 1]], bool)  # after 0 only 0 is legal; after 1, both others
-    logits = np.log([[1, 3, 5, 1, 2]], dtype=np.float32)
+    # After 0 only 0 is legal; after 1, both others.
+    mask, logits = torch.tensor([[1, 1, 1, 0, 0, 0, 1, 1]]).bool(), torch.tensor([[1, 3, 5, 1, 2]]).log()
     expected = {(0, 0): 1 / 4, (1, 1): 3 / 4 * 1 / 3, (1, 2): 3 / 4 * 2 / 3, (0, 1): 0, (1, 0): 0}
-    noise = distribution.noise(np.random.default_rng(0), rows)
-    drawn = distribution.sample(logits.repeat(rows, 0), mask.repeat(rows, 0), noise)
+    drawn = samples(distribution, logits, mask, rows)
     for action, chance in expected.items():
         assert (drawn == action).all(1).mean() == pytest.approx(chance, rel=0.05)
-        in_torch = distribution.score(torch.tensor(logits), torch.tensor(mask), torch.tensor([action]))[0]
-        in_numpy = distribution.score_in_numpy(logits, mask, np.array([action]))[0]
-        assert np.exp([in_torch.item(), in_numpy.item()]) == pytest.approx([chance] * 2)
-    assert distribution.greedy(torch.tensor(logits), torch.tensor(mask)).tolist() == [[1, 2]]
+        assert distribution.score(logits, mask, torch.tensor([action]))[0].exp() == pytest.approx(chance)
+    assert distribution.greedy(logits, mask).tolist() == [[1, 2]]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -97,7 +95,7 @@ def test_a_chain_is_refused_exactly_if_it_has_a_dead_end_and_else_gives_legal_ac
             reader.read(masks)
         return
     distribution, flat = Categorical([2, 2, 3], given=given), reader.read(masks)
-    i, j, k = distribution.sample(np.zeros((50, 7)), np.tile(flat, (50, 1)), distribution.noise(rng, 50)).T
+    i, j, k = samples(distribution, torch.zeros(1, 7), torch.tensor(flat)[None], 50).T
     assert (a[i] & b[i, j] & c[j, k]).all()
 
 

@@ -92,10 +92,7 @@ def test_the_normaliser_by_hand():
     assert normalizer(torch.tensor([[50.0, -3.0]])).tolist() == [[50, -3]]
     normalizer.observe([Moments.of(np.array([[1, 7]]))])
     normalizer.observe([Moments.of(np.array([[1, 7], [5, 7], [5, 7]]))])  # mean 3 and std 2; a constant
-    raw = np.float32([[7, 7], [-99, 8]])
-    assert (
-        normalizer(torch.tensor(raw)).tolist() == normalizer.in_numpy()(raw).tolist() == [[2, 0], [-10, 10]]
-    )
+    assert normalizer(torch.tensor([[7.0, 7], [-99, 8]])).tolist() == [[2, 0], [-10, 10]]
 
 
 def test_both_channel_orders_give_the_same_features():

@@ -60,5 +60,5 @@ def test_the_choice_heeds_what_is_outside_the_list():
     agent = ActorCriticAgent(shown.spec, candidates="sites", activation="relu", seed=0)
     clone(agent, shown)
     steps = shown.steps.torch()
-    chosen, _ = agent.greedy([steps.observation.sites, steps.observation.status], steps.mask, None)
+    chosen = agent.act([steps.observation.sites, steps.observation.status], steps.mask, None, None)[0]
     assert (steps.action[chosen == 0] == 0).float().mean() > 0.9

@@ -7,8 +7,7 @@ import torch
 from gymnasium.spaces import Box, MultiDiscrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from rlkit import PPO, ActorCriticAgent, Policy, Runner, UsageError, evaluate
-from rlkit.algos.rows import Sequences
+from rlkit import PPO, ActorCriticAgent, Policy, Rollout, Runner, UsageError, evaluate
 from rlkit.models.memory import _like_lengths
 from tests.toys import NESTED, Counter, Masked, Orders, Sampled, parts, weights
 
@@ -23,8 +22,12 @@ def opinionated(spec, kind="lstm"):
 
 
 def scored(agent, batch):
-    with torch.no_grad():
-        return Sequences(batch, agent, 40).scored(agent.score)
+    """The log-probabilities [T, B] and the values [T + 1, B]."""
+    (rollout := Rollout(agent, 40)).load(batch)
+    log_prob, _, value = rollout.map(
+        lambda each: agent.score(each.observation, each.mask, each.action, each.past)
+    )
+    return log_prob[:-1], value
 
 
 def step_by_step(agent, batch):

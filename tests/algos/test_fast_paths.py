@@ -1,7 +1,6 @@
-"""Each fast path against the plain one. `make cuda` runs those that need a GPU."""
+"""Each fast path against the plain one, but for capture. `make cuda` runs those that need a GPU."""
 
 import copy
-import shutil
 
 import numpy as np
 import pytest
@@ -9,11 +8,9 @@ import torch
 from gymnasium.spaces import Box, Dict, MultiDiscrete
 
 from rlkit import PPO, ActorCriticAgent, Runner, load_policy
-from rlkit.algos.rows import Rows
 from rlkit.buffers import to_device
 from rlkit.buffers.allocation import _block_under
 from rlkit.models.mlp import Mlp
-from rlkit.models.numpy_mlp import NumpyMlp
 from rlkit.samplers.shared_agent import SharedAgent
 from tests.agents.test_actor_critic import Own
 from tests.toys import NESTED, Masked, Sampled, arrays_of, first_batch, parts, weights
@@ -38,7 +35,7 @@ def assert_learns_alike(env, agent=None, fast_agent=None, fast_algo=None, tolera
         ours, theirs = fast_algo.update(batch), plain_algo.update(batch)
         for name in ("value_loss", "entropy", "grad_norm"):
             assert ours[name] == pytest.approx(theirs[name], rel=tolerance)
-    assert bool(fast_algo._by_autograd._graphs._graphs) == fast.uses_cuda_graphs
+    assert bool(fast_algo.objectives["loss"].captured.graphs) == bool(fast_algo.settings.compile)
     moves = [torch.nn.utils.parameters_to_vector(agent.parameters()).cpu() - start for agent in (plain, fast)]
     assert torch.cosine_similarity(*moves, dim=0) > 1 - 4 * tolerance
 
@@ -61,17 +58,12 @@ def test_channels_last_and_onednn_equal_plain_layers():
 
 
 @pytest.mark.usefixtures("onednn_on_any_cpu")
-def test_large_layers_by_onednn_equal_plain_ones_in_torch_and_in_numpy():
+def test_large_layers_by_onednn_equal_plain_ones():
     mlp, x = Mlp(3, [], [200, 150, 2], "relu", None), torch.randn(100, 3)
     gradients = []
     for outputs in (mlp(x, None), mlp.layers[2](mlp.layers[1](mlp.layers[0](x).relu()).relu())):
         gradients.append([outputs, *torch.autograd.grad(outputs.sum(), list(mlp.parameters()))])
-    for parameter in mlp.parameters():
-        parameter.grad = torch.zeros_like(parameter)
-    outputs = (twin := NumpyMlp(mlp)).forward(x.numpy(), None)
-    twin.backward(np.ones_like(outputs))
-    for fast in (gradients[0], [torch.tensor(outputs), *(parameter.grad for parameter in mlp.parameters())]):
-        torch.testing.assert_close(fast, gradients[1], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_a_users_encoder_gets_contiguous_images():
@@ -95,24 +87,16 @@ def test_bfloat16_is_really_used_but_not_for_the_outputs():
     assert seen == [torch.bfloat16, torch.bfloat16, torch.float32]
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
-@pytest.mark.parametrize(("env", "agent"), [("masked", OWN), ("mixed", {})])
-def test_compile_once(env, agent):
-    torch.compiler.reset()
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        assert_learns_alike(ENVS[env], agent, fast_algo={"compile": True})
-
-
 @pytest.mark.parametrize("env", ENVS)
 def test_the_minibatch_loop_never_reads_from_the_device(env):
     """A meta tensor has no values, so reading one raises, as does mixing in one from the CPU."""
     sampler, agent, _ = parts(ENVS[env])
     batch, algo = sampler.collect(agent), PPO(copy.deepcopy(agent).to("meta"), minibatch_size=24)
-    rows = Rows(batch, torch.device("meta"), 24)
-    algo._optimizer.prepare()
-    gradient = algo._by_autograd.for_batch(rows, [rows.place(batch.reward.ravel())] * 3, (0.2, 0.5, 0.01))
-    algo._optimize(rows, gradient, lr=1e-3)
+    algo.rollout.load(batch)
+    algo.rollout.add(old_log_prob=batch.reward, advantage=batch.reward, target=batch.reward)
+    algo.lr = 1e-3
+    algo.objectives["loss"].begin(algo.loss, threads=1)
+    algo._optimize()
     assert algo.updates == 4 * 3
 
 
@@ -133,16 +117,17 @@ def test_no_float64_leaves_the_cpu():
 @pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize(("env", "agent"), [("masked", {}), ("masked", OWN), ("mixed", {})])
 def test_cuda_learns_as_the_cpu_does(env, agent, graphs):
-    assert_learns_alike(ENVS[env], agent, {"device": "cuda", "cuda_graphs": graphs}, tolerance=0.02)
+    assert_learns_alike(ENVS[env], agent, {"device": "cuda"}, {"compile": graphs}, tolerance=0.02)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("graphs", [False, True])
 def test_cuda_acts_as_the_cpu_does(make_sampler, graphs):
     sampler = make_sampler(ENVS["mixed"], 4, 16)
-    agent = ActorCriticAgent(sampler.spec, seed=0, device="cuda", cuda_graphs=graphs)
+    agent = ActorCriticAgent(sampler.spec, seed=0, device="cuda")
+    PPO(agent, compile=graphs)
     batch = sampler.collect(agent)
-    assert bool(agent._act_graphs._graphs) == (graphs and sampler.mode in ("serial", "gpu"))
+    assert bool(agent.acting.graphs) == (graphs and sampler.mode in ("serial", "gpu"))
     for ours, theirs in zip(arrays_of(batch), arrays_of(first_batch(ENVS["mixed"])), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-2)
     assert bool(_block_under(batch.reward)) == torch.from_numpy(batch.reward).is_pinned()
@@ -151,8 +136,8 @@ def test_cuda_acts_as_the_cpu_does(make_sampler, graphs):
 @pytest.mark.cuda
 def test_a_run_that_moves_to_cuda_loads_on_the_cpu(make_sampler):
     sampler = make_sampler(ENVS["mixed"])
-    agent = ActorCriticAgent(sampler.spec, cuda_graphs=True)
-    runner = Runner(sampler, agent, PPO(agent), "run")
+    agent = ActorCriticAgent(sampler.spec)
+    runner = Runner(sampler, agent, PPO(agent, compile=True), "run")
     runner.train(iterations=1)
     agent.to("cuda")
     runner.train(iterations=4)

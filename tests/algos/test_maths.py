@@ -1,16 +1,17 @@
 import copy
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from rlkit import Batch, Linear, UsageError
-from rlkit.algos import losses
-from rlkit.algos.adam import ClippedAdam
+from rlkit.algos.optimizer import Optimizer
 from rlkit.algos.returns import discounted_sums, explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
 from rlkit.algos.schedules import as_schedule
+from tests.toys import Counter, parts
 
 
 def column(*values, dtype=np.float32):
@@ -87,15 +88,26 @@ def test_explained_variance_by_hand():
     assert explained_variance(np.array([1.0, 3.0]), np.array([2.0, 2.0])) == 0
 
 
+def ppo_loss(ratio, advantage):
+    """Its statistics, and the gradient of the rows' summed loss at their log-probabilities."""
+    _, agent, algo = parts(Counter, algo={"value_coef": 0.25})
+    algo.clip_range.fill_(0.2)
+    algo.entropy_coef.fill_(0.5)
+    log_prob, ones = torch.tensor(ratio).log().requires_grad_(), torch.ones(len(ratio))
+    agent.score = lambda *_: (log_prob, 3 * ones, 5 * ones)
+    fields = {"weight": ones, "advantage": torch.tensor(advantage), "old_log_prob": 0 * ones, "target": ones}
+    loss, stats = algo.loss(SimpleNamespace(observation=None, mask=None, action=None, past=None, **fields))
+    stats = {name: value.item() for name, value in (stats | {"loss": loss}).items()}
+    return stats, torch.autograd.grad(len(ratio) * loss, log_prob)[0].tolist()
+
+
 def test_ppo_losses_by_hand():
-    log_ratio, advantage = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1]).log(), torch.tensor([2.0, -2, 2, -2, 10])
-    assert losses.clipped_policy_loss(log_ratio, advantage, 0.2).mean() == pytest.approx(
-        -(2.4 - 3 + 1 - 1.6 + 11) / 5
-    )
-    gradient = losses.clipped_policy_gradient(log_ratio.numpy(), advantage.numpy(), 0.2)
-    assert gradient.tolist() == pytest.approx([0, 3, -1, 0, -11])
-    assert losses.clip_fraction(log_ratio, 0.2) == pytest.approx(0.8)
-    assert losses.approx_kl(torch.tensor([2.0, 0.5]).log()) == pytest.approx(0.25)
+    stats, gradient = ppo_loss([1.5, 1.5, 0.5, 0.5, 1.1], [2.0, -2, 2, -2, 10])
+    assert stats["policy_loss"] == pytest.approx(-(2.4 - 3 + 1 - 1.6 + 11) / 5)
+    assert stats["loss"] == pytest.approx(-1.96 + 0.25 * 4**2 - 0.5 * 3)
+    assert gradient == pytest.approx([0, 3, -1, 0, -11])
+    assert stats["clip_fraction"] == pytest.approx(0.8)
+    assert ppo_loss([2.0, 0.5], [0.0, 0])[0]["approx_kl"] == pytest.approx(0.25)
 
 
 def test_schedules():
@@ -112,12 +124,13 @@ def test_adam_equals_torchs(max_norm, device):
     torch.manual_seed(0)
     ours = torch.nn.Conv2d(3, 4, 2).to(device, memory_format=torch.channels_last)
     theirs, images = copy.deepcopy(ours), torch.randn(5, 2, 3, 4, 4).to(device)
-    adam, reference = ClippedAdam(ours, max_norm), torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
+    adam = Optimizer(ours.named_parameters, max_norm, eps=1e-5)
+    reference = torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
     for step, batch in enumerate(images):
         if step == 3:
             ours.to(memory_format=torch.contiguous_format)  # moves the weights, as a change of device does
         adam.prepare()
-        adam.zero_grad()
+        adam.flat_grad.zero_()
         reference.zero_grad()
         for module in (ours, theirs):
             module(batch).square().sum().backward()

@@ -16,15 +16,15 @@ from tests.toys import ROOT, parts, run, script, weights
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_gradient_in_parts_is_the_whole_one(agent, device, monkeypatch):
     def updated():
-        options = {"device": device, "cuda_graphs": True, **agent}
-        sampler, made, algo = parts("Taxi-v4", 5, 8, options, env_args={"max_episode_steps": 5})
+        options, settings = {"device": device, **agent}, {"compile": device == "cuda"}
+        sampler, made, algo = parts("Taxi-v4", 5, 8, options, settings, env_args={"max_episode_steps": 5})
         stats = algo.update(sampler.collect(made))
-        return weights(made), stats, min(algo._rows_at_once.values())
+        return weights(made), stats, len(algo.rollout.minibatches(algo.generator())[0])
 
-    whole, whole_stats, _ = updated()
+    whole, whole_stats, one = updated()
     monkeypatch.setattr(memory, "rows_at_once", lambda agent, wanted, least: 17)
-    in_parts, stats, at_once = updated()
-    assert at_once == 17
+    in_parts, stats, several = updated()
+    assert (one, several) == (1, 3)
     torch.testing.assert_close(in_parts, whole, rtol=0, atol=1e-5 if device == "cpu" else 1e-4)
     assert stats == pytest.approx(whole_stats, rel=1e-2, abs=1e-5)
 

@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from rlkit import DDPG, DQN, R2D1, SAC, TD3, ActorQAgent, QAgent, Runner, SerialSampler, UsageError, evaluate
-from rlkit.algos import losses
+from rlkit.algos import Minibatch, losses
 from rlkit.errors import RlkitWarning
 from rlkit.replay import ring
 from rlkit.runners.checkpoints import listed
@@ -29,10 +29,15 @@ def set_outputs(head, values):
     head.layers[-1].bias.data = torch.tensor(values, dtype=torch.float32)
 
 
-def errors_on(algo, sample):
-    algo.updates = 1  # so that the target is left as it is
-    algo._prepare()
-    return algo._learn(sample, 0.0, np.random.default_rng(0))[0]
+def drawn(algo, size):
+    """A minibatch of `size` steps or sequences from its replay."""
+    algo._rank_steps = [0]
+    _, draw = next(algo._draws(1, size))
+    return Minibatch(draw.source, [torch.tensor(array) for array in draw.arrays])
+
+
+def errors(loss, minibatch):
+    return loss(minibatch)[1]["priority"].detach()
 
 
 def test_rescaling_by_hand():
@@ -53,24 +58,22 @@ def test_dqn_targets_by_hand(double, ahead):
     algo.replay.append(sampler.collect(agent))
     set_outputs(agent.actions, [3, 1])
     set_outputs(algo.target.actions, [10, 20])
-    sample = algo.replay.sample(20, np.random.default_rng(0))
-    targets = np.where(sample.seen.observation[0][:, 1] == 0, 1 + ahead / 2, 2)
-    assert errors_on(algo, sample).tolist() == (np.array([3, 1])[sample.action] - targets).tolist()
+    minibatch = drawn(algo, 20)
+    targets = torch.where(minibatch.observation[:, 1] == 0, 1 + ahead / 2, 2)
+    assert (
+        errors(algo.loss, minibatch).tolist() == (torch.tensor([3, 1])[minibatch.action] - targets).tolist()
+    )
 
 
-@pytest.mark.parametrize("double", [False, True])
-@pytest.mark.parametrize("dueling", [False, True])
-@pytest.mark.parametrize("env", [Masked, lambda: Sampled(NESTED, Discrete(3, start=-1))])
-def test_the_gradient_by_hand_equals_autograds(env, dueling, double):
-    sampler, agent, algo = make(DQN, env, {"dueling": dueling}, double=double, prioritized=True, lr=0.02)
-    for _ in range(2):
-        algo.update(sampler.collect(agent))
-    sample, results = algo.replay.sample(32, np.random.default_rng(0)), []
-    for method in (lambda drawn: algo._by_hand(drawn, double, algo.settings.huber_delta), algo._by_autograd):
-        algo._optimizers["q"].zero_grad()
-        results.append([*map(torch.as_tensor, method(sample)), *(p.grad.clone() for p in agent.parameters())])
-    assert abs(results[0][0]).min() < 1 < abs(results[0][0]).max()
-    torch.testing.assert_close(*results)
+def test_hubers_loss_and_its_gradient_by_hand():
+    sampler, agent, algo = make(DQN, lambda: Counter(1), huber_delta=2)
+    algo.replay.append(sampler.collect(agent))
+    set_outputs(agent.actions, [6, 0])  # the target is 1, so the errors are 5 and -1
+    minibatch = drawn(algo, 2)
+    minibatch.action = torch.tensor([0, 1])
+    loss = algo.loss(minibatch)[0]
+    assert loss == (2 * (5 - 1) + 0.5) / 2
+    assert torch.autograd.grad(loss, agent.actions.layers[-1].bias)[0].tolist() == [2 / 2, -1 / 2]
 
 
 class NeverTheLast(Masked):
@@ -89,11 +92,10 @@ def test_an_illegal_action_with_a_huge_value_changes_no_target_and_is_never_take
     sampler, agent, algo = make(kind, NeverTheLast, options, n_step=3, double=double, **more)
     for _ in range(2):
         algo.replay.append(sampler.collect(agent))  # the env raises on an illegal action
-    sample = algo.replay.sample(8, np.random.default_rng(0))
-    before = errors_on(algo, sample)
+    before = errors(algo.loss, minibatch := drawn(algo, 8))
     for network in (agent, algo.target):
         network.actions.layers[-1].bias.data[-1] = 1e6
-    torch.testing.assert_close(errors_on(algo, sample), before)
+    torch.testing.assert_close(errors(algo.loss, minibatch), before)
     for epsilon in (0.0, 0.5):
         agent.explore(epsilon)
         assert sampler.collect(agent).action.max() < 4
@@ -117,13 +119,13 @@ def test_burn_in_gives_the_values_that_the_agent_had_as_it_acted():
         acted.update(zip(map(bytes, observation[0]), result[1], strict=True))
         return result
 
-    agent.actor = lambda: recording
+    agent.actor = lambda *_, **__: recording
     for _ in range(5):
         algo.replay.append(sampler.collect(agent))
-    sample = algo.replay.sample(12, np.random.default_rng(0))
-    algo._prepare()
-    expected = [acted[bytes(row)] for row in sample.seen.observation[0][5 * 12 : -12]]
-    np.testing.assert_allclose(algo._outputs(sample)[0].detach(), expected, atol=1e-5)
+    minibatch = drawn(algo, 12)
+    expected = [acted[bytes(row)] for row in minibatch.observation.numpy()]
+    assert len(expected) == 12 * 8
+    np.testing.assert_allclose(algo._outputs(minibatch)[0].detach(), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("kind", "ahead"), [(DDPG, 8), (TD3, 6), (SAC, None)])
@@ -133,33 +135,13 @@ def test_critic_targets_by_hand(kind, ahead):
     for head, value in zip([*agent.critics, *algo.target.critics], (100, 100, 8, 6), strict=True):
         set_outputs(head, [value])
     set_outputs(agent.policy, [0, 0])
-    sample = algo.replay.sample(20, np.random.default_rng(0))
+    minibatch = drawn(algo, 99)
     if kind is SAC:
-        noise = np.random.default_rng(0).standard_normal((2, 20), np.float32)[0]
-        ahead = 6 + noise**2 / 2 + math.log(2 * math.pi) / 2 + np.log(1 - np.tanh(noise) ** 2)
-    assert set(sample.discount) == {0, 0.5}
-    np.testing.assert_allclose(
-        errors_on(algo, sample), 100 - sample.returns - sample.discount * ahead, rtol=1e-5
-    )
-
-
-@pytest.mark.parametrize("minibatch_size", [1, 32])
-@pytest.mark.parametrize("options", [{"hidden": [8, 6, 7]}, {"hidden": [8], "activation": "tanh"}])
-@pytest.mark.parametrize("observation_space", [NESTED, Discrete(4), Box(-5, 9, (3,))])
-def test_sacs_gradients_by_hand_equal_autograds(observation_space, options, minibatch_size):
-    def learned(agent_class):
-        space = Box(np.array([[0, -3]]), np.array([[4, 1]]), dtype=np.float64)
-        sampler = SerialSampler(lambda: Sampled(observation_space, space), 2, 16, seed=0)
-        agent = agent_class(sampler.spec, seed=0, **options)
-        agent.policy.layers[-1].bias.data[-1] = 2  # at its limit, so that some rows' spread is clamped
-        settings = {"minibatch_size": minibatch_size, "replay_ratio": minibatch_size / 8, "temperature": 0.3}
-        algo = SAC(agent, learning_starts=0, prioritized=True, normalize_observations=True, **settings)
-        stats = algo.update(sampler.collect(agent))
-        assert (algo.updates, bool(algo._by_hand)) == (3, agent_class is ActorQAgent)
-        return stats, algo.state_dict()["adam"], algo.target.state_dict()
-
-    by_hand, by_autograd = learned(ActorQAgent), learned(type("Subclass", (ActorQAgent,), {}))
-    torch.testing.assert_close(by_hand, by_autograd, atol=1e-5, rtol=1e-3)
+        noise = minibatch.next_noise[:, 0]
+        ahead = 6 + noise**2 / 2 + math.log(2 * math.pi) / 2 + (1 - noise.tanh() ** 2).log()
+    assert set(minibatch.discount.tolist()) == {0, 0.5}
+    expected = 100 - minibatch.reward - minibatch.discount * ahead
+    np.testing.assert_allclose(errors(algo.critic_loss, minibatch), expected, rtol=1e-5)
 
 
 def test_sac_leaves_frozen_weights_and_learns_the_others():

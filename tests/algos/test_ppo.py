@@ -4,11 +4,11 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Discrete
 
 from rlkit import PPO, Linear, NonFiniteError, UsageError, evaluate
 from tests.agents.test_actor_critic import Own
-from tests.toys import NESTED, VECTOR, Counter, Masked, Sampled, parts, weights
+from tests.toys import Counter, Masked, Sampled, parts, weights
 
 
 @pytest.mark.parametrize(
@@ -46,30 +46,6 @@ def test_the_value_target_at_an_episodes_end(truncate):
     start, final = agent([torch.tensor([[1.0, 0], [1, 1]])])[1].tolist()
     target = 1 + 0.5 * final * truncate
     assert algo.update(sampler.collect(agent))["value_loss"] == pytest.approx((start - target) ** 2, rel=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("env", "agent"),
-    [
-        ("Taxi-v4", {}),
-        (lambda: Masked("info", MultiDiscrete([2, 3, 2], start=[0, 4, 1])), {"activation": "relu"}),
-        (lambda: Sampled(NESTED, MultiBinary(3)), {"hidden": (200, 100, 7)}),
-        (lambda: Sampled(VECTOR, Box(0, 5, (2, 2))), {}),
-        (lambda: Sampled(Discrete(9)), {"hidden": ()}),
-        (lambda: Sampled(NESTED), {"hidden": ()}),
-    ],
-)
-def test_the_numpy_path_equals_autograd(env, agent):
-    settings = {"minibatch_size": 40, "lr": 3e-3, "clip_range": 0.02, "entropy_coef": 0.3, "value_coef": 0.7}
-    sampler, fast, algo = parts(env, agent=agent, algo=settings)
-    plain = copy.deepcopy(fast)
-    plain.in_numpy = lambda: None
-    plain_algo = PPO(plain, **settings)
-    assert fast.in_numpy()
-    for _ in range(2):
-        batch = sampler.collect(fast)
-        assert algo.update(batch) == pytest.approx(plain_algo.update(batch), rel=1e-3, abs=1e-4)
-    torch.testing.assert_close(weights(fast), weights(plain), atol=2e-4, rtol=0)
 
 
 def test_invalid_rows_have_no_weight():

@@ -4,6 +4,7 @@ import torch
 
 from rlkit import UsageError
 from rlkit.distributions import Beta, Gaussian, SquashedGaussian
+from tests.distributions.test_distributions import samples
 
 LOW, HIGH = [2.0], [6.0]
 CASES = {
@@ -16,16 +17,21 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_density_entropy_and_samples_agree(name):
     (distribution, outputs), n = CASES[name], 40_000
-    outputs = np.tile(np.float32(outputs), (n, 1))
+    outputs = torch.tensor([outputs])
     grid = (2 + 4 * (np.arange(n, dtype=np.float32) + 0.5) / n)[:, None]
-    log_density, entropy, _ = distribution.score_in_numpy(outputs, None, grid)
+    scores = distribution.score(outputs.repeat(n, 1), None, torch.tensor(grid))
+    log_density, entropy = (each.numpy(force=True) for each in scores)
     chance = np.exp(log_density) * 2 / n  # the scaled units span 2
     assert chance.sum() == pytest.approx(1, abs=1e-3)
     assert -(chance * log_density).sum() == pytest.approx(entropy[0], abs=2e-3)
-    drawn = distribution.sample(outputs, None, distribution.noise(np.random.default_rng(0), n))
+    drawn = samples(distribution, outputs, None, n)
     assert abs(np.searchsorted(np.sort(drawn[:, 0]), grid[:, 0]) / n - chance.cumsum()).max() < 0.01
-    greedy = distribution.greedy(torch.tensor(outputs[:1]), None)
-    np.testing.assert_allclose(distribution.sample(outputs[:1], None, None), greedy, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "scaled"), [("gaussian", 0.3), ("squashed", np.tanh(0.8))])
+def test_a_gaussians_greedy_action_by_hand(name, scaled):
+    distribution, outputs = CASES[name]
+    assert distribution.greedy(torch.tensor([outputs]), None).item() == pytest.approx(4 + 2 * scaled)
 
 
 def test_beta_by_hand():

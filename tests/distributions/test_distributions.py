@@ -3,8 +3,17 @@ import math
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 
+from rlkit import ActorCriticAgent, EnvSpec
 from rlkit.distributions import Categorical, Gaussian
+from tests.toys import VECTOR
+
+
+def samples(distribution, outputs, mask, repeats=1):
+    outputs, mask = outputs.repeat(repeats, 1), None if mask is None else mask.repeat(repeats, 1)
+    noise = torch.tensor(distribution.noise(np.random.default_rng(0), len(outputs)), dtype=torch.float32)
+    return distribution.sample(outputs, mask, noise).numpy(force=True)
 
 
 def test_masked_categorical_by_hand():
@@ -20,13 +29,13 @@ def test_parts_of_different_sizes_and_starts_by_hand():
     logits = torch.tensor([[1.0, 3.0, 1.0, 1.0, 2.0, 4.0, 1.0]]).log()
     log_prob, _ = distribution.score(logits, None, torch.tensor([[0, 12, 0]]))
     assert log_prob.item() == pytest.approx(math.log(1 / 4 * 2 / 4 * 1 / 5))
-    assert distribution.sample(logits.numpy(), None, None).tolist() == [[1, 12, -1]]
+    assert distribution.greedy(logits, None).tolist() == [[1, 12, -1]]
 
 
 def test_samples_follow_the_masked_probabilities():
     distribution, rows = Categorical(4), 20_000
-    logits, mask = np.log(np.tile([1, 50, 3, 4], (rows, 1))), np.tile([True, False, True, True], (rows, 1))
-    actions = distribution.sample(logits, mask, distribution.noise(np.random.default_rng(0), rows))
+    logits, mask = torch.tensor([[1, 50, 3, 4]]).log(), torch.tensor([[True, False, True, True]])
+    actions = samples(distribution, logits, mask, rows)
     assert 1 not in actions
     np.testing.assert_allclose(np.bincount(actions) / rows, [1 / 8, 0, 3 / 8, 4 / 8], atol=0.01)
 
@@ -37,8 +46,7 @@ def test_10000_actions_with_huge_logits(dtype):
     logits = torch.tensor(rng.choice([-1e4, 1e4], (6, 10_000)), dtype=dtype, requires_grad=True)
     mask = rng.random((6, 10_000)) < 0.3
     mask[0] = logits[0] < 0  # every legal action is far below every illegal one
-    values = logits.detach().float().numpy()
-    action = distribution.sample(values, mask, distribution.noise(rng, 6))
+    action = samples(distribution, logits, torch.tensor(mask))
     assert mask[np.arange(6), action].all()
 
     log_prob, entropy = distribution.score(logits, torch.tensor(mask), torch.tensor(action))
@@ -47,30 +55,35 @@ def test_10000_actions_with_huge_logits(dtype):
     assert logits.grad.isfinite().all()
     assert not logits.grad[torch.tensor(~mask)].any()
     illegal = mask.argmin(1)
-    assert not distribution.score(logits, torch.tensor(mask), torch.tensor(illegal))[0].exp().any()
-
-    log_prob, _, backward = distribution.score_in_numpy(values, mask, illegal)
-    assert not np.exp(log_prob).any()
-    assert np.isfinite(backward(np.ones(6, np.float32), 100.0)).all()
+    log_prob, entropy = distribution.score(logits, torch.tensor(mask), torch.tensor(illegal))
+    assert not log_prob.exp().any()
+    assert torch.autograd.grad((log_prob + 100 * entropy).sum(), logits)[0].isfinite().all()
 
 
-def test_a_models_own_infinite_and_nan_logits():
-    distribution, mask = Categorical(3), np.array([[False, True, True]])
-    assert distribution.sample(np.float32([[np.nan, -np.inf, -np.inf]]), mask, None).tolist() == [1]
+def test_a_models_own_infinite_logits():
+    distribution, mask = Categorical(3), torch.tensor([[False, True, True]])
+    assert distribution.greedy(torch.tensor([[np.nan, -np.inf, -np.inf]]), mask).tolist() == [1]
     assert distribution.score(torch.tensor([[-np.inf, 0, 0]]), None, torch.tensor([1]))[1] == pytest.approx(
         math.log(2)
     )
+
+
+def test_a_nan_logit_is_an_error_only_for_a_legal_action():
+    agent = ActorCriticAgent(EnvSpec(VECTOR, Discrete(3)))
+    agent.model.policy.layers[-1].bias.data[:] = torch.tensor([np.nan, 9, 0])
+    observation = [np.zeros((1, 3), np.float32)]
+    assert agent.actor()(observation, np.array([[False, True, True]]), None)[0].tolist() == [1]
     with pytest.raises(FloatingPointError, match="NaN"):
-        distribution.sample(np.float32([[0, np.nan, 0]]), mask, None)
+        agent.actor()(observation, np.array([[True, True, False]]), None)
 
 
 def test_gaussian_by_hand():
     distribution = Gaussian([0, -np.inf], [10, np.inf])
     distribution.log_std.data[:] = math.log(2)
-    mean = np.array([[0.2, 1.0]], np.float32)
+    mean = torch.tensor([[0.2, 1.0]])
     # In the first dimension, 0 is the centre 5 and a unit is the radius 5.
-    action = distribution.sample(mean, None, np.array([[1.0, -0.5]], np.float32))
+    action = distribution.sample(mean, None, torch.tensor([[1.0, -0.5]])).detach()
     np.testing.assert_allclose(action, [[16, 0]], atol=1e-6)
-    log_prob, entropy = distribution.score(torch.tensor(mean), None, torch.tensor(action))
+    log_prob, entropy = distribution.score(mean, None, action)
     assert log_prob.item() == pytest.approx(-(1 + 0.25) / 2 - math.log(2 * math.pi * 4))
     assert entropy.item() == pytest.approx(math.log(2 * math.pi * math.e * 4))
