@@ -94,5 +94,8 @@ class GlobalStreams:
         python_state, numpy_state, torch_state = self._parked
         self._parked = (random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state())
         random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        # numpy reads the key word by word, and from a list that takes a third of the time.
+        inner = numpy_state["state"]
+        listed = inner | {"key": inner["key"].tolist()} if "pos" in inner else inner
+        np.random.set_state(numpy_state | {"state": listed})
         torch.set_rng_state(torch_state)

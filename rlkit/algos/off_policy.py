@@ -166,9 +166,11 @@ class OffPolicy(Algo):
             self.target.to(self.agent.device)
         if not self.updates:
             self.target.load_state_dict(self.agent.state_dict())
-        self._weights = [[p.detach() for p in network.parameters()] for network in (self.target, self.agent)]
+        self._weights: list[list[Tensor]] = []
 
     def _move_target(self, share: float) -> None:
+        if not self._weights:
+            self._weights = [[p.detach() for p in each.parameters()] for each in (self.target, self.agent)]
         torch._foreach_lerp_(self._weights[0], self._weights[1], share)
         if self._layers:  # such as batch norm, whose statistics are averages already
             for theirs, ours in zip(self.target.buffers(), self.agent.buffers(), strict=True):

@@ -72,7 +72,7 @@ class Optimizer:
         norm: Any
         options: dict[str, Any] = {}
         # Not every torch's MPS kernel heeds the options below.
-        if self._users or not grad.is_cuda:
+        if self._users or grad.is_cpu or grad.is_mps:
             norm = math.sqrt(grad.dot(grad))
             if not math.isfinite(norm):
                 return norm

@@ -12,7 +12,7 @@ from rlkit import checks
 from rlkit.adapters import spaces
 from rlkit.agents import ActorCriticAgent
 from rlkit.agents.probes import training_effects
-from rlkit.algos.base import Algo, AlgoSettings
+from rlkit.algos.base import Algo, AlgoSettings, checked_stats
 from rlkit.algos.minibatch import Minibatch
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
@@ -142,6 +142,8 @@ class PPO(Algo):
         advantage, target = self._advantages_and_targets(batch, log_prob[:-1], value)
         rollout.add(old_log_prob=log_prob[:-1], old_value=value[:-1], advantage=advantage, target=target)
         self._optimize()
+        stats = checked_stats(objective.means() | objective.grad_norm(), self.steps)
+        objective.forget()
 
         # Only now: until here the policy had to see its inputs as it did when it acted.
         if settings.normalize_observations:
@@ -149,7 +151,7 @@ class PPO(Algo):
         if self._has_batch_norm:
             self._update_batch_norm()
         fit = explained_variance(value[:-1][batch.valid], target[batch.valid])
-        return objective.grad_norm() | {"explained_variance": fit} | now
+        return stats | {"explained_variance": fit} | now
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"reward_scale": self._reward_scale.state_dict()}

@@ -36,7 +36,7 @@ class Captured:
         """How many have been built and checked."""
         self._allowance = float(_MOST_GRAPHS)
         self._tracer: Any = None
-        self._slots: dict[tuple[Any, ...], list[Tensor]] = {}
+        self._slots: dict[tuple[Any, ...], _Slots] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Captured, (self.what,)
@@ -75,8 +75,8 @@ class Captured:
             if (known := calls.get(len(arrays[0]))) is None:
                 slots = self._slots_for(arrays, device)
                 try:
-                    run, results = self._bind(function, (*fixed, *slots), parameters, threads)
-                    known = _replaying(slots, run, results, export)
+                    run, results = self._bind(function, (*fixed, *slots.tensors), parameters, threads)
+                    known = slots.replaying(run, results, export)
                 except Exception as error:
                     eager(*arrays)  # if the fault is the function's own, it is raised here, plainly
                     self._give_up(error, quiet)
@@ -86,13 +86,11 @@ class Captured:
 
         return call
 
-    def _slots_for(self, arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
-        """Tensors with these values, and always at the same addresses."""
-        key = (device, *((array.shape, array.dtype) for array in arrays))
+    def _slots_for(self, arrays: Sequence[Array], device: torch.device) -> "_Slots":
+        key = (device, *[(array.shape, array.dtype) for array in arrays])
         if key not in self._slots:
-            self._slots[key] = [to_device(np.array(array, order="C"), device) for array in arrays]
-        for slot, array in zip(self._slots[key], arrays, strict=True):
-            slot.copy_(to_device(array, slot.device))
+            self._slots[key] = _Slots(arrays, device)
+        self._slots[key].fill(arrays)
         return self._slots[key]
 
     def _bind(
@@ -128,25 +126,31 @@ def _run(function: Callable[..., Any], args: Sequence[Any], parameters: Sequence
     return rest
 
 
-def _replaying(slots: list[Tensor], run: Callable[[], None], results: Any, export: Any) -> Callable[..., Any]:
-    if slots[0].is_cpu:
-        views, results = [slot.numpy() for slot in slots], map_nested(export, results)
+class _Slots:
+    """Tensors that stay at their addresses, for a graph to read its arguments from."""
 
-        def on_cpu(*arrays: Array) -> Any:
-            for view, array in zip(views, arrays):  # noqa: B905
+    def __init__(self, arrays: Sequence[Array], device: torch.device) -> None:
+        self.tensors = [to_device(np.array(array, order="C"), device) for array in arrays]
+        self._views = [tensor.numpy() for tensor in self.tensors] if device.type == "cpu" else None
+
+    def fill(self, arrays: Sequence[Array]) -> None:
+        if self._views is None:
+            for tensor, array in zip(self.tensors, arrays, strict=True):
+                tensor.copy_(to_device(array, torch.device("cpu")), non_blocking=True)
+        else:
+            for view, array in zip(self._views, arrays):  # noqa: B905
                 view[...] = array
+
+    def replaying(self, run: Callable[[], None], results: Any, export: Any) -> Callable[..., Any]:
+        # On the CPU the results are views, which the graph fills.
+        fill, views = self.fill, None if self._views is None else map_nested(export, results)
+
+        def replay(*arrays: Array) -> Any:
+            fill(arrays)
             run()
-            return results
+            return map_nested(export, results) if views is None else views
 
-        return on_cpu
-
-    def on_gpu(*arrays: Array) -> Any:
-        for slot, array in zip(slots, arrays, strict=True):
-            slot.copy_(to_device(array, torch.device("cpu")), non_blocking=True)
-        run()
-        return map_nested(export, results)
-
-    return on_gpu
+        return replay
 
 
 def _as_array(tensor: Tensor) -> Array:

@@ -12,20 +12,18 @@ class CudaEngine:
     """A CUDA graph holds addresses, so it is recorded again when a tensor has moved."""
 
     def __init__(self, graph: GraphModule) -> None:
-        self._graph, self._addresses = graph, list[int]()
+        self._graph = graph
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
-        if (addresses := [tensor.data_ptr() for tensor in (*inputs, *outputs)]) != self._addresses:
-            if any(tensor.is_cpu for tensor in inputs):
-                raise NotImplementedError("it reads a tensor on the CPU. Keep that on the agent's device")
+        if any(tensor.is_cpu for tensor in inputs):
+            raise NotImplementedError("it reads a tensor on the CPU. Keep that on the agent's device")
 
-            def run() -> None:
-                for output, result in zip(outputs, self._graph(*inputs), strict=True):
-                    output.copy_(result)
+        def run() -> None:
+            for output, result in zip(outputs, self._graph(*inputs), strict=True):
+                output.copy_(result)
 
-            with torch.no_grad(), torch.cuda.device(outputs[0].device):
-                self._recorded, self._addresses = _record(run), addresses
-        return self._recorded.replay
+        with torch.no_grad(), torch.cuda.device(outputs[0].device):
+            return _record(run).replay
 
 
 def _record(function: Callable[[], None]) -> torch.cuda.CUDAGraph:

@@ -28,6 +28,7 @@ _STRICT = {
     "side_effect_replay_policy": "error",
     "recompile_limit": 2**20,
     "accumulated_recompile_limit": 2**20,
+    "allow_rnn": True,
     "suppress_errors": False,
 }
 
@@ -124,10 +125,18 @@ class _Program:
         results = [node.meta["val"] for node in basic.graph.output_node().args[0]]
         own = results[: len(results) - len(places)]
         self.outputs = [torch.zeros(each.shape, dtype=each.dtype, device=each.device) for each in own]
+        self._addresses: list[int] = []
         plain = [tensor.detach() for tensor in inputs]
         self._engine: Engine = OnnxEngine(basic, plain, threads) if is_cpu else CudaEngine(basic)
 
     def bind(self, inputs: Sequence[Tensor], parameters: Sequence[Any]) -> Callable[[], None]:
+        addresses = [tensor.data_ptr() for tensor in (*inputs, *(each.grad for each in parameters))]
+        if addresses != self._addresses:
+            self._run, self._addresses = self._bound(inputs, parameters), addresses
+        return self._run
+
+    def _bound(self, inputs: Sequence[Tensor], parameters: Sequence[Any]) -> Callable[[], None]:
+        self._addresses = []  # in case it fails halfway
         pairs = list(zip(parameters, self._learning, strict=True))
         run = self._engine.bind(inputs, [*self.outputs, *(p.grad for p, place in pairs if place is not None)])
         if not (unused := [p.grad for p, place in pairs if place is None]):

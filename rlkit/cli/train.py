@@ -1,6 +1,7 @@
 """`rlkit train`."""
 
 import argparse
+import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -51,6 +52,12 @@ def main(args: Sequence[str]) -> None:
 
 def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
     named, args = (args[0], args[1:]) if args and not args[0].startswith("-") else (None, args)
+    # tyro makes no pair of flags for a switch that has a third, automatic, state.
+    switches = {"--algo.compile": "--algo.compile=True", "--algo.no-compile": "--algo.compile=False"}
+    args = [
+        arg if after in ("True", "False", "None") else switches.get(arg, arg)
+        for arg, after in itertools.pairwise([*args, ""])
+    ]
     args, typed_env_args = flags.take_pairs(args, "--env-args")
     args, typed_tags = flags.take_pairs(args, "--tags")
     # These give the other flags their defaults, so they are read first.

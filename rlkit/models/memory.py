@@ -71,7 +71,8 @@ class Memory(nn.Module):
             return self._step(x, past.hidden) if past.first is None else self._unroll(x, past.first, past)
 
     def _step(self, x: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        weights = self.rnn.all_weights[0]
+        rnn = self.rnn
+        weights = rnn.weight_ih_l0, rnn.weight_hh_l0, rnn.bias_ih_l0, rnn.bias_hh_l0
         if not self._is_lstm:
             return (output := torch.gru_cell(x, hidden, *weights)), output
         output, cell = torch.lstm_cell(x, hidden.chunk(2, 1), *weights)

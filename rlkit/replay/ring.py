@@ -32,7 +32,9 @@ class Ring:
         start = (self.written + count - kept) % self.capacity
         fits = min(kept, self.capacity - start)
         for array, value in zip(self._arrays, values, strict=True):
-            array[start : start + fits], array[: kept - fits] = np.split(value[count - kept :], [fits])
+            array[start : start + fits] = value[count - kept : count - kept + fits]
+            if fits < kept:
+                array[: kept - fits] = value[count - kept + fits :]
         self.written += count
         self.oldest = max(self.oldest, self.written - self.capacity)
 

@@ -1,0 +1,60 @@
+"""Operations that onnxruntime is slow at, written with those that it is fast at.
+
+Each returns NotImplemented where the usual way is as good. In the gradient of a ReLU, a product stands in
+for a choice. So an infinite gradient that torch would have dropped becomes NaN there, and whoever finds a NaN
+in a gradient has to ask torch again.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _relu_backward(grad: Tensor, output: Tensor, threshold: float) -> Tensor:
+    return grad * (output > threshold).to(grad.dtype)
+
+
+def _tanh_backward(grad: Tensor, output: Tensor) -> Tensor:
+    return grad * (1 - output * output)
+
+
+def _embedding_backward(grad: Tensor, indices: Tensor, size: int, padding: int, by_frequency: bool) -> Any:
+    if padding >= 0 or by_frequency:
+        return NotImplemented
+    table = grad.new_zeros((size, grad.shape[-1]))
+    return table.index_put([indices.flatten()], grad.reshape(-1, grad.shape[-1]), accumulate=True)
+
+
+def _sum(x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if not dims or x.dtype != torch.float32 or dtype or not x.ndim:
+        return NotImplemented
+    if all(x.shape[dim] == 1 for dim in dims):
+        return x.view(x.shape) if keepdim else x.squeeze(tuple(dims))
+    if len(dims) > 1 or (dim := dims[0] % x.ndim) != x.ndim - 2:
+        return NotImplemented
+    total = x.new_ones((1, x.shape[dim])) @ x
+    return total if keepdim else total.squeeze(dim)
+
+
+def _power(x: Tensor, exponent: float) -> Any:
+    if not x.is_floating_point() or exponent not in (1, 2):
+        return NotImplemented
+    return x * x if exponent == 2 else x.view(x.shape)
+
+
+def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+    return [x.narrow(dim, start, min(size, x.shape[dim] - start)) for start in range(0, x.shape[dim], size)]
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.threshold_backward.default: _relu_backward,
+    aten.tanh_backward.default: _tanh_backward,
+    aten.embedding_dense_backward.default: _embedding_backward,
+    aten.sum.dim_IntList: _sum,
+    aten.pow.Tensor_Scalar: _power,
+    aten.split.Tensor: _split,
+}
