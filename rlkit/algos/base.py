@@ -59,7 +59,7 @@ class Algo(NotesArguments, ABC):
 
     name: ClassVar[str] = "algo"
     Settings: ClassVar[type[AlgoSettings]] = AlgoSettings
-    Agent: ClassVar[type[NetworkAgent]] = NetworkAgent
+    Agent: ClassVar[type[NetworkAgent]]
     adam_eps: ClassVar[float] = 1e-8
 
     @staticmethod

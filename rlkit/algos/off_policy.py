@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rlkit import checks, seeding, unused
-from rlkit.adapters import spaces
+from rlkit.adapters import EnvSpec, spaces
 from rlkit.algos import memory
 from rlkit.algos.base import Algo, AlgoSettings
 from rlkit.algos.minibatch import Draw, Source
@@ -226,7 +226,7 @@ class OffPolicy(Algo):
             yield sample, generator
 
     def _drawn_bytes_a_row(self) -> int:
-        spec = self.agent.spec
+        spec: EnvSpec = self.agent.spec
         observation, action = (
             sum(
                 math.prod(leaf.shape or ()) * np.dtype(leaf.dtype).itemsize

@@ -70,7 +70,7 @@ class Optimizer:
         ranks.average(self._grad_and_weight, rows)
         grad, step = self.flat_grad, self._state["step"]
         norm: Any
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"lr": lr, **self._constants}
         # Not every torch's MPS kernel heeds the options below.
         if self._users or grad.is_cpu or grad.is_mps:
             norm = math.sqrt(grad.dot(grad))
@@ -90,9 +90,9 @@ class Optimizer:
             # The kernel clips and skips, so that the host need not wait for the norm.
             norm = torch.linalg.vector_norm(grad)
             is_finite = norm.isfinite().float()
-            options = {"grad_scale": (norm / self._max_grad_norm).clamp_(min=1), "found_inf": 1 - is_finite}
+            options |= {"grad_scale": (norm / self._max_grad_norm).clamp_(min=1), "found_inf": 1 - is_finite}
             step += is_finite
-        torch._fused_adam_(*self._tensors, lr=lr, amsgrad=False, maximize=False, **self._constants, **options)
+        torch._fused_adam_(*self._tensors, amsgrad=False, maximize=False, **options)
         return norm
 
     def state_dict(self) -> dict[str, Any]:

@@ -134,8 +134,8 @@ class PPO(Algo):
         now = {name: value_at(getattr(settings, name), self.steps) for name in ("clip_range", "entropy_coef")}
         if not all(self._rank_steps):
             return now
-        for name, value in now.items():
-            setattr(self, name, getattr(self, name).to(self.agent.device).fill_(value))
+        for name, present in now.items():
+            setattr(self, name, getattr(self, name).to(self.agent.device).fill_(present))
 
         rollout.load(batch)
         log_prob, value = rollout.map(self._log_prob_and_value)

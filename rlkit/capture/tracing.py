@@ -122,7 +122,8 @@ class _Program:
         for node in basic.graph.nodes:
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and _draws(node):
                 raise NotImplementedError("it draws random numbers, as dropout does")
-        results = [node.meta["val"] for node in basic.graph.output_node().args[0]]
+        last: Any = basic.graph.output_node()
+        results = [node.meta["val"] for node in last.args[0]]
         own = results[: len(results) - len(places)]
         self.outputs = [torch.zeros(each.shape, dtype=each.dtype, device=each.device) for each in own]
         self._addresses: list[int] = []

@@ -79,8 +79,8 @@ class Categorical(Distribution):
     def _grouped(self, logits: Tensor) -> Sequence[Tensor]:
         if len(self._groups) == 1:
             return [logits]
-        return logits.index_select(1, self.column_order).split(
-            [size * count for size, count in self._groups], 1
+        return torch.split(
+            logits.index_select(1, self.column_order), [size * count for size, count in self._groups], 1
         )
 
     def _legal(self, mask: Tensor, chosen: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ class _Greedy(nn.Module):
         action, _, hidden = self.agent.act(list(inputs.values()), mask, None, self.agent.past_of(state))
         parts = action if isinstance(action, list) else [action]
         for_env = map(_for_env, parts, spaces.leaf_spaces(self.agent.spec.action_space))
-        if state is None:
+        if hidden is None:
             return tuple(for_env)
         # As `PreviousStep.pack`, with 0 in the place of the reward that is yet to come.
         previous, one = self.agent.memory.previous, torch.ones_like(hidden[:, :1])
