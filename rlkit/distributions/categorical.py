@@ -91,7 +91,7 @@ class Categorical(Distribution):
         chosen = action.reshape(len(action), self._n_parts)
         chosen = chosen - self.starts if self._has_starts else chosen
         if mask is not None:
-            logits = logits + _penalty(self._legal(mask, chosen))
+            logits = torch.where(self._legal(mask, chosen), logits, _ILLEGAL_LOGIT)
         if len(self._groups) == 1:
             return _score_equal_parts(logits, chosen)
         chosen_groups = chosen.index_select(1, self.part_order).split([count for _, count in self._groups], 1)
@@ -100,11 +100,6 @@ class Categorical(Distribution):
         ]
         log_prob, entropy = torch.stack([torch.stack(pair) for pair in scores]).sum(0)
         return log_prob, entropy
-
-
-def _penalty(legal: Tensor) -> Tensor:
-    """To add to logits. A sum is several times faster than a choice, and has no backward pass."""
-    return (~legal).float() * _ILLEGAL_LOGIT
 
 
 def _score_equal_parts(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
