@@ -229,14 +229,8 @@ def _all_lines(path: Path) -> Generator[_Line, None, None]:
 
 
 def _replace(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows(itertools.chain([header], rows))
-        files.sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with files.new_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(itertools.chain([header], rows))
 
 
 def _marks(path: Path) -> tuple[int, bytes]:

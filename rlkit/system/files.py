@@ -30,10 +30,17 @@ def output_path(path: Path, *suffixes: str) -> Path:
 
 
 def replace_file(path: PathLike, content: bytes) -> None:
-    path = Path(path)
+    with new_file(Path(path)) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Gives a file to write. It takes the place of `path` when it is whole, or not at all."""
     partial = _partial(path)
     try:
-        write(partial, content)
+        yield partial
+        sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
