@@ -15,7 +15,8 @@ from rlkit.experiments.plots import CURVES, plot_runs
 from rlkit.experiments.sweep_folder import COLUMNS, TABLE, check_nothing_is_in_the_way, claimed
 from rlkit.experiments.sweep_plan import SweepPlan, folder_name, label
 from rlkit.experiments.sweep_runs import RESULT, RunFailed, Shares
-from rlkit.system import files
+from rlkit.output import tolerant_output
+from rlkit.system import files, signals
 
 _MOST_CURVES = 8
 
@@ -30,6 +31,8 @@ class Outcome(NamedTuple):
     unfinished: int
 
 
+@tolerant_output()
+@signals.handled(signals.interrupt)  # or a signal would kill the runs with this process, before they save
 def sweep(plan: SweepPlan, out: Path, say: Callable[[str], object] = print) -> list[Outcome]:
     """Run whatever `out` does not hold yet, and write results.csv and curves.png. The best is first."""
     for module in ("matplotlib", "optuna") if plan.search else ("matplotlib",):
@@ -61,8 +64,9 @@ def sweep(plan: SweepPlan, out: Path, say: Callable[[str], object] = print) -> l
                     for job in jobs:
                         job.result()
             finally:
-                shares.is_stopping.set()
-                pool.shutdown(wait=False, cancel_futures=True)
+                with signals.held():
+                    shares.is_stopping.set()
+                    pool.shutdown(cancel_futures=True)
         return _report(plan, out, named)
 
 

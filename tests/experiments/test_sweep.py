@@ -203,6 +203,20 @@ def test_ctrl_c_leaves_no_trial_drawn_that_has_not_begun():
     )
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGHUP")
+def test_a_sweep_from_python_has_its_runs_save_when_the_terminal_closes():
+    write("seeds = [0]", BASE.replace("2048", "1e9"))
+    program = (
+        "from pathlib import Path; from rlkit.experiments.sweep import SweepPlan, sweep; "
+        "sweep(SweepPlan.read(Path('s.toml')), Path('s'))"
+    )
+    with subprocess.Popen([sys.executable, "-c", program]) as process:
+        assert wait_until(lambda: list(Path("s").glob("*/progress.csv")), 100)
+        process.send_signal(signal.SIGHUP)
+    assert process.returncode == 129
+    assert list(Path("s").glob("*/checkpoints/step_*"))
+
+
 @pytest.mark.slow
 def test_a_search_prunes_what_does_not_learn():
     base = BASE.replace("FrozenLake-v1", "CartPole-v1").replace("2048", "80000").replace("[8]", "[32]")
