@@ -11,18 +11,22 @@ _INNER = ("env", "venv", "old")
 
 def is_a(env: Any, class_name: str) -> bool:
     """By name, so that the class's library need not be imported."""
-    return any(base.__name__ == class_name for base in type(env).__mro__)
+    return class_name in [base.__name__ for base in type(env).__mro__]
 
 
 def wrapper_chain(env: Any) -> list[Any]:
     """`env` and all that it wraps, from the outside in. It ends at the envs of a vector env."""
-    chain: list[Any] = []
-    while env is not None and all(env is not outer for outer in chain):
-        chain.append(env)
-        # Not getattr, which many wrappers pass on to the env inside.
-        inner = (getattr(env, "__dict__", {}).get(name) for name in _INNER)
-        env = next((one for one in inner if hasattr(one, "step")), None)
-    return chain
+    chain: dict[int, Any] = {}
+    while id(env) not in chain:
+        chain[id(env)] = env
+        own = getattr(
+            env, "__dict__", {}
+        )  # not its attributes, which many wrappers pass on to the env inside
+        for name in _INNER:
+            if name in own and hasattr(own[name], "step"):
+                env = own[name]
+                break
+    return list(chain.values())
 
 
 def local_envs(env: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from rlkit import seeding
 from rlkit.adapters import masks, spaces, values
 from rlkit.adapters.layers import is_a, local_envs, wrapper_chain
 from rlkit.adapters.sb3 import FromVecEnv
+from rlkit.adapters.stacking import name_the_field
 from rlkit.adapters.vector_info import batched_info, info_of, split_at_reset
 from rlkit.errors import UsageError
 
@@ -46,8 +47,25 @@ def reset_with_seeds(env: Any, seed: int, columns: range) -> tuple[Any, Any]:
         given = np.array(seeds) if hasattr(env.unwrapped, "ale") else seeds[0]
     for inner, own_seed in zip(local_envs(env), seeds, strict=False):
         spaces.seed_spaces(inner, own_seed)
-    observation, info = env.reset(seed=given)
+    observation, info = _reset(env, seed=given)
     return observation, batched_info(info, env.num_envs)
+
+
+def _reset(env: Any, **keywords: Any) -> Any:
+    try:
+        return env.reset(**keywords)
+    except Exception as error:
+        name_the_field(error, env)
+        raise
+
+
+def step(env: Any, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
+    try:
+        result = env.step(actions)
+    except Exception as error:
+        name_the_field(error, env)
+        raise
+    return values.five_values(result)
 
 
 def mask_method(env: Any, name: str) -> Callable[[], Any] | None:
@@ -61,7 +79,9 @@ def mask_method(env: Any, name: str) -> Callable[[], Any] | None:
         methods = [method for one in inner if (method := masks.env_mask_method(one, name))]
         return (lambda: [method() for method in methods]) if methods else None
     if isinstance(base, AsyncVectorEnv) and base.call("has_wrapper_attr", name)[0]:
-        return lambda: list(base.call(name))
+        # `call` also fetches a plain attribute, which may be a setting and no mask.
+        is_mask = name == masks.METHOD or masks.mask_method(lambda: base.call(name)[0], name)
+        return (lambda: list(base.call(name))) if is_mask else None
     if is_a(base, "VecEnv") and base.has_attr(name):
         # To fetch a method is to pickle its env, which is avoided where the name says that it is one.
         found = (lambda: None) if name == masks.METHOD else base.get_attr(name, 0)[0]
@@ -142,19 +162,19 @@ class FirstOfVector(gymnasium.Env[Any, Any]):
         goes_on = seed is None and not options
         # Without shared memory, AsyncVectorEnv resets at the next step even if it has just been reset.
         if action is not None and (goes_on or not getattr(self.env.unwrapped, "shared_memory", True)):
-            observation, *_, info = self.env.step(action)
+            observation, *_, info = step(self.env, action)
             start = self._first(observation, info)
         if start and goes_on:
             return start
         if seed is not None and self._inner is not None:
             spaces.seed_spaces(self._inner, seed)
         keywords = {"options": options} if options else {}
-        return self._first(*self.env.reset(seed=None if is_envpool(self.env) else seed, **keywords))
+        return self._first(*_reset(self.env, seed=None if is_envpool(self.env) else seed, **keywords))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         empty: Any = create_empty_array(self.action_space, 1)
         actions = concatenate(self.action_space, [action], empty)
-        observation, reward, terminated, truncated, info = values.five_values(self.env.step(actions))
+        observation, reward, terminated, truncated, info = step(self.env, actions)
         terminated = values.read_flag(terminated, "terminated")
         truncated = values.read_flag(truncated, "truncated")
         observation, own_info = self._first(observation, info)

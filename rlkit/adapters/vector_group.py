@@ -81,8 +81,8 @@ class VectorGroup(Group):
             return
         self._calls += 1
         self._pulse.enter(self.columns[0], Phase.STEP)
-        result, size = self._env.step(self._actions_for_env(self._action[row])), len(self.columns)
-        observation, reward, terminated, truncated, info = values.five_values(result)
+        result, size = vector.step(self._env, self._actions_for_env(self._action[row])), len(self.columns)
+        observation, reward, terminated, truncated, info = result
         terminated = values.read_flags(terminated, "terminated", size)
         truncated = values.read_flags(truncated, "truncated", size)
         if type(info) is not dict:

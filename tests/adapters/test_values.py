@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Box
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
-from rlkit import ActorCriticAgent, EnvError, EnvSpec, Policy, UsageError
+from rlkit import ActorCriticAgent, EnvError, EnvSpec, Policy, UsageError, evaluate
 from rlkit.adapters.values import observation_reader
 from tests.toys import VECTOR, Counter, first_batch
 
@@ -83,6 +83,44 @@ def test_a_bad_value_is_refused_by_the_name_of_its_field(field, bad, is_vector):
 
     with pytest.raises(EnvError, match=rf"\d( of .*)?: (the |info\[')?{field}"):
         batch_with(change, is_vector, duration_key="time")
+
+
+@pytest.mark.parametrize("kind", ["SyncVectorEnv", "DummyVecEnv"])
+@pytest.mark.parametrize(
+    ("field", "bad", "message"),
+    [
+        (0, [1, 2, 3], r"env 0 of the \w+, observation has shape \(3,\), but its space declares \(2,\)"),
+        (0, ["a", "b"], "observation must be numbers"),
+        (0, [[1], [2]], "needs each observation in the shape and dtype of Box"),
+        (1, [1, 2], r"env 0 of the \w+, .*the reward"),
+        (2, np.ones(2, bool), "terminated"),
+        (None, None, r": ZeroDivisionError: division by zero$"),
+    ],
+)
+def test_a_value_that_a_vector_env_cannot_stack_is_named(kind, field, bad, message):
+    module = "gymnasium.vector" if kind == "SyncVectorEnv" else "stable_baselines3.common.vec_env"
+    stack = getattr(pytest.importorskip(module), kind)
+
+    def change(_, result):
+        return 1 / 0 if field is None else [bad if i == field else value for i, value in enumerate(result)]
+
+    def make(num_envs):
+        return stack([lambda: Counter(change=change)] * num_envs)
+
+    with pytest.raises(EnvError, match=message):
+        first_batch(make, 2)
+    with pytest.raises(EnvError, match=message):
+        evaluate("random", make, 1)
+
+
+def test_a_first_observation_that_cannot_be_stacked_is_named():
+    def make():
+        env = Counter()
+        env.observation_space = VECTOR
+        return env
+
+    with pytest.raises(UsageError, match=r"in reset: .*observation has shape \(2,\)"):
+        first_batch(lambda num_envs: SyncVectorEnv([make] * num_envs), 2)
 
 
 def test_one_reward_does_not_do_for_all_of_a_vectors_envs():

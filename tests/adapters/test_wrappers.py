@@ -106,3 +106,15 @@ def test_bounds_behind_a_change_of_units_are_not_used():
 
     with pytest.raises(UsageError, match="needs bounds"):
         ActorQAgent(SerialSampler(make).spec)
+
+
+@pytest.mark.parametrize("place", ["single", "inside", "in processes"])
+@pytest.mark.parametrize(("value", "is_mask"), [(False, False), (None, False), (np.array([0, 1]), True)])
+def test_an_attribute_action_mask_is_a_mask_only_if_it_is_no_setting(place, value, is_mask):
+    def make():
+        env = Counter()
+        env.action_mask = value
+        return env
+
+    with SerialSampler(around("OrderEnforcing", place, make), 2) as sampler:
+        assert bool(sampler.spec.mask_source) == is_mask
