@@ -45,6 +45,10 @@ class EnvSource:
     ) -> None:
         self.env_args = dict(env_args or {})
         self.masks = checks.flag("masks", masks)
+        if training and mask_key and not masks:
+            raise UsageError(
+                f"mask_key={mask_key!r} does nothing with masks off. Turn them on, or leave it out."
+            )
         self.mask_key, self.duration_key, self.preprocess = mask_key, duration_key, preprocess
         self._wrap = _wrapper_for(preprocess, training) if preprocess else lambda env: env
         self._preprocess_name = _name_of(preprocess) if callable(preprocess) else preprocess or None

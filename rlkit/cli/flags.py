@@ -1,7 +1,7 @@
 """Reading flags into a dataclass."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any, TypeVar
@@ -58,17 +58,19 @@ def take_pairs(args: Sequence[str], flag: str) -> tuple[list[str], list[str]]:
     return rest, found.pairs
 
 
-def parse(kind: type[T], args: Sequence[str], prog: str, **options: Any) -> T:
-    """Exits with code 2 and a message on a bad flag."""
+def parse(
+    kind: type[T], args: Sequence[str], prog: str, renamed: Mapping[str, str] | None = None, **options: Any
+) -> T:
+    """Exits with code 2 and a message on a bad flag. `renamed` maps fields to flags of another name."""
     for flag in (arg.partition("=")[0] for arg in args if arg.startswith("--")):
-        _refuse_sb3_name(flag, options.get("default", kind))
+        _refuse_sb3_name(flag, options.get("default", kind), renamed or {})
     parsed: T = tyro.cli(kind, args=args, prog=prog, registry=_REGISTRY, **options)
     return parsed
 
 
-def _refuse_sb3_name(flag: str, settings: Any) -> None:
+def _refuse_sb3_name(flag: str, settings: Any, renamed: Mapping[str, str]) -> None:
     """tyro would offer the flag that is spelled most alike, which is often another setting."""
-    flags = {name: name for name in checks.field_names(settings)}
+    flags = {name: renamed.get(name, name) for name in checks.field_names(settings)}
     for table in ("agent", "algo"):
         if is_dataclass(part := getattr(settings, table, None)):
             flags |= {name: f"{table}.{name}" for name in checks.field_names(part)}

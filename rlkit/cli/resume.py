@@ -46,12 +46,13 @@ class ResumeFlags:
 
 
 def main(args: Sequence[str]) -> None:
-    given = flags.parse(ResumeFlags, args, "rlkit resume")
+    given = flags.parse(ResumeFlags, args, "rlkit resume", renamed={"lr": "algo.lr"})
     if not (given.run / CONFIG).is_file():
         raise UsageError(f"{given.run} has no {CONFIG}. Give a run folder.")
     if given.steps is not None and given.more_steps is not None:
         raise UsageError("Give --steps (the total) or --more-steps (the addition), not both.")
-    algorithm, run = read_config(given.run / CONFIG, trust_code=given.trust_code)
+    replaced = ["address"] if given.address or given.mode not in (None, "ray") else []
+    algorithm, run = read_config(given.run / CONFIG, trust_code=given.trust_code, replaced=replaced)
     run = run.without_unused()
     total = given.steps
     if given.more_steps is not None:

@@ -12,6 +12,7 @@ from rlkit.errors import RlkitError
 from rlkit.experiments.plots import CURVES
 from rlkit.experiments.sweep import sweep, table
 from rlkit.experiments.sweep_plan import SweepPlan
+from rlkit.runners import checkpoints
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class SweepFlags:
 
 def main(args: Sequence[str]) -> None:
     given = flags.parse(SweepFlags, args, "rlkit sweep")
-    plan, out = SweepPlan.read(given.file), (given.out or Path("runs", given.file.stem)).expanduser()
+    out = (given.out or Path("runs", given.file.stem)).expanduser()
+    plan = SweepPlan.read(given.file, any(map(checkpoints.listed, out.glob(f"*/{checkpoints.FOLDER}"))))
     # In one write, since the runs' threads call it.
     outcomes = sweep(plan, out, lambda line: print(f"{line}\n", end="", flush=True))
     print_table(table(outcomes))

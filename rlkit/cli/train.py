@@ -12,11 +12,11 @@ from typing import Any
 import tyro
 
 from rlkit.cli import flags
-from rlkit.runners import checkpoints
 from rlkit.runners.assembly import train_config
 from rlkit.runners.config import RunConfig
 from rlkit.runners.config_tables import as_keywords, read_config, resolve
-from rlkit.runners.run_folder import PROGRESS
+from rlkit.runners.run_folder import is_config_of_a_run
+from rlkit.system import trust
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
     finder.add_argument("--config", type=Path)
     finder.add_argument("--preset")
     finder.add_argument("--steps")
-    finder.add_argument("--agent-class", "--agent_class")
+    for key in set(trust.CODE_KEYS) - {"algorithm"}:
+        finder.add_argument(*{f"--{key}", f"--{key.replace('_', '-')}"}, dest=key)
     finder.add_argument("--trust-code", "--trust_code", action="store_true")
     finder.add_argument("-h", "--help", action="store_true")
     found = finder.parse_known_args(args)[0]
@@ -73,8 +74,9 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
     typed = {key: value for key, value in typed.items() if value}
     if found.config:
         # A file on its own is the user's input, as a script is. One in a run folder may have come with it.
-        is_of_a_run = any((found.config.parent / name).exists() for name in (PROGRESS, checkpoints.FOLDER))
-        algorithm, base = read_config(found.config, typed, trust_code=found.trust_code or not is_of_a_run)
+        is_trusted = found.trust_code or not is_config_of_a_run(found.config)
+        replaced = [key for key in trust.CODE_KEYS if getattr(found, key, None)]
+        algorithm, base = read_config(found.config, typed, trust_code=is_trusted, replaced=replaced)
     else:
         algorithm, base = resolve(typed)
     parts = [

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,10 @@ class SweepPlan:
     episodes: int = 100
     """To evaluate each run on."""
     cores_per_run: int = 1
+    has_trained: InitVar[bool] = False
+    """Then `base` can no longer be changed, so a setting in it that does nothing is not refused."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, has_trained: bool) -> None:
         checks.fields(self, checks.count, "trials", "episodes", "cores_per_run")
         if not isinstance(self.seeds, list | tuple) or not self.seeds:
             raise UsageError(f"seeds must be a list such as [0, 1, 2], not {self.seeds!r}")
@@ -56,6 +58,8 @@ class SweepPlan:
         runs = [self._resolved(firsts | variant, 0)[1] for variant in variants]
         for parts in zip(*((run, run.agent, run.algo) for run in runs), strict=True):
             never_used = set.intersection(*(set(part.unused()) for part in parts))
+            if has_trained:
+                never_used &= {key.rpartition(".")[2].replace("-", "_") for key in self.grid}
             for part in parts:
                 unused.refuse(part, {name: part.unused()[name] for name in sorted(never_used)})
         self.search.update({key: with_its_type(key, space, runs) for key, space in self.ranges.items()})
@@ -65,14 +69,14 @@ class SweepPlan:
         return {key: space for key, space in self.search.items() if isinstance(space, dict)}
 
     @classmethod
-    def read(cls, path: Path) -> "SweepPlan":
+    def read(cls, path: Path, has_trained: bool = False) -> "SweepPlan":
         table = read_table(path)
         try:
             if not isinstance(own := table.pop("sweep", {}), dict):
                 raise UsageError("sweep must be a table, [sweep].")
             own = {key.replace("-", "_"): value for key, value in own.items()}
             checks.known("[sweep] setting", own, checks.field_names(cls)[1:])
-            return cls(merged(table), **own)
+            return cls(merged(table), **own, has_trained=has_trained)
         except UsageError as error:
             raise UsageError(f"In {path}: {error}") from None
 

@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -64,16 +65,36 @@ def agent_class(algorithm: Any, name: str | None) -> Any:
 
 
 def made(kind: Any, first: Any, /, **settings: Any) -> Any:
-    """An agent from its spec, or an algo from its agent."""
+    """An agent from its spec, or an algo from its agent. A setting that its constructor fixes stands."""
     try:
         return kind(first, **settings)
     except TypeError as error:
         if "argument" not in str(error) or kind in _BUILT_IN:
             raise
+        fixed = re.search(r"multiple values for keyword argument '(\w+)'", str(error))
+        if not fixed or fixed[1] not in settings.keys() & checks.field_names(kind.Settings):
+            raise UsageError(
+                f"Cannot make {user_code.name_of(kind)} from a run's settings: {error}. Let its constructor "
+                "take **settings and pass them on, or make it yourself in Python."
+            ) from error
+    name = fixed[1]
+    wanted = settings.pop(name)
+    part = made(kind, first, **settings)
+    if wanted not in (own := getattr(part.settings, name), getattr(kind.Settings(), name)):
         raise UsageError(
-            f"Cannot make {user_code.name_of(kind)} from a run's settings: {error}. Let its constructor take "
-            "**settings and pass them on, or make it yourself in Python."
-        ) from error
+            f"{user_code.name_of(kind)} sets {name} to {own} itself, so it cannot be {wanted}. Give that "
+            f"value, or make it a default, as in def __init__(self, ..., {name}={own}, **settings)."
+        )
+    return part
+
+
+def own_defaults(kind: Any) -> dict[str, Any]:
+    """The defaults that the constructors of a subclass and its bases give to settings."""
+    names, found = checks.field_names(kind.Settings), dict[str, Any]()
+    for each in reversed(kind.__mro__):
+        parameters = inspect.signature(each.__init__).parameters.values()
+        found |= {p.name: p.default for p in parameters if p.name in names and p.default is not p.empty}
+    return found
 
 
 def rebuilt_agent(

@@ -140,6 +140,7 @@ class RunConfig(RunnerSettings, _Basics):
 
     def unused(self) -> dict[str, str]:
         found = super().unused() | unused.unless(self.init, "without init. Give that", "ignore_tags")
+        found |= unused.unless(self.masks, "with masks off. Turn them on", "mask_key")
         for name, modes in _OF_SOME_MODES.items():
             reason = f"in {self.mode} mode. Choose the mode {modes[0]} (--mode {modes[0]})"
             found |= unused.unless(self.mode in modes, reason, name)

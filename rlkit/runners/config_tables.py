@@ -1,7 +1,7 @@
 """A run's settings as tables of TOML: describing a run, and resolving files and presets into one."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -120,8 +120,9 @@ def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
     if (preset := table.pop("preset", None)) is not None:
         checks.known(f"{algorithm} preset", [checks.text("preset", preset)], presets(kind.name))
         table = merged(_preset(presets(kind.name)[preset], table.get("steps")), table)
+    own_defaults = {"agent": classes.own_defaults(agent_kind), "algo": classes.own_defaults(kind)}
     steps = None if table.get("steps") is None else checks.count("steps", table["steps"])
-    table = merged(kind.run_defaults(steps), table)
+    table = merged(kind.run_defaults(steps), own_defaults, table)
     env_args = table.get("env_args", [])
     if not isinstance(env_args, list | tuple | dict):
         raise UsageError(f'env_args must be a table, or a list such as ["KEY=VALUE"], not {env_args!r}')
@@ -149,12 +150,17 @@ def _preset(path: Path, steps: Any) -> dict[str, Any]:
     return table
 
 
-def read_config(path: Path, *overrides: Mapping[str, Any], trust_code: bool = True) -> tuple[str, RunConfig]:
-    """Without `trust_code`, what the file names must be the user's own or be overridden."""
+def read_config(
+    path: Path, *overrides: Mapping[str, Any], trust_code: bool = True, replaced: Collection[str] = ()
+) -> tuple[str, RunConfig]:
+    """Without `trust_code`, what the file names must be the user's own, or be overridden.
+
+    `replaced` are further keys whose values the caller will not use.
+    """
     table = read_table(path)
     try:
         if not merged(table).get("python_only"):  # which is refused below, before anything is imported
-            trust.require(merged(table), trust_code, set(trust.CODE_KEYS).difference(*overrides))
+            trust.require(merged(table), trust_code, set(trust.CODE_KEYS).difference(replaced, *overrides))
         return resolve(table, *overrides)
     except UsageError as error:
         raise UsageError(f"In {path}: {error}") from None

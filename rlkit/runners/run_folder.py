@@ -42,6 +42,13 @@ def check_unused(path: PathLike) -> Path:
     return path.absolute()
 
 
+def is_config_of_a_run(path: Path) -> bool:
+    folder = path.parent
+    return path.name == CONFIG and bool(
+        (folder / PROGRESS).exists() or checkpoints.listed(folder / checkpoints.FOLDER)
+    )
+
+
 def recorded_settings(run: PathLike) -> dict[str, Any]:
     """The table in a run's config.toml. Empty if there is none."""
     path = Path(run).expanduser() / CONFIG

@@ -1,7 +1,8 @@
 """Which runs may import the code that they name: the user's own, and any other once they say so.
 
 What is the user's own is recorded in their home folder, so nothing inside a run can claim it. An entry is
-for one name in a run with one seed, and lists where that name's package was at the time.
+for one name in a run with one seed, and lists where that name's package was at the time, with a hash of
+its module.
 """
 
 import hashlib
@@ -10,7 +11,7 @@ import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlkit.errors import UsageError, warn
 from rlkit.system import user_code
@@ -19,14 +20,16 @@ CODE_KEYS = ("algorithm", "agent_class", "env", "preprocess", "address")
 """Of a config. A Ray cluster's address is among them, since what a cluster sends back is unpickled."""
 
 
+class _Sighting(NamedTuple):
+    place: str
+    sha256: str
+
+
 def note_own(config: Mapping[str, Any], keys: Collection[str] = CODE_KEYS) -> None:
     """Record that the user has run what `config` names."""
     for key, name in _names(config, keys).items():
         try:
-            if (place := _place(key, name)) not in _places(entry := _entry(config, name)):
-                entry.parent.mkdir(parents=True, exist_ok=True)
-                with entry.open("a", encoding="utf-8") as file:
-                    file.write(json.dumps(place) + "\n")
+            _note(_entry(config, name), _sighting(key, name))
         except (OSError, RuntimeError) as error:
             warn(f"Cannot record that this run is yours ({error}), so opening it will need --trust-code.")
 
@@ -68,14 +71,29 @@ def _is_built_in(key: str, name: str) -> bool:
 
 def _is_own(config: Mapping[str, Any], key: str, name: str) -> bool:
     with suppress(RuntimeError):  # there is no home folder
-        places = _places(_entry(config, name))
-        # Where it is no longer at any of them, the user has moved their project.
-        return _place(key, name) in places or (bool(places) and not any(map(os.path.exists, places)))
+        earlier, now = _sightings(entry := _entry(config, name)), _sighting(key, name)
+        # One that is nowhere cannot be imported, and that error is the more helpful.
+        if any(now.place in (each.place, "") for each in earlier):
+            return True
+        # The user has moved their project. A name and a seed alone may well be someone else's too.
+        if any(each.sha256 == now.sha256 and not os.path.exists(each.place) for each in earlier):
+            with suppress(OSError):
+                _note(entry, now)  # so that they may edit it there
+            return True
     return False
 
 
-def _place(key: str, name: str) -> str:
-    return "" if key == "address" else user_code.location(name)
+def _sighting(key: str, name: str) -> _Sighting:
+    if key == "address":
+        return _Sighting("", "")
+    return _Sighting(user_code.location(name), hashlib.sha256(user_code.source_of(name)).hexdigest())
+
+
+def _note(entry: Path, sighting: _Sighting) -> None:
+    if sighting not in _sightings(entry):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with entry.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(sighting) + "\n")
 
 
 def _entry(config: Mapping[str, Any], name: str) -> Path:
@@ -83,8 +101,10 @@ def _entry(config: Mapping[str, Any], name: str) -> Path:
     return folder / hashlib.sha256(repr((name, config.get("seed"))).encode()).hexdigest()
 
 
-def _places(entry: Path) -> list[str]:
-    try:
-        return [json.loads(line) for line in entry.read_text(encoding="utf-8").splitlines()]
-    except (OSError, ValueError):
-        return []
+def _sightings(entry: Path) -> list[_Sighting]:
+    found = []
+    with suppress(OSError):
+        for line in entry.read_bytes().splitlines():
+            with suppress(ValueError, TypeError):  # a line that a full disk cut short
+                found.append(_Sighting(*json.loads(line)))
+    return found

@@ -14,6 +14,7 @@ import pkgutil
 import sys
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
@@ -31,11 +32,16 @@ def import_module(name: str) -> ModuleType:
 
 
 def resolve(what: str, name: str) -> Any:
+    module, colon, _ = name.partition(":")
+    if not colon:  # `trust` takes such a name for one of rlkit's, so it must import nothing
+        raise UsageError(f"Cannot load the {what} {name}. Write it as module:name.")
     try:
-        import_module(name.partition(":")[0])
+        import_module(module)
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise UsageError(f"Cannot load the {what} {name}: {error}. Write it as module:name.") from None
+        is_missing = isinstance(error, ModuleNotFoundError) and not module.endswith(".py")
+        fix = "Install that, or start in its folder" if is_missing else "Write it as module:name"
+        raise UsageError(f"Cannot load the {what} {name}: {error}. {fix}.") from None
 
 
 def name_of(definition: Any) -> str:
@@ -65,9 +71,23 @@ def package_of(name: str) -> str:
 
 def location(name: str) -> str:
     """Where its package would be imported from, found without importing it. Empty if nowhere."""
-    spec = _in_current_folder(package_of(name)) or _on_the_path(package_of(name))
+    spec = _package_spec(name)
     place = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
     return os.path.realpath(place) if place else ""
+
+
+def source_of(name: str) -> bytes:
+    """The content of its module's file, found without importing it. Empty if there is none."""
+    spec = _package_spec(name)
+    for part in name.partition(":")[0].split(".")[1:]:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    with suppress(OSError):
+        return Path(spec.origin).read_bytes() if spec and spec.origin else b""
+    return b""
+
+
+def _package_spec(name: str) -> ModuleSpec | None:
+    return _in_current_folder(package_of(name)) or _on_the_path(package_of(name))
 
 
 def _in_current_folder(package: str) -> ModuleSpec | None:

@@ -27,3 +27,10 @@ class WithBonus(rlkit.PPO):
     def update(self, batch):
         batch.reward[:] += 0.1
         return super().update(batch) | {"bonus": 0.1}
+
+
+class Cautious(rlkit.PPO):
+    """It has a default of its own, and fixes a setting."""
+
+    def __init__(self, agent, lr=1e-5, **settings):
+        super().__init__(agent, lr=lr, epochs=1, **settings)

@@ -6,6 +6,7 @@ import torch
 
 from rlkit import PPO, ActorCriticAgent, Runner, SerialSampler, UsageError, load_policy, load_weights, train
 from rlkit.cli.main import main
+from rlkit.runners.run_folder import recorded_settings
 from tests.runners.own_code import Flipped, Leaning, WithBonus
 from tests.toys import ROOT, run, weights
 
@@ -73,5 +74,13 @@ def test_classes_are_named_as_module_and_class():
         assert "bonus" in log.readline()
     with pytest.raises(UsageError, match="must be a subclass of QAgent"):
         train("dqn", env="CartPole-v1", steps=1, agent_class=f"{OWN}:Flipped")
-    with pytest.raises(UsageError, match="multiple values for keyword argument 'hidden'"):
-        train("ppo", env="CartPole-v1", steps=1, agent_class=f"{OWN}:Leaning")
+
+
+def test_a_constructors_own_defaults_and_fixed_settings_stand():
+    options = {"env": "CartPole-v1", "steps": 1, "horizon": 4, "agent_class": f"{OWN}:Leaning"}
+    train(f"{OWN}:Cautious", "run", **options)
+    assert main(["resume", "run", "--more-steps", "1"]) == 0
+    config = recorded_settings("run")
+    assert (config["algo"]["lr"], config["algo"]["epochs"], config["agent"]["hidden"]) == (1e-5, 1, [3])
+    with pytest.raises(UsageError, match="sets epochs to 1 itself, so it cannot be 7"):
+        train(f"{OWN}:Cautious", **options, algo={"epochs": 7})

@@ -115,7 +115,50 @@ def test_an_own_run_beside_anothers_module_is_not_trusted_unless_the_project_has
     monkeypatch.chdir("elsewhere")
     assert main(["eval", "../sent", "--episodes", "1"]) == 2
     Path("../sent_code.py").unlink()
-    assert main(["eval", "../sent", "--episodes", "1"]) == 0
+    Path("sent_code.py").write_text(MODULE + "# Someone else's, with the same name.")
+    assert main(["eval", "../sent", "--episodes", "1"]) == 2
+    for text in (MODULE, MODULE + "# Edited after the move."):
+        Path("sent_code.py").write_text(text)
+        assert main(["eval", "../sent", "--episodes", "1"]) == 0
+
+
+def test_an_own_run_away_from_its_module_is_told_where_to_start(become, monkeypatch, capsys):
+    path = list(sys.path)
+    train(NAMING["sent_code:Agent"])
+    become("sender")
+    monkeypatch.chdir("sent")
+    sys.path[:] = path
+    assert main(["eval", "."]) == 2
+    assert "start in its folder" in capsys.readouterr().err
+
+
+def test_a_name_without_a_colon_imports_nothing(become):
+    train("ppo --env CartPole-v1")
+    config = Path("sent/config.toml")
+    config.write_text('agent_class = "sent_code.Agent"\n' + config.read_text())
+    become("receiver")
+    assert main(["resume", "sent"]) == 2
+    assert not Path("imported").exists()
+
+
+def test_what_is_typed_over_a_runs_config_needs_no_trust(become):
+    train("ppo --env sent_code:Sent-v0 --preprocess sent_code:doubled")
+    become("receiver")
+    command = "train --config sent/config.toml --env CartPole-v1"
+    assert main(command.split()) == 2
+    assert main(f"{command} --preprocess gymnasium.wrappers:FlattenObservation".split()) == 0
+    config = Path("sent/config.toml")
+    train("ppo --env CartPole-v1", "plain")
+    config.write_text('address = "nowhere"\n' + Path("plain/config.toml").read_text())
+    shutil.copy(config, "plain")
+    assert main(["resume", "plain", "--mode", "serial", "--more-steps", "1"]) == 0
+    assert not Path("imported").exists()
+
+
+def test_a_project_with_a_folder_of_checkpoints_is_no_run(become):
+    Path("checkpoints").mkdir()
+    Path("config.toml").write_text('env = "sent_code:Sent-v0"')
+    train("ppo --config config.toml")
 
 
 @pytest.mark.parametrize(

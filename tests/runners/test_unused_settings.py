@@ -1,12 +1,15 @@
+import json
 import shutil
 import tomllib
 from pathlib import Path
 
 import pytest
+import tomli_w
 from torch import nn
 
 import rlkit
 from rlkit.cli.main import main
+from rlkit.experiments.sweep_plan import folder_name
 from rlkit.runners.config_tables import resolve
 from tests.toys import ROOT, parts
 
@@ -19,6 +22,7 @@ from tests.toys import ROOT, parts
         ("ppo", {"mode": "cpu", "inference": "server"}, "inference"),
         ("ppo", {"eval_episodes": 5}, "eval_episodes"),
         ("ppo", {"ignore_tags": ["a"]}, "ignore_tags"),
+        ("ppo", {"masks": False, "mask_key": "legal"}, "mask_key"),
         ("ppo", {"agent": {"cnn": "small"}}, "cnn"),
         ("ppo", {"agent": {"recurrent_size": 8}}, "recurrent_size"),
         ("ppo", {"agent": {"distribution": "beta"}}, "distribution"),
@@ -44,6 +48,24 @@ def test_the_classes_refuse_them_too():
         parts("CartPole-v1", agent={"encoder": nn.Linear(4, 4), "cnn": "small"})
     with pytest.raises(rlkit.UsageError, match="eval_workers=2 does nothing"):
         rlkit.Runner(*parts("CartPole-v1"), eval_workers=2)
+    with pytest.raises(rlkit.UsageError, match="mask_key='legal' does nothing"):
+        rlkit.SerialSampler("CartPole-v1", masks=False, mask_key="legal")
+
+
+def test_a_sweep_that_has_trained_with_such_a_setting_goes_on(capsys):
+    """Its folder would refuse the file if the setting were taken out."""
+    base = {"algorithm": "ppo", "env": "CartPole-v1", "iterations": 1, "horizon": 4, "workers": 2}
+    Path("a.toml").write_text(tomli_w.dumps(base | {"sweep": {"seeds": [0], "episodes": 1}}))
+    assert main(["sweep", "a.toml", "--out", "out"]) == 2
+    assert "workers=2 does nothing" in capsys.readouterr().err
+    run = Path("out", f"{folder_name({})}-seed0")
+    rlkit.train(run_dir=run, **base | {"workers": None})
+    (run / "result.json").write_text('{"return_mean": 7}')
+    Path("out/sweep.json").write_text(
+        json.dumps(base | {"agent": {}, "algo": {}, "episodes": 1, "search": {}})
+    )
+    assert main(["sweep", "a.toml", "--out", "out"]) == 0
+    assert "base, seed 0: 7.00" in capsys.readouterr().out
 
 
 def test_turning_a_feature_off_drops_what_a_file_or_preset_had_set_for_it():
@@ -87,3 +109,8 @@ def test_a_name_from_stable_baselines3_is_answered_with_ours(make, answer):
 def test_so_is_a_flag(flag, ours, capsys):
     assert main(["train", "ppo", "--env", "CartPole-v1", flag]) == 2
     assert f"Did you mean '{ours}'" in capsys.readouterr().err
+
+
+def test_resume_answers_with_its_own_spelling(capsys):
+    assert main(["resume", "run", "--learning-rate", "1"]) == 2
+    assert "Did you mean '--algo.lr'" in capsys.readouterr().err
