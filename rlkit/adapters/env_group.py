@@ -11,6 +11,7 @@ from rlkit.adapters.episode_record import EpisodeRecord
 from rlkit.adapters.group import Group
 from rlkit.adapters.masks import KEY, METHOD, refuse_late_masks
 from rlkit.adapters.old_gym import innermost
+from rlkit.adapters.own_rewards import OwnRewards, step_for_scoring
 from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import reset_with_seed
 from rlkit.adapters.spec import EnvSpec
@@ -28,6 +29,7 @@ class _Slot:
         self.column, self.env = column, env
         self.record = EpisodeRecord(env, seed)
         self.get_mask: Any = None
+        self.own_rewards = OwnRewards.of(env)
         self.earlier_steps = self.length = 0
         self.total_reward = 0.0
         self.needs_reset = False
@@ -61,7 +63,8 @@ class EnvGroup(Group):
                     self._reset(row + 1, i, slot)
                     continue
                 slot.length += 1
-                result = slot.env.step(actions[i])
+                own = slot.own_rewards
+                result = slot.env.step(actions[i]) if own is None else own.step(actions[i])
                 try:
                     observation, reward, terminated, truncated, info = result
                 except (TypeError, ValueError):
@@ -74,7 +77,7 @@ class EnvGroup(Group):
                 if type(info) is not dict:
                     info = values.read_info(info)
                 rewards[i] = reward = values.read_reward(reward)
-                slot.total_reward += reward
+                slot.total_reward += reward if own is None else own.latest.item()
                 if duration_key:
                     self._duration[row, i] = values.read_duration(info, duration_key)
                 if self._watch_for_masks and info and (KEY in info or METHOD in info):
@@ -137,9 +140,10 @@ class EnvGroup(Group):
             self._reset(0, i, slot)
         if saved["actions"]:
             actions, length = spaces.tree(self.spec.action_space, saved["actions"]), len(saved["actions"][0])
+            step = step_for_scoring(slot.env)
             for action in values.one_by_one(self._actions_for_env(actions), self.spec.action_space):
                 self._pulse.cells[Pulse.ROWS] += 1
-                observation, reward, terminated, truncated, info = values.read_step(slot.env.step(action))
+                observation, reward, terminated, truncated, info = values.read_step(step(action))
                 slot.length += 1
                 if terminated or (truncated and slot.length < length):
                     return False

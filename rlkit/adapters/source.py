@@ -96,7 +96,6 @@ class EnvSource:
         normalizer = wrappers.running_observation_normalizer(env)
         if self._training:
             wrappers.refuse_observation_normalizer(normalizer)
-        wrappers.refuse_reward_normalizer(env)
         mask_source = find_mask_source(env, observation, info, self.mask_key) if self.masks else None
         if self._training and self.masks and not mask_source:
             refuse_ambiguous_mask(env, observation, info)
@@ -108,6 +107,7 @@ class EnvSource:
             duration_key=self.duration_key or env.metadata.get("duration_key"),
             clipped_to=wrappers.hidden_action_bounds(env, env.action_space),
             normalizer=normalizer,
+            normalizes_rewards=wrappers.normalizes_rewards(env),
             preprocess=self._preprocess_name,
         )
 

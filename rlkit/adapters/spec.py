@@ -40,6 +40,8 @@ class EnvSpec:
     """The bounds that a ClipAction hides behind an action space without any."""
     normalizer: str | None = None
     """The name of a wrapper that is still learning how to scale observations."""
+    normalizes_rewards: bool = False
+    """Whether a wrapper is still learning how to scale rewards."""
     preprocess: "str | Unavailable | None" = field(default=None, compare=False)
     """The name of what wrapped the env, which evaluation follows."""
 
@@ -116,6 +118,7 @@ class EnvSpec:
             "duration_key": self.duration_key,
             "clipped_to": spaces.to_json(self.clipped_to, "action_space") if self.clipped_to else None,
             "normalizer": self.normalizer,
+            "normalizes_rewards": self.normalizes_rewards,
             "version": 2,
         }
 
@@ -134,6 +137,7 @@ class EnvSpec:
             data["duration_key"],
             spaces.from_json(data["clipped_to"]) if data.get("clipped_to") else None,
             data.get("normalizer"),
+            data.get("normalizes_rewards", False),
         )
 
 

@@ -13,6 +13,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from rlkit import seeding
 from rlkit.adapters import masks, spaces, values
 from rlkit.adapters.layers import is_a, local_envs, wrapper_chain
+from rlkit.adapters.own_rewards import OwnRewards
 from rlkit.adapters.sb3 import FromVecEnv
 from rlkit.adapters.stacking import name_the_field
 from rlkit.adapters.vector_info import batched_info, info_of, split_at_reset
@@ -59,9 +60,9 @@ def _reset(env: Any, **keywords: Any) -> Any:
         raise
 
 
-def step(env: Any, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
+def step(env: Any, actions: Any, own_rewards: OwnRewards | None = None) -> tuple[Any, Any, Any, Any, Any]:
     try:
-        result = env.step(actions)
+        result = env.step(actions) if own_rewards is None else own_rewards.step(actions)
     except Exception as error:
         name_the_field(error, env)
         raise

@@ -15,6 +15,7 @@ from rlkit.adapters import values, vector
 from rlkit.adapters.conversion import as_numbers, with_shape
 from rlkit.adapters.group import Group
 from rlkit.adapters.masks import mask_shapes, mask_spans, refuse_late_masks
+from rlkit.adapters.own_rewards import OwnRewards
 from rlkit.adapters.pulse import Phase
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.vector_info import FINAL_INFO, FINAL_OBSERVATION, batched_info, info_of, split_at_reset
@@ -63,6 +64,7 @@ class VectorGroup(Group):
             self._part_starts = [
                 start for start, _ in mask_spans(mask_shapes(self.spec.action_space, source))
             ]
+        self._own_rewards = OwnRewards.of(self._env)
         self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)
         self._resetting = np.zeros(size, bool)
         self._calls, self._is_narrowed_down = 0, False
@@ -81,8 +83,8 @@ class VectorGroup(Group):
             return
         self._calls += 1
         self._pulse.enter(self.columns[0], Phase.STEP)
-        result, size = vector.step(self._env, self._actions_for_env(self._action[row])), len(self.columns)
-        observation, reward, terminated, truncated, info = result
+        actions, own, size = self._actions_for_env(self._action[row]), self._own_rewards, len(self.columns)
+        observation, reward, terminated, truncated, info = vector.step(self._env, actions, own)
         terminated = values.read_flags(terminated, "terminated", size)
         truncated = values.read_flags(truncated, "truncated", size)
         if type(info) is not dict:
@@ -91,7 +93,7 @@ class VectorGroup(Group):
             refuse_late_masks(info)
         self._valid[row] = stepped = ~self._resetting
         self._reward[row] = reward = self._rewards(reward, stepped)
-        self._returns += reward
+        self._returns += reward if own is None else np.where(stepped, own.latest, 0)
         self._lengths += stepped
         ended = (terminated | truncated) & stepped
         self._first[row + 1] = ended if self._same_step else self._resetting

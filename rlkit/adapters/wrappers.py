@@ -1,7 +1,7 @@
 """Wrappers that rlkit must see through: those that normalise as they go, and one that hides bounds."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,10 @@ _VEC_NORMALIZE = {_OBSERVATIONS: "norm_obs", _REWARDS: "norm_reward"}
 
 def running_observation_normalizer(env: Any) -> str | None:
     """The name of a wrapper that scales observations by statistics that it still updates."""
-    return next(_running(env, _OBSERVATIONS), None)
+    for layer in all_layers(env):
+        if _is_running(layer, _OBSERVATIONS):
+            return "VecNormalize(norm_obs=True)" if is_a(layer, "VecNormalize") else _OBSERVATIONS
+    return _OBSERVATIONS if _is_running_remotely(env, _OBSERVATIONS) else None
 
 
 def refuse_observation_normalizer(name: str | None) -> None:
@@ -31,14 +34,20 @@ def refuse_observation_normalizer(name: str | None) -> None:
         )
 
 
-def refuse_reward_normalizer(env: Any) -> None:
-    if name := next(_running(env, _REWARDS), None):
+def reward_normalizers(layers: Iterable[Any]) -> list[Any]:
+    """Those of `layers` that scale rewards by statistics that they still update."""
+    return [layer for layer in layers if _is_running(layer, _REWARDS)]
+
+
+def normalizes_rewards(env: Any) -> bool:
+    """It raises if the rewards beneath the normaliser are out of reach."""
+    if _is_running_remotely(env, _REWARDS):
         raise UsageError(
-            f"The env is wrapped in {name}, which rescales rewards as it goes, so no two returns could be "
-            "compared. Remove it, and any clip after it: PPO and A2C scale rewards themselves "
-            "(normalize_rewards), and report the env's own. For a fixed scale, use TransformReward, or "
-            f"freeze it, with {_how_to_freeze(name)}."
+            f"The envs are wrapped in {_REWARDS} inside a vector env's own processes, where rlkit cannot "
+            "read the rewards beneath it, so no two returns could be compared. Wrap the vector env instead "
+            f"(gymnasium.wrappers.vector.{_REWARDS}, VecNormalize), or let the factory make one single env."
         )
+    return bool(reward_normalizers(all_layers(env)))
 
 
 def hidden_action_bounds(env: Any, action_space: Any) -> Box | None:
@@ -66,20 +75,21 @@ def _may_change_actions(layer: Any) -> bool:
     return is_action_wrapper and not is_a(layer, "StickyAction")
 
 
-def _running(env: Any, kind: str) -> Iterator[str]:
-    for layer in all_layers(env):
-        # A user's own wrapper may have the name but no statistics. Old gym's has no way to freeze them.
-        has_statistics = is_a(layer, kind) and _STATISTICS[kind] in vars(layer)
-        if has_statistics and vars(layer).get("_update_running_mean", True):
-            yield kind
-        elif is_a(layer, "VecNormalize") and layer.training and getattr(layer, _VEC_NORMALIZE[kind]):
-            yield f"VecNormalize({_VEC_NORMALIZE[kind]}=True)"
-    # Of envs in other processes, only the outermost normaliser can be asked.
+def _is_running(layer: Any, kind: str) -> bool:
+    own = getattr(layer, "__dict__", {})
+    # A user's own wrapper may have the name but no statistics. Old gym's has no way to freeze them.
+    if _STATISTICS[kind] in own and is_a(layer, kind):
+        return bool(own.get("_update_running_mean", True))
+    return bool(own.get(_VEC_NORMALIZE[kind]) and is_a(layer, "VecNormalize") and layer.training)
+
+
+def _is_running_remotely(env: Any, kind: str) -> bool:
+    """Of envs in other processes, only the outermost normaliser can be asked."""
     call = remote_caller(env)
-    if call and call("has_wrapper_attr", "update_running_mean")[0]:
-        is_outermost = _outermost(call, f"{_OBSERVATIONS}|{_REWARDS}") == kind
-        if is_outermost and any(call("get_wrapper_attr", "update_running_mean")):
-            yield kind
+    if not (call and call("has_wrapper_attr", "update_running_mean")[0]):
+        return False
+    is_outermost = _outermost(call, f"{_OBSERVATIONS}|{_REWARDS}") == kind
+    return is_outermost and any(call("get_wrapper_attr", "update_running_mean"))
 
 
 def _outermost(call: Any, names: str) -> str | None:

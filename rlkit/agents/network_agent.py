@@ -243,6 +243,11 @@ class NetworkAgent(NotesArguments, Agent):
                 values += [range(start, start + size) for size, start in zip(sizes, starts, strict=True)]
             else:
                 values += [None] * int(np.prod(leaf.shape or ()))
+        if settings.previous_reward and self.spec.normalizes_rewards:
+            raise UsageError(
+                "previous_reward would feed the policy rewards that a wrapper scales by statistics which "
+                "are not saved. Remove NormalizeReward or VecNormalize, or leave out previous_reward."
+            )
         previous = PreviousStep(values, settings.previous_reward)
         return Memory(n_dense, categories, settings.recurrent, settings.recurrent_size, previous)
 

@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 from rlkit import seeding
 from rlkit.adapters import EnvSource, values
 from rlkit.adapters.group import naming_the_env
+from rlkit.adapters.own_rewards import step_for_scoring
 from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import reset_with_seed
 from rlkit.adapters.vector import FirstOfVector
@@ -120,6 +121,7 @@ class Match:
         stop = folder.outside(hooks.stop) if hooks.stop and folder.has_moved() else hooks.stop
         on_step = hooks.on_step and folder.outside(hooks.on_step)
         total = total_at_half = reward = 0.0
+        step_env = step_for_scoring(env) if spec.normalizes_rewards else env.step
         half, mask = limit // 2, None
         for step in range(1, limit + 1):
             if stop and stop():
@@ -132,8 +134,8 @@ class Match:
                 # A copy, because the env may write the next observation over this one.
                 seen = {"observation": observation, "mask": mask, "action": action}
                 seen = values.copy_info(seen) if on_step else seen
-                observation, reward, terminated, truncated, info = values.read_step(env.step(action))
-                total += (reward := values.read_reward(reward))
+                observation, reward, terminated, truncated, info = values.read_step(step_env(action))
+                total += reward
                 # As in training, an env that has terminated is not asked for a mask.
                 mask = get_mask(observation, info) if on_step and not terminated else None
             except PolicyError:

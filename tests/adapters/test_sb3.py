@@ -53,11 +53,11 @@ def test_its_wrappers_apply_to_final_observations_and_infos():
     ("options", "named"),
     [
         ({}, "norm_obs=True.*training=False"),
-        ({"norm_obs": False}, "norm_reward=True"),
+        ({"norm_obs": False}, None),
         ({"training": False}, None),
     ],
 )
-def test_vec_normalize_must_be_frozen(options, named):
+def test_vec_normalize_must_be_frozen_for_observations_and_leaves_returns_alone(options, named):
     def make(num_envs):
         return vec_env.VecMonitor(vec_env.VecNormalize(dummy(Counter)(num_envs), **options))
 

@@ -7,6 +7,7 @@ from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rlkit import ActorCriticAgent, ActorQAgent, EnvSpec, Policy, SerialSampler, UsageError, evaluate
+from rlkit.experiments.demonstrations import record
 from tests.toys import VECTOR, Counter, Sampled, first_batch
 
 BOUNDS = Box(np.float32([2, -9]), np.float32([4, -5]))
@@ -37,8 +38,8 @@ everywhere = pytest.mark.parametrize("place", ["single", "vector", "inside", "in
 
 
 @everywhere
-@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
-def test_a_normalizer_is_refused_until_it_is_frozen(name, place):
+def test_an_observation_normalizer_is_refused_until_it_is_frozen(place):
+    name = "NormalizeObservation"
     with SerialSampler(around(name, place, frozen=True), 2) as sampler:
         agent = ActorCriticAgent(sampler.spec)
     assert evaluate(agent, around(name, place, frozen=True), 1).return_mean == pytest.approx(6)
@@ -49,16 +50,53 @@ def test_a_normalizer_is_refused_until_it_is_frozen(name, place):
         evaluate(agent, around(name, place), 1)
 
 
-def test_random_play_minds_only_the_rewards():
+def test_random_play_does_not_mind_an_observation_normalizer():
     assert evaluate("random", around("NormalizeObservation", "single"), 1).returns == [6]
-    with pytest.raises(UsageError, match="NormalizeReward"):
-        evaluate("random", around("NormalizeReward", "single"), 1)
 
 
-@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
-def test_old_gyms_normalizers_are_refused(name):
-    with pytest.raises(UsageError, match=name):
-        SerialSampler(lambda: gym.Wrapper(getattr(gym.wrappers, name)(gym.make("CartPole-v1"))))
+@pytest.mark.parametrize("place", ["single", "vector", "inside", "inside one"])
+def test_normalized_rewards_train_and_those_beneath_them_score(place):
+    make = around("NormalizeReward", place)
+    batch = first_batch(make, 2, 8)
+    # The first return is 1. With it the variance is about 2e-4, or half of that if two envs share it.
+    assert batch.reward[0, 0] == pytest.approx(100 if place == "vector" else 70.7, rel=0.01)
+    assert [episode.total_reward for episode in batch.episodes] == [6] * 4
+    assert evaluate("random", make, 2).returns == [6, 6]
+    assert record("random", make, 1).steps.reward.tolist() == [1, 2, 3]
+
+
+def test_rewards_beneath_a_normalizer_add_up_over_an_action_repeat_and_survive_a_replay():
+    def repeat(env):
+        return wrappers.MaxAndSkipObservation(wrappers.ClipReward(wrappers.NormalizeReward(env), 0, 1), 2)
+
+    first, second = (SerialSampler(lambda: Counter(4), 1, 1, seed=0, preprocess=repeat) for _ in range(2))
+    agent = ActorCriticAgent(first.spec)
+    assert first.collect(agent).reward.tolist() == [[2]]
+    second.load_state_dict(first.state_dict())
+    assert [episode.total_reward for episode in second.collect(agent).episodes] == [10]
+
+
+def test_a_reward_normalizer_in_other_processes_must_be_frozen():
+    with pytest.raises(UsageError, match=r"NormalizeReward inside.*Wrap the vector env"):
+        SerialSampler(around("NormalizeReward", "in processes"), 2)
+    frozen = around("NormalizeReward", "in processes", frozen=True)
+    assert evaluate("random", frozen, 1).return_mean == pytest.approx(6)
+
+
+def test_normalized_rewards_are_no_input_of_a_policy():
+    spec = SerialSampler(around("NormalizeReward", "single")).spec
+    with pytest.raises(UsageError, match="leave out previous_reward"):
+        ActorCriticAgent(spec, recurrent="gru", previous_reward=True)
+
+
+def test_old_gyms_normalizers_are_seen():
+    def under(name):
+        return lambda: gym.Wrapper(getattr(gym.wrappers, name)(gym.make("CartPole-v1")))
+
+    with pytest.raises(UsageError, match="NormalizeObservation"):
+        SerialSampler(under("NormalizeObservation"))
+    result = evaluate("random", under("NormalizeReward"), 2)
+    assert result.returns == result.lengths
 
 
 def test_old_gyms_vector_env_is_not_taken_for_a_single_one():
