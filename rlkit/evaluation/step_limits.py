@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
-
-from rlkit.adapters.old_gym import OldGymEnv
+from rlkit.adapters.layers import all_layers, remote_caller
 from rlkit.errors import warn
 
 _LEAST = 5_000
@@ -52,14 +50,11 @@ class CutWarning:
 
 def _time_limit(env: Any) -> int:
     """The env's own, or 0 if it declares none."""
-    inner = env.unwrapped
-    declaring = inner.old if isinstance(inner, OldGymEnv) else env
-    spec = getattr(declaring, "spec", None)
-    limits = [getattr(spec, "max_episode_steps", None), getattr(declaring, _WRAPPERS_LIMIT, None)]
-    limits += map(getattr(spec, "kwargs", {}).get, _KEYWORDS)
-    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
-        if all(inner.call("has_wrapper_attr", _WRAPPERS_LIMIT)):
-            limits += inner.get_attr(_WRAPPERS_LIMIT)
-    elif not isinstance(env, VectorEnv) and env.has_wrapper_attr(_WRAPPERS_LIMIT):
-        limits.append(env.get_wrapper_attr(_WRAPPERS_LIMIT))
+    limits = []
+    for layer in all_layers(env):
+        spec = getattr(layer, "spec", None)
+        limits += getattr(spec, "max_episode_steps", None), getattr(layer, _WRAPPERS_LIMIT, None)
+        limits += map(getattr(spec, "kwargs", {}).get, _KEYWORDS)
+    if (call := remote_caller(env)) and all(call("has_wrapper_attr", _WRAPPERS_LIMIT)):
+        limits += call("get_wrapper_attr", _WRAPPERS_LIMIT)
     return max((limit for limit in limits if isinstance(limit, int)), default=0)

@@ -78,6 +78,14 @@ def test_the_default_limit(make, longest, limit):
     assert StepLimit(None, longest).for_env(make()) == limit
 
 
+@pytest.mark.parametrize("vector", [gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv])
+def test_a_vector_env_of_one_keeps_its_time_limit(vector):
+    result = evaluate(
+        zero, lambda: vector([lambda: TimeLimit(Counter(ENDLESS), 5_001)]), 1, longest_episode=20
+    )
+    assert (result.lengths, result.cut) == ([5_001], [False])
+
+
 def test_a_comparison_has_one_limit_and_warns_once():
     def trained(_):
         return 0
