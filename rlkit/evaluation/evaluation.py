@@ -132,7 +132,8 @@ def evaluate(
     )
     hooks = Hooks(stop, on_step, on_cut or (None if step_limit else CutWarning()))
     if workers and isinstance(policy, Policy):
-        policy = Policy(copy.deepcopy(policy.agent).cpu())
+        policy = copy.deepcopy(policy)
+        policy.agent.cpu()
     match = Match(policy, stochastic, limit)
     if workers:
         outcomes = _in_workers(match, source, cases, workers, timeout, hooks)

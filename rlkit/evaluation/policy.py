@@ -35,8 +35,14 @@ class Policy:
         self._generator = np.random.default_rng()
         self.reset()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Policy, (self.agent, self.longest_episode)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy keeps its class and a subclass's attributes, and starts a new episode."""
+        rebuilt = vars(Policy(self.agent)).keys() - {"agent", "longest_episode"}
+        return {name: value for name, value in vars(self).items() if name not in rebuilt}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Policy.__init__(self, self.agent, self.longest_episode)
 
     def reset(self, seed: int | None = None) -> None:
         """Call at each episode's start. `seed` makes the stochastic actions that follow repeat."""

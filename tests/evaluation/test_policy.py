@@ -76,6 +76,24 @@ def test_evaluation_repeats_and_leaves_the_agent_alone():
     assert torch.equal(weights(agent), before)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_subclass_acts_for_itself(workers):
+    class Fixed(Policy):
+        def __init__(self, agent, action):
+            super().__init__(agent)
+            self.action = action
+
+        def act(self, *_, **__):
+            return self.action
+
+    class PaysTheAction(Counter):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, action, *rest
+
+    assert evaluate(Fixed(parts(Counter)[1], 7), PaysTheAction, 2, workers=workers).returns == [21, 21]
+
+
 def test_another_kind_of_env_is_refused():
     with pytest.raises(UsageError, match=r"Box\(\(6,\), float32\), not Box\(\(4,\)"):
         evaluate(parts("CartPole-v1")[1], "Acrobot-v1")
