@@ -1,27 +1,21 @@
-"""Playing whole episodes on one env, in this process or as a worker's role."""
+"""The loop that plays whole episodes, one on each env that it is given."""
 
-import pickle
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+import heapq
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, NamedTuple
 
-from gymnasium.vector import VectorEnv
-
-from rlkit import seeding
-from rlkit.adapters import EnvSource, values
-from rlkit.adapters.group import naming_the_env
-from rlkit.adapters.own_rewards import step_for_scoring
+from rlkit.adapters import EnvSource, EnvSpec, values
 from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import reset_with_seed
-from rlkit.adapters.vector import FirstOfVector
-from rlkit.buffers import Tree
 from rlkit.errors import EnvError, PolicyError, UsageError, describe
 from rlkit.evaluation import metrics
-from rlkit.evaluation.players import AnyPolicy, player_for
-from rlkit.evaluation.step_limits import OnCut, StepLimit
+from rlkit.evaluation.players import Player
+from rlkit.evaluation.step_limits import OnCut
 from rlkit.samplers.chooser import Stop
-from rlkit.samplers.worker import Role
 from rlkit.system.working_folder import WorkingFolder
 
 OnStep = Callable[[Any, dict[str, Any]], object]
@@ -55,130 +49,207 @@ class Hooks(NamedTuple):
     on_cut: OnCut | None = None
 
 
-@dataclass(frozen=True)
-class Match:
-    """A policy, and the terms that it plays on."""
+class Played(NamedTuple):
+    outcome: Outcome
+    checksum: int
+    """Of the policy's first and last inputs, to tell apart episodes with the same outcome."""
 
-    policy: AnyPolicy
-    stochastic: bool
-    step_limit: StepLimit
 
-    def play(self, source: EnvSource, cases: Sequence[Case], pulse: Pulse, hooks: Hooks) -> list[Outcome]:
-        """One outcome for each case, or fewer if `stop` ends it."""
-        with (folder := WorkingFolder()).active():
-            return self._play(source, cases, pulse, hooks, folder)
+@dataclass
+class Work:
+    """What has been played, and where the time went."""
 
-    def _play(
-        self, source: EnvSource, cases: Sequence[Case], pulse: Pulse, hooks: Hooks, folder: WorkingFolder
-    ) -> list[Outcome]:
-        with seeding.GlobalStreams(0).active(), naming_the_env(source, pulse):
-            pulse.enter(0, Phase.CONSTRUCTOR)
-            env = source.make(1, cases[0].seed)
-        outcomes = []
-        with closing(env):
-            limit = self.step_limit.for_env(env)
-            if isinstance(env, VectorEnv):
-                if env.num_envs != 1:
-                    raise UsageError(
-                        "To evaluate on a vector env, let its factory take the keyword num_envs."
-                    )
-                env = FirstOfVector(env)
-            for case in cases:
-                with seeding.GlobalStreams(case.seed).active():
-                    outcome = self._episode(source, env, case, limit, pulse, hooks, folder)
-                if outcome is None:
-                    break
-                if outcome.is_cut and hooks.on_cut:
-                    hooks.on_cut(limit)
-                outcomes.append(outcome)
-            pulse.enter(0, Phase.CLOSE)
-        pulse.enter(0, Phase.IDLE)
-        return outcomes
+    episodes: int = 0
+    steps: int = 0
+    acting_seconds: float = 0.0
+    env_seconds: float = 0.0
 
-    def _episode(
+
+@dataclass(slots=True)
+class Slot:
+    """An env, and what was read from it after a reset with `options`."""
+
+    number: int
+    env: Any
+    spec: EnvSpec | None = None
+    options: Mapping[str, Any] | None = None
+    get_mask: Callable[[Any, Any], Any] | None = None
+
+
+@dataclass(slots=True)
+class _Episode:
+    index: int
+    row: int
+    slot: Slot
+    observation: Any
+    info: Any
+    mask: Any = None
+    reward: float = 0.0
+    total: float = 0.0
+    total_at_half: float = 0.0
+    steps: int = 0
+    first_input: bytes = b""
+
+
+class _Queue:
+    """Cases that wait. Each has a fixed row of the player's, as a network may round each row its own way."""
+
+    def __init__(self, indices: Iterable[int], rows: int) -> None:
+        self._rows = rows
+        self._by_row: dict[int, deque[int]] = defaultdict(deque)
+        for index in indices:
+            self._by_row[self.row_of(index)].append(index)
+        self.ready = sorted(waiting.popleft() for waiting in self._by_row.values())
+        """A heap of those whose rows are free."""
+
+    def row_of(self, index: int) -> int:
+        # Shifted by one each time round, so that a worker with every n-th case still uses all rows.
+        return (index + index // self._rows) % self._rows
+
+    def release(self, row: int) -> None:
+        if waiting := self._by_row[row]:
+            heapq.heappush(self.ready, waiting.popleft())
+
+
+class EpisodeLoop:
+    def __init__(
         self,
         source: EnvSource,
-        env: Any,
-        case: Case,
+        cases: Sequence[Case],
+        player: Player,
         limit: int,
         pulse: Pulse,
         hooks: Hooks,
         folder: WorkingFolder,
-    ) -> Outcome | None:
-        def failed(where: str, error: Exception) -> EnvError:
-            return EnvError(
-                f"{source.name} failed in {where} of the episode with seed {case.seed}: {describe(error)}"
-            )
+    ) -> None:
+        self._source, self._cases, self._player, self._limit = source, cases, player, limit
+        self._pulse, self._hooks, self._folder, self._stop = pulse, hooks, folder, hooks.stop
+        self._on_step = hooks.on_step and folder.outside(hooks.on_step)
+        self.work, self.is_stopped = Work(), False
 
-        pulse.enter(0, Phase.RESET)
-        try:
-            observation, info = reset_with_seed(env, *case)
-        except Exception as error:
-            raise failed("the reset", error) from error
-        spec = source.spec_of(env, observation, info)
-        get_mask = spec.mask_source.getter(env) if spec.mask_source else lambda *_: None
-        player = player_for(self.policy, env, spec, case.seed, self.stochastic, folder)
-        stop = folder.outside(hooks.stop) if hooks.stop and folder.has_moved() else hooks.stop
-        on_step = hooks.on_step and folder.outside(hooks.on_step)
-        total = total_at_half = reward = 0.0
-        step_env = step_for_scoring(env) if spec.normalizes_rewards else env.step
-        half, mask = limit // 2, None
-        for step in range(1, limit + 1):
-            if stop and stop():
-                return None
-            pulse.cells[Pulse.ROWS] += 1
-            pulse.cells[Pulse.PHASE] = Phase.STEP
+    def play(
+        self, indices: Sequence[int], slots: Sequence[Slot], is_spoilt: Callable[[], bool] | None = None
+    ) -> dict[int, Played]:
+        """These cases, by their indices. Those that have not ended are left out once `stop` is true.
+
+        With `is_spoilt`, the same goes once that is true, and if the policy fails: only by playing them
+        alone can the caller find the episode that it fails in.
+        """
+        player, work = self._player, self.work
+        queue, free = _Queue(indices, player.rows), list(reversed(slots))
+        playing: list[_Episode] = []
+        played: dict[int, Played] = {}
+        player.clear()
+        while playing or queue.ready:
+            started = perf_counter()
+            while free and queue.ready:
+                index = heapq.heappop(queue.ready)
+                playing.append(self._begin(index, queue.row_of(index), free.pop()))
+            if self._stop and self._stop():
+                self.is_stopped = True
+                break
+            self._pulse.cells[Pulse.ROWS] += 1
+            self._pulse.cells[Pulse.PHASE] = Phase.STEP
+            self._show(playing)
+            shown = perf_counter()
             try:
-                mask = get_mask(observation, info) if mask is None else mask
-                action = player(observation, mask, info, reward)
-                # A copy, because the env may write the next observation over this one.
-                seen = {"observation": observation, "mask": mask, "action": action}
-                seen = values.copy_info(seen) if on_step else seen
-                observation, reward, terminated, truncated, info = values.read_step(step_env(action))
-                total += reward
-                # As in training, an env that has terminated is not asked for a mask.
-                mask = get_mask(observation, info) if on_step and not terminated else None
+                actions = player.act([episode.row for episode in playing])
             except PolicyError:
                 raise
             except Exception as error:
-                raise failed(f"step {step}", error) from error
-            if on_step:
-                flags = {"terminated": bool(terminated), "truncated": bool(truncated)}
-                flags["truncated"] |= step == limit and not terminated
-                after = values.copy_info({"next_observation": observation, "next_mask": mask})
-                taken = {"seed": case.seed, "step": step, **seen, "reward": reward}
-                on_step(folder.lend(env), {**taken, **flags, "info": info, **after})
-            if terminated or truncated:
-                return Outcome(
-                    total, step, metrics.numbers_in(values.copy_info(info)), is_cut=False, is_stalled=False
+                if is_spoilt:
+                    break
+                raise self._failed(playing[0].index, playing[0].steps + 1, error) from error
+            acted = perf_counter()
+            ended = self._step(playing, actions)
+            work.acting_seconds += acted - shown if work.steps else 0.0  # the first call warms up
+            work.env_seconds += shown - started + perf_counter() - acted
+            work.steps += len(playing)
+            if ended:
+                if is_spoilt and is_spoilt():
+                    break
+                for episode, is_cut in ended:
+                    played[episode.index] = self._result(episode, is_cut)
+                    queue.release(episode.row)
+                    free.append(episode.slot)
+                work.episodes += len(ended)
+                playing = [episode for episode in playing if episode.index not in played]
+        return played
+
+    def _begin(self, index: int, row: int, slot: Slot) -> _Episode:
+        case, env = self._cases[index], slot.env
+        self._pulse.enter(slot.number, Phase.RESET)
+        try:
+            observation, info = reset_with_seed(env, *case)
+        except Exception as error:
+            raise self._failed(index, 0, error) from error
+        # Options may change an env's spaces. A trained policy takes only one kind, and checks each value.
+        if slot.spec is None or slot.options is not case.options or not self._player.has_fixed_spaces:
+            slot.spec, slot.options = self._source.spec_of(env, observation, info), case.options
+            slot.get_mask = slot.spec.mask_source.getter(env) if slot.spec.mask_source else None
+            if (trained_on := self._player.spec) and (difference := trained_on.difference(slot.spec)):
+                raise UsageError(f"The policy was trained on another kind of env: here, {difference}.")
+        self._player.begin(row, env, slot.spec, case.seed)
+        if self._hooks.stop and self._folder.has_moved():
+            self._stop = self._folder.outside(self._hooks.stop)
+        return _Episode(index, row, slot, observation, info)
+
+    def _show(self, playing: list[_Episode]) -> None:
+        """Give the player each episode's observation."""
+        see = self._player.see
+        for episode in playing:
+            try:
+                if (get_mask := episode.slot.get_mask) and episode.mask is None:
+                    self._pulse.cells[Pulse.ENV] = episode.slot.number
+                    episode.mask = get_mask(episode.observation, episode.info)
+                see(episode.row, episode.observation, episode.mask, episode.info, episode.reward)
+            except Exception as error:
+                raise self._failed(episode.index, episode.steps + 1, error) from error
+            if not episode.steps:
+                episode.first_input = self._player.input_of(episode.row)
+
+    def _step(self, playing: list[_Episode], actions: list[Any]) -> list[tuple[_Episode, bool]]:
+        """Gives the episodes that end here, each with whether it is cut."""
+        pulse, on_step, limit, half = self._pulse.cells, self._on_step, self._limit, self._limit // 2
+        ended = []
+        for episode, action in zip(playing, actions, strict=True):
+            slot = episode.slot
+            pulse[Pulse.ENV] = slot.number
+            episode.steps = step = episode.steps + 1
+            try:
+                if on_step:  # a copy, because the env may write the next observation over this one
+                    seen = {"observation": episode.observation, "mask": episode.mask, "action": action}
+                    seen = values.copy_info(seen)
+                observation, reward, terminated, truncated, info = values.read_step(slot.env.step(action))
+                # As in training, an env that has terminated is not asked for a mask.
+                mask = (
+                    slot.get_mask(observation, info) if on_step and slot.get_mask and not terminated else None
                 )
-            if step == half:
-                total_at_half = total
-        return Outcome(
-            total,
-            limit,
-            metrics.numbers_in(values.copy_info(info)),
-            is_cut=True,
-            is_stalled=total <= total_at_half,
+            except Exception as error:
+                raise self._failed(episode.index, step, error) from error
+            episode.observation, episode.mask, episode.info, episode.reward = observation, mask, info, reward
+            episode.total += reward
+            if on_step:
+                flags = {
+                    "terminated": terminated,
+                    "truncated": truncated or (step == limit and not terminated),
+                }
+                after = values.copy_info({"next_observation": observation, "next_mask": mask})
+                taken = {"seed": self._cases[episode.index].seed, "step": step, **seen, "reward": reward}
+                on_step(self._folder.lend(slot.env), {**taken, **flags, "info": info, **after})
+            if terminated or truncated or step == limit:
+                ended.append((episode, not (terminated or truncated)))
+            elif step == half:
+                episode.total_at_half = episode.total
+        return ended
+
+    def _result(self, episode: _Episode, is_cut: bool) -> Played:
+        is_stalled = is_cut and episode.total <= episode.total_at_half
+        outcome = Outcome(episode.total, episode.steps, metrics.numbers_in(episode.info), is_cut, is_stalled)
+        return Played(outcome, zlib.crc32(episode.first_input + self._player.input_of(episode.row)))
+
+    def _failed(self, index: int, step: int, error: Exception) -> EnvError:
+        where, seed = f"step {step}" if step else "the reset", self._cases[index].seed
+        return EnvError(
+            f"{self._source.name} failed in {where} of the episode with seed {seed}: {describe(error)}"
         )
-
-
-class EvaluationWorker(Role):
-    """Plays every n-th case."""
-
-    def __str__(self) -> str:
-        return "an evaluation worker"
-
-    def attach(self, control: Tree) -> None:
-        super().attach(control)
-        self._source = pickle.loads(control.source.data)
-
-    def load(self, job: Tree) -> None:
-        self._match, self._cases, self._n_workers = pickle.loads(job.pickle.data)
-
-    def play(self) -> list[Outcome]:
-        cases = self._cases[self.index :: self._n_workers]
-        return self._match.play(self._source, cases, self._pulse, Hooks(self._stop))  # type: ignore[no-any-return]
-
-    def close(self) -> None:
-        """Its env is closed as `play` ends."""

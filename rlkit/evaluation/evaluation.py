@@ -15,7 +15,8 @@ from rlkit.agents import Agent
 from rlkit.buffers import require_memory, seal
 from rlkit.errors import UsageError
 from rlkit.evaluation import metrics
-from rlkit.evaluation.episodes import Case, EvaluationWorker, Hooks, Match, OnStep, Outcome
+from rlkit.evaluation.episodes import Case, Hooks, OnStep, Outcome
+from rlkit.evaluation.match import EvaluationWorker, Match
 from rlkit.evaluation.players import AnyPolicy, spec_of
 from rlkit.evaluation.policy import Policy
 from rlkit.evaluation.step_limits import CutWarning, OnCut, StepLimit
@@ -92,6 +93,7 @@ def evaluate(
     mask_key: str | None = None,
     stochastic: bool = False,
     workers: int = 0,
+    n_envs: int | None = None,
     timeout: float = 300.0,
     step_limit: int | None = None,
     longest_episode: int | None = None,
@@ -99,7 +101,7 @@ def evaluate(
     on_cut: OnCut | None = None,
     stop: Stop | None = None,
 ) -> Evaluation:
-    """Run episodes to their ends on a new env, leaving every random stream of the caller as it was.
+    """Run episodes to their ends on new envs, leaving every random stream of the caller as it was.
 
     Args:
         policy: a trained policy or agent, which takes masks as it did in training; "random"; or a
@@ -107,17 +109,20 @@ def evaluate(
         episodes: a count, of which the i-th is reset with `seed + i`; or the cases themselves.
         preprocess: what wraps the env. Default: what a trained policy trained with. "none" is nothing.
         workers: processes to share the episodes, with the same result as none.
+        n_envs: how many episodes a trained policy plays side by side in each process. Default: up to 64,
+            if that is faster and copies of the env play alike. With 1, only one env is ever made.
         step_limit: an episode is cut after this many steps, since a greedy policy can walk in a circle for
             ever. Default: several times `longest_episode`, or without that 100,000; and never less than
             5,000 or the env's own time limit.
         longest_episode: of training, in steps. A loaded policy knows its own.
-        on_step: called after every step. The episodes then run in this process.
+        on_step: called after every step. The episodes then run in this process, one after another.
         on_cut: called with the limit for each episode that is cut. Default: a warning at the first,
             unless `step_limit` is given.
         stop: once it is true, no more episodes are finished, and the result is short.
     """
     cases = cases_for(episodes, seed)
     workers = 0 if on_step else min(checks.count_or_zero("workers", workers), len(cases))
+    n_envs = None if n_envs is None else checks.count("n_envs", n_envs)
     policy = Policy(policy) if isinstance(policy, Agent) else policy
     masks, mask_key = (
         (policy.spec.masks, policy.spec.mask_key) if isinstance(policy, Policy) else (True, mask_key)
@@ -134,26 +139,26 @@ def evaluate(
     if workers and isinstance(policy, Policy):
         policy = copy.deepcopy(policy)
         policy.agent.cpu()
-    match = Match(policy, stochastic, limit)
+    match = Match(policy, cases, stochastic, limit, n_envs)
     if workers:
-        outcomes = _in_workers(match, source, cases, workers, timeout, hooks)
+        outcomes = _in_workers(match, source, workers, timeout, hooks)
     else:
         with (pulse := WatchedPulse()).timed(timeout):
-            outcomes = match.play(source, cases, pulse, hooks)
+            outcomes = match.play(source, range(len(cases)), pulse, hooks)
     return Evaluation(*map(list, zip(*outcomes, strict=True))) if outcomes else Evaluation([], [], [])
 
 
-def _in_workers(
-    match: Match, source: EnvSource, cases: list[Case], workers: int, timeout: float, hooks: Hooks
-) -> list[Outcome]:
-    job = shared_copy({"pickle": pickled("The policy", (match, cases, workers))})
+def _in_workers(match: Match, source: EnvSource, workers: int, timeout: float, hooks: Hooks) -> list[Outcome]:
+    job = shared_copy({"pickle": pickled("The policy", (match, workers))})
     with ExitStack() as stack:
         pool = WorkerPool(source, [EvaluationWorker() for _ in range(workers)], timeout)
         stack.callback(pool.close)
         pool.call("load", job, may_import=True)
         seal(job)
         shares = pool.call("play", stop=hooks.stop)
-    outcomes = [share[i] for i in range(len(shares[0])) for share in shares if i < len(share)]
+    # After a stop, only the cases before the first that is missing, so that the i-th outcome is case i's.
+    count = min(worker + workers * len(share) for worker, share in enumerate(shares))
+    outcomes = [shares[i % workers][i // workers] for i in range(count)]
     for outcome in outcomes:
         if outcome.is_cut and hooks.on_cut:
             hooks.on_cut(outcome.length)

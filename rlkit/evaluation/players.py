@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -18,8 +18,32 @@ from rlkit.evaluation.policy import Policy
 from rlkit.system.working_folder import WorkingFolder
 
 AnyPolicy = Policy | Agent | Callable[..., Any] | Literal["random"]
-Player = Callable[[Any, Any, Any, float], Any]
-"""From an env's raw observation, raw mask (or None), info and last reward, to an action."""
+
+
+class Player(Protocol):
+    """A policy as the episode loop sees it. Each episode under way has one of its `rows`."""
+
+    rows: int
+    has_fixed_spaces: bool
+    """Whether an env's spec need not be read for each episode."""
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        """What it was trained on."""
+
+    def clear(self) -> None:
+        """Drop any episodes under way."""
+
+    def begin(self, row: int, env: Any, spec: EnvSpec, seed: int) -> None: ...
+
+    def see(self, row: int, observation: Any, mask: Any, info: Any, reward: float) -> None:
+        """Take an env's raw observation, raw mask (or None), info and last reward."""
+
+    def input_of(self, row: int) -> bytes:
+        """What it last saw there. A player of one row need not say."""
+
+    def act(self, rows: list[int]) -> list[Any]:
+        """An action for `env.step`, for each of these."""
 
 
 def spec_of(policy: AnyPolicy) -> EnvSpec | None:
@@ -27,22 +51,39 @@ def spec_of(policy: AnyPolicy) -> EnvSpec | None:
     return policy.spec if isinstance(policy, Policy | Agent) else None
 
 
-def player_for(
-    policy: AnyPolicy, env: Any, spec: EnvSpec, seed: int, stochastic: bool, folder: WorkingFolder
-) -> Player:
-    """`policy`, ready for one episode of `env`."""
-    if isinstance(policy, Policy):
-        if difference := policy.spec.difference(spec):
-            raise UsageError(f"The policy was trained on another kind of env: here, {difference}.")
-        policy.reset(seed)
-        return lambda observation, mask, _, reward: policy.act(
-            observation, mask, reward=reward, stochastic=stochastic
-        )
-    reader = MaskReader(spec.action_space, spec.mask_source) if spec.mask_source else None
-    act = _random(spec, seed) if policy == "random" else _plain(policy, env, spec, folder)
-    return lambda observation, mask, info, _: act(
-        observation, reader.read(mask).astype(bool) if reader else None, info
-    )
+class SinglePlayer:
+    """A function, random play or a `Policy` with code of its own, one episode at a time."""
+
+    rows, has_fixed_spaces = 1, False
+
+    def __init__(self, policy: AnyPolicy, stochastic: bool, folder: WorkingFolder) -> None:
+        self._policy, self._stochastic, self._folder, self.spec = policy, stochastic, folder, spec_of(policy)
+
+    def clear(self) -> None:
+        """Nothing: `begin` replaces all that it holds."""
+
+    def begin(self, row: int, env: Any, spec: EnvSpec, seed: int) -> None:
+        policy = self._policy
+        if isinstance(policy, Policy):
+            policy.reset(seed)
+            self._act = lambda observation, mask, _, reward: policy.act(
+                observation, mask, reward=reward, stochastic=self._stochastic
+            )
+        else:
+            reader = MaskReader(spec.action_space, spec.mask_source) if spec.mask_source else None
+            act = _random(spec, seed) if policy == "random" else _plain(policy, env, spec, self._folder)
+            self._act = lambda observation, mask, info, _: act(
+                observation, reader.read(mask).astype(bool) if reader else None, info
+            )
+
+    def see(self, row: int, observation: Any, mask: Any, info: Any, reward: float) -> None:
+        self._seen = observation, mask, info, reward
+
+    def input_of(self, row: int) -> bytes:
+        return b""
+
+    def act(self, rows: list[int]) -> list[Any]:
+        return [self._act(*self._seen)]
 
 
 def _plain(function: Any, env: Any, spec: EnvSpec, folder: WorkingFolder) -> Callable[..., Any]:

@@ -44,6 +44,12 @@ class Policy:
         vars(self).update(state)
         Policy.__init__(self, self.agent, self.longest_episode)
 
+    @property
+    def acts_as_its_agent(self) -> bool:
+        """False if `act` or `reset` has been replaced. Evaluation then calls them, and cannot batch."""
+        methods = (self.act, Policy.act), (self.reset, Policy.reset)
+        return all(getattr(own, "__func__", None) is stock for own, stock in methods)
+
     def reset(self, seed: int | None = None) -> None:
         """Call at each episode's start. `seed` makes the stochastic actions that follow repeat."""
         self._last_step: tuple[Any, Any] | None = None
