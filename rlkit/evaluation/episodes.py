@@ -220,7 +220,11 @@ class EpisodeLoop:
                 if on_step:  # a copy, because the env may write the next observation over this one
                     seen = {"observation": episode.observation, "mask": episode.mask, "action": action}
                     seen = values.copy_info(seen)
-                observation, reward, terminated, truncated, info = values.read_step(slot.env.step(action))
+                observation, reward, terminated, truncated, info = values.five_values(slot.env.step(action))
+                if terminated is not False or truncated is not False or type(info) is not dict:
+                    result = observation, reward, terminated, truncated, info
+                    _, _, terminated, truncated, info = values.read_step(result)
+                reward = values.read_reward(reward)
                 # As in training, an env that has terminated is not asked for a mask.
                 mask = (
                     slot.get_mask(observation, info) if on_step and slot.get_mask and not terminated else None

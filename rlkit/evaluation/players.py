@@ -55,6 +55,7 @@ class SinglePlayer:
     """A function, random play or a `Policy` with code of its own, one episode at a time."""
 
     rows, has_fixed_spaces = 1, False
+    _act: Callable[[Any, Any, Any, float], Any]
 
     def __init__(self, policy: AnyPolicy, stochastic: bool, folder: WorkingFolder) -> None:
         self._policy, self._stochastic, self._folder, self.spec = policy, stochastic, folder, spec_of(policy)

@@ -50,7 +50,7 @@ class CutWarning:
 
 def _time_limit(env: Any) -> int:
     """The env's own, or 0 if it declares none."""
-    limits = []
+    limits: list[Any] = []
     for layer in all_layers(env):
         spec = getattr(layer, "spec", None)
         limits += getattr(spec, "max_episode_steps", None), getattr(layer, _WRAPPERS_LIMIT, None)

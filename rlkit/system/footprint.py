@@ -15,5 +15,6 @@ class Footprint(NamedTuple):
     @classmethod
     def now(cls) -> "Footprint":
         process = psutil.Process()
-        open_files = process.num_handles() if sys.platform == "win32" else process.num_fds()
-        return cls(process.memory_info().rss, open_files)
+        if sys.platform == "win32":
+            return cls(process.memory_info().rss, process.num_handles())
+        return cls(process.memory_info().rss, process.num_fds())
