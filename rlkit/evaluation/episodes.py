@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from rlkit.adapters import EnvSource, EnvSpec, values
+from rlkit.adapters.own_rewards import step_for_scoring
 from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import reset_with_seed
 from rlkit.errors import EnvError, PolicyError, UsageError, describe
@@ -73,7 +74,6 @@ class Slot:
     env: Any
     spec: EnvSpec | None = None
     options: Mapping[str, Any] | None = None
-    get_mask: Callable[[Any, Any], Any] | None = None
 
 
 @dataclass(slots=True)
@@ -81,6 +81,8 @@ class _Episode:
     index: int
     row: int
     slot: Slot
+    step_env: Callable[[Any], Any]
+    get_mask: Callable[[Any, Any], Any] | None
     observation: Any
     info: Any
     mask: Any = None
@@ -186,22 +188,23 @@ class EpisodeLoop:
         # Options may change an env's spaces. A trained policy takes only one kind, and checks each value.
         if slot.spec is None or slot.options is not case.options or not self._player.has_fixed_spaces:
             slot.spec, slot.options = self._source.spec_of(env, observation, info), case.options
-            slot.get_mask = slot.spec.mask_source.getter(env) if slot.spec.mask_source else None
             if (trained_on := self._player.spec) and (difference := trained_on.difference(slot.spec)):
                 raise UsageError(f"The policy was trained on another kind of env: here, {difference}.")
         self._player.begin(row, env, slot.spec, case.seed)
         if self._hooks.stop and self._folder.has_moved():
             self._stop = self._folder.outside(self._hooks.stop)
-        return _Episode(index, row, slot, observation, info)
+        step_env = step_for_scoring(env) if slot.spec.normalizes_rewards else env.step
+        get_mask = slot.spec.mask_source.getter(env) if slot.spec.mask_source else None
+        return _Episode(index, row, slot, step_env, get_mask, observation, info)
 
     def _show(self, playing: list[_Episode]) -> None:
         """Give the player each episode's observation."""
         see = self._player.see
         for episode in playing:
             try:
-                if (get_mask := episode.slot.get_mask) and episode.mask is None:
+                if episode.get_mask and episode.mask is None:
                     self._pulse.cells[Pulse.ENV] = episode.slot.number
-                    episode.mask = get_mask(episode.observation, episode.info)
+                    episode.mask = episode.get_mask(episode.observation, episode.info)
                 see(episode.row, episode.observation, episode.mask, episode.info, episode.reward)
             except Exception as error:
                 raise self._failed(episode.index, episode.steps + 1, error) from error
@@ -213,22 +216,22 @@ class EpisodeLoop:
         pulse, on_step, limit, half = self._pulse.cells, self._on_step, self._limit, self._limit // 2
         ended = []
         for episode, action in zip(playing, actions, strict=True):
-            slot = episode.slot
+            slot, get_mask = episode.slot, episode.get_mask
             pulse[Pulse.ENV] = slot.number
             episode.steps = step = episode.steps + 1
             try:
                 if on_step:  # a copy, because the env may write the next observation over this one
                     seen = {"observation": episode.observation, "mask": episode.mask, "action": action}
                     seen = values.copy_info(seen)
-                observation, reward, terminated, truncated, info = values.five_values(slot.env.step(action))
+                observation, reward, terminated, truncated, info = values.five_values(
+                    episode.step_env(action)
+                )
                 if terminated is not False or truncated is not False or type(info) is not dict:
                     result = observation, reward, terminated, truncated, info
                     _, _, terminated, truncated, info = values.read_step(result)
                 reward = values.read_reward(reward)
                 # As in training, an env that has terminated is not asked for a mask.
-                mask = (
-                    slot.get_mask(observation, info) if on_step and slot.get_mask and not terminated else None
-                )
+                mask = get_mask(observation, info) if on_step and get_mask and not terminated else None
             except Exception as error:
                 raise self._failed(episode.index, step, error) from error
             episode.observation, episode.mask, episode.info, episode.reward = observation, mask, info, reward
