@@ -1,11 +1,13 @@
-"""From an env id to a function that makes the env, with one-line errors that give the fix."""
+"""From an env's id or name to a function that makes the env, with one-line errors that give the fix."""
 
 import dataclasses
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, update_wrapper
+from operator import attrgetter
 from typing import Any
 
 import gymnasium
@@ -23,7 +25,10 @@ def is_atari(env_id: str) -> bool:
 
 
 def env_maker(env_id: str, env_args: Mapping[str, Any], vectorized: bool) -> Callable[..., Any]:
-    """The id is looked up here and now, so the result also works where it was never registered."""
+    """The id is looked up here and now, so the result also works where it was never registered.
+
+    `module:name` is an id if there is one, and else a class or factory. `module:name()` is never an id.
+    """
     module, _, name = env_id.rpartition(":")
     if module and (module.endswith(".py") or not all(part.isidentifier() for part in module.split("."))):
         raise UsageError(
@@ -31,6 +36,13 @@ def env_maker(env_id: str, env_args: Mapping[str, Any], vectorized: bool) -> Cal
         )
     if module or is_atari(name):
         _import(module or "ale_py", env_id)
+    if module and _is_a_factory(module, name):
+        if vectorized:
+            raise UsageError(
+                f"{env_id} is no registered id. Leave out vectorized (--vectorized). A factory that takes "
+                "num_envs may return a vector env."
+            )
+        return factory_maker(user_code.resolve("env", env_id.removesuffix("()")), env_args, env_id)
     try:
         namespace, bare_name, version = registration.parse_env_id(name)
         if version is None and name not in gymnasium.registry:
@@ -44,17 +56,69 @@ def env_maker(env_id: str, env_args: Mapping[str, Any], vectorized: bool) -> Cal
             except old_gym.error.Error:
                 pass
         is_unknown = isinstance(error, gymnasium.error.NameNotFound | gymnasium.error.NamespaceNotFound)
-        hint = (
-            f" If a module of yours registers it, write my_module:{name}."
-            if is_unknown and not module
-            else ""
-        )
-        raise UsageError(f"Cannot make {env_id!r}: {error}{hint}") from None
+        hint = f" If a module of yours registers it, write my_module:{name}."
+        if module:
+            hint = f" Nor has {module} a class or function of that name."
+        raise UsageError(f"Cannot make {env_id!r}: {error}{hint * is_unknown}") from None
     if vectorized and spec.vector_entry_point is None:
         raise UsageError(f"{spec.id} has no vector env of its own. Leave out vectorized (--vectorized).")
     if vectorized or spec.entry_point is None:
         return partial(_make_vector, spec, env_args)
     return partial(_make_single, spec, env_args)
+
+
+def factory_maker(factory: Callable[..., Any], env_args: Mapping[str, Any], name: str) -> Callable[..., Any]:
+    """A factory that takes no `render_mode` has it set on its env, so that any run can be watched."""
+    signature, keywords = inspect.signature(factory), dict(env_args)
+    takes_a_mode = any(
+        p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in signature.parameters.values()
+    )
+    render_mode = None if takes_a_mode else keywords.pop("render_mode", None)
+    try:
+        # The sampler gives these two to a factory of vector envs.
+        offered = {key: 0 for key in ("num_envs", "seed") if {key, "num_envs"} <= signature.parameters.keys()}
+        # A decorator may supply arguments itself.
+        inspect.signature(factory, follow_wrapped=False).bind(**offered | keywords)
+    except TypeError as error:
+        raise UsageError(f"Cannot make {name} with the env args {keywords}: {error}") from None
+    make = partial(factory, **keywords)
+    return update_wrapper(partial(_make_drawing, make, render_mode), make) if render_mode else make
+
+
+def importable_name(factory: Callable[..., Any]) -> str | None:
+    """What `env_maker` takes for this class or function. None if no other process could import it."""
+    if not user_code.is_importable(factory):
+        return None
+    name = user_code.name_of(factory)
+    return f"{name}()" if _ids_called(name.partition(":")[2]) else name
+
+
+def _is_a_factory(module: str, name: str) -> bool:
+    if name.endswith("()"):
+        return True
+    try:
+        found = attrgetter(name)(sys.modules[module])
+    except AttributeError:
+        return False
+    # A user's class CartPole is not gymnasium's CartPole-v1.
+    return callable(found) and all(
+        str(spec.entry_point).startswith("gymnasium.") for spec in _ids_called(name)
+    )
+
+
+def _ids_called(name: str) -> list[registration.EnvSpec]:
+    return [spec for spec in gymnasium.registry.values() if (spec.namespace, spec.name) == (None, name)]
+
+
+def _make_drawing(make: Callable[..., Any], render_mode: str, **keywords: Any) -> Any:
+    env = make(**keywords)
+    if render_mode not in getattr(env, "metadata", {}).get("render_modes", ()):
+        raise UsageError(
+            f"This env cannot draw: it has no render mode {render_mode!r}. If it does, let its factory take "
+            "render_mode."
+        )
+    env.unwrapped.render_mode = render_mode
+    return env
 
 
 def _import(module: str, env_id: str) -> None:

@@ -4,7 +4,6 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 import gymnasium
@@ -15,7 +14,7 @@ from rlkit.adapters import spaces, values, wrappers
 from rlkit.adapters.layers import is_a
 from rlkit.adapters.masks import find_mask_source, refuse_ambiguous_mask
 from rlkit.adapters.old_gym import as_gymnasium
-from rlkit.adapters.registry import env_maker
+from rlkit.adapters.registry import env_maker, factory_maker, importable_name
 from rlkit.adapters.sb3 import FromVecEnv, is_vec_env
 from rlkit.adapters.spec import EnvSpec, Unavailable
 from rlkit.adapters.vector import FirstOfVector, is_envpool
@@ -54,16 +53,24 @@ class EnvSource:
         self._preprocess_name = _name_of(preprocess) if callable(preprocess) else preprocess or None
         self.vectorized = checks.flag("vectorized", vectorized)
         self.env, self._training = env, training
-        self.id = env if isinstance(env, str) else None
         if isinstance(env, str):
             self.name, self._make = env, env_maker(env, self.env_args, vectorized)
         elif callable(env):
-            self.name, self._make = getattr(env, "__name__", "env"), partial(env, **self.env_args)
+            self.name = getattr(env, "__name__", "env")
+            self._make = factory_maker(env, self.env_args, self.name)
         else:
             raise UsageError(
                 f"env must be an id or a function that makes a new env, like `lambda: MyEnv()`, not {env!r}"
             )
         self._parameters = set(inspect.signature(self._make).parameters) - set(self.env_args)
+
+    def names(self) -> dict[str, str | None] | None:
+        """The env and the preprocessing as another process can import them. None if it cannot."""
+        env = self.env if isinstance(self.env, str) else importable_name(self.env)
+        if not callable(self.preprocess):
+            return {"env": env, "preprocess": self.preprocess} if env else None
+        is_named = env and user_code.is_importable(self.preprocess)
+        return {"env": env, "preprocess": user_code.name_of(self.preprocess)} if is_named else None
 
     def with_args(self, env_args: Mapping[str, Any]) -> "EnvSource":
         """The same, with these keywords over its own."""

@@ -18,7 +18,7 @@ from rlkit.system import trust, user_code
 @dataclass(frozen=True, kw_only=True)
 class EnvFlags:
     env: str | None = None
-    """An env id. Default: the one that the run trained on."""
+    """An env id, or a class or factory as module:name. Default: the one that the run trained on."""
     env_args: tuple[str, ...] = ()
     """Keywords for the env, each as KEY=VALUE. On the run's own env they add to those of the run."""
     preprocess: str | None = None
@@ -34,7 +34,9 @@ class EnvFlags:
         """Keywords for `evaluate`, given the config of a run."""
         env = self.env or config.get("env")
         if env is None:
-            reason = " This run has no id for it, as when it came from Python code." if config else ""
+            reason = (
+                " This run has no name for it, as when it came from a script or a lambda." if config else ""
+            )
             raise UsageError(f"Name the env with --env.{reason}")
         trust.require(
             config, self.trust_code, [key for key in ("env", "preprocess") if not getattr(self, key)]

@@ -21,7 +21,7 @@ class ExportFlags:
     out: Path = Path("policy.onnx")
     """The file to write."""
     trust_code: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Let a run that you did not train here import its agent's class."""
+    """Let a run that you did not train here import the code that it names."""
 
 
 def main(args: Sequence[str]) -> None:

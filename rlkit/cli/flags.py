@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from dataclasses import is_dataclass
+from dataclasses import field, is_dataclass, make_dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any, TypeVar
 
@@ -46,6 +46,12 @@ def _one_word(metavar: str, read: Any, kinds: Any) -> PrimitiveConstructorSpec[A
         is_instance=lambda value: isinstance(value, kinds),
         str_from_instance=lambda value: [str(value)],
     )
+
+
+def with_tables(kind: type, **defaults: Any) -> Any:
+    """`kind` with a group of flags for each of these settings, whose classes depend on other flags."""
+    tables = [(name, type(part), field(default=part)) for name, part in defaults.items()]
+    return make_dataclass("Flags", tables, bases=(kind,), frozen=True, namespace={"__doc__": kind.__doc__})
 
 
 def take_pairs(args: Sequence[str], flag: str) -> tuple[list[str], list[str]]:

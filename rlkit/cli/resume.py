@@ -80,4 +80,4 @@ def main(args: Sequence[str]) -> None:
     if total and isinstance(lr, Linear) and total > lr.steps and not ranks.own():
         warn(f"From step {lr.steps:,} on the learning rate stays at {lr.end:g}. --algo.lr sets another.")
     for_now: dict[str, Any] = {} if given.max_seconds is None else {"max_seconds": given.max_seconds}
-    train_config(algorithm, run, given.run, resume=True, **for_now)
+    train_config(algorithm, run, given.run, resume=True, trust_code=given.trust_code, **for_now)

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, make_dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ class TrainFlags(RunConfig):
     config: Path | None = None
     """A TOML file of settings, such as a run's config.toml. Flags override it."""
     trust_code: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Let the config.toml of a run that you did not train here import the code that it names."""
+    """Let a run in --config or --init that you did not train here import the code that it names."""
     debug: tyro.conf.FlagCreatePairsOff[bool] = False
     """Run serially, with synchronous CUDA and no graphs, compiling or time-out. Show whole tracebacks."""
 
@@ -46,7 +46,7 @@ def main(args: Sequence[str]) -> None:
         os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
         agent, algo = _turned_off(run.agent, "cuda_graphs"), _turned_off(run.algo, "compile")
         run = replace(run, mode="serial", timeout=math.inf, agent=agent, algo=algo).without_unused(run)
-    train_config(algorithm, run, run.run_dir)
+    train_config(algorithm, run, run.run_dir, trust_code=run.trust_code)
 
 
 def _turned_off(settings: Any, name: str) -> Any:
@@ -79,12 +79,7 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
         algorithm, base = read_config(found.config, typed, trust_code=is_trusted, replaced=replaced)
     else:
         algorithm, base = resolve(typed)
-    parts = [
-        (name, type(part), field(default=part)) for name, part in (("agent", base.agent), ("algo", base.algo))
-    ]
-    kind: Any = make_dataclass(
-        "Flags", parts, bases=(TrainFlags,), frozen=True, namespace={"__doc__": TrainFlags.__doc__}
-    )
+    kind = flags.with_tables(TrainFlags, agent=base.agent, algo=base.algo)
     run: TrainFlags = flags.parse(kind, args, "rlkit train ALGO", default=kind(**as_keywords(base)))
     run = run.without_unused(base)
     file_env_args = base.env_args if base.env in (None, run.env) else ()

@@ -1,7 +1,7 @@
 """From a run's settings to its sampler, agent, algo and runner."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkit import checks, seeding, unused
+from rlkit.adapters.registry import importable_name
 from rlkit.errors import UsageError
 from rlkit.runners import checkpoints, classes
 from rlkit.runners.checkpoints import Checkpoint
@@ -20,17 +21,40 @@ from rlkit.runners.run_folder import check_unused
 from rlkit.runners.runner import Runner
 from rlkit.runners.stopping import LIMITS
 from rlkit.samplers import SAMPLERS, Sampler
-from rlkit.system import ranks
+from rlkit.system import ranks, trust, user_code
 from rlkit.system.devices import resolve_device
 from rlkit.system.files import PathLike
 
 
-def train(algorithm: str, run_dir: PathLike | None = None, *, quiet: bool = False, **settings: Any) -> Path:
+def train(
+    algorithm: str | type,
+    run_dir: PathLike | None = None,
+    *,
+    quiet: bool = False,
+    trust_code: bool = False,
+    **settings: Any,
+) -> Path:
     """`rlkit train` in Python. Gives the run folder.
 
     `settings` are the keys of config.toml, as in `train("ppo", preset="cartpole", algo={"lr": 1e-3})`.
+    A class or function that can be imported may stand for its name. `trust_code` lets a run in `init` that
+    you did not train here import the code that it names.
     """
-    return train_config(*resolve(settings, {"algorithm": algorithm}), run_dir, quiet=quiet)
+    table = {key: _as_name(key, value) for key, value in (settings | {"algorithm": algorithm}).items()}
+    return train_config(
+        *resolve(table), run_dir, quiet=quiet, trust_code=checks.flag("trust_code", trust_code)
+    )
+
+
+def _as_name(key: str, value: Any) -> Any:
+    if key not in trust.CODE_KEYS or not callable(value):
+        return value
+    if not user_code.is_importable(value):
+        raise UsageError(
+            f"rlkit.train takes {key} by name, and no module has {value!r:.100} under one. Define it in a "
+            "module of its own, or build the parts yourself and use rlkit.Runner."
+        )
+    return importable_name(value) if key == "env" else user_code.name_of(value)
 
 
 def train_config(
@@ -39,6 +63,7 @@ def train_config(
     run_dir: PathLike | None,
     resume: bool = False,
     quiet: bool = False,
+    trust_code: bool = False,
     **only_this_time: Any,
 ) -> Path:
     """`only_this_time` are limits that config.toml does not take up."""
@@ -48,7 +73,7 @@ def train_config(
             "Say how long to train, with --steps, --iterations, --max-seconds or --target-return."
         )
     ranks.join_ranks()
-    with assembled(algorithm, run, run_dir, resume=resume, quiet=quiet) as runner:
+    with assembled(algorithm, run, run_dir, resume, trust_code, quiet=quiet) as runner:
         runner.config_entries |= {name: limits[name] for name in only_this_time}
         runner.train(**limits | only_this_time)
     assert runner.run_dir
@@ -57,7 +82,12 @@ def train_config(
 
 @contextmanager
 def assembled(
-    algorithm: str, run: RunConfig, run_dir: PathLike | None, resume: bool = False, **runner_options: Any
+    algorithm: str,
+    run: RunConfig,
+    run_dir: PathLike | None,
+    resume: bool = False,
+    trust_code: bool = False,
+    **runner_options: Any,
 ) -> Iterator[Runner]:
     """A runner that has not trained yet. Its sampler is closed as the block ends."""
     # What can be refused without the envs is refused first, since they may be slow to make.
@@ -73,23 +103,25 @@ def assembled(
     if run.device != "auto":
         resolve_device(run.device)
     has_own_weights = resume and run_dir and checkpoints.listed(Path(run_dir, checkpoints.FOLDER))
+    init = Checkpoint.read(run.init) if run.init and not has_own_weights else None
+    origin = init.meta if init else None
     if run_dir and has_own_weights:
         with warnings.catch_warnings(action="ignore"):  # resuming itself reports any damage
-            run = as_trained(run, Checkpoint.read(run_dir).meta)
-    init = Checkpoint.read(run.init) if run.init and not has_own_weights else None
+            meta = Checkpoint.read(run_dir).meta
+        # A sweep resumes with its own file, which lacks what the run took from its init.
+        run, origin = as_trained(run, meta), meta if run.init else None
 
     kind = classes.algorithm_class(algorithm)
+    if origin:
+        run = replace(run, **classes.inherited_code(origin, kind, run, trust_code))  # type: ignore[arg-type]
     agent_kind, settings = classes.agent_class(kind, run.agent_class), as_keywords(run.agent)
-    inherited = {}
-    if init and init.meta["agent_kind"] == agent_kind.kind:
-        defaults = as_keywords(agent_kind.Settings())
-        unset = (key for key in init.architecture if key in settings and settings[key] == defaults[key])
-        inherited = {key: init.architecture[key] for key in unset}
+    maker = classes.agent_maker(agent_kind, run)
+    inherited = _inherited_settings(origin, agent_kind, run.agent) if origin else {}
     with _sampler(env, run) as sampler:
         settings["seed"] = sampler.seed if settings["seed"] is None else settings["seed"]
-        make_agent = partial(classes.made, agent_kind, sampler.spec, device=run.device)
+        make_agent = partial(maker, sampler.spec, device=run.device)
         if resume:
-            agent = unused.made_without(make_agent, settings)
+            agent = unused.made_without(make_agent, settings | inherited)
         else:
             agent = unused.made_without(partial(make_agent, **settings), inherited)
         if init:
@@ -101,6 +133,18 @@ def assembled(
         if init:
             runner.config_entries |= {"init": str(init.path.absolute()), "ignore_tags": run.ignore_tags}
         yield runner
+
+
+def _inherited_settings(meta: Mapping[str, Any], agent_kind: Any, given: Any) -> dict[str, Any]:
+    """The architecture of a checkpoint's agent, wherever the `given` settings are at their defaults."""
+    if meta["agent_kind"] != agent_kind.kind:
+        return {}
+    defaults, names = type(given)(), checks.field_names(agent_kind.Settings)
+    return {
+        key: value
+        for key, value in checkpoints.architecture(meta).items()
+        if key in names and getattr(given, key, None) == getattr(defaults, key, None)
+    }
 
 
 def _sampler(env: str, run: RunConfig) -> Sampler:

@@ -92,6 +92,7 @@ def describe_agent(agent: NetworkAgent) -> dict[str, Any]:
         "agent_kind": agent.kind,
         "agent_class": classes.own_class(agent),
         "agent_arguments": agent.arguments if classes.own_class(agent) else None,
+        "agent_modules": classes.module_names(agent),
         "agent": asdict(agent.settings),
         "preprocess": asdict(named) if isinstance(named := agent.spec.preprocess, Unavailable) else named,
         "own_module": agent.own_module,
@@ -101,10 +102,14 @@ def describe_agent(agent: NetworkAgent) -> dict[str, Any]:
 
 def note_as_own(meta: Mapping[str, Any]) -> None:
     """Let the user open this checkpoint without --trust-code."""
-    trust.note_own(
-        meta["config"] | {key: meta[key] for key in ("agent_class", "preprocess")},
-        ["agent_class", "preprocess"],
-    )
+    names = {key: meta[key] for key in ("agent_class", "preprocess")} | classes.recorded_modules(meta)
+    trust.note_own(meta["config"] | names, names)
+
+
+def architecture(meta: Mapping[str, Any]) -> dict[str, Any]:
+    """The agent's settings that its weights depend on."""
+    saved = meta["agent"].items()
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in saved if key not in FREE_TO_CHANGE}
 
 
 def versions() -> dict[str, str]:
@@ -149,12 +154,6 @@ class Checkpoint:
     @property
     def spec(self) -> EnvSpec:
         return EnvSpec.from_json(self.meta["spec"])
-
-    @property
-    def architecture(self) -> dict[str, Any]:
-        """The agent's settings that its weights depend on."""
-        saved = self.meta["agent"].items()
-        return {key: tuple(v) if isinstance(v, list) else v for key, v in saved if key not in FREE_TO_CHANGE}
 
     def policy(
         self,
@@ -209,7 +208,7 @@ class Checkpoint:
             differences.append(tag_difference(kept(self.meta["tags"]), kept(checks.tags("tags", tags))))
         differences += [
             f"the {key} is {getattr(agent.settings, key)}, not {value}"
-            for key, value in self.architecture.items()
+            for key, value in architecture(self.meta).items()
             if key not in ("hidden", *agent.unused_settings())
             and getattr(agent.settings, key, value) != value
         ]
@@ -230,7 +229,8 @@ def load_policy(
 ) -> Policy:
     """The policy of a run's latest checkpoint, of its best as RUN/best, or of the one that `run` names.
 
-    `model` is your own model or encoder, in the form that the agent took it, if the run had one.
+    `model` is your own model or encoder, in the form that the agent took it, if the run had one that cannot
+    be imported.
     `agent_class` is your subclass of the agent, if the run had one that cannot be imported.
     `trust_code` lets a run that you did not train here import the code that it names.
     Each of `tags` must be as the run or its env declared it.

@@ -58,9 +58,21 @@ class RunnerSettings:
 
 
 @dataclass(frozen=True)
+class AgentCode:
+    """The user's own parts of an agent, by name."""
+
+    agent_class: str | None = None
+    """Your subclass of the algorithm's agent, as module:Class."""
+    encoder: str | None = None
+    """Your function or class that makes an encoder from the env's spec, as module:name."""
+    model: str | None = None
+    """Likewise for the whole network of PPO or A2C."""
+
+
+@dataclass(frozen=True)
 class _Basics:
     env: str | None = None
-    """An id that gymnasium.make takes, such as Taxi-v4 or my_module:MyEnv-v0."""
+    """An id that gymnasium.make takes, such as Taxi-v4 or mine:MyEnv-v0, or a class or factory: mine:make."""
     env_args: tuple[str, ...] = ()
     """Keywords for the env, each as KEY=VALUE."""
     preprocess: str | None = None
@@ -104,8 +116,6 @@ class _Basics:
     """Seconds that one call of an env may take before it counts as stuck."""
     restarts: int = 0
     """How many times a failed env or worker is made anew, before a failure ends the run."""
-    agent_class: str | None = None
-    """Your subclass of the algorithm's agent, as module:Class."""
     init: str | None = None
     """A run or checkpoint to take the first weights from."""
     ignore_tags: tuple[str, ...] = ()
@@ -115,7 +125,7 @@ class _Basics:
 
 
 @dataclass(frozen=True)
-class RunConfig(RunnerSettings, _Basics):
+class RunConfig(RunnerSettings, AgentCode, _Basics):
     """`algo` is the algorithm's `Settings`, and `agent` those of its agent."""
 
     agent: Any = None
@@ -125,6 +135,7 @@ class RunConfig(RunnerSettings, _Basics):
         super().__post_init__()
         for check, names in (
             (checks.text, ("env", "device", "mask_key", "init", "preprocess", "duration_key", "address")),
+            (checks.text, checks.field_names(AgentCode)),
             (checks.texts, ("ignore_tags", "tags")),
             (checks.finite, ("target_return",)),
             (checks.count_or_zero, ("restarts",)),

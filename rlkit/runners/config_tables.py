@@ -25,12 +25,10 @@ _PRESETS = Path(__file__).parent.parent / "presets"
 
 def describe_env(source: EnvSource) -> dict[str, Any]:
     """Its entries of a config. They lack `env` if no file can hold it."""
-    env_args = env_args_as_text(source.env_args)
-    is_text = source.id is not None and env_args is not None and not callable(source.preprocess)
-    named = {"env": source.id, "env_args": env_args, "preprocess": source.preprocess} if is_text else {}
-    return named | {
-        name: getattr(source, name) for name in ("vectorized", "masks", "mask_key", "duration_key")
-    }
+    names, env_args = source.names(), env_args_as_text(source.env_args)
+    named = {**names, "env_args": env_args} if names and env_args is not None else {}
+    options = {name: getattr(source, name) for name in ("masks", "mask_key", "duration_key")}
+    return {**named, "vectorized": source.vectorized and isinstance(source.env, str), **options}
 
 
 def describe_run(
@@ -38,13 +36,12 @@ def describe_run(
 ) -> dict[str, Any]:
     """Every resolved setting. `python_only` lists the parts that no file can hold."""
     sampler, algo = behind_proxy(sampler), behind_proxy(algo)
-    env = describe_env(sampler.source)
+    env, modules = describe_env(sampler.source), classes.module_names(agent)
     is_in_the_file = {
         "env": "env" in env,
         "algorithm": classes.can_be_rebuilt(algo),
         "agent_class": classes.can_be_rebuilt(agent),
-        # A subclass may make its encoder itself.
-        agent.own_module: agent.own_module not in agent.arguments,
+        **{role: role in modules or agent.arguments.get(role, "None") == "None" for role in classes.MODULES},
         "sampler": type(sampler) in SAMPLERS.values(),
     }
     agent_settings, algo_settings = _as_table(agent.settings), _as_table(algo.settings)
@@ -55,6 +52,7 @@ def describe_run(
     config = {
         "algorithm": classes.own_class(algo) or algo.name,
         "agent_class": classes.own_class(agent),
+        **modules,
         **env,
         "python_only": [part for part, is_there in is_in_the_file.items() if not is_there] or None,
         **extras,

@@ -8,16 +8,20 @@ its module.
 import hashlib
 import json
 import os
+import pkgutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gymnasium
+
 from rlkit.errors import UsageError, warn
 from rlkit.system import user_code
 
-CODE_KEYS = ("algorithm", "agent_class", "env", "preprocess", "address")
+CODE_KEYS = ("algorithm", "agent_class", "encoder", "model", "env", "preprocess", "address")
 """Of a config. A Ray cluster's address is among them, since what a cluster sends back is unpickled."""
+_ENVS = gymnasium.Env, gymnasium.vector.VectorEnv
 
 
 class _Sighting(NamedTuple):
@@ -60,13 +64,16 @@ def _is_built_in(key: str, name: str) -> bool:
     module, colon, attribute = name.rpartition(":")
     if not colon or user_code.package_of(module) not in user_code.OWN_PACKAGES:
         return not colon
-    if key == "env":  # a module that is only imported, and then an id
-        return True
+    try:
+        found = pkgutil.resolve_name(name.removesuffix("()"))
+    except (ImportError, AttributeError, ValueError):
+        # A module that is only imported, and then an id. A dotted path may lead somewhere later.
+        return key == "env" and ("." not in attribute or "-" in attribute)
+    # A factory is called with the run's env args, and `gymnasium:make` would import what those name.
+    if key == "env" and not (isinstance(found, type) and issubclass(found, _ENVS)):
+        return False
     # Its modules import others, and `rlkit.system.files:os.system` is not its own.
-    with suppress(ImportError, AttributeError):
-        found = getattr(user_code.import_module(module), attribute)
-        return user_code.package_of(found.__module__) in user_code.OWN_PACKAGES
-    return False
+    return "." not in attribute and user_code.package_of(user_code.name_of(found)) in user_code.OWN_PACKAGES
 
 
 def _is_own(config: Mapping[str, Any], key: str, name: str) -> bool:

@@ -57,7 +57,8 @@ def is_named(definition: Any) -> bool:
     found: Any = sys.modules.get(module)
     for attribute in path.split("."):
         found = getattr(found, attribute, None)
-    return found is definition
+    # A class's method is bound anew each time that it is looked up.
+    return found is definition or (inspect.ismethod(found) and found == definition)
 
 
 def is_importable(definition: Any) -> bool:
@@ -111,6 +112,8 @@ class NotesArguments:
 
     arguments: dict[str, str | None]
     """All but the first: each as a literal, or None if it is no literal."""
+    argument_names: dict[str, str]
+    """Those of them that another process can import, each as module:name."""
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         made, given = super().__new__(cls), dict[str, Any]()
@@ -120,6 +123,9 @@ class NotesArguments:
                 is_rest = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
                 given |= value if is_rest else {name: value}
         vars(made)["arguments"] = {name: _as_literal(value) for name, value in given.items()}
+        vars(made)["argument_names"] = {
+            name: name_of(value) for name, value in given.items() if callable(value) and is_importable(value)
+        }
         return made
 
 

@@ -72,7 +72,7 @@ def test_config_reruns_a_run_from_python(rlkit):
 
 
 def test_a_run_on_a_python_factory_says_what_it_needs(rlkit):
-    Runner(*parts(Counter), "a").train(steps=1)
+    Runner(*parts(lambda: Counter()), "a").train(steps=1)
     assert "came from Python code" in rlkit("train --config a/config.toml")[2]
     assert "--env" in rlkit("eval a")[2]
 
