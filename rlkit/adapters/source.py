@@ -4,7 +4,6 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 import gymnasium
@@ -15,7 +14,7 @@ from rlkit.adapters import spaces, values, wrappers
 from rlkit.adapters.layers import is_a
 from rlkit.adapters.masks import find_mask_source, refuse_ambiguous_mask
 from rlkit.adapters.old_gym import as_gymnasium
-from rlkit.adapters.registry import env_maker
+from rlkit.adapters.registry import env_maker, factory_maker, importable_name
 from rlkit.adapters.sb3 import FromVecEnv, is_vec_env
 from rlkit.adapters.spec import EnvSpec, Unavailable
 from rlkit.adapters.vector import FirstOfVector, is_envpool
@@ -45,21 +44,33 @@ class EnvSource:
     ) -> None:
         self.env_args = dict(env_args or {})
         self.masks = checks.flag("masks", masks)
+        if training and mask_key and not masks:
+            raise UsageError(
+                f"mask_key={mask_key!r} does nothing with masks off. Turn them on, or leave it out."
+            )
         self.mask_key, self.duration_key, self.preprocess = mask_key, duration_key, preprocess
         self._wrap = _wrapper_for(preprocess, training) if preprocess else lambda env: env
         self._preprocess_name = _name_of(preprocess) if callable(preprocess) else preprocess or None
         self.vectorized = checks.flag("vectorized", vectorized)
         self.env, self._training = env, training
-        self.id = env if isinstance(env, str) else None
         if isinstance(env, str):
             self.name, self._make = env, env_maker(env, self.env_args, vectorized)
         elif callable(env):
-            self.name, self._make = getattr(env, "__name__", "env"), partial(env, **self.env_args)
+            self.name = getattr(env, "__name__", "env")
+            self._make = factory_maker(env, self.env_args, self.name)
         else:
             raise UsageError(
                 f"env must be an id or a function that makes a new env, like `lambda: MyEnv()`, not {env!r}"
             )
         self._parameters = set(inspect.signature(self._make).parameters) - set(self.env_args)
+
+    def names(self) -> dict[str, str | None] | None:
+        """The env and the preprocessing as another process can import them. None if it cannot."""
+        env = self.env if isinstance(self.env, str) else importable_name(self.env)
+        if not callable(self.preprocess):
+            return {"env": env, "preprocess": self.preprocess} if env else None
+        is_named = env and user_code.is_importable(self.preprocess)
+        return {"env": env, "preprocess": user_code.name_of(self.preprocess)} if is_named else None
 
     def with_args(self, env_args: Mapping[str, Any]) -> "EnvSource":
         """The same, with these keywords over its own."""
@@ -92,7 +103,6 @@ class EnvSource:
         normalizer = wrappers.running_observation_normalizer(env)
         if self._training:
             wrappers.refuse_observation_normalizer(normalizer)
-        wrappers.refuse_reward_normalizer(env)
         mask_source = find_mask_source(env, observation, info, self.mask_key) if self.masks else None
         if self._training and self.masks and not mask_source:
             refuse_ambiguous_mask(env, observation, info)
@@ -104,6 +114,7 @@ class EnvSource:
             duration_key=self.duration_key or env.metadata.get("duration_key"),
             clipped_to=wrappers.hidden_action_bounds(env, env.action_space),
             normalizer=normalizer,
+            normalizes_rewards=wrappers.normalizes_rewards(env),
             preprocess=self._preprocess_name,
         )
 

@@ -1,8 +1,8 @@
 """Reading flags into a dataclass."""
 
 import argparse
-from collections.abc import Sequence
-from dataclasses import is_dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import field, is_dataclass, make_dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any, TypeVar
 
@@ -48,6 +48,12 @@ def _one_word(metavar: str, read: Any, kinds: Any) -> PrimitiveConstructorSpec[A
     )
 
 
+def with_tables(kind: type, **defaults: Any) -> Any:
+    """`kind` with a group of flags for each of these settings, whose classes depend on other flags."""
+    tables = [(name, type(part), field(default=part)) for name, part in defaults.items()]
+    return make_dataclass("Flags", tables, bases=(kind,), frozen=True, namespace={"__doc__": kind.__doc__})
+
+
 def take_pairs(args: Sequence[str], flag: str) -> tuple[list[str], list[str]]:
     """The other flags, and the KEY=VALUE pairs of every use of this one. tyro keeps only the last use."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -58,17 +64,19 @@ def take_pairs(args: Sequence[str], flag: str) -> tuple[list[str], list[str]]:
     return rest, found.pairs
 
 
-def parse(kind: type[T], args: Sequence[str], prog: str, **options: Any) -> T:
-    """Exits with code 2 and a message on a bad flag."""
+def parse(
+    kind: type[T], args: Sequence[str], prog: str, renamed: Mapping[str, str] | None = None, **options: Any
+) -> T:
+    """Exits with code 2 and a message on a bad flag. `renamed` maps fields to flags of another name."""
     for flag in (arg.partition("=")[0] for arg in args if arg.startswith("--")):
-        _refuse_sb3_name(flag, options.get("default", kind))
+        _refuse_sb3_name(flag, options.get("default", kind), renamed or {})
     parsed: T = tyro.cli(kind, args=args, prog=prog, registry=_REGISTRY, **options)
     return parsed
 
 
-def _refuse_sb3_name(flag: str, settings: Any) -> None:
+def _refuse_sb3_name(flag: str, settings: Any, renamed: Mapping[str, str]) -> None:
     """tyro would offer the flag that is spelled most alike, which is often another setting."""
-    flags = {name: name for name in checks.field_names(settings)}
+    flags = {name: renamed.get(name, name) for name in checks.field_names(settings)}
     for table in ("agent", "algo"):
         if is_dataclass(part := getattr(settings, table, None)):
             flags |= {name: f"{table}.{name}" for name in checks.field_names(part)}

@@ -46,12 +46,13 @@ class ResumeFlags:
 
 
 def main(args: Sequence[str]) -> None:
-    given = flags.parse(ResumeFlags, args, "rlkit resume")
+    given = flags.parse(ResumeFlags, args, "rlkit resume", renamed={"lr": "algo.lr"})
     if not (given.run / CONFIG).is_file():
         raise UsageError(f"{given.run} has no {CONFIG}. Give a run folder.")
     if given.steps is not None and given.more_steps is not None:
         raise UsageError("Give --steps (the total) or --more-steps (the addition), not both.")
-    algorithm, run = read_config(given.run / CONFIG, trust_code=given.trust_code)
+    replaced = ["address"] if given.address or given.mode not in (None, "ray") else []
+    algorithm, run = read_config(given.run / CONFIG, trust_code=given.trust_code, replaced=replaced)
     run = run.without_unused()
     total = given.steps
     if given.more_steps is not None:
@@ -79,4 +80,4 @@ def main(args: Sequence[str]) -> None:
     if total and isinstance(lr, Linear) and total > lr.steps and not ranks.own():
         warn(f"From step {lr.steps:,} on the learning rate stays at {lr.end:g}. --algo.lr sets another.")
     for_now: dict[str, Any] = {} if given.max_seconds is None else {"max_seconds": given.max_seconds}
-    train_config(algorithm, run, given.run, resume=True, **for_now)
+    train_config(algorithm, run, given.run, resume=True, trust_code=given.trust_code, **for_now)

@@ -6,18 +6,18 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, make_dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tyro
 
 from rlkit.cli import flags
-from rlkit.runners import checkpoints
 from rlkit.runners.assembly import train_config
 from rlkit.runners.config import RunConfig
 from rlkit.runners.config_tables import as_keywords, read_config, resolve
-from rlkit.runners.run_folder import PROGRESS
+from rlkit.runners.run_folder import is_config_of_a_run
+from rlkit.system import trust
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class TrainFlags(RunConfig):
     config: Path | None = None
     """A TOML file of settings, such as a run's config.toml. Flags override it."""
     trust_code: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Let the config.toml of a run that you did not train here import the code that it names."""
+    """Let a run in --config or --init that you did not train here import the code that it names."""
     debug: tyro.conf.FlagCreatePairsOff[bool] = False
     """Run serially, with synchronous CUDA and no capture or time-out. Show whole tracebacks."""
 
@@ -47,7 +47,7 @@ def main(args: Sequence[str]) -> None:
         os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
         algo = replace(run.algo, compile=False)
         run = replace(run, mode="serial", timeout=math.inf, algo=algo).without_unused(run)
-    train_config(algorithm, run, run.run_dir)
+    train_config(algorithm, run, run.run_dir, trust_code=run.trust_code)
 
 
 def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
@@ -65,7 +65,8 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
     finder.add_argument("--config", type=Path)
     finder.add_argument("--preset")
     finder.add_argument("--steps")
-    finder.add_argument("--agent-class", "--agent_class")
+    for key in set(trust.CODE_KEYS) - {"algorithm"}:
+        finder.add_argument(*{f"--{key}", f"--{key.replace('_', '-')}"}, dest=key)
     finder.add_argument("--trust-code", "--trust_code", action="store_true")
     finder.add_argument("-h", "--help", action="store_true")
     found = finder.parse_known_args(args)[0]
@@ -76,16 +77,12 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
     typed = {key: value for key, value in typed.items() if value}
     if found.config:
         # A file on its own is the user's input, as a script is. One in a run folder may have come with it.
-        is_of_a_run = any((found.config.parent / name).exists() for name in (PROGRESS, checkpoints.FOLDER))
-        algorithm, base = read_config(found.config, typed, trust_code=found.trust_code or not is_of_a_run)
+        is_trusted = found.trust_code or not is_config_of_a_run(found.config)
+        replaced = [key for key in trust.CODE_KEYS if getattr(found, key, None)]
+        algorithm, base = read_config(found.config, typed, trust_code=is_trusted, replaced=replaced)
     else:
         algorithm, base = resolve(typed)
-    parts = [
-        (name, type(part), field(default=part)) for name, part in (("agent", base.agent), ("algo", base.algo))
-    ]
-    kind: Any = make_dataclass(
-        "Flags", parts, bases=(TrainFlags,), frozen=True, namespace={"__doc__": TrainFlags.__doc__}
-    )
+    kind = flags.with_tables(TrainFlags, agent=base.agent, algo=base.algo)
     run: TrainFlags = flags.parse(kind, args, "rlkit train ALGO", default=kind(**as_keywords(base)))
     run = run.without_unused(base)
     file_env_args = base.env_args if base.env in (None, run.env) else ()

@@ -35,8 +35,20 @@ class Policy:
         self._generator = np.random.default_rng()
         self.reset()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Policy, (self.agent, self.longest_episode)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy keeps its class and a subclass's attributes, and starts a new episode."""
+        rebuilt = vars(Policy(self.agent)).keys() - {"agent", "longest_episode"}
+        return {name: value for name, value in vars(self).items() if name not in rebuilt}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Policy.__init__(self, self.agent, self.longest_episode)
+
+    @property
+    def acts_as_its_agent(self) -> bool:
+        """False if `act` or `reset` has been replaced. Evaluation then calls them, and cannot batch."""
+        methods = (self.act, Policy.act), (self.reset, Policy.reset)
+        return all(getattr(own, "__func__", None) is stock for own, stock in methods)
 
     def reset(self, seed: int | None = None) -> None:
         """Call at each episode's start. `seed` makes the stochastic actions that follow repeat."""

@@ -1,7 +1,7 @@
 """A run's settings as tables of TOML: describing a run, and resolving files and presets into one."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,10 @@ _PRESETS = Path(__file__).parent.parent / "presets"
 
 def describe_env(source: EnvSource) -> dict[str, Any]:
     """Its entries of a config. They lack `env` if no file can hold it."""
-    env_args = env_args_as_text(source.env_args)
-    is_text = source.id is not None and env_args is not None and not callable(source.preprocess)
-    named = {"env": source.id, "env_args": env_args, "preprocess": source.preprocess} if is_text else {}
-    return named | {
-        name: getattr(source, name) for name in ("vectorized", "masks", "mask_key", "duration_key")
-    }
+    names, env_args = source.names(), env_args_as_text(source.env_args)
+    named = {**names, "env_args": env_args} if names and env_args is not None else {}
+    options = {name: getattr(source, name) for name in ("masks", "mask_key", "duration_key")}
+    return {**named, "vectorized": source.vectorized and isinstance(source.env, str), **options}
 
 
 def describe_run(
@@ -38,13 +36,12 @@ def describe_run(
 ) -> dict[str, Any]:
     """Every resolved setting. `python_only` lists the parts that no file can hold."""
     sampler, algo = behind_proxy(sampler), behind_proxy(algo)
-    env = describe_env(sampler.source)
+    env, modules = describe_env(sampler.source), classes.module_names(agent)
     is_in_the_file = {
         "env": "env" in env,
         "algorithm": classes.can_be_rebuilt(algo),
         "agent_class": classes.can_be_rebuilt(agent),
-        # A subclass may make its encoder itself.
-        agent.own_module: agent.own_module not in agent.arguments,
+        **{role: role in modules or agent.arguments.get(role, "None") == "None" for role in classes.MODULES},
         "optimizer": getattr(algo, "make_optimizer", None) is None,
         "sampler": type(sampler) in SAMPLERS.values(),
     }
@@ -56,6 +53,7 @@ def describe_run(
     config = {
         "algorithm": classes.own_class(algo) or algo.name,
         "agent_class": classes.own_class(agent),
+        **modules,
         **env,
         "python_only": [part for part, is_there in is_in_the_file.items() if not is_there] or None,
         **extras,
@@ -125,8 +123,9 @@ def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
     if (preset := table.pop("preset", None)) is not None:
         checks.known(f"{algorithm} preset", [checks.text("preset", preset)], presets(kind.name))
         table = merged(_preset(presets(kind.name)[preset], table.get("steps")), table)
+    own_defaults = {"agent": classes.own_defaults(agent_kind), "algo": classes.own_defaults(kind)}
     steps = None if table.get("steps") is None else checks.count("steps", table["steps"])
-    table = merged(kind.run_defaults(steps), table)
+    table = merged(kind.run_defaults(steps), own_defaults, table)
     env_args = table.get("env_args", [])
     if not isinstance(env_args, list | tuple | dict):
         raise UsageError(f'env_args must be a table, or a list such as ["KEY=VALUE"], not {env_args!r}')
@@ -154,12 +153,17 @@ def _preset(path: Path, steps: Any) -> dict[str, Any]:
     return table
 
 
-def read_config(path: Path, *overrides: Mapping[str, Any], trust_code: bool = True) -> tuple[str, RunConfig]:
-    """Without `trust_code`, what the file names must be the user's own or be overridden."""
+def read_config(
+    path: Path, *overrides: Mapping[str, Any], trust_code: bool = True, replaced: Collection[str] = ()
+) -> tuple[str, RunConfig]:
+    """Without `trust_code`, what the file names must be the user's own, or be overridden.
+
+    `replaced` are further keys whose values the caller will not use.
+    """
     table = read_table(path)
     try:
         if not merged(table).get("python_only"):  # which is refused below, before anything is imported
-            trust.require(merged(table), trust_code, set(trust.CODE_KEYS).difference(*overrides))
+            trust.require(merged(table), trust_code, set(trust.CODE_KEYS).difference(replaced, *overrides))
         return resolve(table, *overrides)
     except UsageError as error:
         raise UsageError(f"In {path}: {error}") from None

@@ -14,6 +14,7 @@ import pkgutil
 import sys
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
@@ -31,11 +32,16 @@ def import_module(name: str) -> ModuleType:
 
 
 def resolve(what: str, name: str) -> Any:
+    module, colon, _ = name.partition(":")
+    if not colon:  # `trust` takes such a name for one of rlkit's, so it must import nothing
+        raise UsageError(f"Cannot load the {what} {name}. Write it as module:name.")
     try:
-        import_module(name.partition(":")[0])
+        import_module(module)
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise UsageError(f"Cannot load the {what} {name}: {error}. Write it as module:name.") from None
+        is_missing = isinstance(error, ModuleNotFoundError) and not module.endswith(".py")
+        fix = "Install that, or start in its folder" if is_missing else "Write it as module:name"
+        raise UsageError(f"Cannot load the {what} {name}: {error}. {fix}.") from None
 
 
 def name_of(definition: Any) -> str:
@@ -51,7 +57,8 @@ def is_named(definition: Any) -> bool:
     found: Any = sys.modules.get(module)
     for attribute in path.split("."):
         found = getattr(found, attribute, None)
-    return found is definition
+    # A class's method is bound anew each time that it is looked up.
+    return found is definition or (inspect.ismethod(found) and found == definition)
 
 
 def is_importable(definition: Any) -> bool:
@@ -65,9 +72,23 @@ def package_of(name: str) -> str:
 
 def location(name: str) -> str:
     """Where its package would be imported from, found without importing it. Empty if nowhere."""
-    spec = _in_current_folder(package_of(name)) or _on_the_path(package_of(name))
+    spec = _package_spec(name)
     place = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
     return os.path.realpath(place) if place else ""
+
+
+def source_of(name: str) -> bytes:
+    """The content of its module's file, found without importing it. Empty if there is none."""
+    spec = _package_spec(name)
+    for part in name.partition(":")[0].split(".")[1:]:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    with suppress(OSError):
+        return Path(spec.origin).read_bytes() if spec and spec.origin else b""
+    return b""
+
+
+def _package_spec(name: str) -> ModuleSpec | None:
+    return _in_current_folder(package_of(name)) or _on_the_path(package_of(name))
 
 
 def _in_current_folder(package: str) -> ModuleSpec | None:
@@ -91,6 +112,8 @@ class NotesArguments:
 
     arguments: dict[str, str | None]
     """All but the first: each as a literal, or None if it is no literal."""
+    argument_names: dict[str, str]
+    """Those of them that another process can import, each as module:name."""
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         made, given = super().__new__(cls), dict[str, Any]()
@@ -100,6 +123,9 @@ class NotesArguments:
                 is_rest = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
                 given |= value if is_rest else {name: value}
         vars(made)["arguments"] = {name: _as_literal(value) for name, value in given.items()}
+        vars(made)["argument_names"] = {
+            name: name_of(value) for name, value in given.items() if callable(value) and is_importable(value)
+        }
         return made
 
 
