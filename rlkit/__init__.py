@@ -1,5 +1,16 @@
 """Fast, small reinforcement learning in PyTorch, with action masks throughout."""
 
+import os
+import sys
+
+# `python -m rlkit` has put the current folder first, where a stray file would pass for a library.
+if (
+    sys.argv[:1] == ["-m"]
+    and sys.orig_argv[-len(sys.argv)] in ("rlkit", "-mrlkit")
+    and sys.path[:1] == [os.getcwd()]
+):
+    del sys.path[0]
+
 from rlkit.adapters import EnvSpec
 from rlkit.agents import ActorCriticAgent, ActorQAgent, QAgent
 from rlkit.algos import A2C, DDPG, DQN, PPO, R2D1, SAC, TD3, Algo, AlgoSettings, Linear, Minibatch, Rollout

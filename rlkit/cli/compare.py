@@ -36,6 +36,8 @@ class CompareFlags(StepLimitFlags, env_choice.EnvFlags):
     """Also write each policy's steps there, as JSON Lines. The episodes then run in this process."""
     info_keys: tuple[str, ...] = ()
     """Keys of an episode's last info to compare too. success and is_success need no naming."""
+    n_envs: int | None = None
+    """Envs that a trained policy plays side by side. Default: up to 64, as it pays."""
     workers: int = 0
     """Processes to share the episodes."""
     mask_key: str | None = None
@@ -83,6 +85,7 @@ def main(args: Sequence[str]) -> None:
             on_step=recorder if given.record_steps else None,
             workers=given.workers,
             step_limit=given.step_limit,
+            n_envs=given.n_envs,
             mask_key=given.mask_key or configs[0].get("mask_key"),
             **options,
         )

@@ -25,6 +25,8 @@ class EvalFlags(StepLimitFlags, env_choice.EnvFlags):
     """A run folder for its latest checkpoint, RUN/best, or one checkpoint."""
     episodes: int = 100
     """How many episodes."""
+    n_envs: int | None = None
+    """Envs that a trained policy plays side by side. Default: up to 64, as it pays."""
     workers: int = 0
     """Processes to share them."""
     info_keys: tuple[str, ...] = ()
@@ -39,6 +41,7 @@ def main(args: Sequence[str]) -> None:
     policy, config = checkpoint.policy(trust_code=given.trust_code), checkpoint.meta["config"]
     options = given.options(config)
     options["step_limit"] = given.step_limit or config.get("eval_step_limit")
+    options["n_envs"] = given.n_envs or config.get("eval_n_envs")
     with _stdout_to_stderr() if given.json else nullcontext():
         result = evaluate(policy, episodes=given.episodes, workers=given.workers, **options)
     keys = [*config.get("info_keys", ()), *given.info_keys]

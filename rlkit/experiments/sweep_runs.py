@@ -120,6 +120,7 @@ def _run(
     assert config.env
     options = {name: getattr(config, name) for name in ("vectorized", "preprocess", "timeout")}
     policy, env_args = Checkpoint.read(folder).policy(), parse_env_args(config.env_args)
+    options["n_envs"] = config.eval_n_envs
     result = evaluate(
         policy, config.env, episodes, env_args=env_args, step_limit=config.eval_step_limit, **options
     )

@@ -36,6 +36,8 @@ class RunnerSettings:
     """Processes for each such evaluation."""
     eval_step_limit: int | None = None
     """Cut an evaluated episode after this many steps, in rlkit eval too. Default: far beyond training's."""
+    eval_n_envs: int | None = None
+    """Envs that an evaluation plays side by side, in rlkit eval too. Default: up to 64, as it pays."""
     info_keys: tuple[str, ...] = ()
     """Keys of an episode's last info, such as success, whose means are logged."""
     tensorboard: bool = False
@@ -45,7 +47,9 @@ class RunnerSettings:
 
     def __post_init__(self) -> None:
         counts = "checkpoint_every_steps", "checkpoint_every_iterations", "keep_checkpoints"
-        checks.fields(self, checks.count, *counts, "eval_every_steps", "eval_episodes", "eval_step_limit")
+        checks.fields(
+            self, checks.count, *counts, "eval_every_steps", "eval_episodes", "eval_step_limit", "eval_n_envs"
+        )
         checks.fields(self, checks.count_or_zero, "eval_workers")
         checks.fields(self, checks.limit, "checkpoint_every_seconds")
         checks.fields(self, checks.texts, "info_keys")

@@ -27,8 +27,9 @@ class Evaluator:
         workers: int = 0,
         info_keys: Sequence[str] = (),
         step_limit: int | None = None,
+        n_envs: int | None = None,
     ) -> None:
-        self._step_limit = step_limit
+        self._step_limit, self._n_envs = step_limit, n_envs
         self._sampler, self._agent, self._info_keys = sampler, agent, info_keys
         self._episodes = episode_count("eval_episodes", episodes) if every_steps else episodes
         self._workers = workers
@@ -47,6 +48,7 @@ class Evaluator:
             "preprocess": source.preprocess or "none",
             "timeout": sampler.timeout,
             "step_limit": self._step_limit,
+            "n_envs": self._n_envs,
             "longest_episode": sampler.longest_episode,
             "on_cut": self._on_cut,
         }

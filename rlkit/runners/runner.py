@@ -164,6 +164,7 @@ class Runner:
             settings.eval_workers,
             settings.info_keys,
             settings.eval_step_limit,
+            settings.eval_n_envs,
         )
         self._log = self._log or CsvLogger(folder.progress_csv)  # a new one would read the whole file
         with ExitStack() as stack:

@@ -186,7 +186,7 @@ def test_which_names_need_no_trust(key, name, is_free):
 
 def test_a_stray_file_does_not_pass_for_a_library(tmp_path):
     train("ppo --env CartPole-v1")
-    for name in ("matplotlib", "ale_py"):
+    for name in ("matplotlib", "ale_py", "gymnasium"):
         Path(f"{name}.py").write_text("open('imported', 'w')")
     assert run([sys.executable, "-m", "rlkit", "plot", ".", "--y", "entropy"], tmp_path).returncode == 0
     assert not Path("imported").exists()
