@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -46,7 +45,6 @@ class Trainable(_Base):  # type: ignore[misc]
         # Tune has moved to the trial's folder, but the user's paths and modules are where they started.
         if os.path.isdir(started_in := os.environ.get("TUNE_ORIG_WORKING_DIR", "")):
             os.chdir(started_in)
-            sys.path.insert(0, started_in)
         self._stack, self._row = ExitStack(), dict[str, float]()
         self._runner: Runner | None = None
 
