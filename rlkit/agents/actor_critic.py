@@ -125,6 +125,11 @@ class ActorCriticAgent(NetworkAgent):
         return self.distribution.noise(generator, rows)
 
     @property
+    def captures_learning(self) -> bool:
+        lacks_lgamma = self.settings.distribution == "beta" and self.device.type == "cpu"  # in onnxruntime
+        return super().captures_learning and not lacks_lgamma
+
+    @property
     def noise_size(self) -> int:  # type: ignore[override]
         return self.distribution.noise_size
 

@@ -163,6 +163,11 @@ class NetworkAgent(NotesArguments, Agent):
             raise NonFiniteError(f"The policy gave a NaN or infinite {kind}. Check the model's outputs.")
 
     @property
+    def captures_learning(self) -> bool:
+        """Sequences are cut up wherever episodes start, so their shapes keep changing."""
+        return self.is_captured and not self.state_size
+
+    @property
     def gains_from_capture(self) -> bool:
         """On a CPU, convolutions and very large layers are arithmetic, at which torch is as fast."""
         if self.device.type != "cpu":

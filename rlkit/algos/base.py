@@ -16,8 +16,10 @@ from rlkit.algos import memory
 from rlkit.algos.minibatch import Draw, Minibatch
 from rlkit.algos.objective import Objective
 from rlkit.algos.optimizer import MakeOptimizer, NamedWeights, Optimizer
+from rlkit.algos.rollout import Rollout
 from rlkit.algos.schedules import Schedule, as_schedule, learning_rate
 from rlkit.buffers import Batch
+from rlkit.capture import Captured
 from rlkit.errors import NonFiniteError, UsageError
 from rlkit.system import ranks
 from rlkit.system.resources import float32_by_default, torch_threads, usable_cores
@@ -146,14 +148,23 @@ class Algo(NotesArguments, ABC):
             "updates": self.updates,
             "seed": self.settings.seed,
             "optimizers": {name: each.optimizer.state_dict() for name, each in objectives},
+            "capture": {name: each.state_dict() for name, each in self._captures().items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, objective in self.objectives.items():
             objective.optimizer.load_state_dict(state["optimizers"][name])
+        for name, captured in self._captures().items():
+            if name in state["capture"]:
+                captured.load_state_dict(state["capture"][name])
         self.steps, self.updates = state["steps"], state["updates"]
         self.settings = replace(self.settings, seed=state["seed"])
         self._choose_capture()
+
+    def _captures(self) -> dict[str, Captured]:
+        found = {name: objective.captured for name, objective in self.objectives.items()}
+        found |= {name: part.captured for name, part in vars(self).items() if isinstance(part, Rollout)}
+        return found | {"acting": self.agent.acting}
 
     def _add_objectives(self) -> None:
         self._add_objective("loss", self.agent.named_parameters)

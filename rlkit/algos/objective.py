@@ -13,7 +13,7 @@ from rlkit.agents import NetworkAgent
 from rlkit.algos.minibatch import Draw, Minibatch, Source
 from rlkit.algos.optimizer import Optimizer
 from rlkit.capture import Captured
-from rlkit.errors import UsageError
+from rlkit.errors import UsageError, warn
 
 Loss = Callable[[Minibatch], tuple[Tensor, Mapping[str, Any]]]
 PRIORITY = "priority"
@@ -25,6 +25,7 @@ class Objective:
 
     def __init__(self, what: str, agent: NetworkAgent, optimizer: Optimizer) -> None:
         self.optimizer, self.captured, self._agent = optimizer, Captured(what), agent
+        self._has_looked = False
         self.priority: Any = None
         """From the last `backward`, if its loss gave any."""
         self._log: list[tuple[tuple[str, ...], Any, float]] = []
@@ -36,7 +37,7 @@ class Objective:
     def begin(self, loss: Loss, threads: int) -> None:
         self._loss, self._threads, self._log, self._norms = loss, threads, [], []
         self._source: Source | None = None
-        self._may_capture = self._agent.is_captured
+        self._may_capture = self._agent.captures_learning
         self.optimizer.prepare()
 
     def backward(self, minibatch: Sequence[Draw]) -> None:
@@ -96,16 +97,32 @@ class Objective:
         """The mean since `begin`, before clipping."""
         return {"grad_norm": float(sum(self._norms)) / len(self._norms)} if self._norms else {}
 
+    def _look_for_strays(self, loss: Tensor) -> None:
+        """Once: weights in the loss that no optimiser of the algo's knows."""
+        if self._has_looked:
+            return
+        self._has_looked, known = True, {*self._agent.parameters(), *self.optimizer.parameters}
+        nodes, seen = [loss.grad_fn], set[Any]()
+        for node in nodes:
+            if node is not None and node not in seen:
+                seen.add(node)
+                nodes += [before for before, _ in node.next_functions]
+        if strays := {node.variable for node in seen if hasattr(node, "variable")} - known:
+            warn(
+                f"{self.captured.what} uses {len(strays)} weight tensors outside the agent, which get no "
+                "gradient. Make them part of the agent, add them in optimizer=, or freeze them."
+            )
+
     def _backward(self, draw: Draw, share: float) -> None:
         if draw.source is not self._source:
             self._source = draw.source
             self._call = self.captured.prepare(
                 _evaluated,
                 self._loss,
+                self._look_for_strays,
                 draw.source,
                 device=self._agent.device,
-                # Sequences are cut up wherever episodes start, so their shapes keep changing.
-                enabled=self._may_capture and draw.source.past is None,
+                enabled=self._may_capture,
                 parameters=self.optimizer.parameters,
                 threads=self._threads,
             )
@@ -113,7 +130,9 @@ class Objective:
         self._log.append((names, values.clone() if isinstance(values, Tensor) else values.copy(), share))
 
 
-def _evaluated(loss: Loss, source: Source, *tensors: Tensor) -> tuple[Tensor, Any]:
+def _evaluated(
+    loss: Loss, inspect: Callable[[Tensor], None], source: Source, *tensors: Tensor
+) -> tuple[Tensor, Any]:
     """With the statistics in one tensor, so that keeping them is one copy."""
     result = loss(Minibatch(source, tensors))
     if not (isinstance(result, tuple) and len(result) == 2 and getattr(result[0], "ndim", None) == 0):
@@ -121,6 +140,8 @@ def _evaluated(loss: Loss, source: Source, *tensors: Tensor) -> tuple[Tensor, An
             "A loss must return a scalar tensor and a dict of statistics, as in: return loss, {}"
         )
     value, stats = result
+    if not torch.compiler.is_compiling():
+        inspect(value)
     scalars = {name: each for name, each in stats.items() if name != PRIORITY}
     means = [
         each.detach().float() if isinstance(each, Tensor) else value.new_full((), each)

@@ -41,7 +41,7 @@ class Optimizer:
                 f"not {make!r}"
             )
         self._first_lrs = [float(group["lr"]) for group in self._users.param_groups] if self._users else []
-        self._known = {id(parameter) for _, parameter in weights()}
+        self._known = {parameter for _, parameter in weights()}
 
     @property
     def own_lr(self) -> float:
@@ -114,9 +114,9 @@ class Optimizer:
         named = list(self._weights())
         if not self._users:
             return named
-        if new := [parameter for _, parameter in named if id(parameter) not in self._known]:
+        if new := [parameter for _, parameter in named if parameter not in self._known]:
             self._users.param_groups[0]["params"] += new
-            self._known.update(map(id, new))
+            self._known.update(new)
         every = [parameter for group in self._users.param_groups for parameter in group["params"]]
         for parameter in every:
             if not parameter.requires_grad:

@@ -25,7 +25,7 @@ class Rollout:
 
     def __init__(self, agent: NetworkAgent, minibatch_size: int) -> None:
         self._agent, self._wanted = agent, minibatch_size
-        self._captured: dict[str, Captured] = {}
+        self.captured = Captured("Scoring a batch")
         self._kept: dict[str, Tensor] = {}
         self._sized_for: tuple[Any, ...] = ()
 
@@ -67,8 +67,7 @@ class Rollout:
 
         Its minibatches have `observation`, `mask`, `action` and `past`.
         """
-        agent, name = self._agent, getattr(function, "__name__", "a function")
-        captured = self._captured.setdefault(name, Captured(f"Scoring a batch ({name})"))
+        agent, captured = self._agent, self.captured
         total, parts = self._batch.first.size, []
         if agent.state_size:
             for columns in _parts(np.arange(self._n_envs), self._at_once):
@@ -84,7 +83,7 @@ class Rollout:
             function,
             Source(_LAYOUT, self._inputs),
             device=self._device,
-            enabled=agent.is_captured,
+            enabled=agent.captures_learning,
             to_host=True,
         )
         count = math.ceil(self._batch.valid.size / self._at_once)

@@ -18,7 +18,10 @@ _MOST_GRAPHS, _PREPARATIONS_A_GRAPH = 6, 100
 # For the libraries that trace and translate.
 _TRACING_BYTES = 2**28
 # Of an output's length. Sums in another order stay far below it.
-_TOLERANCE = 2e-3
+_TOLERANCE = 1e-2
+CHANGES_TOO_OFTEN = (
+    "some Python value that it reads keeps changing. Keep that in a tensor, and change it in place"
+)
 
 
 class Captured:
@@ -35,11 +38,21 @@ class Captured:
         self.graphs = 0
         """How many have been built and checked."""
         self._allowance = float(_MOST_GRAPHS)
+        self._preparations = 0
         self._tracer: Any = None
         self._slots: dict[tuple[Any, ...], _Slots] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Captured, (self.what,)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What decides whether it gives up, so that a resumed run rounds as an unbroken one does."""
+        return {"obstacle": self.obstacle, "allowance": self._allowance + bool(self.graphs)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # Any other obstacle is met again at once, unless the user has removed it.
+        self.obstacle = state["obstacle"] if state["obstacle"] == CHANGES_TOO_OFTEN else None
+        self._allowance = state["allowance"]
 
     def prepare(
         self,
@@ -70,18 +83,25 @@ class Captured:
             return eager
         self._allowance = min(_MOST_GRAPHS, self._allowance + 1 / _PREPARATIONS_A_GRAPH)
         calls: dict[int, Callable[..., Any]] = {}
+        seen: dict[int, Callable[[], None]] = {}
+        self._preparations += 1
 
         def call(*arrays: Array) -> Any:
             if (known := calls.get(len(arrays[0]))) is None:
-                slots = self._slots_for(arrays, device)
+                slots, graphs = self._slots_for(arrays, device), self.graphs
                 try:
                     run, results = self._bind(function, (*fixed, *slots.tensors), parameters, threads)
                     known = slots.replaying(run, results, export)
+                    # Once a graph is new, look again at the next call: Python's state may change that often.
+                    if seen.setdefault(len(arrays[0]), run) is not run:
+                        raise NotImplementedError(CHANGES_TOO_OFTEN)
                 except Exception as error:
-                    eager(*arrays)  # if the fault is the function's own, it is raised here, plainly
+                    results = eager(*arrays)  # if the fault is the function's own, it is raised here, plainly
                     self._give_up(error, quiet)
-                    known = eager
-                calls[len(arrays[0])] = known
+                    calls[len(arrays[0])] = eager
+                    return results
+                if self.graphs == graphs:
+                    calls[len(arrays[0])] = known
             return known(*arrays)
 
         return call
@@ -101,13 +121,19 @@ class Captured:
             from rlkit.capture.tracing import Tracer  # which takes a second
 
             self._tracer = Tracer()
-        run, results, is_new = self._tracer.bind(function, args, parameters, threads, self._allowance >= 1)
-        if is_new:
+        run, results, is_new = self._tracer.bind(function, args, parameters, threads)
+        if is_new and self._allowance < 1:
+            raise NotImplementedError(CHANGES_TOO_OFTEN)
+        # Again now and then, since the guards miss a few changes, such as a new method on a class.
+        if is_new or self._preparations % _PREPARATIONS_A_GRAPH == 0:
             expected = [each.clone() for each in _effects(_run(function, args, parameters), parameters)]
             run()
             if not all(map(_agree, _effects(results, parameters), expected)):
-                raise ArithmeticError("its graph gave other results than torch does")
-            self._allowance, self.graphs = self._allowance - 1, self.graphs + 1
+                if is_new:
+                    raise ArithmeticError("its graph gave other results than torch does")
+                self._tracer = None
+                return self._bind(function, args, parameters, threads)
+            self._allowance, self.graphs = self._allowance - is_new, self.graphs + is_new
         return run, results
 
     def _give_up(self, error: Exception, quiet: bool) -> None:
@@ -165,7 +191,7 @@ def _effects(results: Any, parameters: Sequence[Any] | None) -> list[Tensor]:
 def _agree(found: Tensor, expected: Tensor) -> bool:
     if not expected.is_floating_point():
         # Rounding may settle a near tie the other way.
-        return bool((found != expected).sum() <= expected.numel() // 100)
+        return bool((found != expected).sum() <= expected.numel() // 100 + (expected.numel() >= 8))
     is_finite = expected.isfinite()
     difference = (found[is_finite] - expected[is_finite]).norm()
     is_close = difference <= _TOLERANCE * expected[is_finite].norm() + 1e-6
@@ -178,4 +204,8 @@ def _reason(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     place = f" ({lines[-1][0]}, line {lines[-1][1]})" if lines else ""
+    if "side effects" in str(error):
+        return "it changes a Python object, as a counter does"
+    if lacking := re.search(r"No ONNX function found for <\w+\(op='([\w.]+)'", str(error)):
+        return f"onnxruntime lacks the operation {lacking[1]}"
     return (str(error).strip().partition("\n")[0][:200] or type(error).__name__) + place

@@ -1,5 +1,6 @@
 """Running a graph on the CPU with onnxruntime, which spends far less than torch on each small operation."""
 
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,8 +24,12 @@ class OnnxEngine:
         runtime = import_onnxruntime()
         names = [f"input_{i}" for i in range(len(examples))]
         program: Any = torch.onnx.export(
-            graph.eval(), tuple(examples), input_names=names, dynamo=True, optimize=True, verbose=False
+            graph.eval(), tuple(examples), input_names=names, dynamo=True, optimize=False, verbose=False
         )
+        # Only this part of onnxscript's optimiser. The rest takes x + 1e-9 for x.
+        optimizer = importlib.import_module("onnxscript.optimizer")
+        optimizer.fold_constants(program.model, onnx_shape_inference=True)
+        optimizer.remove_unused_nodes(program.model)
         options = runtime.SessionOptions()
         options.intra_op_num_threads = threads if _multiplications(graph) >= _LEAST_FOR_THREADS else 1
         # Or the threads of a graph that has ended would spin on the cores that the next one needs.

@@ -29,6 +29,8 @@ _STRICT = {
     "recompile_limit": 2**20,
     "accumulated_recompile_limit": 2**20,
     "allow_rnn": True,
+    # Or onnxruntime would drop an assert on a tensor.
+    "rewrite_assert_with_torch_assert": False,
     "suppress_errors": False,
 }
 
@@ -52,12 +54,13 @@ class Tracer:
         args: tuple[Any, ...],
         parameters: Sequence[Tensor] | None,
         threads: int,
-        may_build: bool,
     ) -> tuple[Callable[[], None], Any, bool]:
         """A function that runs the graph, the results that it fills, and whether the graph is new."""
-        if any(parameter._backward_hooks for parameter in parameters or ()):
+        if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in parameters or ()):
             raise NotImplementedError("a weight has a hook on its gradient")
-        self._request, self._answer = (parameters, threads, may_build), None
+        if torch.nn.modules.module._has_any_global_hook():
+            raise NotImplementedError("there is a hook on all modules")
+        self._request, self._answer = (parameters, threads), None
         with torch.set_grad_enabled(parameters is not None):
             results = self._cached(function, args, parameters is not None) if self._has_graphs else None
             if self._answer is None:
@@ -72,15 +75,11 @@ class Tracer:
         programs: dict[tuple[Any, ...], _Program] = {}
 
         def bind_instead_of_running(*inputs: Tensor) -> list[Tensor]:
-            parameters, threads, may_build = self._request
+            parameters, threads = self._request
             places = {id(tensor): place for place, tensor in enumerate(inputs)}
             learning = tuple(places.get(id(parameter)) for parameter in parameters or ())
-            if is_new := (key := (learning, threads)) not in programs:
-                if not may_build:
-                    raise NotImplementedError(
-                        "some Python value that it reads keeps changing. Keep that in a tensor, and change "
-                        "it in place"
-                    )
+            tied = tuple(places[id(tensor)] for tensor in inputs if tensor.requires_grad)
+            if is_new := (key := (learning, tied, threads)) not in programs:
                 with _quietly():
                     programs[key] = _Program(graph, inputs, learning, threads)
             self._answer = programs[key].bind(inputs, parameters or ()), is_new  # type: ignore[assignment]
@@ -106,9 +105,13 @@ class _Program:
     ) -> None:
         self._learning, places = learning, [place for place in learning if place is not None]
 
+        # A tied weight comes in at several places, and its gradient is asked for at the last.
+        last_places = {id(tensor): place for place, tensor in enumerate(inputs)}
+        shared = [last_places[id(each)] if each.requires_grad else i for i, each in enumerate(inputs)]
+
         def with_gradient(*tensors: Tensor) -> list[Tensor]:
             versions = [tensor._version for tensor in tensors]
-            outputs = list(graph(*tensors))
+            outputs = list(graph(*(tensors[place] for place in shared)))
             if versions != [tensor._version for tensor in tensors]:
                 raise NotImplementedError("it changes a tensor in place, as batch norm does")
             if learning:
@@ -119,7 +122,10 @@ class _Program:
         is_cpu = all(tensor.is_cpu for tensor in inputs)
         examples = [tensor.detach().requires_grad_(i in places) for i, tensor in enumerate(inputs)]
         basic = make_fx(with_gradient, DECOMPOSITIONS if is_cpu else {}, tracing_mode="fake")(*examples)
+        given = {_memory_of(node) for node in basic.graph.find_nodes(op="placeholder")}
         for node in basic.graph.nodes:
+            if torch.Tag.inplace in getattr(node.target, "tags", ()) and _memory_of(node) in given:
+                raise NotImplementedError("it changes a tensor in place, through its .data")
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and _draws(node):
                 raise NotImplementedError("it draws random numbers, as dropout does")
         last: Any = basic.graph.output_node()
@@ -148,6 +154,11 @@ class _Program:
             torch._foreach_zero_(unused)
 
         return run_and_clear
+
+
+def _memory_of(node: torch.fx.Node) -> int | None:
+    value = node.meta.get("val")
+    return value.untyped_storage()._cdata if isinstance(value, Tensor) else None
 
 
 def _draws(node: torch.fx.Node) -> bool:

@@ -41,7 +41,7 @@ def _split_optimizers(algo: dict[str, Any], agent_kind: str) -> None:
     """They now go by the loss that they descend, and the critics' moments by the agent's own names."""
     if "adam" not in algo:  # an algo of the user's, with a state of its own making
         return
-    adam = algo.pop("adam")
+    adam, algo["capture"] = algo.pop("adam"), {}
     if agent_kind != "actor-q":
         algo["optimizers"] = {"loss": adam if agent_kind == "actor-critic" else adam["q"]}
         return
