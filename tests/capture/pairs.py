@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 
-from rlkit import DQN, PPO, R2D1, ActorQAgent, SerialSampler
+from rlkit import DQN, R2D1, ActorQAgent, SerialSampler
 from rlkit.buffers import leaves
 from tests.toys import Masked, Sampled
 
@@ -22,7 +22,7 @@ def make(kind, env=None, agent=None, sampler=SerialSampler, **settings):
     options = {"seed": 0} | ({} if "model" in (agent or {}) else {"hidden": [8]})
     options |= {"recurrent": "gru"} if issubclass(kind, R2D1) else {}
     small = {"minibatch_size": 16, "epochs": 2} if kind.name == "ppo" else {}
-    small |= {} if issubclass(kind, PPO) else REPLAY
+    small |= REPLAY if hasattr(kind.Settings, "replay_size") else {}
     small |= {"epsilon": 0.3, "target_every": 3} if issubclass(kind, DQN) else {}
     small |= {"burn_in": 2} if issubclass(kind, R2D1) else {}
     agent_class = (options := options | (agent or {})).pop("kind", kind.Agent)
@@ -50,12 +50,14 @@ class Pair:
     def __iter__(self):
         return iter((self.eager, self.captured))
 
-    def assert_alike(self, updates=1, acting=True):
-        """Gives the captured one's last statistics."""
+    def assert_alike(self, updates=1, acting=True, beside=None):
+        """Gives the captured one's last statistics. An algo `beside` learns from the same batches."""
         for _ in range(updates):
             batch = self.sampler.collect(self.eager.agent)
             if acting:
                 self.assert_act_alike(batch)
+            if beside:
+                beside.update(batch)
             before = [parameters(algo.agent) for algo in self]
             expected, found = (algo.update(batch) for algo in self)
             assert found == pytest.approx(expected, rel=self.tolerance, abs=self.tolerance / 10)

@@ -51,14 +51,11 @@ SLOW = {
     "ppo-linear": (PPO, lambda: Sampled(NESTED), {"hidden": ()}, SHARP),
     "ppo-gaussian": (PPO, lambda: Sampled(VECTOR, Box(0, 5, (2, 2))), {"activation": "relu"}, SHARP),
     "ppo-squashed": (PPO, boxed, {"distribution": "squashed"}, SHARP),
-    "ppo-beta": (PPO, boxed, {"distribution": "beta"}, SHARP),
     "ppo-uneven": (PPO, Sampled, {}, {"minibatch_size": 11, "target_kl": 1.0}),
     "ppo-candidates": (PPO, "rlkit_envs:SearchAndClear-v0", {"candidates": "sites"}, {}),
     "ppo-lstm": (PPO, Orders, {"recurrent": "lstm", **FED}, {}),
     "ppo-gru": (PPO, Masked, {"recurrent": "gru"}, {}),
     "ppo-model": (PPO, Masked, {"model": lambda _: Own(n_actions=5)}, {}),
-    "ppo-attention": (PPO, lambda: Sampled(Box(-1, 1, (5, 2))), {"encoder": Attending}, {}),
-    "ppo-convolution": (PPO, lambda: Sampled(Box(-1, 1, (2, 4, 4))), {"encoder": convolving}, {}),
     "dqn-nested": (DQN, lambda: Sampled(NESTED, Discrete(3, start=-1)), {}, {"double": False}),
     "dqn-categorical": (DQN, Masked, {"dueling": True, "categorical": True}, {"value_rescaling": True}),
     "dqn-encoder": (DQN, Masked, {"encoder": encoder}, {"epsilon_spread": 2}),
@@ -67,12 +64,18 @@ SLOW = {
     "sac-encoder": (SAC, boxed, {"encoder": encoder, "activation": "tanh"}, {}),
     "sac-one-row": (SAC, lambda: Sampled(Discrete(4), GRID), {}, {"minibatch_size": 1, "replay_ratio": 0.1}),
 }
+# onnxruntime lacks some operation of each.
+PARTLY_EAGER = {
+    "ppo-beta": (PPO, boxed, {"distribution": "beta"}, SHARP),
+    "ppo-attention": (PPO, lambda: Sampled(Box(-1, 1, (5, 2))), {"encoder": Attending}, {}),
+    "ppo-convolution": (PPO, lambda: Sampled(Box(-1, 1, (2, 4, 4))), {"encoder": convolving}, {}),
+}
 ON_CUDA_ALONE = {
     "ppo-images": (PPO, lambda: Sampled(Dict(image=IMAGE, rest=NESTED)), {}, {}),
     "dqn-images": (DQN, lambda: Sampled(IMAGE), {}, {}),
     "ppo-bfloat16": (PPO, Masked, {"bfloat16": True}, {}),
 }
-CASES = QUICK | SLOW | ON_CUDA_ALONE
+CASES = QUICK | SLOW | PARTLY_EAGER | ON_CUDA_ALONE
 
 
 @pytest.mark.parametrize(
@@ -91,6 +94,15 @@ def test_captured_equals_eager_with_one_graph_each(name, device):
     *learning, acting = graphs(pair.captured)
     assert pair.captured.updates >= 4
     assert (set(learning), acting) == ({0 if "recurrent" in agent else 1}, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+@pytest.mark.parametrize("name", PARTLY_EAGER)
+def test_what_is_partly_captured_equals_eager(name):
+    kind, env, agent, settings = CASES[name]
+    (pair := Pair(kind, env, agent, **settings)).assert_alike(updates=2)
+    assert pair.captured.agent.acting.graphs or name == "ppo-attention"
 
 
 @pytest.mark.cuda

@@ -68,6 +68,14 @@ def test_a_models_own_infinite_logits():
     )
 
 
+@pytest.mark.parametrize("logit", [np.nan, np.inf, 1e30])
+def test_an_illegal_logit_does_not_matter(logit):
+    scores = Categorical(3).score(
+        torch.tensor([[logit, 0, 0]]), torch.tensor([[False, True, True]]), torch.tensor([1])
+    )
+    assert [each.item() for each in scores] == pytest.approx([-math.log(2), math.log(2)])
+
+
 def test_a_nan_logit_is_an_error_only_for_a_legal_action():
     agent = ActorCriticAgent(EnvSpec(VECTOR, Discrete(3)))
     agent.model.policy.layers[-1].bias.data[:] = torch.tensor([np.nan, 9, 0])
