@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rlkit import checks, seeding, unused
 from rlkit.adapters import EnvSpec, spaces
+from rlkit.agents.structure import structure_of
 from rlkit.algos import memory
 from rlkit.algos.base import Algo, AlgoSettings
 from rlkit.algos.minibatch import Draw, Source
@@ -156,14 +157,16 @@ class OffPolicy(Algo):
         # Moving it, even to where it is, lays an RNN's weights out again as cuDNN needs them.
         self.target = copy.deepcopy(self.agent).requires_grad_(False).to(self.agent.device)
         self.target.inputs = self.agent.inputs  # so that both see the same normalised values
-        self._copied_layers = list(self.agent.modules())
+        self._copied = structure_of(self.agent)
 
     def _follow_agent(self) -> None:
-        """It may have been moved or loaded, or have had a layer swapped."""
-        if self._copied_layers != list(self.agent.modules()):
+        """It may have been moved or loaded, or have had an attribute, a hook or a layer changed."""
+        if self._copied != structure_of(self.agent):
+            before = self.target.state_dict()
             self._copy_target()
-        if self.target.device != self.agent.device:
-            self.target.to(self.agent.device)
+            for name, tensor in self.target.state_dict().items():
+                if name in before and before[name].shape == tensor.shape:
+                    tensor.copy_(before[name])
         if not self.updates:
             self.target.load_state_dict(self.agent.state_dict())
         self._weights: list[list[Tensor]] = []

@@ -11,13 +11,14 @@ import torch
 from rlkit import checks
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import Agent
+from rlkit.agents.structure import structure_of
 from rlkit.buffers import Array, Batch
 from rlkit.samplers.base import Sampler, SamplerOptions
 from rlkit.samplers.chooser import Stop
 from rlkit.samplers.parallel import column_runs
 from rlkit.samplers.pickling import pickled, pickled_source
 from rlkit.samplers.ray_pool import Actor, Job, RayPool
-from rlkit.samplers.shared_agent import on_cpu, structure_of, tensors_of
+from rlkit.samplers.shared_agent import on_cpu, tensors_of
 from rlkit.system import ranks
 from rlkit.system.ray_start import cluster_address, start_ray
 

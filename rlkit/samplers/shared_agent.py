@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import types
 from typing import Any
 
 import cloudpickle
@@ -10,21 +9,9 @@ import numpy as np
 import torch
 
 from rlkit.agents import Agent
+from rlkit.agents.structure import structure_of
 from rlkit.buffers import Tree, allocate, leaves
 from rlkit.samplers.pickling import pickled
-
-_COMPARED = {
-    bool,
-    int,
-    float,
-    str,
-    type(None),
-    np.float32,
-    np.float64,
-    np.int64,
-    types.FunctionType,
-    types.MethodType,
-}
 
 
 def shared_copy(example: dict[str, Any]) -> Tree:
@@ -64,23 +51,6 @@ def unpickled_agent(content: Any, before: Agent | None) -> Agent:
     if before is not None:
         agent.acting = before.acting
     return agent
-
-
-def structure_of(agent: Agent) -> list[Any]:
-    """All but the tensors' values. When it changes, workers need a new copy of the agent."""
-    found: list[Any] = []
-    layers: list[Any] = [agent]
-    for layer in layers:
-        own = vars(layer)
-        layers += [child for child in own["_modules"].values() if child is not None]
-        found += layer, *own["_forward_hooks"], *own["_forward_pre_hooks"]
-        found += [
-            (each.shape, each.dtype, each.device)
-            for each in (*own["_parameters"].values(), *own["_buffers"].values())
-            if each is not None
-        ]
-        found += [value for value in own.values() if type(value) in _COMPARED]
-    return found
 
 
 def on_cpu(agent: Agent) -> Agent:
