@@ -32,8 +32,8 @@ class OnnxEngine:
         optimizer.remove_unused_nodes(program.model)
         options = runtime.SessionOptions()
         options.intra_op_num_threads = threads if _multiplications(graph) >= _LEAST_FOR_THREADS else 1
-        # Or the threads of a graph that has ended would spin on the cores that the next one needs.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Spinning gains a tenth on an idle machine, and loses half beside another run.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 4
         self._session = runtime.InferenceSession(
             program.model_proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
