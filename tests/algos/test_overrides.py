@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from rlkit import A2C, DDPG, DQN, PPO, R2D1, SAC, TD3, ActorCriticAgent, Distribution, Runner, UsageError
+from rlkit.errors import RlkitWarning
 from tests.capture.pairs import Pair, boxed, graphs, make, parameters
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.RlkitWarning")
@@ -111,6 +112,24 @@ def test_a_users_distribution_acts_learns_and_is_logged(kind):
     assert graphs(pair.captured) == [2, 2]
     batch = pair.sampler.collect(pair.captured.agent)
     assert np.median(batch.action[batch.valid]) == pytest.approx(100, abs=1)
+
+
+def test_a_weight_that_would_never_learn_is_named_once_but_an_input_with_a_gradient_is_not():
+    class Penalized(PPO):
+        scale = 1.0
+
+        def loss(self, minibatch):
+            observation = minibatch.observation.clone().requires_grad_()
+            value = self.agent(observation, minibatch.mask)[1]
+            (slope,) = torch.autograd.grad(value.sum(), observation, create_graph=True)
+            return self.scale * slope.square().mean(), {}
+
+    sampler, algo = make(Penalized)
+    algo.update(batch := sampler.collect(algo.agent))
+    Penalized.scale = nn.Parameter(torch.ones(()))
+    with pytest.warns(RlkitWarning, match="1 weight tensors? outside the agent") as notices:
+        Penalized(algo.agent).update(batch)
+    assert len(notices) == 1
 
 
 @pytest.mark.parametrize("kind", [PPO, DQN])

@@ -1,11 +1,14 @@
 """Captured acting and learning equal eager torch. `make cuda` runs the cases that need a GPU."""
 
+import warnings
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from torch import nn
 
 from rlkit import A2C, DDPG, DQN, PPO, R2D1, SAC, TD3
+from rlkit.errors import RlkitWarning
 from tests.agents.test_actor_critic import Own
 from tests.capture.pairs import Pair, boxed, graphs, make
 from tests.toys import NESTED, VECTOR, Masked, Orders, Sampled
@@ -97,11 +100,11 @@ def test_captured_equals_eager_with_one_graph_each(name, device):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*runs eagerly")
 @pytest.mark.parametrize("name", PARTLY_EAGER)
 def test_what_is_partly_captured_equals_eager(name):
     kind, env, agent, settings = CASES[name]
-    (pair := Pair(kind, env, agent, **settings)).assert_alike(updates=2)
+    with warnings.catch_warnings(action="ignore", category=RlkitWarning):
+        (pair := Pair(kind, env, agent, **settings)).assert_alike(updates=2)
     assert pair.captured.agent.acting.graphs or name == "ppo-attention"
 
 

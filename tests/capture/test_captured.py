@@ -19,10 +19,12 @@ X = np.float32([1, 2])
 FACTOR = 1.0
 
 
-def prepared(captured, function, parameters=None):
+def prepared(captured, function, parameters=None, **options):
     for parameter in parameters or ():
         parameter.grad = torch.full_like(parameter, 99)
-    return captured.prepare(function, device=torch.device("cpu"), enabled=True, parameters=parameters)
+    return captured.prepare(
+        function, device=torch.device("cpu"), enabled=True, parameters=parameters, **options
+    )
 
 
 def test_new_values_and_new_tensors_need_no_new_graph_but_a_new_shape_does():
@@ -79,6 +81,44 @@ def test_small_constants_and_values_that_are_not_finite_survive():
     assert captured.graphs == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "x", "value", "slope"),
+    [
+        (lambda x: x.sigmoid().log(), -20, -20, 1),
+        (lambda x: torch.logaddexp(x, 2 * x), 100, 200, 2),
+        (lambda x: nn.functional.binary_cross_entropy_with_logits(x, torch.ones(1)), -100, 100, -1),
+        (nn.functional.logsigmoid, -200, -200, 1),
+        (nn.functional.softplus, 200, 200, 1),
+        (nn.functional.silu, 0, 0, 0.5),
+    ],
+)
+def test_values_far_from_those_that_the_graph_was_checked_on(function, x, value, slope):
+    def loss(x):
+        return (result := function(x + shift).sum()), result
+
+    call = prepared(captured := Captured("f"), loss, [shift := torch.zeros(1, requires_grad=True)])
+    call(X[:1])
+    assert (call(np.float32([x])), shift.grad.item()) == pytest.approx((value, slope), rel=1e-5)
+    assert captured.graphs == 1
+
+
+@pytest.mark.parametrize(
+    "pick", [nn.functional.embedding, lambda rows, table: table[rows]], ids=["table", "index"]
+)
+def test_threads_lose_nothing_of_the_gradient_of_a_row_that_is_picked_often(pick):
+    table, ones = torch.zeros(2, 512, requires_grad=True), torch.ones(512, 16)
+
+    def loss(rows):
+        return (result := (pick(rows, table) @ ones).sum()), result
+
+    call = prepared(captured := Captured("f"), loss, [table], threads=2)
+    for _ in range(100):
+        call(np.arange(4096) % 2)
+        assert (table.grad == 2048 * 16).all()
+    assert captured.graphs == 1
+
+
 class State:
     def __init__(self):
         self.count, self.calls = 0, 0
@@ -119,7 +159,7 @@ OBSTACLES = [
     (lambda state, x: x * np.random.default_rng(0).random(), "line"),
     (lambda state, x: x.lgamma(), "lgamma"),
     (lambda state, x: x @ state.turned, "not contiguous"),
-    (lambda state, x: x * state.calls, "from call to call"),
+    (lambda state, x: x * state.calls, "keeps changing"),
 ]
 
 

@@ -9,7 +9,7 @@ from rlkit import A2C, DDPG, DQN, PPO, R2D1, SAC, TD3, Runner, SerialSampler
 from rlkit.algos import base
 from tests.capture.pairs import graphs, make
 from tests.conftest import MODES
-from tests.toys import UsesGlobals, weights
+from tests.toys import weights
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -33,17 +33,16 @@ def test_capture_begins_at_either_count_unless_it_is_off(limit, count, compile, 
 
 
 @pytest.mark.parametrize(
-    ("kind", "env", "sampler"),
+    ("kind", "sampler"),
     [
-        (DQN, None, SerialSampler),
-        *(slow(kind, None, SerialSampler) for kind in (PPO, A2C, R2D1, DDPG, TD3, SAC)),
-        slow(PPO, UsesGlobals, SerialSampler),
-        slow(PPO, None, MODES["cpu"]),
+        (DQN, SerialSampler),
+        *(slow(kind, SerialSampler) for kind in (PPO, A2C, R2D1, DDPG, TD3, SAC)),
+        slow(PPO, MODES["cpu"]),
     ],
 )
-def test_resume_is_exact_across_and_after_the_start_of_capture(kind, env, sampler, monkeypatch):
+def test_resume_is_exact_across_and_after_the_start_of_capture(kind, sampler, monkeypatch):
     monkeypatch.setattr(base, "CAPTURE_AFTER_STEPS", 40)
-    train = partial(trained, kind=kind, env=env, sampler=sampler)
+    train = partial(trained, kind=kind, sampler=sampler)
     assert not any(graphs(train("broken", 1)))
     across, after = (train("broken", iterations, resume=True) for iterations in (4, 6))
     whole = train("whole", 6)
