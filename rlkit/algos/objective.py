@@ -107,7 +107,14 @@ class Objective:
             if node is not None and node not in seen:
                 seen.add(node)
                 nodes += [before for before, _ in node.next_functions]
-        if strays := {node.variable for node in seen if hasattr(node, "variable")} - known:
+        if (
+            strays := {
+                node.variable
+                for node in seen
+                if isinstance(getattr(node, "variable", None), torch.nn.Parameter)
+            }
+            - known
+        ):
             warn(
                 f"{self.captured.what} uses {len(strays)} weight tensors outside the agent, which get no "
                 "gradient. Make them part of the agent, add them in optimizer=, or freeze them."

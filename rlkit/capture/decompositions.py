@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import get_decompositions
 
 aten = torch.ops.aten
 
@@ -26,7 +27,13 @@ def _embedding_backward(grad: Tensor, indices: Tensor, size: int, padding: int, 
     if padding >= 0 or by_frequency:
         return NotImplemented
     table = grad.new_zeros((size, grad.shape[-1]))
-    return table.index_put([indices.flatten()], grad.reshape(-1, grad.shape[-1]), accumulate=True)
+    rows = grad.reshape(-1, grad.shape[-1])
+    return table.scatter_add(0, indices.reshape(-1, 1).expand_as(rows), rows)
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """onnxruntime's own gives 0 below about -18, whose logarithm is infinite."""
+    return 1 / (1 + (-x).exp())
 
 
 def _sum(x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Any:
@@ -57,4 +64,15 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.sum.dim_IntList: _sum,
     aten.pow.Tensor_Scalar: _power,
     aten.split.Tensor: _split,
+    aten.sigmoid.default: _sigmoid,
+    # The exporter's forms of the first three overflow, and it has none of the others.
+    **get_decompositions(
+        [
+            aten.logaddexp,
+            aten.log_sigmoid_forward,
+            aten.binary_cross_entropy_with_logits,
+            aten.silu_backward,
+            aten.mish_backward,
+        ]
+    ),
 }

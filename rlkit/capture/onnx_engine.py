@@ -31,7 +31,10 @@ class OnnxEngine:
         optimizer.fold_constants(program.model, onnx_shape_inference=True)
         optimizer.remove_unused_nodes(program.model)
         options = runtime.SessionOptions()
-        options.intra_op_num_threads = threads if _multiplications(graph) >= _LEAST_FOR_THREADS else 1
+        # ScatterND's threads race where an index repeats.
+        may_share = not any(node.op_type == "ScatterND" for node in program.model.graph)
+        is_large = _multiplications(graph) >= _LEAST_FOR_THREADS
+        options.intra_op_num_threads = threads if is_large and may_share else 1
         # Spinning gains a tenth on an idle machine, and loses half beside another run.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 4
