@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 import rlkit
 
+STEPS = 300_000
+
 
 @dataclass(frozen=True)
 class PQNSettings(rlkit.AlgoSettings):
     """PQN. On the command line each field is a flag, such as --algo.q-lambda."""
 
-    lr: float = 2e-3
     max_grad_norm: float = 10.0
     epochs: int = 4
     minibatch_size: int = 256
@@ -44,14 +45,19 @@ class PQN(rlkit.Algo):
     Settings = PQNSettings
     Agent = LayerNormAgent
 
+    @staticmethod
+    def run_defaults(steps: int | None) -> dict[str, Any]:
+        """For the command line. At a constant rate, the greedy policy keeps a few loops in rare states."""
+        return {"n_envs": 32, "horizon": 32, "algo": {"lr": rlkit.Linear(3e-3, 1e-4, steps or STEPS)}}
+
     def __init__(self, agent: LayerNormAgent, **settings: Any) -> None:
         super().__init__(agent, **settings)
         self.rollout = rlkit.Rollout(agent, self.settings.minibatch_size)
+        self.first_action = int(agent.spec.action_space.start)
 
     def loss(self, minibatch: rlkit.Minibatch) -> tuple[Tensor, dict[str, Any]]:
         values, _ = self.agent(minibatch.observation, minibatch.mask, minibatch.past)
-        index = minibatch.action - int(self.agent.spec.action_space.start)
-        taken = values.gather(1, index[:, None])[:, 0]
+        taken = values.gather(1, minibatch.action[:, None] - self.first_action)[:, 0]
         loss = (minibatch.weight * (taken - minibatch.target).square()).mean()
         return loss, {"loss": loss, "q_mean": (minibatch.weight * taken).mean()}
 
@@ -89,7 +95,7 @@ class PQN(rlkit.Algo):
 def main() -> None:
     sampler = rlkit.SerialSampler("Taxi-v4", n_envs=32, horizon=32, seed=0)
     agent = LayerNormAgent(sampler.spec, seed=0)
-    rlkit.Runner(sampler, agent, PQN(agent)).train(steps=300_000)
+    rlkit.Runner(sampler, agent, PQN(agent, lr=rlkit.Linear(3e-3, 1e-4, STEPS))).train(steps=STEPS)
 
     mean = rlkit.evaluate(agent, "Taxi-v4", episodes=1_000).return_mean
     print(f"Mean return over 1,000 episodes: {mean:.2f}.")

@@ -21,6 +21,7 @@ def test_q_lambda_returns_by_hand():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error::rlkit.errors.RlkitWarning")
 def test_it_is_captured():
     (pair := Pair(PQN)).assert_alike(updates=2)
     assert graphs(pair.captured) == [1, 1]

@@ -45,6 +45,17 @@ def test_new_values_and_new_tensors_need_no_new_graph_but_a_new_shape_does():
     assert (prepared(captured, function)(X[:1])["y"].tolist(), captured.graphs) == ([15], 3)
 
 
+@pytest.mark.parametrize("kind", [np.float32, torch.tensor])
+def test_a_numpy_number_or_a_tensor_that_is_new_at_each_call_is_followed_by_one_graph(kind):
+    captured, state = Captured("f"), State()
+    for _ in range(2):
+        call = prepared(captured, lambda x: x * state.tensor)
+        for factor in (2.0, 2.0, 3.0, 4.0):
+            state.tensor = kind(factor)
+            assert call(X).tolist() == [factor, 2 * factor]
+    assert captured.graphs == 1
+
+
 def test_a_global_and_a_closure_count_from_the_next_preparation_and_old_graphs_are_kept(monkeypatch):
     def function(x):
         return FACTOR * x + offset
