@@ -38,7 +38,7 @@ class Captured:
         self.graphs = 0
         """How many have been built and checked."""
         self._allowance = float(_MOST_GRAPHS)
-        self._preparations = 0
+        self._preparations, self._binds_each_call = 0, False
         self._tracer: Any = None
         self._slots: dict[tuple[Any, ...], _Slots] = {}
 
@@ -94,13 +94,15 @@ class Captured:
                     known = slots.replaying(run, results, export)
                     # Once a graph is new, look again at the next call: Python's state may change that often.
                     if seen.setdefault(len(arrays[0]), run) is not run:
-                        raise NotImplementedError(CHANGES_TOO_OFTEN)
+                        if self.graphs > graphs or device.type != "cpu":
+                            raise NotImplementedError(CHANGES_TOO_OFTEN)
+                        self._binds_each_call = True  # only an address is new, as a numpy number's always is
                 except Exception as error:
                     results = eager(*arrays)  # if the fault is the function's own, it is raised here, plainly
                     self._give_up(error, quiet)
                     calls[len(arrays[0])] = eager
                     return results
-                if self.graphs == graphs:
+                if self.graphs == graphs and not self._binds_each_call:
                     calls[len(arrays[0])] = known
             return known(*arrays)
 
