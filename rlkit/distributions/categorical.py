@@ -111,7 +111,7 @@ def _score_equal_parts(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     else:
         by_part = logits.reshape(rows, parts, -1).log_softmax(2)
         log_p, taken = by_part.flatten(1), by_part.gather(2, chosen[..., None])[..., 0]
-    # A model may rule out actions itself, with -inf. The entropy's first derivative through the logarithm
-    # sums to 0, so that path is left out.
-    entropy = -(log_p.exp() * log_p.detach().clamp(min=_ILLEGAL_LOGIT)).sum(1)
+    # The entropy's first derivative through the logarithm sums to 0, and a graph takes no second one.
+    factor = log_p.detach() if torch.compiler.is_compiling() else log_p
+    entropy = -(log_p.exp() * factor.clamp(min=_ILLEGAL_LOGIT)).sum(1)  # a model may give -inf itself
     return taken.clamp(min=_ILLEGAL_LOGIT).sum(1), entropy
