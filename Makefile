@@ -28,9 +28,10 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/off_policy_speed.py
+	$(BIN)/python benchmarks/own_speed.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/off_policy_speed.py
 	$(BIN)/python benchmarks/replay_memory.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python -m tests.offline $(BIN)/python benchmarks/ray_scaling.py

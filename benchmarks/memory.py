@@ -1,6 +1,7 @@
 """What the memory check counts, beside what a command really takes. Linux only."""
 
 import json
+import re
 import resource
 import subprocess
 import sys
@@ -28,7 +29,7 @@ CASES = {
     "sac": "train sac --env Pendulum-v1 --agent.hidden 3000 3000 --algo.learning-starts 28 --steps 32",
 }
 # These only look ahead, to refuse early. The same bytes are checked again as they are taken.
-LOOKING_AHEAD = ("learning", "a replay")
+LOOKING_AHEAD = re.compile(r"learning|a replay|recording [\d,]+ (more )?episodes")
 
 
 class Blank(gymnasium.Env):
@@ -67,7 +68,7 @@ def measure(command: str) -> None:
 
 
 def is_kept(what: str) -> bool:
-    return what != "a gradient step" and not what.startswith(LOOKING_AHEAD)
+    return what != "a gradient step" and not LOOKING_AHEAD.match(what)
 
 
 def main(cases: tuple[str, ...] = tuple(CASES), inside: str | None = None) -> None:

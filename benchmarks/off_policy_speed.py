@@ -1,23 +1,20 @@
-"""DQN's and SAC's steps a second beside Stable-Baselines3's. Run it on an idle machine.
+"""DQN's, TD3's and SAC's steps a second beside a peer's. Run it on an idle machine.
 
-Both have the same networks, minibatch, replay ratio and steps between updates, on one env. Every
-measurement has a fresh process, and the peer gets the faster of one thread and all.
+Both have the same networks, minibatch, replay ratio and steps between updates, on one env. Each has a fresh
+process, and they take turns. Stable-Baselines3 gets the faster of one thread and all. SBX may use every core.
 """
 
-import statistics
-import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+import math
+from functools import partial
 from typing import NamedTuple
 
-import torch
+import numpy as np
 import tyro
 
-import rlkit
-from rlkit.system.resources import usable_cores
+from timing import Clock, Method, Trainer, fastest, print_comparisons
+from trainers import FOREVER, keep_jax_on_the_cpu, mode_options, thread_counts, train_rlkit, train_sb3
 
-WARM_UP = 1_024
+LEARNING_STARTS, LR = 768, 1e-3
 
 
 class Work(NamedTuple):
@@ -28,70 +25,88 @@ class Work(NamedTuple):
     horizon: int
     updates: int
     """Gradient steps after each `horizon` steps."""
-    steps: int
-    threads: int | None = None
-    """rlkit's."""
+    target: float = math.inf
+    """DQN has none, since the two libraries explore and move their target networks differently."""
+    peer: str = "sb3"
 
 
+SAC = Work("SAC", "Pendulum-v1", [256, 256], 256, 16, 16, target=-600)
 WORKS = {
-    "DQN, CartPole, 64 x 64": Work("DQN", "CartPole-v1", [64, 64], 32, 16, 4, 12_000),
-    "DQN, CartPole, 256 x 256": Work("DQN", "CartPole-v1", [256, 256], 64, 256, 128, 4_096),
-    "SAC, Pendulum, 256 x 256": Work("SAC", "Pendulum-v1", [256, 256], 256, 16, 16, 640),
-    "the same with threads=2": Work("SAC", "Pendulum-v1", [256, 256], 256, 16, 16, 640, threads=2),
+    "dqn": Work("DQN", "CartPole-v1", [64, 64], 32, 16, 4),
+    "dqn-wide": Work("DQN", "CartPole-v1", [256, 256], 64, 256, 128),
+    "td3": SAC._replace(algorithm="TD3"),
+    "sac": SAC,
+    "sac-sbx": SAC._replace(peer="sbx"),
 }
 
 
-def ours(work: Work) -> float:
-    kind, sampler = getattr(rlkit, work.algorithm), rlkit.SerialSampler(work.env, 1, work.horizon, seed=0)
-    agent = kind.Agent(sampler.spec, hidden=work.hidden, threads=work.threads, seed=0)
-    ratio, own = work.minibatch * work.updates / work.horizon, {"double": False} if kind is rlkit.DQN else {}
-    algo = kind(agent, minibatch_size=work.minibatch, replay_ratio=ratio, learning_starts=768, **own)
-    with tempfile.TemporaryDirectory() as folder:
-        runner = rlkit.Runner(sampler, agent, algo, folder, quiet=True)
-        warm, done = runner.train(WARM_UP), runner.train(WARM_UP + work.steps)
-    steps = done["steps"] - warm["steps"]
-    assert abs(done["updates"] - warm["updates"] - steps * work.updates / work.horizon) <= 1
-    return steps / (done["seconds"] - warm["seconds"])
+def run_rlkit(work: Work, mode: str, clock: Clock, seed: int) -> None:
+    import rlkit
+
+    kind, (sampler_kind, options, network) = getattr(rlkit, work.algorithm), mode_options(mode)
+    settings = {"lr": LR, "minibatch_size": work.minibatch, "learning_starts": LEARNING_STARTS}
+    settings |= {"double": False} if kind is rlkit.DQN else {}
+    with sampler_kind(work.env, 1, work.horizon, seed=seed, **options) as sampler:
+        agent = kind.Agent(sampler.spec, hidden=work.hidden, seed=seed, **network)
+        algo = kind(agent, replay_ratio=work.minibatch * work.updates / work.horizon, **settings)
+        train_rlkit(clock, sampler, algo)
+    assert abs(algo.updates - (algo.steps - LEARNING_STARTS) * work.updates / work.horizon) <= work.updates
 
 
-def peer(work: Work, threads: int) -> float:
-    import stable_baselines3
+def run_peer(work: Work, threads: int, clock: Clock, seed: int) -> None:
+    import torch
+    from stable_baselines3.common.noise import NormalActionNoise
+
+    if work.peer == "sbx":
+        keep_jax_on_the_cpu()
+        import sbx as library
+    else:
+        import stable_baselines3 as library
 
     torch.set_num_threads(threads)
-    settings = {"batch_size": work.minibatch, "train_freq": work.horizon, "gradient_steps": work.updates}
-    model = getattr(stable_baselines3, work.algorithm)(
+    own = {
+        "DQN": {"exploration_fraction": LEARNING_STARTS / FOREVER},
+        "TD3": {"action_noise": NormalActionNoise(np.zeros(1), np.full(1, 0.1))},
+    }
+    train_sb3(
+        clock,
+        getattr(library, work.algorithm),
         "MlpPolicy",
         work.env,
-        learning_starts=768,
+        learning_rate=LR,
+        learning_starts=LEARNING_STARTS,
+        batch_size=work.minibatch,
+        train_freq=work.horizon,
+        gradient_steps=work.updates,
         policy_kwargs={"net_arch": work.hidden},
-        seed=0,
-        device="cpu",
-        **settings,
+        seed=seed,
+        **own.get(work.algorithm, {}),
     )
-    model.learn(WARM_UP)
-    started = time.perf_counter()
-    model.learn(work.steps, reset_num_timesteps=False)
-    return work.steps / (time.perf_counter() - started)
 
 
-def fresh(function, *arguments) -> float:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def peer_settings(work: Work) -> dict[str, Trainer]:
+    if work.peer == "sbx":
+        return {"SBX": partial(run_peer, work, 1)}  # torch only carries its minibatches
+    return {f"SB3, threads={threads}": partial(run_peer, work, threads) for threads in thread_counts()}
 
 
-def main(algorithms: tuple[str, ...] = ("DQN", "SAC"), rounds: int = 7) -> None:
-    print("| Work | Stable-Baselines3 | rlkit | Ratio (range) |\n|---|---|---|---|")
-    for name, work in WORKS.items():
-        if work.algorithm not in algorithms:
-            continue
-        threads = max({1, usable_cores()}, key=lambda count: max(fresh(peer, work, count) for _ in range(2)))
-        rates = [(fresh(peer, work, threads), fresh(ours, work)) for _ in range(rounds)]
-        ratios, (theirs, own) = [b / a for a, b in rates], map(statistics.median, zip(*rates, strict=True))
-        spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
-        print(
-            f"| {name} | {theirs:,.0f} | {own:,.0f} | **{statistics.median(ratios):.2f}** ({spread}) |",
-            flush=True,
-        )
+def main(
+    works: tuple[tyro.extras.literal_type_from_choices(WORKS), ...] = tuple(WORKS),
+    modes: tuple[str, ...] = ("serial",),
+    method: tyro.conf.OmitArgPrefixes[Method] = Method(),  # noqa: B008
+) -> None:
+    """Print a Markdown table of medians.
+
+    Args:
+        modes: rlkit's, such as async or "serial threads=2".
+    """
+
+    def comparison(name: str) -> tuple[str, float, dict[str, Trainer]]:
+        work = WORKS[name]
+        own = {f"rlkit {mode}": partial(run_rlkit, work, mode) for mode in modes}
+        return name, work.target, fastest(peer_settings(work), method) | own
+
+    print_comparisons(map(comparison, works), method)
 
 
 if __name__ == "__main__":

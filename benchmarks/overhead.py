@@ -8,12 +8,15 @@ import tempfile
 import time
 
 from rlkit import PPO, ActorCriticAgent, Runner, SerialSampler
+from timing import SETTLING_BATCHES
 
 
 def main(seconds: float = 65) -> None:
     sampler = SerialSampler("CartPole-v1", seed=0)
     agent = ActorCriticAgent(sampler.spec, seed=0)
-    algo, working = PPO(agent), []
+    algo, working = PPO(agent, compile=True), []
+    for _ in range(SETTLING_BATCHES):  # building the graphs would count as work, and hide some overhead
+        algo.update(sampler.collect(agent))
 
     def timed(function):
         def call(*args, **kwargs):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rlkit import PPO, ActorCriticAgent, CpuSampler, RaySampler
 from rlkit.buffers import leaves
+from timing import SETTLING_BATCHES
 from works import WORKS, Burn, make_env
 
 
@@ -26,6 +27,7 @@ def main() -> None:
     os.environ["PYTHONPATH"] = str(Path(__file__).parent.absolute())  # for the actors
     with CpuSampler(Burn, workers=2, seed=0) as local, RaySampler(Burn, workers=2, seed=0) as remote:
         agent = ActorCriticAgent(local.spec, seed=0)
+        PPO(agent, compile=True)  # so that acting is captured, in the first round, which does not count
         _, *times = [[seconds_a_batch(sampler, agent) for sampler in (local, remote)] for _ in range(6)]
     shares = sorted(ours / rays for ours, rays in times)
     print(f"At 1 ms a step, Ray over cpu: {shares[2]:.0%} ({shares[0]:.0%} to {shares[-1]:.0%})\n")
@@ -35,13 +37,13 @@ def main() -> None:
         "|---|---|---|---|---|---|"
     )
     for label, env, batches in (
-        ("CartPole", partial(make_env, WORKS["cartpole"]), 41),
-        ("CartPole at 1 ms a step", Burn, 11),
-        ("Pong", partial(make_env, WORKS["pong"]), 6),
+        ("CartPole", partial(make_env, WORKS["cartpole"]), 40),
+        ("CartPole at 1 ms a step", Burn, 10),
+        ("Pong", partial(make_env, WORKS["pong"]), 5),
     ):
         with RaySampler(env, workers=1, seed=0) as sampler:
-            algo, rows = PPO(agent := ActorCriticAgent(sampler.spec, seed=0)), []
-            for _ in range(batches):
+            algo, rows = PPO(agent := ActorCriticAgent(sampler.spec, seed=0), compile=True), []
+            for _ in range(SETTLING_BATCHES + batches):
                 started = time.perf_counter()
                 batch = sampler.collect(agent)
                 collected = time.perf_counter()
@@ -49,7 +51,7 @@ def main() -> None:
                 sampling = batch.seconds["env"] + batch.seconds["inference"]
                 rows.append((sampling, collected - started - sampling, time.perf_counter() - collected))
             sizes = sum(leaf.nbytes for leaf in leaves(sampler._buffers[0])), len(sampler._weights[0])
-        times = [statistics.median(each) for each in zip(*rows[1:], strict=True)]
+        times = [statistics.median(each) for each in zip(*rows[SETTLING_BATCHES:], strict=True)]
         cells = [size / 1e3 for size in sizes] + [1e3 * seconds for seconds in times]
         print(f"| {label} |", " | ".join(f"{cell:,.0f}" for cell in cells), "|")
 

@@ -21,7 +21,8 @@ def learner(connection, size: int, compress: bool) -> None:
     sampler = rlkit.SerialSampler(**ENV, seed=1)
     agent = rlkit.QAgent(sampler.spec, seed=0)
     settings = {"minibatch_size": 32, "replay_ratio": 8, "n_step": 3, "learning_starts": 0}
-    algo = rlkit.DQN(agent, replay_size=size, compress=compress, **settings)
+    # Any capture falls into the first round, which does not count.
+    algo = rlkit.DQN(agent, replay_size=size, compress=compress, compile=True, **settings)
     while batch := connection.recv():
         algo.replay.append(batch)
     while connection.recv():

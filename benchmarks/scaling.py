@@ -10,12 +10,14 @@ import psutil
 
 from rlkit import PPO, ActorCriticAgent, Runner
 from rlkit.samplers import SAMPLERS
+from timing import SETTLING_BATCHES
 from works import LOCAL_MODES, Burn
 
 
 def sampling_rate(mode: str, **options: int) -> float:
     with SAMPLERS[mode](Burn, 8, 128, seed=0, **options) as sampler:
         agent = ActorCriticAgent(sampler.spec, seed=0)
+        PPO(agent, compile=True)  # so that acting is captured, as in a long run
         sampler.collect(agent)
         steps, started = sampler.steps, time.perf_counter()
         for _ in range(3):
@@ -38,8 +40,8 @@ def train(mode: str, n_envs: int, stages: list[int]) -> list[tuple[float, float]
         tempfile.TemporaryDirectory() as folder,
     ):
         agent = ActorCriticAgent(sampler.spec, seed=0)
-        runner = Runner(sampler, agent, PPO(agent), folder, quiet=True)
-        before, results = runner.train(iterations=1), []
+        runner = Runner(sampler, agent, PPO(agent, compile=True), folder, quiet=True)
+        before, results = runner.train(iterations=SETTLING_BATCHES), []
         for steps in stages:
             after = runner.train(steps)
             seconds_a_step = (after["seconds"] - before["seconds"]) / (after["steps"] - before["steps"])
@@ -71,7 +73,7 @@ def main() -> None:
             flush=True,
         )
 
-    alone, together = (in_fresh_processes(count, "serial", 8, [3 * 10**5]) for count in (1, 2))
+    alone, together = (in_fresh_processes(count, "serial", 8, [10**6]) for count in (1, 2))
     print(f"\nA serial run: {alone[0][0][0]:.1f} µs a step alone, {together[0][0][0]:.1f} beside another.")
 
 

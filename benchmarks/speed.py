@@ -1,62 +1,38 @@
-"""PPO's steps a second beside Stable-Baselines3's, on the same work.
+"""PPO's and A2C's steps a second beside a peer's, on the same work. Run it on an idle machine.
 
-Every measurement has a fresh process, and the two libraries take turns. The peer gets the fastest
-of its thread counts and vector env classes. rlkit keeps its default checks, normalisers and logging.
-Run it on an idle machine.
+Each trainer has a fresh process, and they take turns. Stable-Baselines3 gets the fastest of its thread counts
+and vector env classes. rlkit keeps its default checks, normalisers, logging and start of capture.
 """
 
-import json
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from functools import partial
 
 import gymnasium
 import tyro
 
-from works import ENTROPY, EPOCHS, HORIZON, LR, WORKS, Work, make_env
+from timing import Clock, Method, Trainer, fastest, print_comparisons
+from trainers import keep_jax_on_the_cpu, mode_options, thread_counts, train_rlkit, train_sb3
+from works import EPOCHS, WORKS, Work, make_env
+
+# rejax runs at least this many steps in each compiled call, so that Python costs it nothing.
+REJAX_STEPS_A_CALL = 2**13
 
 
-class Clock:
-    """Takes a reading after each batch. The first batch is warm-up, and counts as start-up."""
-
-    def __init__(self, work: Work) -> None:
-        self.work, self.started = work, time.perf_counter()
-        self.readings: list[tuple[float, int, float]] = []
-
-    def log(self, row: dict[str, float]) -> None:
-        self.readings.append((time.perf_counter(), row["steps"], row["return_mean"]))
-
-    def result(self) -> dict[str, float]:
-        (first_time, first_steps, _), (last_time, last_steps, last_return) = (
-            self.readings[0],
-            self.readings[-1],
-        )
-        reached = (at - first_time for at, _, mean in self.readings[5:] if mean >= self.work.target)
-        return {
-            "steps_per_second": (last_steps - first_steps) / (last_time - first_time),
-            "start_up": first_time - self.started,
-            "to_target": next(reached, float("inf")),
-            "return": last_return,
-        }
-
-
-def run_rlkit(work: Work, steps: int, seed: int, mode: str) -> dict[str, float]:
-    clock = Clock(work)
+def run_rlkit(work: Work, algorithm: str, mode: str, clock: Clock, seed: int) -> None:
     import rlkit
+    from user_encoders import for_rlkit
+    from user_loss import Decayed
 
-    kind = rlkit.samplers.SAMPLERS[mode.split()[0]]
-    options = {"workers": 2} if "workers=2" in mode else {}
-    with (
-        kind(partial(make_env, work), work.n_envs, HORIZON, seed=seed, **options) as sampler,
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        agent = rlkit.ActorCriticAgent(sampler.spec, seed=seed, bfloat16="bfloat16" in mode)
-        algo = rlkit.PPO(agent, lr=LR, epochs=EPOCHS, minibatch_size=work.minibatch, entropy_coef=ENTROPY)
-        rlkit.Runner(sampler, agent, algo, folder, loggers=[clock]).train(steps)
-    return clock.result()
+    kind, options, network = mode_options(mode)
+    network |= {} if work.pixels else {"hidden": work.hidden, "activation": work.activation}
+    network |= {"encoder": partial(for_rlkit, work.encoder)} if work.encoder else {}
+    network |= {"recurrent": "lstm", "recurrent_size": work.lstm} if work.lstm else {}
+    settings = {"lr": work.lr, "gamma": work.gamma, "entropy_coef": work.entropy}
+    settings |= {} if algorithm == "A2C" else {"epochs": EPOCHS, "minibatch_size": work.minibatch}
+    env = work.env if work.vectorized else partial(make_env, work)
+    with kind(env, work.n_envs, work.horizon, seed=seed, vectorized=work.vectorized, **options) as sampler:
+        agent = rlkit.ActorCriticAgent(sampler.spec, seed=seed, **network)
+        algo = {"PPO": rlkit.PPO, "A2C": rlkit.A2C, "Decayed": Decayed}[algorithm](agent, **settings)
+        train_rlkit(clock, sampler, algo)
 
 
 class MaskMethod(gymnasium.Wrapper):
@@ -79,90 +55,115 @@ def make_peer_env(work: Work) -> gymnasium.Env:
     return MaskMethod(make_env(work)) if work.masked else make_env(work)
 
 
-def run_peer(work: Work, steps: int, seed: int, threads: int, vec_env: str) -> dict[str, float]:
-    clock = Clock(work)
+def sb3_algorithm(work: Work) -> str:
+    return "MaskablePPO" if work.masked else "RecurrentPPO" if work.lstm else work.algorithm
+
+
+def run_sb3(work: Work, threads: int, vec_env: str, clock: Clock, seed: int) -> None:
     import sb3_contrib
     import stable_baselines3
     import torch
-    from stable_baselines3.common import vec_env as vec_envs
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
 
-    class Timed(sb3_contrib.MaskablePPO if work.masked else stable_baselines3.PPO):
-        def train(self) -> None:
-            super().train()
-            returns = [episode["r"] for episode in self.ep_info_buffer] or [float("nan")]
-            clock.log({"steps": self.num_timesteps, "return_mean": statistics.fmean(returns)})
+    from user_encoders import for_sb3
 
     torch.set_num_threads(threads)
-    envs = vec_envs.VecMonitor(getattr(vec_envs, vec_env)([partial(make_peer_env, work)] * work.n_envs))
-    settings = {"n_steps": HORIZON, "batch_size": work.minibatch, "n_epochs": EPOCHS, "ent_coef": ENTROPY}
-    Timed(
-        "CnnPolicy" if work.pixels else "MlpPolicy",
-        envs,
-        learning_rate=LR,
-        seed=seed,
-        device="cpu",
-        **settings,
-    ).learn(steps)
-    envs.close()
-    return clock.result()
+    # Forked, or each env's process would take seconds to import torch.
+    kinds = {"DummyVecEnv": DummyVecEnv, "SubprocVecEnv": partial(SubprocVecEnv, start_method="fork")}
+    envs = VecMonitor(kinds[vec_env]([partial(make_peer_env, work)] * work.n_envs))
+    policy = "MultiInputPolicy" if isinstance(envs.observation_space, gymnasium.spaces.Dict) else "MlpPolicy"
+    activation = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[work.activation]
+    network = {"net_arch": list(work.hidden), "activation_fn": activation}
+    if work.encoder:
+        network |= {"features_extractor_class": for_sb3, "features_extractor_kwargs": {"name": work.encoder}}
+    if work.lstm:
+        policy = "MlpLstmPolicy"
+        network |= {"lstm_hidden_size": work.lstm, "shared_lstm": True, "enable_critic_lstm": False}
+    settings = {"learning_rate": work.lr, "gamma": work.gamma, "ent_coef": work.entropy, "seed": seed}
+    if work.algorithm == "A2C":
+        settings |= {"use_rms_prop": False, "gae_lambda": 0.95, "normalize_advantage": True}
+    else:
+        settings |= {"n_epochs": EPOCHS, "batch_size": work.minibatch}
+    kind = getattr(sb3_contrib if work.masked or work.lstm else stable_baselines3, sb3_algorithm(work))
+    policy = "CnnPolicy" if work.pixels else policy
+    train_sb3(clock, kind, policy, envs, n_steps=work.horizon, policy_kwargs=network, **settings)
 
 
-def in_a_fresh_process(library: str, name: str, **arguments: object) -> dict[str, float]:
-    command = [sys.executable, __file__, "--child", json.dumps([library, name, arguments])]
-    child = subprocess.run(command, capture_output=True, text=True, check=False)
-    if child.returncode:
-        sys.exit(child.stderr)
-    return json.loads(child.stdout.splitlines()[-1])
+def run_rejax(work: Work, clock: Clock, seed: int) -> None:
+    """On gymnax's version of the env, which is compiled in."""
+    keep_jax_on_the_cpu()
+    import jax
+    import rejax
+    from gymnax.wrappers.purerl import LogWrapper
+
+    class WithReturns(LogWrapper):
+        def __deepcopy__(self, _):  # rejax copies its env, which gymnax's wrappers do not survive
+            return self
+
+    batch = work.n_envs * work.horizon
+    algo = rejax.PPO.create(
+        env=work.env,
+        agent_kwargs={"hidden_layer_sizes": work.hidden, "activation": work.activation},
+        num_envs=work.n_envs,
+        num_steps=work.horizon,
+        num_epochs=EPOCHS,
+        num_minibatches=batch // work.minibatch,
+        learning_rate=work.lr,
+        gamma=work.gamma,
+        ent_coef=work.entropy,
+        max_grad_norm=0.5,
+    )
+    algo = algo.replace(env=WithReturns(algo.env))
+
+    def train(state):
+        iterations = max(1, REJAX_STEPS_A_CALL // batch)
+        state = jax.lax.fori_loop(0, iterations, lambda _, state: algo.train_iteration(state), state)
+        return state, state.env_state.returned_episode_returns.mean()
+
+    state = algo.init_state(jax.random.PRNGKey(seed))
+    clock.ready()
+    # The first state has some integers where later ones have floats, which would mean compiling twice.
+    state = jax.tree.map(
+        lambda x, like: jax.numpy.array(x, like.dtype), state, jax.eval_shape(train, state)[0]
+    )
+    compiled, is_done = jax.jit(train).lower(state).compile(), False
+    while not is_done:
+        state, mean_return = compiled(state)
+        is_done = clock.tick(int(state.global_step), float(mean_return))
 
 
-def fastest_peer_setting(name: str) -> dict[str, object]:
-    from rlkit.system.resources import usable_cores
-
-    work = WORKS[name]
-    settings = [
-        {"threads": threads, "vec_env": vec_env}
+def peer_settings(work: Work) -> dict[str, Trainer]:
+    if work.peer == "stock":
+        return {"rlkit serial, stock PPO": partial(run_rlkit, work, "PPO", "serial")}
+    if work.peer == "rejax":
+        return {"rejax": partial(run_rejax, work)}
+    return {
+        f"SB3 {sb3_algorithm(work)}, {vec_env}, threads={threads}": partial(run_sb3, work, threads, vec_env)
         for vec_env in ("DummyVecEnv", "SubprocVecEnv")
-        for threads in sorted({usable_cores()} if work.pixels else {1, usable_cores()})
-    ]
-    steps = max(work.steps // 10, 2 * HORIZON * work.n_envs)
-    # Twice each, so that one slow moment of the machine does not leave the peer with a poor setting.
-    trials = [(in_a_fresh_process("peer", name, steps=steps, seed=0, **each), each) for each in 2 * settings]
-    return max(trials, key=lambda trial: trial[0]["steps_per_second"])[1]
+        for threads in (thread_counts()[-1:] if work.pixels else thread_counts())
+    }
 
 
-def main(works: tuple[str, ...] = tuple(WORKS), modes: tuple[str, ...] = (), rounds: int = 3) -> None:
-    """Print a Markdown table of medians over the rounds, each with its own seed."""
-    print("| Env | Trainer | Steps/s | Ratio (each round) | Start-up, s | To target, s | Last return |")
-    print("|---|---|---|---|---|---|---|")
-    for name in works:
-        work, setting = WORKS[name], fastest_peer_setting(name)
-        algorithm = "MaskablePPO" if work.masked else "SB3 PPO"
-        peer = f"{algorithm}, {setting['vec_env']}, threads={setting['threads']}"
-        trainers = {peer: ("peer", setting)} | {
-            f"rlkit {mode}": ("rlkit", {"mode": mode}) for mode in modes or work.modes
+def main(
+    works: tuple[tyro.extras.literal_type_from_choices(WORKS), ...] = tuple(WORKS),
+    modes: tuple[str, ...] = (),
+    method: tyro.conf.OmitArgPrefixes[Method] = Method(),  # noqa: B008
+) -> None:
+    """Print a Markdown table of medians.
+
+    Args:
+        modes: rlkit's, such as serial or "async workers=2". Default: each work's own.
+    """
+
+    def comparison(name: str) -> tuple[str, float, dict[str, Trainer]]:
+        work = WORKS[name]
+        own = {
+            f"rlkit {mode}": partial(run_rlkit, work, work.algorithm, mode) for mode in modes or work.modes
         }
-        results = {label: [] for label in trainers}
-        for seed in range(rounds):
-            for label, (library, options) in trainers.items():
-                results[label].append(
-                    in_a_fresh_process(library, name, steps=work.steps, seed=seed, **options)
-                )
-        for label, runs in results.items():
-            ratios = [
-                a["steps_per_second"] / b["steps_per_second"]
-                for a, b in zip(runs, results[peer], strict=True)
-            ]
-            each = ", ".join(f"{ratio:.1f}" for ratio in ratios)
-            ratio = "" if label == peer else f"**{statistics.median(ratios):.1f}** ({each})"
-            rate, start_up, to_target, last = (statistics.median(run[key] for run in runs) for key in runs[0])
-            reached = "not reached" if to_target == float("inf") else f"{to_target:.1f}"
-            cells = work.env, label, f"{rate:,.0f}", ratio, f"{start_up:.1f}", reached, f"{last:.1f}"
-            print("|", " | ".join(cells), "|", flush=True)
+        return name, work.target, fastest(peer_settings(work), method) | own
+
+    print_comparisons(map(comparison, works), method)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--child"]:
-        library, name, arguments = json.loads(sys.argv[2])
-        print(json.dumps({"peer": run_peer, "rlkit": run_rlkit}[library](WORKS[name], **arguments)))
-    else:
-        tyro.cli(main)
+    tyro.cli(main)
