@@ -27,8 +27,7 @@ def _embedding_backward(grad: Tensor, indices: Tensor, size: int, padding: int, 
     if padding >= 0 or by_frequency:
         return NotImplemented
     table = grad.new_zeros((size, grad.shape[-1]))
-    rows = grad.reshape(-1, grad.shape[-1])
-    return table.scatter_add(0, indices.reshape(-1, 1).expand_as(rows), rows)
+    return table.index_put([indices.flatten()], grad.reshape(-1, grad.shape[-1]), accumulate=True)
 
 
 def _sigmoid(x: Tensor) -> Tensor:
