@@ -11,6 +11,7 @@ from torch import Tensor
 from rlkit.buffers import Array, require_memory, to_device
 from rlkit.capture.nests import map_nested, tensors_in
 from rlkit.errors import warn
+from rlkit.system.resources import without_collecting
 
 # Each new graph takes a second or so. A function that needs more than this in a row, or one more often than
 # every so many preparations, is faster without.
@@ -120,9 +121,10 @@ class Captured:
     ) -> tuple[Callable[[], None], Any]:
         if self._tracer is None:
             require_memory("capture", {"torch's tracer": _TRACING_BYTES}, lambda _: "")
-            from rlkit.capture.tracing import Tracer  # which takes a second
+            with without_collecting():
+                from rlkit.capture.tracing import Tracer  # which takes a second
 
-            self._tracer = Tracer()
+                self._tracer = Tracer()
         run, results, is_new = self._tracer.bind(function, args, parameters, threads)
         if is_new and self._allowance < 1:
             raise NotImplementedError(CHANGES_TOO_OFTEN)

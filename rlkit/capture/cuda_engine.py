@@ -1,11 +1,12 @@
 """Replaying a graph on CUDA, which saves launching its kernels one by one."""
 
-import gc
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+
+from rlkit.system.resources import without_collecting
 
 
 class CudaEngine:
@@ -35,12 +36,6 @@ def _record(function: Callable[[], None]) -> torch.cuda.CUDAGraph:
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
     # Freeing an old graph or a pinned block in the middle of a recording would break it.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            function()
-    finally:
-        if was_collecting:
-            gc.enable()
+    with without_collecting(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        function()
     return graph

@@ -21,6 +21,7 @@ from rlkit.capture.cuda_engine import CudaEngine
 from rlkit.capture.decompositions import DECOMPOSITIONS
 from rlkit.capture.nests import map_nested
 from rlkit.capture.onnx_engine import OnnxEngine
+from rlkit.system.resources import without_collecting
 
 _STRICT = {
     "skip_nnmodule_hook_guards": False,
@@ -172,7 +173,7 @@ def _draws(node: torch.fx.Node) -> bool:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The tracers' warnings are about torch's own insides. What matters comes as an error."""
-    with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+    with ExitStack() as stack, warnings.catch_warnings(action="ignore"), without_collecting():
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.ERROR)
         yield

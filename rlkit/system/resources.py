@@ -1,5 +1,6 @@
 """The cores and memory that this process may really use."""
 
+import gc
 import math
 import os
 import shutil
@@ -66,3 +67,15 @@ def float32_by_default() -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(before)
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Hold Python's garbage collector off, which takes a quarter of the time where many objects are made."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
