@@ -12,8 +12,10 @@ def main() -> None:
     agent = rlkit.ActorCriticAgent(sampler.spec, recurrent="lstm", seed=0)
     # Each stage overrides env_args. After the last, the run has the sampler's own.
     stages = [{"env_args": {"length": length}, "success_rate": 0.95} for length in (1, 3, 8)]
-    runner = rlkit.Runner(sampler, agent, rlkit.PPO(agent, lr=2e-3), stages=stages)
-    runner.train(steps=150_000, target_return=0.95)
+    # With evaluations, the target is met by the weights that are kept, not by those before the last update.
+    algo = rlkit.PPO(agent, lr=2e-3)
+    runner = rlkit.Runner(sampler, agent, algo, stages=stages, eval_every_steps=16_384, eval_episodes=100)
+    runner.train(steps=150_000, target_return=0.98)
 
     mean = rlkit.evaluate(agent, TASK, env_args={"length": LENGTH}).return_mean
     print(f"The right door in {mean:.0%} of the episodes, where chance is 33%.")
