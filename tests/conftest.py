@@ -1,6 +1,7 @@
 import signal
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,3 +78,24 @@ def make_sampler(request):
     yield make
     for sampler in made:
         sampler.close()
+
+
+@pytest.fixture
+def users_of(monkeypatch, tmp_path):
+    """Writes a module, and gives a function that switches to a user whose process has not imported it yet."""
+    modules = []
+
+    def switch(user):
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / user))
+        for module in modules:
+            sys.modules.pop(module, None)
+        Path("imported").unlink(missing_ok=True)
+
+    def write(module, text, first):
+        Path(f"{module}.py").write_text(text)
+        modules.append(module)
+        switch(first)
+        return switch
+
+    yield write
+    switch("nobody")

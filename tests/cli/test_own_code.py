@@ -64,18 +64,8 @@ SHORT = "--n-envs 2 --horizon 8 --seed 0"
 
 
 @pytest.fixture(autouse=True)
-def become(monkeypatch, tmp_path):
-    """Switches to a user, in a process that has not imported the module yet."""
-    Path("mine.py").write_text(MODULE)
-
-    def switch(user):
-        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / user))
-        sys.modules.pop("mine", None)
-        Path("imported").unlink(missing_ok=True)
-
-    switch("owner")
-    yield switch
-    switch("nobody")
+def become(users_of):
+    return users_of("mine", MODULE, first="owner")
 
 
 @pytest.fixture

@@ -32,18 +32,8 @@ NAMING = {
 
 
 @pytest.fixture
-def become(monkeypatch, tmp_path):
-    """Switches to a user, in a process that has not imported the module yet."""
-    Path("sent_code.py").write_text(MODULE)
-
-    def switch(user):
-        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / user))
-        sys.modules.pop("sent_code", None)
-        Path("imported").unlink(missing_ok=True)
-
-    switch("sender")
-    yield switch
-    switch("nobody")
+def become(users_of):
+    return users_of("sent_code", MODULE, first="sender")
 
 
 def train(words, folder="sent"):
