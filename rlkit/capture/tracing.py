@@ -125,9 +125,10 @@ class _Program:
         basic = make_fx(with_gradient, DECOMPOSITIONS if is_cpu else {}, tracing_mode="fake")(*examples)
         given = {_memory_of(node) for node in basic.graph.find_nodes(op="placeholder")}
         for node in basic.graph.nodes:
-            if torch.Tag.inplace in getattr(node.target, "tags", ()) and _memory_of(node) in given:
+            is_operation = isinstance(node.target, torch._ops.OpOverload)
+            if is_operation and node.target._schema.is_mutable and _memory_of(node) in given:
                 raise NotImplementedError("it changes a tensor in place, through its .data")
-            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and _draws(node):
+            if is_operation and torch.Tag.nondeterministic_seeded in node.target.tags and _draws(node):
                 raise NotImplementedError("it draws random numbers, as dropout does")
         last: Any = basic.graph.output_node()
         results = [node.meta["val"] for node in last.args[0]]
