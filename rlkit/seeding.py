@@ -51,6 +51,26 @@ def generator(seed: int, stream: Stream, column: int = 0) -> np.random.Generator
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, column)))
 
 
+class TensorGenerator:
+    """The few methods of numpy's generator that rlkit calls, giving float32 tensors on a device."""
+
+    def __init__(self, seeded_by: np.random.Generator, device: torch.device) -> None:
+        generator = torch.Generator(device).manual_seed(int(seeded_by.integers(2**63)))
+        self._where: dict[str, Any] = {"generator": generator, "device": device}
+
+    def random(self, size: tuple[int, ...]) -> torch.Tensor:
+        return torch.rand(size, dtype=torch.float32, **self._where)
+
+    def standard_normal(self, size: tuple[int, ...], dtype: object = None) -> torch.Tensor:
+        return torch.randn(size, dtype=torch.float32, **self._where)
+
+    def standard_exponential(self, size: tuple[int, ...], dtype: object = None) -> torch.Tensor:
+        return self.random(size).neg_().log1p_().neg_()
+
+    def permutation(self, items: torch.Tensor) -> torch.Tensor:
+        return items[torch.randperm(len(items), **self._where)]
+
+
 class GlobalStreams:
     """A private, seeded state for the global generators of `random`, numpy and torch (CPU).
 

@@ -1,7 +1,8 @@
 """Trees of [T, B] arrays, allocated from examples once the memory is known to be there."""
 
 from rlkit.buffers.allocation import allocate, pin, seal
-from rlkit.buffers.batch import Batch, Episode
+from rlkit.buffers.batch import Batch
+from rlkit.buffers.episodes import Episode, EpisodeTable
 from rlkit.buffers.memory import require_memory
 from rlkit.buffers.piece import Piece
 from rlkit.buffers.tree import Array, Tree, leaves, map_leaves, to_device
@@ -10,6 +11,7 @@ __all__ = [
     "Array",
     "Batch",
     "Episode",
+    "EpisodeTable",
     "Piece",
     "Tree",
     "allocate",

@@ -1,30 +1,27 @@
 """What a sampler hands to an algo."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from rlkit.buffers.tree import Array, concatenate
+from rlkit.buffers.episodes import Episode
+from rlkit.buffers.tree import Array, concatenate, leaves, map_leaves, to_device
+from rlkit.system.arrays import to_host
 
-
-@dataclass(frozen=True)
-class Episode:
-    """An episode that ended."""
-
-    total_reward: float
-    length: int
-    info: dict[Any, Any]
-    """A copy of its last step's info."""
-    env: int
-    """Its env's index, which is its column in the batch."""
-    row: int
-    """The row of its last step."""
+# The fields that hold a value for each env, with the axis of the envs.
+_ARRAYS = {
+    **dict.fromkeys(("observation", "mask", "first", "action", "reward", "duration", "log_prob"), 1),
+    **{"terminated": 1, "truncated": 1, "valid": 1, "state": 0},
+}
 
 
 @dataclass(frozen=True)
 class Batch:
-    """T rows from B envs, as numpy arrays that are borrowed until the next `collect`.
+    """T rows from B envs, borrowed until the next `collect`: numpy arrays, or a `DeviceSampler`'s tensors.
 
     Row t + 1 holds the successor of row t, unless row t is terminated. So a truncated episode's
     final observation keeps a row of its own, which is not valid, and the next episode follows it.
@@ -48,7 +45,7 @@ class Batch:
     """[T, B]: how long each step took, if the env says."""
     state: Array | None = None
     """[B, S]: a recurrent agent's state at row 0."""
-    episodes: list[Episode] = field(default_factory=list)
+    episodes: Sequence[Episode] = field(default_factory=list)
     lag: int = 0
     """How many updates old the weights that acted are."""
     log_prob: Array | None = None
@@ -65,16 +62,43 @@ class Batch:
         """The arrays of several batches side by side, with all else from the first."""
         if len(batches) == 1:
             return batches[0]
-        axes = dict.fromkeys(("observation", "mask", "first", "action", "reward", "duration", "log_prob"), 1)
-        axes |= {"terminated": 1, "truncated": 1, "valid": 1, "state": 0}
-        arrays = {name: concatenate([getattr(each, name) for each in batches], axes[name]) for name in axes}
+        arrays = {
+            name: concatenate([getattr(each, name) for each in batches], _ARRAYS[name]) for name in _ARRAYS
+        }
         return replace(batches[0], **arrays)
+
+    def numpy(self) -> "Batch":
+        """With numpy arrays: the same memory on the CPU, and one download from a GPU."""
+        if not isinstance(self.valid, Tensor):
+            return self
+        fields = self._arrays()
+        arrays = iter(to_host([leaf for field in fields.values() for leaf in leaves(field)]))
+        return replace(self, **{name: map_leaves(lambda _: next(arrays), fields[name]) for name in fields})
+
+    def to(self, device: torch.device) -> "Batch":
+        """With tensors on `device`."""
+        fields = self._arrays().items()
+        return replace(
+            self, **{name: map_leaves(lambda x: to_device(x, device), each) for name, each in fields}
+        )
 
     def discount(self, gamma: float) -> Any:
         """What each step's successor is worth beside it: gamma, or [T, B] where steps take time."""
-        return gamma if self.duration is None else np.float32(gamma) ** self.duration
+        return gamma if self.duration is None else gamma**self.duration
 
     @property
     def steps(self) -> int:
         """The real env steps in the batch."""
-        return int(np.count_nonzero(self.valid))
+        if not isinstance(self.valid, Tensor):
+            return int(np.count_nonzero(self.valid))
+        # Counting waits for a GPU, so it is done again only if `valid` has been written to.
+        if vars(self).get("_counted", (None,))[0] != self.valid._version:
+            self.note_steps(int(self.valid.sum()))
+        return vars(self)["_counted"][1]
+
+    def note_steps(self, steps: int) -> None:
+        """For a sampler that has counted them already."""
+        vars(self)["_counted"] = self.valid._version, steps
+
+    def _arrays(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _ARRAYS if getattr(self, name) is not None}

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rlkit.system.arrays import namespace
+
 Array = NDArray[Any]
 
 
@@ -94,11 +96,13 @@ def concatenate(nodes: Sequence[Any], axis: int) -> Any:
     """Of trees alike, or of arrays, or of None."""
     if isinstance(nodes[0], Tree):
         return Tree({name: concatenate([node[name] for node in nodes], axis) for name in nodes[0]})
-    return None if nodes[0] is None else np.concatenate(nodes, axis)
+    return None if nodes[0] is None else namespace(nodes[0]).concatenate(nodes, axis)
 
 
-def to_device(array: Array, device: torch.device) -> torch.Tensor:
+def to_device(array: Array | torch.Tensor, device: torch.device) -> torch.Tensor:
     """`array` as a tensor on `device`: no copy on the CPU, and images travel as bytes."""
+    if isinstance(array, torch.Tensor):
+        return array.to(device)
     if array.dtype.kind == "u" and array.dtype.itemsize > 1:
         array = array.astype(np.int64)  # torch can do little with wide unsigned types
     elif array.dtype == np.float64 and device.type != "cpu":

@@ -1,0 +1,51 @@
+"""For code that is written once, and runs on numpy arrays and on tensors alike.
+
+numpy is several times quicker on small arrays, and only tensors can stay on a GPU.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Values = TypeVar("Values", NDArray[Any], Tensor)
+
+
+def namespace(values: NDArray[Any] | Tensor) -> Any:
+    """numpy or torch, whose common functions have the same names."""
+    return torch if isinstance(values, Tensor) else np
+
+
+def widened(values: Values) -> Values:
+    """As floats to take long sums in: float64, except on MPS, which has none."""
+    if isinstance(values, Tensor):
+        return values.float() if values.is_mps else values.double()
+    return values.astype(np.float64)
+
+
+def as_float32(values: Values) -> Values:
+    return values.float() if isinstance(values, Tensor) else values.astype(np.float32, copy=False)
+
+
+def placed_like(array: NDArray[Any], other: Values) -> Values:
+    """`array`, as a tensor on the same device if `other` is one."""
+    if not isinstance(other, Tensor):
+        return array
+    array = array.astype(np.float32) if other.is_mps and array.dtype == np.float64 else array
+    return torch.from_numpy(array).to(other.device, non_blocking=other.is_cuda)
+
+
+def to_host(parts: Sequence[Any]) -> list[Any]:
+    """With the tensors among them as arrays. Those on a GPU take one copy, and so one wait."""
+    far = [part.detach() for part in parts if isinstance(part, Tensor) and part.device.type != "cpu"]
+    if not far:
+        return [part.numpy(force=True) if isinstance(part, Tensor) else part for part in parts]
+    # The widest come first, so that each is aligned.
+    order = sorted(range(len(far)), key=lambda i: -far[i].itemsize)
+    joined = torch.cat([far[i].contiguous().reshape(-1).view(torch.uint8) for i in order]).cpu()
+    pieces = dict(zip(order, joined.split([far[i].nbytes for i in order]), strict=True))
+    near = (pieces[i].view(each.dtype).reshape(each.shape) for i, each in enumerate(far))
+    return to_host([next(near) if isinstance(p, Tensor) and p.device.type != "cpu" else p for p in parts])
