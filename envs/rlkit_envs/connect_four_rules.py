@@ -1,0 +1,95 @@
+"""The rules of Connect Four and a scripted opponent, in operations that numpy and torch share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, Space
+
+ROWS, COLUMNS = 6, 7
+
+Array = Any
+"""A numpy array or a tensor."""
+
+# A player's discs are the bits of one integer, column by column from the bottom up. Each column has
+# a spare bit on top that is never set, so that no line runs from one column into the next.
+_CELLS = 1 << (np.arange(ROWS)[:, None] + (ROWS + 1) * np.arange(COLUMNS))
+_FULL = int(_CELLS.sum())
+# A product moves each disc one cell along a line. onnxruntime has no shift for signed integers.
+_DIRECTIONS = [1 << bits for bits in (1, ROWS, ROWS + 1, ROWS + 2)]
+
+
+class Games(NamedTuple):
+    """Each field is [games]."""
+
+    ours: Array
+    theirs: Array
+    over: Array
+
+
+class Rules:
+    """Pure functions of `Games`. `convert` turns a numpy array into the kind that they are given."""
+
+    def __init__(self, convert: Callable[[Any], Array]) -> None:
+        self._columns = convert(np.arange(COLUMNS))
+        self._bottom, self._whole_columns = convert(_CELLS[0]), convert(_CELLS.sum(0))
+        is_ours = np.array([1, 0])[:, None, None]
+        self._our_cells, self._their_cells = convert(_CELLS * is_ours), convert(_CELLS * (1 - is_ours))
+
+    def play(
+        self, games: Games, column: Array, is_alert: Array, whims: Array
+    ) -> tuple[Games, Array, Array, Array]:
+        """Our move and the reply: the games after them, and whether we won, lost or moved illegally.
+
+        A game that was over starts anew instead. Where `is_alert`, [games, 1], the opponent wins if it can,
+        else blocks a win. Otherwise it takes the open column with the greatest of `whims`, [games, 7].
+        """
+        playing = ~games.over
+        ours, theirs = games.ours * playing, games.theirs * playing
+        move = self._in_column(self._free_cells(ours, theirs), column) * playing
+        illegal = playing & (move == 0)
+        ours = ours | move
+        won = _has_four(ours)
+
+        free = self._free_cells(ours, theirs)
+        urgency = 2 * _has_four(theirs[:, None] | free) + _has_four(ours[:, None] | free)
+        preference = (urgency * is_alert + whims) - 5 * (free == 0)
+        theirs = theirs | self._in_column(free, preference.argmax(1)) * ((move != 0) & ~won)
+        lost = _has_four(theirs)
+
+        is_full = (ours | theirs) == _FULL
+        return Games(ours, theirs, won | lost | illegal | is_full), won, lost, illegal
+
+    def mask(self, games: Games) -> Array:
+        return self._free_cells(games.ours, games.theirs) != 0
+
+    def observation(self, games: Games) -> Array:
+        ours, theirs = games.ours[:, None, None, None], games.theirs[:, None, None, None]
+        return ((ours & self._our_cells) | (theirs & self._their_cells)) != 0
+
+    def _free_cells(self, ours: Array, theirs: Array) -> Array:
+        """[games, columns]: the bit of each column's lowest empty cell, or 0 if it is full."""
+        return ((ours | theirs)[:, None] + self._bottom) & self._whole_columns
+
+    def _in_column(self, cells: Array, column: Array) -> Array:
+        return (cells * (column[:, None] == self._columns)).sum(1)
+
+
+def _has_four(discs: Array) -> Array:
+    lines = None
+    for step in _DIRECTIONS:
+        pairs = discs & (discs * step)
+        fours = pairs & (pairs * step**2)
+        lines = fours if lines is None else lines | fours
+    return lines != 0
+
+
+def spaces() -> tuple[Space[Any], Space[Any]]:
+    """Of one game's observation and action."""
+    return Box(0, 1, (2, ROWS, COLUMNS), np.bool_), Discrete(COLUMNS)
+
+
+def checked_blunder(blunder: float) -> float:
+    if not 0 <= blunder <= 1:
+        raise ValueError(f"blunder must be from 0 to 1, not {blunder!r}")
+    return blunder

@@ -1,0 +1,76 @@
+"""gymnasium's CartPole-v1, for many envs at once in torch."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor
+
+from rlkit_envs.tensor_env import Info, TensorEnv, Transition
+
+GRAVITY, FORCE, SECONDS = 9.8, 10.0, 0.02
+POLE_MASS, TOTAL_MASS, HALF_LENGTH = 0.1, 1.1, 0.5
+X_LIMIT, ANGLE_LIMIT = 2.4, math.radians(12)
+_MOMENT = POLE_MASS * HALF_LENGTH
+
+State = tuple[Tensor, Tensor, Tensor]
+
+
+class TensorCartPoleEnv(TensorEnv):
+    """The observation is the cart's position and speed, then the pole's angle and its rate, the spin.
+
+    The state is that observation, the episode's steps so far, and 1 while the episode goes on, else 0.
+    A captured step costs about the same for each operation, so small matrices pick and fill the columns,
+    and hold the constant factors.
+    """
+
+    def __init__(
+        self, num_envs: int = 1, device: torch.device | str = "cpu", max_episode_steps: int = 500
+    ) -> None:
+        if not 1 <= max_episode_steps <= 2**24:  # as far as float32 counts
+            raise ValueError(f"max_episode_steps must be from 1 to {2**24}, not {max_episode_steps!r}")
+        limits = np.array([X_LIMIT, np.inf, ANGLE_LIMIT, np.inf], np.float32)
+        super().__init__(num_envs, device, Box(-2 * limits, 2 * limits), Discrete(2), noise_size=4)
+        self.max_episode_steps = max_episode_steps
+        x, speed, angle, spin = torch.eye(4, device=self.device)[:, None]  # each is [1, 4]
+        self._angle, self._spin = angle.T.contiguous(), spin.T.contiguous()
+        self._pushes = torch.tensor([[-FORCE / _MOMENT], [FORCE / _MOMENT]], device=self.device)
+        # What a step adds to the observation, for each unit of the observation and of three terms below.
+        self._by_rates = SECONDS * (speed.T @ x + spin.T @ angle)
+        self._by_push = SECONDS * _MOMENT / TOTAL_MASS * speed
+        self._by_turn = SECONDS * spin
+        self._by_recoil = -self._by_push
+        self._each_column = x + speed + angle + spin
+        self._per_limit = torch.as_tensor(1 / limits, device=self.device).diag()
+        self._ones = self._each_column[0].clone()
+
+    def start(self, noise: Tensor) -> tuple[State, Tensor, Info]:
+        observation, steps = _first_observation(noise), noise.new_zeros(self.num_envs)
+        return (observation, steps, steps + 1), observation, {}
+
+    def transition(self, state: State, action: Tensor, noise: Tensor) -> Transition:
+        observation, steps, goes_on = state
+        first = _first_observation(noise)
+        moved = self._moved(observation, action)
+        observation = first + (goes_on[:, None] @ self._each_column) * (moved - first)
+        steps = (steps + 1) * goes_on
+        terminated = ((observation @ self._per_limit).abs().floor() @ self._ones) > 0
+        truncated = steps >= self.max_episode_steps
+        state = observation, steps, (~(terminated | truncated)).float()
+        return state, observation, goes_on, terminated, truncated, {}
+
+    def _moved(self, observation: Tensor, action: Tensor) -> Tensor:
+        """One Euler step. `turn` is the pole's angular acceleration."""
+        angle, spin = observation @ self._angle, observation @ self._spin
+        sin, cos = angle.sin(), angle.cos()
+        push = self._pushes.index_select(0, action) + spin * spin * sin
+        turn = (GRAVITY * TOTAL_MASS / _MOMENT * sin - cos * push) / (
+            4 / 3 * TOTAL_MASS / POLE_MASS - cos * cos
+        )
+        moved = observation.addmm(observation, self._by_rates).addmm(push, self._by_push)
+        return moved.addmm(turn, self._by_turn).addmm(turn * cos, self._by_recoil)
+
+
+def _first_observation(noise: Tensor) -> Tensor:
+    return 0.1 * noise - 0.05
