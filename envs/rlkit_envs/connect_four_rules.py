@@ -33,8 +33,7 @@ class Rules:
     def __init__(self, convert: Callable[[Any], Array]) -> None:
         self._columns = convert(np.arange(COLUMNS))
         self._bottom, self._whole_columns = convert(_CELLS[0]), convert(_CELLS.sum(0))
-        is_ours = np.array([1, 0])[:, None, None]
-        self._our_cells, self._their_cells = convert(_CELLS * is_ours), convert(_CELLS * (1 - is_ours))
+        self._cells, (self._first, self._second) = convert(_CELLS), convert(np.eye(2, dtype=np.int64))
 
     def play(
         self, games: Games, column: Array, is_alert: Array, whims: Array
@@ -64,8 +63,8 @@ class Rules:
         return self._free_cells(games.ours, games.theirs) != 0
 
     def observation(self, games: Games) -> Array:
-        ours, theirs = games.ours[:, None, None, None], games.theirs[:, None, None, None]
-        return ((ours & self._our_cells) | (theirs & self._their_cells)) != 0
+        both = games.ours[:, None] * self._first + games.theirs[:, None] * self._second
+        return (both[:, :, None, None] & self._cells) != 0
 
     def _free_cells(self, ours: Array, theirs: Array) -> Array:
         """[games, columns]: the bit of each column's lowest empty cell, or 0 if it is full."""

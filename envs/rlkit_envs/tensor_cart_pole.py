@@ -34,16 +34,12 @@ class TensorCartPoleEnv(TensorEnv):
         super().__init__(num_envs, device, Box(-2 * limits, 2 * limits), Discrete(2), noise_size=4)
         self.max_episode_steps = max_episode_steps
         x, speed, angle, spin = torch.eye(4, device=self.device)[:, None]  # each is [1, 4]
-        self._angle, self._spin = angle.T.contiguous(), spin.T.contiguous()
-        self._pushes = torch.tensor([[-FORCE / _MOMENT], [FORCE / _MOMENT]], device=self.device)
-        # What a step adds to the observation, for each unit of the observation and of three terms below.
-        self._by_rates = SECONDS * (speed.T @ x + spin.T @ angle)
-        self._by_push = SECONDS * _MOMENT / TOTAL_MASS * speed
-        self._by_turn = SECONDS * spin
-        self._by_recoil = -self._by_push
-        self._each_column = x + speed + angle + spin
+        self._angle, self._spin, self._each_column = angle, spin, x + speed + angle + spin
+        self._pushes = torch.tensor([-FORCE / _MOMENT, FORCE / _MOMENT], device=self.device)
+        # What a step adds to the observation, for each unit of the observation and of the terms in `_moved`.
+        self._by_observation = SECONDS * (speed.T @ x + spin.T @ angle)
+        self._by_terms = SECONDS * torch.cat([_MOMENT / TOTAL_MASS * speed, spin])
         self._per_limit = torch.as_tensor(1 / limits, device=self.device).diag()
-        self._ones = self._each_column[0].clone()
 
     def start(self, noise: Tensor) -> tuple[State, Tensor, Info]:
         observation, steps = _first_observation(noise), noise.new_zeros(self.num_envs)
@@ -55,21 +51,23 @@ class TensorCartPoleEnv(TensorEnv):
         moved = self._moved(observation, action)
         observation = first + (goes_on[:, None] @ self._each_column) * (moved - first)
         steps = (steps + 1) * goes_on
-        terminated = ((observation @ self._per_limit).abs().floor() @ self._ones) > 0
+        limits_passed = (observation @ self._per_limit).abs().floor()
+        terminated = (self._each_column @ limits_passed.T).flatten() > 0
         truncated = steps >= self.max_episode_steps
         state = observation, steps, (~(terminated | truncated)).float()
         return state, observation, goes_on, terminated, truncated, {}
 
     def _moved(self, observation: Tensor, action: Tensor) -> Tensor:
-        """One Euler step. `turn` is the pole's angular acceleration."""
-        angle, spin = observation @ self._angle, observation @ self._spin
+        """One Euler step. `push` is the force on the cart over `_MOMENT`, and `turn` the rate of the spin."""
+        # Each is [1, num_envs]: onnxruntime is many times slower on a column.
+        angle, spin = self._angle @ observation.T, self._spin @ observation.T
         sin, cos = angle.sin(), angle.cos()
         push = self._pushes.index_select(0, action) + spin * spin * sin
         turn = (GRAVITY * TOTAL_MASS / _MOMENT * sin - cos * push) / (
             4 / 3 * TOTAL_MASS / POLE_MASS - cos * cos
         )
-        moved = observation.addmm(observation, self._by_rates).addmm(push, self._by_push)
-        return moved.addmm(turn, self._by_turn).addmm(turn * cos, self._by_recoil)
+        terms = torch.cat([push - turn * cos, turn])
+        return observation.addmm(observation, self._by_observation).addmm(terms.T, self._by_terms)
 
 
 def _first_observation(noise: Tensor) -> Tensor:
