@@ -139,7 +139,7 @@ class NetworkAgent(NotesArguments, Agent):
         ) -> tuple[Any, Array, Array | None]:
             if (given := (mask is not None, noise is not None, state is not None)) not in calls:
                 calls[given] = self.acting.prepare(
-                    self._act_on, given, device=device, enabled=capture, to_host=True, quiet=quiet
+                    self._act_on, given, device=device, enabled=capture, as_arrays=True, quiet=quiet
                 )
             further = [each for each in (mask, noise, state) if each is not None]
             action, outputs, hidden = calls[given](*observation, *further)

@@ -74,7 +74,7 @@ class Rollout:
                 rows, past = self._along(columns, self._horizon + 1)
                 source = Source(_LAYOUT, self._inputs, past)
                 call = captured.prepare(
-                    _applied, function, source, device=self._device, enabled=False, to_host=True
+                    _applied, function, source, device=self._device, enabled=False, as_arrays=True
                 )
                 parts.append([each.reshape(-1, len(columns), *each.shape[1:]) for each in call(rows)])
             return [np.concatenate(each, 1) for each in zip(*parts, strict=True)]
@@ -84,7 +84,7 @@ class Rollout:
             Source(_LAYOUT, self._inputs),
             device=self._device,
             enabled=agent.captures_learning,
-            to_host=True,
+            as_arrays=True,
         )
         count = math.ceil(self._batch.valid.size / self._at_once)
         for rows in (np.arange(count * math.ceil(total / count)) % total).reshape(count, -1):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -98,7 +98,7 @@ class Batch:
 
     def note_steps(self, steps: int) -> None:
         """For a sampler that has counted them already."""
-        vars(self)["_counted"] = self.valid._version, steps
+        vars(self)["_counted"] = cast(Tensor, self.valid)._version, steps
 
     def _arrays(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ARRAYS if getattr(self, name) is not None}

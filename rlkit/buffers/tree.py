@@ -103,11 +103,15 @@ def to_device(array: Array | torch.Tensor, device: torch.device) -> torch.Tensor
     """`array` as a tensor on `device`: no copy on the CPU, and images travel as bytes."""
     if isinstance(array, torch.Tensor):
         return array.to(device)
-    if array.dtype.kind == "u" and array.dtype.itemsize > 1:
-        array = array.astype(np.int64)  # torch can do little with wide unsigned types
-    elif array.dtype == np.float64 and device.type != "cpu":
-        array = array.astype(np.float32)  # MPS has no float64
+    array = array.astype(dtype_on(device, array.dtype), copy=False)
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+
+
+def dtype_on(device: torch.device, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.kind == "u" and dtype.itemsize > 1:
+        return np.dtype(np.int64)  # torch can do little with wide unsigned types
+    # MPS has no float64, and other GPUs are slow at it.
+    return np.dtype(np.float32) if dtype == np.float64 and device.type != "cpu" else dtype
 
 
 def _by_name(fields: Any) -> dict[str, Any]:

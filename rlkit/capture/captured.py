@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.buffers import Array, require_memory, to_device
+from rlkit.buffers import Array, require_memory
+from rlkit.capture.loop import Loop
 from rlkit.capture.nests import map_nested, tensors_in
+from rlkit.capture.staging import Staging, uploaded
 from rlkit.errors import warn
+from rlkit.system.arrays import to_host
 from rlkit.system.resources import without_collecting
 
 # Each new graph takes a second or so. A function that needs more than this in a row, or one more often than
@@ -41,7 +44,7 @@ class Captured:
         self._allowance = float(_MOST_GRAPHS)
         self._preparations, self._binds_each_call = 0, False
         self._tracer: Any = None
-        self._slots: dict[tuple[Any, ...], _Slots] = {}
+        self._stagings: dict[tuple[Any, ...], Staging] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Captured, (self.what,)
@@ -63,39 +66,39 @@ class Captured:
         enabled: bool,
         parameters: Sequence[Tensor] | None = None,
         threads: int = 1,
-        to_host: bool = False,
+        as_arrays: bool | None = None,
         quiet: bool = False,
     ) -> Callable[..., Any]:
-        """From arrays with N rows, to `function(*fixed, *those as tensors)`. Prepare anew for each update.
+        """From N rows of arrays or tensors, to `function(*fixed, *those as tensors)`. Prepare it each update.
 
         The graph follows the values in all tensors that `function` uses. Python's state counts as it is at
-        the first call. Results are arrays on the CPU or with `to_host`, and last until the next call.
+        the first call. Results last until the next call. By default they are arrays only on the CPU.
 
         With `parameters`, `function` gives a loss and anything else. The loss's gradient replaces the values
         in each parameter's `grad`, and only the rest is returned.
         """
-        export = _as_array if to_host or device.type == "cpu" else Tensor.detach
+        is_cpu = device.type == "cpu"
+        export = _as_arrays if (is_cpu if as_arrays is None else as_arrays) else _detached
 
-        def eager(*arrays: Array) -> Any:
-            tensors = [to_device(array, device) for array in arrays]
-            return map_nested(export, _run(function, (*fixed, *tensors), parameters))
+        def eager(*arrays: Array | Tensor) -> Any:
+            return export(_run(function, (*fixed, *uploaded(arrays, device)), parameters))
 
         if not enabled or self.obstacle:
             return eager
-        self._allowance = min(_MOST_GRAPHS, self._allowance + 1 / _PREPARATIONS_A_GRAPH)
+        self._count_preparation()
         calls: dict[int, Callable[..., Any]] = {}
         seen: dict[int, Callable[[], None]] = {}
-        self._preparations += 1
 
-        def call(*arrays: Array) -> Any:
+        def call(*arrays: Array | Tensor) -> Any:
             if (known := calls.get(len(arrays[0]))) is None:
-                slots, graphs = self._slots_for(arrays, device), self.graphs
+                staging, graphs = self._staging_for(arrays, device), self.graphs
                 try:
-                    run, results = self._bind(function, (*fixed, *slots.tensors), parameters, threads)
-                    known = slots.replaying(run, results, export)
+                    args, fill = (*fixed, *staging.tensors), partial(staging.fill, arrays)
+                    run, results = self._bind(function, args, parameters, threads, fill)
+                    known = _replaying(staging, run, results, export, is_cpu)
                     # Once a graph is new, look again at the next call: Python's state may change that often.
                     if seen.setdefault(len(arrays[0]), run) is not run:
-                        if self.graphs > graphs or device.type != "cpu":
+                        if self.graphs > graphs or not is_cpu:
                             raise NotImplementedError(CHANGES_TOO_OFTEN)
                         self._binds_each_call = True  # only an address is new, as a numpy number's always is
                 except Exception as error:
@@ -109,34 +112,79 @@ class Captured:
 
         return call
 
-    def _slots_for(self, arrays: Sequence[Array], device: torch.device) -> "_Slots":
+    def scan(self, function: Callable[..., Any], *fixed: Any, loop: Loop, threads: int = 1) -> bool:
+        """Run `loop` over `partial(function, *fixed)` as one graph, or do nothing and give false.
+
+        Between the rows it takes no Python, and so on a CPU it leaves the interpreter to other threads.
+        """
+        if self.obstacle:
+            return False
+        self._count_preparation()
+
+        def agrees(run: Callable[[], None], _: Any) -> bool:
+            # Only over the first rows, since a difference in rounding may grow from row to row.
+            expected = loop.first_rows(partial(function, *fixed), 2)
+            run()
+            return all(
+                _agree(rows[: len(own)], own) for rows, own in zip(loop.outputs, expected, strict=True)
+            )
+
+        try:
+            run, last = self._checked(lambda tracer: tracer.bind_loop(function, fixed, loop, threads), agrees)
+        except Exception as error:
+            loop.first_rows(partial(function, *fixed), 1)  # a fault of the function's own is raised here
+            self._give_up(error, quiet=False)
+            return False
+        run()
+        torch._foreach_copy_(loop.carry, last)
+        return True
+
+    def _count_preparation(self) -> None:
+        self._allowance = min(_MOST_GRAPHS, self._allowance + 1 / _PREPARATIONS_A_GRAPH)
+        self._preparations += 1
+
+    def _staging_for(self, arrays: Sequence[Array | Tensor], device: torch.device) -> Staging:
         key = (device, *[(array.shape, array.dtype) for array in arrays])
-        if key not in self._slots:
-            self._slots[key] = _Slots(arrays, device)
-        self._slots[key].fill(arrays)
-        return self._slots[key]
+        if key not in self._stagings:
+            self._stagings[key] = Staging(arrays, device)
+        return self._stagings[key]
 
     def _bind(
-        self, function: Callable[..., Any], args: tuple[Any, ...], parameters: Any, threads: int
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        parameters: Any,
+        threads: int,
+        fill: Callable[[], None],
     ) -> tuple[Callable[[], None], Any]:
+        def agrees(run: Callable[[], None], results: Any) -> bool:
+            fill()
+            expected = [each.clone() for each in _effects(_run(function, args, parameters), parameters)]
+            run()
+            return all(map(_agree, _effects(results, parameters), expected))
+
+        return self._checked(lambda tracer: tracer.bind(function, args, parameters, threads), agrees)
+
+    def _checked(
+        self, bind: Callable[[Any], tuple[Any, Any, bool]], agrees: Callable[[Any, Any], bool]
+    ) -> tuple[Callable[[], None], Any]:
+        """What `bind` gets from the tracer, once it is known to give torch's results."""
         if self._tracer is None:
             require_memory("capture", {"torch's tracer": _TRACING_BYTES}, lambda _: "")
             with without_collecting():
                 from rlkit.capture.tracing import Tracer  # which takes a second
 
                 self._tracer = Tracer()
-        run, results, is_new = self._tracer.bind(function, args, parameters, threads)
+        run, results, is_new = bind(self._tracer)
         if is_new and self._allowance < 1:
             raise NotImplementedError(CHANGES_TOO_OFTEN)
         # Again now and then, since the guards miss a few changes, such as a new method on a class.
         if is_new or self._preparations % _PREPARATIONS_A_GRAPH == 0:
-            expected = [each.clone() for each in _effects(_run(function, args, parameters), parameters)]
-            run()
-            if not all(map(_agree, _effects(results, parameters), expected)):
+            if not agrees(run, results):
                 if is_new:
                     raise ArithmeticError("its graph gave other results than torch does")
                 self._tracer = None
-                return self._bind(function, args, parameters, threads)
+                return self._checked(bind, agrees)
             self._allowance, self.graphs = self._allowance - is_new, self.graphs + is_new
         return run, results
 
@@ -156,35 +204,27 @@ def _run(function: Callable[..., Any], args: Sequence[Any], parameters: Sequence
     return rest
 
 
-class _Slots:
-    """Tensors that stay at their addresses, for a graph to read its arguments from."""
+def _replaying(
+    staging: Staging, run: Callable[[], None], results: Any, export: Callable[[Any], Any], is_cpu: bool
+) -> Callable[..., Any]:
+    # On the CPU what is exported are views, which the graph fills.
+    fill, views = staging.fill, export(results) if is_cpu else None
 
-    def __init__(self, arrays: Sequence[Array], device: torch.device) -> None:
-        self.tensors = [to_device(np.array(array, order="C"), device) for array in arrays]
-        self._views = [tensor.numpy() for tensor in self.tensors] if device.type == "cpu" else None
+    def replay(*arrays: Array | Tensor) -> Any:
+        fill(arrays)
+        run()
+        return export(results) if views is None else views
 
-    def fill(self, arrays: Sequence[Array]) -> None:
-        if self._views is None:
-            for tensor, array in zip(self.tensors, arrays, strict=True):
-                tensor.copy_(to_device(array, torch.device("cpu")), non_blocking=True)
-        else:
-            for view, array in zip(self._views, arrays):  # noqa: B905
-                view[...] = array
-
-    def replaying(self, run: Callable[[], None], results: Any, export: Any) -> Callable[..., Any]:
-        # On the CPU the results are views, which the graph fills.
-        fill, views = self.fill, None if self._views is None else map_nested(export, results)
-
-        def replay(*arrays: Array) -> Any:
-            fill(arrays)
-            run()
-            return map_nested(export, results) if views is None else views
-
-        return replay
+    return replay
 
 
-def _as_array(tensor: Tensor) -> Array:
-    return tensor.numpy(force=True)
+def _as_arrays(results: Any) -> Any:
+    arrays = iter(to_host(tensors_in(results)))
+    return map_nested(lambda _: next(arrays), results)
+
+
+def _detached(results: Any) -> Any:
+    return map_nested(Tensor.detach, results)
 
 
 def _effects(results: Any, parameters: Sequence[Any] | None) -> list[Tensor]:

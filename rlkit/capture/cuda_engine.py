@@ -6,25 +6,53 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from rlkit.capture.loop import LoopShape
 from rlkit.system.resources import without_collecting
 
 
 class CudaEngine:
     """A CUDA graph holds addresses, so it is recorded again when a tensor has moved."""
 
-    def __init__(self, graph: GraphModule) -> None:
-        self._graph = graph
+    def __init__(self, graph: GraphModule, loop: LoopShape | None = None) -> None:
+        # Each result is copied to its place anyway.
+        for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
+            if loop and all(_only_hands_on(user) for user in node.users):
+                node.replace_all_uses_with(node.args[0])
+                graph.graph.erase_node(node)
+        graph.recompile()
+        self._graph, self._loop = graph, loop
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
         if any(tensor.is_cpu for tensor in inputs):
             raise NotImplementedError("it reads a tensor on the CPU. Keep that on the agent's device")
 
         def run() -> None:
-            for output, result in zip(outputs, self._graph(*inputs), strict=True):
-                output.copy_(result)
+            if self._loop:
+                self._run_loop(self._loop, inputs, outputs)
+            else:
+                _copy(outputs, self._graph(*inputs))
 
         with torch.no_grad(), torch.cuda.device(outputs[0].device):
             return _record(run).replay
+
+    def _run_loop(self, loop: LoopShape, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        carried, end = loop.carried, loop.carried + loop.sliced
+        carry = inputs[:carried]
+        for row in range(loop.length):
+            results = self._graph(*carry, *(each[row] for each in inputs[carried:end]), *inputs[end:])
+            carry = results[:carried]
+            _copy([each[row] for each in outputs[carried:]], results[carried:])
+        _copy(outputs[:carried], carry)
+
+
+def _only_hands_on(node: torch.fx.Node) -> bool:
+    is_alias = node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+    return node.op == "output" or (is_alias and all(map(_only_hands_on, node.users)))
+
+
+def _copy(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    for output, result in zip(outputs, results, strict=True):
+        output.copy_(result)
 
 
 def _record(function: Callable[[], None]) -> torch.cuda.CUDAGraph:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from rlkit.capture.loop import LoopShape
 from rlkit.system.onnx_runtime import import_onnxruntime
 
 aten = torch.ops.aten
@@ -20,7 +21,9 @@ _LEAST_FOR_THREADS = 2**24
 class OnnxEngine:
     """It reads and writes the tensors where they lie, so weights that change need no copy."""
 
-    def __init__(self, graph: GraphModule, examples: Sequence[Tensor], threads: int) -> None:
+    def __init__(
+        self, graph: GraphModule, examples: Sequence[Tensor], threads: int, loop: LoopShape | None = None
+    ) -> None:
         runtime = import_onnxruntime()
         names = [f"input_{i}" for i in range(len(examples))]
         program: Any = torch.onnx.export(
@@ -38,8 +41,9 @@ class OnnxEngine:
         # Spinning gains a tenth on an idle machine, and loses half beside another run.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 4
+        model = _as_scan(program.model_proto, loop) if loop else program.model_proto
         self._session = runtime.InferenceSession(
-            program.model_proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
         self._binding = self._session.io_binding()
         self._inputs = [(each.name, names.index(each.name)) for each in self._session.get_inputs()]
@@ -61,6 +65,32 @@ class OnnxEngine:
             array = tensor.detach().numpy()
             bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
             self._bound[name] = address, array
+
+
+def _as_scan(model: Any, loop: LoopShape) -> Any:
+    """With its graph as the body of a Scan, whose inputs keep their names."""
+    onnx, body = importlib.import_module("onnx"), model.graph
+
+    def outside(value: Any, name: str, has_rows: bool) -> Any:
+        kind = value.type.tensor_type
+        shape = [loop.length] * has_rows + [dim.dim_value for dim in kind.shape.dim]
+        return onnx.helper.make_tensor_value_info(name, kind.elem_type, shape)
+
+    end = loop.carried + loop.sliced
+    inputs = [outside(x, x.name, loop.carried <= i < end) for i, x in enumerate(body.input)]
+    outputs = [outside(x, f"whole_{x.name}", i >= loop.carried) for i, x in enumerate(body.output)]
+    # The body reads the other inputs from the scope around it. Its own may not have the names of any there.
+    del body.input[end:]
+    own = {each.name: f"row_{each.name}" for each in body.input}
+    for each in body.input:
+        each.name = own[each.name]
+    for node in body.node:
+        node.input[:] = [own.get(name, name) for name in node.input]
+    scan = onnx.helper.make_node(
+        "Scan", list(own), [each.name for each in outputs], body=body, num_scan_inputs=loop.sliced
+    )
+    model.graph.CopyFrom(onnx.helper.make_graph([scan], "loop", inputs, outputs))
+    return model
 
 
 def _multiplications(graph: GraphModule) -> int:

@@ -9,7 +9,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch._dynamo
@@ -19,6 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlkit.capture.cuda_engine import CudaEngine
 from rlkit.capture.decompositions import DECOMPOSITIONS
+from rlkit.capture.loop import Loop, LoopShape
 from rlkit.capture.nests import map_nested
 from rlkit.capture.onnx_engine import OnnxEngine
 from rlkit.system.resources import without_collecting
@@ -41,6 +42,14 @@ class Engine(Protocol):
         """A function that runs the graph on the present values of `inputs`, and fills `outputs`."""
 
 
+class _Request(NamedTuple):
+    parameters: Sequence[Tensor] | None
+    threads: int
+    loop: LoopShape | None = None
+    leading: Sequence[Tensor] = ()
+    """The tensors that are to be the program's first inputs, whether it reads them or not."""
+
+
 class Tracer:
     def __init__(self) -> None:
         # Dynamo keeps its graphs on a function's code, so each tracer has a copy of its own.
@@ -59,34 +68,72 @@ class Tracer:
         """A function that runs the graph, the results that it fills, and whether the graph is new."""
         if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in parameters or ()):
             raise NotImplementedError("a weight has a hook on its gradient")
+        results, program, inputs, is_new = self._trace(function, args, _Request(parameters, threads))
+        gradients: Any = [each.grad for each in parameters or ()]
+        return (
+            program.bind(inputs, program.outputs, gradients),
+            results if parameters is None else results[1],
+            is_new,
+        )
+
+    def bind_loop(
+        self, function: Callable[..., Any], fixed: tuple[Any, ...], loop: Loop, threads: int
+    ) -> tuple[Callable[[], None], list[Tensor], bool]:
+        """As `bind`. The run fills the loop's outputs, and the results with its last carry."""
+        shape = LoopShape(len(loop.carry), len(loop.inputs), len(loop.inputs[0]))
+        rows = [each[0].detach() for each in loop.inputs]
+        request = _Request(None, threads, shape, [*loop.carry, *rows])
+        results, program, inputs, is_new = self._trace(_step, (function, fixed, loop.carry, rows), request)
+        if list(map(id, results)) != list(map(id, program.outputs)):
+            raise NotImplementedError("the tracer put its results in another order")
+        last = program.outputs[: shape.carried]
+        whole = [*loop.carry, *loop.inputs, *inputs[len(request.leading) :]]
+        return program.bind(whole, [*last, *loop.outputs], ()), last, is_new
+
+    def _trace(
+        self, function: Callable[..., Any], args: tuple[Any, ...], request: _Request
+    ) -> tuple[Any, "_Program", Sequence[Tensor], bool]:
+        """The results, their program, its inputs, and whether it is new."""
         if torch.nn.modules.module._has_any_global_hook():
             raise NotImplementedError("there is a hook on all modules")
-        self._request, self._answer = (parameters, threads), None
-        with torch.set_grad_enabled(parameters is not None):
-            results = self._cached(function, args, parameters is not None) if self._has_graphs else None
+        self._request, has_loss = request, request.parameters is not None
+        self._answer: tuple[_Program, Sequence[Tensor], bool] | None = None
+        with torch.set_grad_enabled(has_loss):
+            results = self._cached(function, args, has_loss) if self._has_graphs else None
             if self._answer is None:
                 with _quietly(), torch._dynamo.config.patch(_STRICT):
-                    results = self._traced(function, args, parameters is not None)
+                    results = self._traced(function, args, has_loss)
         if self._answer is None:
             raise NotImplementedError("torch.compile is turned off, or found nothing to trace")
-        self._has_graphs, (run, is_new) = True, self._answer
-        return run, results if parameters is None else results[1], is_new
+        self._has_graphs = True
+        return results, *self._answer
 
     def _backend(self, graph: GraphModule, _: Any) -> Callable[..., Any]:
         programs: dict[tuple[Any, ...], _Program] = {}
 
-        def bind_instead_of_running(*inputs: Tensor) -> list[Tensor]:
-            parameters, threads = self._request
+        def find_instead_of_running(*given: Tensor) -> list[Tensor]:
+            parameters, threads, loop, leading = self._request
+            first = set(map(id, leading))
+            inputs = [*leading, *(each for each in given if id(each) not in first)] if leading else given
             places = {id(tensor): place for place, tensor in enumerate(inputs)}
             learning = tuple(places.get(id(parameter)) for parameter in parameters or ())
-            tied = tuple(places[id(tensor)] for tensor in inputs if tensor.requires_grad)
-            if is_new := (key := (learning, tied, threads)) not in programs:
+            # A tied weight comes in at several places, and is read from the last.
+            sources = tuple(
+                places[id(each)] if leading or each.requires_grad else i for i, each in enumerate(given)
+            )
+            if is_new := (key := (learning, sources, threads, loop)) not in programs:
                 with _quietly():
-                    programs[key] = _Program(graph, inputs, learning, threads)
-            self._answer = programs[key].bind(inputs, parameters or ()), is_new  # type: ignore[assignment]
+                    programs[key] = _Program(graph, inputs, sources, learning, threads, loop)
+            self._answer = programs[key], inputs, is_new
             return programs[key].outputs
 
-        return bind_instead_of_running
+        return find_instead_of_running
+
+
+def _step(function: Callable[..., Any], fixed: tuple[Any, ...], carry: Any, rows: Any) -> list[Tensor]:
+    after, outputs = function(*fixed, list(carry), list(rows))
+    # Copies, or the tracer would give a tensor that comes twice, or that came in, no output of its own.
+    return [each.clone() for each in (*after, *outputs)]
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], has_loss: bool) -> Any:
@@ -99,20 +146,25 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], has_loss: bool) -
 
 
 class _Program:
-    """A graph, with the gradient of its loss at the inputs in the places `learning`, on an engine."""
+    """A graph, with the gradient of its loss at the inputs in the places `learning`, on an engine.
+
+    `sources` are the places of the graph's own inputs among `inputs`.
+    """
 
     def __init__(
-        self, graph: GraphModule, inputs: Sequence[Tensor], learning: Sequence[int | None], threads: int
+        self,
+        graph: GraphModule,
+        inputs: Sequence[Tensor],
+        sources: Sequence[int],
+        learning: Sequence[int | None],
+        threads: int,
+        loop: LoopShape | None,
     ) -> None:
         self._learning, places = learning, [place for place in learning if place is not None]
 
-        # A tied weight comes in at several places, and its gradient is asked for at the last.
-        last_places = {id(tensor): place for place, tensor in enumerate(inputs)}
-        shared = [last_places[id(each)] if each.requires_grad else i for i, each in enumerate(inputs)]
-
         def with_gradient(*tensors: Tensor) -> list[Tensor]:
             versions = [tensor._version for tensor in tensors]
-            outputs = list(graph(*(tensors[place] for place in shared)))
+            outputs = list(graph(*(tensors[place] for place in sources)))
             if versions != [tensor._version for tensor in tensors]:
                 raise NotImplementedError("it changes a tensor in place, as batch norm does")
             if learning:
@@ -136,19 +188,23 @@ class _Program:
         self.outputs = [torch.zeros(each.shape, dtype=each.dtype, device=each.device) for each in own]
         self._addresses: list[int] = []
         plain = [tensor.detach() for tensor in inputs]
-        self._engine: Engine = OnnxEngine(basic, plain, threads) if is_cpu else CudaEngine(basic)
+        self._engine: Engine = OnnxEngine(basic, plain, threads, loop) if is_cpu else CudaEngine(basic, loop)
 
-    def bind(self, inputs: Sequence[Tensor], parameters: Sequence[Any]) -> Callable[[], None]:
-        addresses = [tensor.data_ptr() for tensor in (*inputs, *(each.grad for each in parameters))]
+    def bind(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], gradients: Sequence[Tensor]
+    ) -> Callable[[], None]:
+        addresses = [tensor.data_ptr() for tensor in (*inputs, *outputs, *gradients)]
         if addresses != self._addresses:
-            self._run, self._addresses = self._bound(inputs, parameters), addresses
+            self._run, self._addresses = self._bound(inputs, outputs, gradients), addresses
         return self._run
 
-    def _bound(self, inputs: Sequence[Tensor], parameters: Sequence[Any]) -> Callable[[], None]:
+    def _bound(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], gradients: Sequence[Tensor]
+    ) -> Callable[[], None]:
         self._addresses = []  # in case it fails halfway
-        pairs = list(zip(parameters, self._learning, strict=True))
-        run = self._engine.bind(inputs, [*self.outputs, *(p.grad for p, place in pairs if place is not None)])
-        if not (unused := [p.grad for p, place in pairs if place is None]):
+        pairs = list(zip(gradients, self._learning, strict=True))
+        run = self._engine.bind(inputs, [*outputs, *(grad for grad, place in pairs if place is not None)])
+        if not (unused := [grad for grad, place in pairs if place is None]):
             return run
 
         def run_and_clear() -> None:

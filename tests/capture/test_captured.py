@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from rlkit.capture import Captured
+from rlkit.capture import Captured, Loop
 from rlkit.errors import RlkitWarning
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.RlkitWarning")
@@ -256,3 +256,34 @@ def test_tracing_leaves_the_global_generators_and_a_copy_starts_with_no_graph():
     assert draws() == expected
     copies = captured, copy.deepcopy(captured), pickle.loads(pickle.dumps(captured))
     assert [each.graphs for each in copies] == [1, 0, 0]
+
+
+def fibonacci_and_sums(weight, carry, rows):
+    older, newer, _ = carry
+    return [newer, older + newer, newer], [newer, weight * rows[0].sum(1)]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_scan_carries_its_state_from_row_to_row_and_from_run_to_run(device):
+    def placed(values):
+        return torch.tensor(values, dtype=torch.float32, device=device)
+
+    weight, captured = placed([1]), Captured("It")
+    inputs = [placed([[[1, 2]], [[3, 4]], [[5, 6]]]), placed([0, 0, 0])]
+    loop = Loop([placed([0]), placed([1]), placed([9])], inputs, [placed([[0]] * 3), placed([[0]] * 3)])
+    for numbers, sums in (([1, 1, 2], [3, 7, 11]), ([3, 5, 8], [6, 14, 22])):
+        assert captured.scan(fibonacci_and_sums, weight, loop=loop)
+        assert [each.flatten().tolist() for each in loop.outputs] == [numbers, sums]
+        weight.mul_(2)
+    assert ([each.item() for each in loop.carry], captured.graphs) == ([8, 13, 8], 1)
+
+
+def test_a_scan_that_cannot_be_captured_changes_nothing():
+    def branching(carry, rows):
+        return [carry[0] + (1 if rows[0] > 0 else 2)], [rows[0]]
+
+    loop = Loop([torch.zeros(1)], [torch.ones(3)], [torch.zeros(3)])
+    with pytest.warns(RlkitWarning, match="runs eagerly"):
+        assert not Captured("It").scan(branching, loop=loop)
+    assert not loop.carry[0].any()
+    assert not loop.outputs[0].any()

@@ -94,7 +94,7 @@ def test_a_transition_is_captured_and_keeps_its_state_s_form(env_class, device):
         state, *rest, info = env.transition(state, action, noise)
         return [*state, *rest, *info.values()]
 
-    fast = captured.prepare(step, device=torch.device(device), enabled=True, to_host=True)
+    fast = captured.prepare(step, device=torch.device(device), enabled=True, as_arrays=True)
     state = first = on_host(env.state)
     for _ in range(60):
         arrays = (
