@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit.buffers.edges import Edges, find_edges
 from rlkit.buffers.episodes import Episode
 from rlkit.buffers.tree import Array, concatenate, leaves, map_leaves, to_device
 from rlkit.system.arrays import to_host
@@ -99,6 +100,18 @@ class Batch:
     def note_steps(self, steps: int) -> None:
         """For a sampler that has counted them already."""
         vars(self)["_counted"] = cast(Tensor, self.valid)._version, steps
+
+    @property
+    def edges(self) -> Edges:
+        """For episode statistics. From a GPU this is one small download, unless `note_edges` came first."""
+        if "_edges" not in vars(self):
+            found = find_edges(self.first, self.valid)
+            self.note_edges(to_host(found) if isinstance(self.first, Tensor) else found)
+        return vars(self)["_edges"]  # type: ignore[no-any-return]
+
+    def note_edges(self, arrays: Sequence[Array]) -> None:
+        """For a sampler that has downloaded `find_edges(first, valid)` along with something else."""
+        vars(self)["_edges"] = Edges(*arrays)
 
     def _arrays(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ARRAYS if getattr(self, name) is not None}

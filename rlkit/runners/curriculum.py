@@ -4,13 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tomli_w
 
 from rlkit import checks
-from rlkit.buffers import Batch, Episode
+from rlkit.buffers import Batch, Episode, EpisodeTable
 from rlkit.errors import UsageError, warn
 from rlkit.evaluation.metrics import SUCCESS_KEYS
-from rlkit.runners.latest import WINDOW, LatestEpisodes
+from rlkit.runners.latest import WINDOW, Figures, LatestEpisodes
 from rlkit.samplers import Sampler
 from rlkit.samplers.overrides import StageArgs
 from rlkit.system.working_folder import WorkingFolder
@@ -76,23 +77,36 @@ class Curriculum:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._enter(state["stage"])
         self._steps = state["steps"]
-        self._successes.load(state["successes"])
+        self._successes.load(state["successes"], _episode_with)
 
     def _has_passed(self, stage: Mapping[str, Any]) -> bool:
         if self._steps >= stage.get("steps", math.inf):
             return True
         if "success_rate" not in stage or self._successes.even_count < WINDOW:
             return False
-        latest = self._successes.kept
-        if set(latest) == {None}:
+        latest = self._successes.kept["success"]
+        if np.isnan(latest).all():
             warn(f"Stage {self.stage + 1} waits for a success rate, but no info has had the key success.")
-        return bool(latest.count(True) / len(latest) >= stage["success_rate"])
+        return bool(np.count_nonzero(latest == 1) / len(latest) >= stage["success_rate"])
 
     def _enter(self, stage: int) -> None:
         self.stage, self._steps = stage, 0
-        self._successes = LatestEpisodes(_success_of)
+        self._successes = LatestEpisodes(_successes_of)
         self._sampler.override_env_args(StageArgs({} if self.is_over else self._stages[stage]["env_args"]))
 
 
-def _success_of(episode: Episode) -> bool | None:
-    return next((bool(episode.info[key]) for key in SUCCESS_KEYS if key in episode.info), None)
+def _successes_of(episodes: Sequence[Episode]) -> Figures:
+    """1 or 0, by the first of the keys that an episode's info has. NaN if it has none."""
+    found = np.full(len(episodes), math.nan)
+    for key in reversed(SUCCESS_KEYS):
+        if not isinstance(episodes, EpisodeTable):
+            given = [i for i, episode in enumerate(episodes) if key in episode.info]
+            found[given] = [bool(episodes[i].info[key]) for i in given]
+        elif key in episodes.info:
+            values, is_given = episodes.info[key]
+            found = np.where(is_given, values != 0, found)
+    return {"success": found}
+
+
+def _episode_with(success: bool | None) -> Episode:
+    return Episode(0.0, 0, {} if success is None else {"success": success}, 0, 0)

@@ -7,14 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from rlkit.agents import Agent
 from rlkit.algos import Algo
 from rlkit.buffers import Batch
+from rlkit.buffers.episodes import side_by_side
 from rlkit.errors import WorkerError, describe
 from rlkit.samplers import Sampler
 from rlkit.samplers.chooser import Stop
 from rlkit.system import ranks
+from rlkit.system.arrays import placed_like, to_host
 
 
 def _on_every_rank(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,11 +83,17 @@ class Team:
     def _collect(self) -> Batch:
         """What comes back is only for counting. Each algo gets its own rank's batch."""
         self._batch = batch = self._sampler.collect(self._algo.agent, self._stop)
-        first_env = ranks.own() * self._sampler.n_envs
-        ended = [replace(episode, env=first_env + episode.env) for episode in batch.episodes]
-        own = batch.valid, ended, batch.failures, bool(self._is_signalled())
+        own = *to_host([batch.valid]), batch.episodes, batch.failures, bool(self._is_signalled())
         valid, episodes, failures, signalled = zip(*ranks.gathered(own), strict=True)
-        whole = replace(batch, valid=np.hstack(valid), episodes=sum(episodes, []), failures=sum(failures, []))  # noqa: RUF017
+        whole = replace(
+            batch,
+            valid=placed_like(np.hstack(valid), batch.valid),
+            episodes=side_by_side(episodes, self._sampler.n_envs),
+            failures=[failure for each in failures for failure in each],
+        )
+        whole.note_edges(batch.edges)
+        if isinstance(whole.valid, Tensor):
+            whole.note_steps(sum(int(np.count_nonzero(each)) for each in valid))
         self.sampler.steps, self.was_signalled = self.sampler.steps + whole.steps, any(signalled)
         return whole
 

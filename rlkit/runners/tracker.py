@@ -1,12 +1,16 @@
 """The running figures of a run."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from rlkit.buffers import Batch, Episode
+import numpy as np
+
+from rlkit.buffers import Array, Batch, Episode, EpisodeTable
+from rlkit.buffers.episodes import column
 from rlkit.evaluation import metrics
-from rlkit.runners.latest import WINDOW, LatestEpisodes
+from rlkit.runners.latest import WINDOW, Figures, LatestEpisodes
 
 
 class Tracker:
@@ -19,9 +23,10 @@ class Tracker:
 
     def __init__(self, window: int = WINDOW, info_keys: Sequence[str] = ()) -> None:
         self.iterations = self.steps = self.episodes = self.restarts = self._lag = 0
-        self._info_keys, self._recent = info_keys, LatestEpisodes(self._figures_of, window)
         self.seconds = 0.0
         self.info_keys_seen: set[str] = set()
+        self._columns = {key: f"{metrics.label(key)}_mean" for key in info_keys}
+        self._recent = LatestEpisodes(self._figures_of, window)
         self.spent = dict.fromkeys(("env", "inference", "learning", "waiting"), 0.0)
         """Seconds so far. Outside serial mode they overlap, so they do not add up to `seconds`."""
         self.restart_clock()
@@ -48,7 +53,7 @@ class Tracker:
 
     def row(self) -> dict[str, float]:
         """The means are NaN until an episode has ended."""
-        returns, lengths, infos = zip(*kept, strict=True) if (kept := self._recent.kept) else ((), (), ())
+        kept = self._recent.kept
         return {
             "iteration": self.iterations,
             "steps": self.steps,
@@ -56,12 +61,9 @@ class Tracker:
             "steps_per_second": self.steps / self.seconds if self.seconds else 0.0,
             "episodes": self.episodes,
             "even_episodes": self._recent.even_count,
-            **{
-                f"{metrics.label(key)}_mean": metrics.mean(metrics.values_of(key, infos))
-                for key in self._info_keys
-            },
-            "return_mean": metrics.mean(returns),
-            "length_mean": metrics.mean(lengths),
+            **{name: self._info_mean(key) for key, name in self._columns.items()},
+            "return_mean": _mean(kept["return"]),
+            "length_mean": _mean(kept["length"]),
             "lag": self._lag,
             "restarts": self.restarts,
             **{f"{name}_seconds": seconds for name, seconds in self.spent.items()},
@@ -73,11 +75,39 @@ class Tracker:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self._COUNTERS:
             setattr(self, name, state[name])
-        self._recent.load(state["recent"])
-        self.info_keys_seen = {key for *_, info in self._recent.kept for key in info}
+        self._recent.load(state["recent"], lambda entry: Episode(*entry, 0, 0))  # type: ignore[call-arg]
+        kept = self._recent.kept
+        self.info_keys_seen = {key for key in self._columns if not np.isnan(kept[f"info {key}"]).all()}
         self.restart_clock()
 
-    def _figures_of(self, episode: Episode) -> list[Any]:
-        chosen = {key: episode.info[key] for key in self._info_keys if key in episode.info}
-        self.info_keys_seen.update(numbers := metrics.numbers_in(chosen))
-        return [episode.total_reward, episode.length, numbers]
+    def _figures_of(self, episodes: Sequence[Episode]) -> Figures:
+        figures = {"return": column(episodes, "total_reward"), "length": column(episodes, "length")}
+        for key in self._columns:
+            values, is_amount = _numbers_under(key, episodes)
+            figures[f"info {key}"], figures[f"is amount {key}"] = values, is_amount
+            if key not in self.info_keys_seen and not np.isnan(values).all():
+                self.info_keys_seen.add(key)
+        return figures
+
+    def _info_mean(self, key: str) -> float:
+        """Of the episodes that have the key. A flag, which envs often set only when true, is else 0."""
+        values, is_amount = self._recent.kept[f"info {key}"], self._recent.kept[f"is amount {key}"]
+        known = values[values == values]
+        is_flag = key in metrics.SUCCESS_KEYS or (len(known) and not np.count_nonzero(is_amount == 1))
+        return _mean(known, len(values) if is_flag else None)
+
+
+def _numbers_under(key: str, episodes: Sequence[Episode]) -> tuple[Array, Array]:
+    """Each info's finite number or truth value, or else NaN; and which of them are numbers."""
+    if not isinstance(episodes, EpisodeTable):
+        found = [metrics.numbers_in({key: each.info.get(key)}).get(key) for each in episodes]
+        is_amount = [not isinstance(value, bool | None) for value in found]
+        return np.array(found, np.float64), np.array(is_amount, bool)
+    values, is_given = episodes.info.get(key, np.zeros((2, len(episodes)), bool))
+    is_given = is_given & np.isfinite(values)
+    return np.where(is_given, values.astype(np.float64), math.nan), is_given & (values.dtype != bool)
+
+
+def _mean(values: Array, count: int | None = None) -> float:
+    count = len(values) if count is None else count
+    return float(np.add.reduce(values)) / count if count else math.nan

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.buffers import Batch
+from rlkit.buffers.episodes import column
 
 # An episode under way may be one that never ends, and would then raise the figure without bound.
 _MOST_UNDER_WAY = 1_000
@@ -19,12 +20,12 @@ class EpisodeLengths:
         self._under_way = np.zeros(n_envs, np.int64)
 
     def add(self, batch: Batch) -> None:
-        self.has_any_ended |= bool(batch.episodes)
-        self.longest = max([self.longest, *(episode.length for episode in batch.episodes)])
+        if batch.episodes:
+            self.has_any_ended = True
+            self.longest = max(self.longest, int(column(batch.episodes, "length").max()))
         if self.longest < _MOST_UNDER_WAY:
-            # Row t is of the present episode if no later row starts one.
-            starts = np.logical_or.accumulate(batch.first[::-1])[::-1]
-            self._under_way = self._under_way * ~starts[0] + (batch.valid & ~starts[1:]).sum(0)
+            edges = batch.edges
+            self._under_way = self._under_way * ~edges.has_first + edges.last_steps
             self.longest = max(self.longest, min(int(self._under_way.max()), _MOST_UNDER_WAY))
 
     def state_dict(self) -> dict[str, Any]:
