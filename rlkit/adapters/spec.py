@@ -44,6 +44,8 @@ class EnvSpec:
     """Whether a wrapper is still learning how to scale rewards."""
     preprocess: "str | Unavailable | None" = field(default=None, compare=False)
     """The name of what wrapped the env, which evaluation follows."""
+    ignored_keys: tuple[str, ...] = ()
+    """Keys that have been left out of a Dict observation. An env may have them or not."""
 
     @classmethod
     def of(cls, env: Any, mask_source: MaskSource | None, **options: Any) -> "EnvSpec":
@@ -76,9 +78,17 @@ class EnvSpec:
     def mask_given(self) -> Given:
         return self.mask_source.given if self.mask_source else ()
 
+    def without(self, keys: tuple[str, ...]) -> "EnvSpec":
+        """For a policy that does not see these keys of the observation."""
+        if not (keys and isinstance(self.observation_space, Dict)):
+            return self
+        kept = Dict([item for item in self.observation_space.items() if item[0] not in keys])
+        return replace(self, observation_space=kept, ignored_keys=keys)
+
     def difference(self, other: "EnvSpec") -> str | None:
         """Why an agent built for this spec cannot act in `other`, or None. It raises if no agent can."""
         refuse_observation_normalizer(other.normalizer)
+        other = other.without(self.ignored_keys)
         mine, theirs = spaces.outline(self.observation_space), spaces.outline(other.observation_space)
         if mine != theirs:
             source, keys = other.mask_source, dict(spaces.children(self.observation_space) or ())

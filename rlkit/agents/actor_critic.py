@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from gymnasium.spaces import Dict
 from torch import Tensor
 
 from rlkit import checks, unused
@@ -17,7 +18,7 @@ from rlkit.buffers import Array, Tree, leaves, to_device
 from rlkit.capture import map_nested
 from rlkit.distributions import Distribution
 from rlkit.errors import UsageError
-from rlkit.models import ActorCriticModel, Input, Past
+from rlkit.models import ActorCriticModel, Features, Input, Past
 from rlkit.models.inputs import CandidateInput
 
 
@@ -33,12 +34,15 @@ class ActorCriticSettings(MemorySettings):
     """A Gaussian's first log spread, in units where the bounds are -1 and 1."""
     candidates: str | None = None
     """The key of a list of candidates in the observation, or "observation", to score with shared weights."""
+    critic_only: tuple[str, ...] = ()
+    """Keys of a Dict observation that reach the value function alone. The policy acts without them."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.choice("distribution", self.distribution, BOX_DISTRIBUTIONS)
         checks.fields(self, lambda name, value: checks.number(name, value, -20, 20), "log_std")
         checks.fields(self, checks.text, "candidates")
+        checks.fields(self, lambda name, keys: tuple(sorted({*checks.texts(name, keys)})), "critic_only")
         if self.candidates and self.previous_action:
             raise UsageError(
                 "A previous action is a place in a list whose order must not matter. Leave it out."
@@ -69,6 +73,11 @@ class ActorCriticAgent(NetworkAgent):
                     raise UsageError(
                         f"Your own model is the whole network. Leave out {name}, or pass it as encoder=."
                     )
+            if options.get("critic_only"):
+                raise UsageError(
+                    "Your own model is the whole network, so nothing can keep a key from its policy. "
+                    "Leave out critic_only, or pass the model as encoder=."
+                )
             self.own_module = "model"
         self._pending = [model]  # in a list, since a module cannot be set before Module.__init__
         super().__init__(spec, **options)
@@ -76,7 +85,10 @@ class ActorCriticAgent(NetworkAgent):
     def forward(
         self, observation: Sequence[Tensor], mask: Tensor | None = None, past: Past | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The distribution's inputs [N, size], the values [N] and any hidden state, from raw leaves."""
+        """The distribution's inputs [N, size], the values [N] and any hidden state, from raw leaves.
+
+        In acting, the leaves under `critic_only` are None, and the values are then NaN.
+        """
         with self.autocast():
             if self.own_module == "model":
                 (outputs, value), hidden = self.model(self._prepare(observation)), None
@@ -84,8 +96,14 @@ class ActorCriticAgent(NetworkAgent):
                 encoded = self.encode(
                     observation, past, self._candidates.legal(mask) if self._candidates else None
                 )
-                (outputs, value), hidden = self.model(encoded), encoded.hidden
+                further = [self._for_critic(observation)] if self._critic_leaves else []
+                (outputs, value), hidden = self.model(encoded, *further), encoded.hidden
         return outputs.float(), value.float().reshape(-1), hidden
+
+    def _for_critic(self, observation: Sequence[Any]) -> list[Tensor] | None:
+        if observation[self._critic_leaves[0]] is None:
+            return None
+        return [self.inputs[i](observation[i]) for i in self._critic_leaves]
 
     def score(
         self, observation: Sequence[Tensor], mask: Tensor | None, action: Any, past: Past | None = None
@@ -97,7 +115,8 @@ class ActorCriticAgent(NetworkAgent):
     def act(
         self, observation: Sequence[Tensor], mask: Tensor | None, noise: Tensor | None, past: Past | None
     ) -> tuple[Any, Tensor, Tensor | None]:
-        outputs, _, hidden = self(observation, mask, past)
+        seen = self.for_policy(observation) if self._critic_leaves else observation
+        outputs, _, hidden = self(seen, mask, past)
         if noise is None:
             return self.distribution.greedy(outputs, mask), outputs, hidden
         return self.distribution.sample(outputs, mask, noise), outputs, hidden
@@ -139,12 +158,34 @@ class ActorCriticAgent(NetworkAgent):
         placed = map_nested(lambda array: to_device(array, self.device), inputs, np.ndarray)
         return self.distribution.score(*placed)[0].numpy(force=True)
 
+    def _split_leaves(self) -> tuple[list[int], list[int]]:
+        space, keys = self.spec.observation_space, self.settings.critic_only
+        if not keys:
+            return super()._split_leaves()
+        if not isinstance(space, Dict):
+            raise UsageError(
+                f"critic_only names keys of a Dict observation, but this env's is {spaces.outline(space)}."
+            )
+        checks.known("critic_only key", keys, space.keys())
+        owners = [key for key, part in space.items() for _ in spaces.leaf_spaces(part)]
+        seen = [i for i, key in enumerate(owners) if key not in keys]
+        if not seen:
+            raise UsageError("critic_only names every key of the observation. Leave some for the policy.")
+        return seen, [i for i, key in enumerate(owners) if key in keys]
+
+    def _may_lack_hidden_layers(self) -> bool:
+        return all(self.inputs[i].is_image for i in self._critic_leaves)
+
     def _make_inputs(self) -> list[Input]:
         inputs, name = super()._make_inputs(), self.settings.candidates
         if name and self.own_module:
             raise UsageError("The head for candidates takes the observation itself. Leave out encoder.")
         self._candidates = CandidateSet(self.spec, name) if name else None
         if self._candidates:
+            if self._candidates.leaf in self._critic_leaves:
+                raise UsageError(
+                    f"The policy must see its candidates, {name!r}. Take them out of critic_only."
+                )
             inputs[self._candidates.leaf] = CandidateInput(inputs[self._candidates.leaf].shape)
         return inputs
 
@@ -168,5 +209,8 @@ class ActorCriticAgent(NetworkAgent):
 
     def _build_heads(self, hidden: Sequence[int]) -> None:
         scored = self._candidates.logits if self._candidates else None
-        size = self.distribution.size
-        self.model = ActorCriticModel(self.features, size, hidden, self.settings.activation, scored)
+        size, unseen = self.distribution.size, [self.inputs[i] for i in self._critic_leaves]
+        for_critic = Features(unseen, self.settings.cnn) if unseen else None
+        self.model = ActorCriticModel(
+            self.features, size, hidden, self.settings.activation, scored, for_critic
+        )

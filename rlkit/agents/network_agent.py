@@ -74,6 +74,7 @@ class NetworkAgent(NotesArguments, Agent):
         self.settings = replace(self.Settings(**settings), seed=self.seed)
         self.own_module = self.own_module or (None if encoder is None else "encoder")
         self._nesting = spaces.nest(spec.observation_space, itertools.count())
+        self._policy_leaves, self._critic_leaves = self._split_leaves()
         require_room_for({"the outputs": sum(part_sizes(spec.action_space))})
         # On one thread, so that the first weights do not depend on the number of cores.
         streams = seeding.GlobalStreams(self.seed, seeding.Stream.WEIGHTS)
@@ -85,6 +86,10 @@ class NetworkAgent(NotesArguments, Agent):
         self.eval()
         self.useful_threads = self.settings.threads or (usable_cores() if self._is_large() else 1)
         self.place(device)
+
+    def _split_leaves(self) -> tuple[list[int], list[int]]:
+        """The places of the observation's leaves that the policy sees, and of those that it does not."""
+        return list(range(len(list(spaces.leaf_spaces(self.spec.observation_space))))), []
 
     def place(self, device: str | torch.device) -> None:
         """As `to`, but it takes "auto" too, and refuses a device that is not there."""
@@ -107,7 +112,8 @@ class NetworkAgent(NotesArguments, Agent):
 
     def unused_settings(self) -> dict[str, str]:
         """Those that do nothing in this agent, each with the reason."""
-        has_cnn = not self.own_module and any(leaf.is_image for leaf in self.inputs)
+        built_in = [self.inputs[i] for i in self._critic_leaves] if self.own_module else self.inputs
+        has_cnn = any(leaf.is_image for leaf in built_in)
         reason = "with a module of your own" if self.own_module else "without an image of 36 x 36 or more"
         own = unused.unless(has_cnn, f"{reason}. Use it for images and the built-in encoder", "cnn")
         return self.settings.unused() | own  # type: ignore[no-any-return]
@@ -142,6 +148,8 @@ class NetworkAgent(NotesArguments, Agent):
                     self._act_on, given, device=device, enabled=capture, as_arrays=True, quiet=quiet
                 )
             further = [each for each in (mask, noise, state) if each is not None]
+            if self._critic_leaves:  # which need not travel to the device
+                observation = [leaf for leaf in self.for_policy(observation) if leaf is not None]
             action, outputs, hidden = calls[given](*observation, *further)
             if not math.isfinite(np.vdot(outputs, outputs)):  # one quick call, for the rare case below
                 self._refuse_unless_finite(action, outputs, mask)
@@ -150,9 +158,19 @@ class NetworkAgent(NotesArguments, Agent):
         return act
 
     def _act_on(self, given: tuple[bool, ...], *tensors: Tensor) -> Any:
-        observation, further = list(tensors[: len(self.inputs)]), list(tensors[len(self.inputs) :])
+        n_leaves = len(tensors) - sum(given)
+        observation, further = self.for_policy(tensors[:n_leaves]), list(tensors[n_leaves:])
         mask, noise, state = [further.pop(0) if is_given else None for is_given in given]
         return self.act(observation, mask, noise, self.past_of(state))
+
+    def for_policy(self, observation: Sequence[Any]) -> list[Any]:
+        """From all leaves, or the policy's alone: all, with None for each that only the critic sees."""
+        if not self._critic_leaves:
+            return list(observation)
+        if len(observation) == len(self.inputs):
+            observation = [observation[i] for i in self._policy_leaves]
+        seen = dict(zip(self._policy_leaves, observation, strict=True))
+        return [seen.get(i) for i in range(len(self.inputs))]
 
     def _refuse_unless_finite(self, action: Any, outputs: Array, mask: Array | None) -> None:
         """A model may rule an action out with -inf, and what it gives for an illegal one does not matter."""
@@ -263,9 +281,9 @@ class NetworkAgent(NotesArguments, Agent):
         return [input_for(space, channels_last=not self.own_module) for space in leaf_spaces]
 
     def _build(self) -> None:
-        inputs = (
-            [Input((self._encoder_width(self.encoder),))] if self.encoder is not None else list(self.inputs)
-        )
+        inputs = [self.inputs[i] for i in self._policy_leaves]
+        if self.encoder is not None:
+            inputs = [Input((self._encoder_width(self.encoder),))]
         recurrent = isinstance(self.settings, MemorySettings) and self.settings.recurrent
         if self.settings.hidden is None:
             only_cnns = all(leaf.is_image for leaf in inputs) and self._may_lack_hidden_layers()
@@ -294,16 +312,24 @@ class NetworkAgent(NotesArguments, Agent):
         return Memory(n_dense, categories, settings.recurrent, settings.recurrent_size, previous)
 
     def _prepare(self, observation: Sequence[Tensor]) -> Any:
-        """A flat list for the built-in model; nested as the space is for a user's module."""
-        prepared = [prepare(leaf) for prepare, leaf in zip(self.inputs, _as_leaves(observation), strict=True)]
-        return self.nested(prepared) if self.own_module else prepared
+        """What the policy sees: a flat list for the built-in model; nested for a user's module."""
+        pairs = zip(self.inputs, self.for_policy(_as_leaves(observation)), strict=True)
+        prepared = [None if leaf is None else prepare(leaf) for prepare, leaf in pairs]
+        return (
+            self._for_own_module(prepared) if self.own_module else [prepared[i] for i in self._policy_leaves]
+        )
+
+    def _for_own_module(self, leaves: Sequence[Any]) -> Any:
+        nested, unseen = self.nested(leaves), critic_keys(self)
+        return {key: part for key, part in nested.items() if key not in unseen} if unseen else nested
 
     def nested(self, leaves: Sequence[Any]) -> Any:
         """An observation's leaves, in dicts and tuples as its space nests them."""
         return map_nested(lambda place: leaves[place], self._nesting, int)
 
     def _built(self, module: OwnModule) -> nn.Module:
-        built = module(self.spec) if callable(module) and not isinstance(module, nn.Module) else module
+        spec = self.spec.without(critic_keys(self))
+        built = module(spec) if callable(module) and not isinstance(module, nn.Module) else module
         if not isinstance(built, nn.Module):
             raise UsageError(
                 f"{self.own_module} must be an nn.Module, or a function of the spec for one, not {built!r}"
@@ -324,7 +350,7 @@ class NetworkAgent(NotesArguments, Agent):
             )
             for leaf in self.inputs
         ]
-        return _shapes(module.cpu().eval()(self.nested(blank)))
+        return _shapes(module.cpu().eval()(self._for_own_module(blank)))
 
     def _encoder_width(self, encoder: nn.Module) -> int:
         match self._shapes_from(encoder):
@@ -332,6 +358,11 @@ class NetworkAgent(NotesArguments, Agent):
                 return width
             case shapes:
                 raise UsageError(f"For 3 observations the encoder must give [3, F], but gave {shapes}.")
+
+
+def critic_keys(agent: Agent) -> tuple[str, ...]:
+    """The keys of the observation that its policy does not see."""
+    return getattr(agent.settings, "critic_only", ())
 
 
 def _as_leaves(observation: Any) -> list[Tensor]:

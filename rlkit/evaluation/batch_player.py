@@ -10,6 +10,7 @@ from rlkit.adapters import EnvSpec, spaces, values
 from rlkit.adapters.masks import MaskReader
 from rlkit.agents import Agent
 from rlkit.buffers import Array, allocate, leaves
+from rlkit.evaluation.policy import policy_spec
 from rlkit.system.resources import torch_threads
 
 _MOST_ROWS = 64
@@ -20,7 +21,7 @@ _CHEAP_VALUES = 2**16
 
 def cheap_rows(agent: Agent) -> int:
     """How many rows `agent` takes at about the cost of one, judged by its size alone."""
-    shapes = [leaf.shape or () for leaf in spaces.leaf_spaces(agent.spec.observation_space)]
+    shapes = [leaf.shape or () for leaf in spaces.leaf_spaces(policy_spec(agent).observation_space)]
     # A weight may be used at each pixel of an image, or at each row of a set. A table is only looked up.
     positions = max(math.prod(shape[:-1]) for shape in shapes)
     weights = sum(p.numel() for name, p in agent.named_parameters() if not name.endswith(".table"))
@@ -40,7 +41,7 @@ class BatchPlayer:
 
     def __init__(self, agent: Agent, rows: int, pads: bool, stochastic: bool) -> None:
         self.rows, self._agent, self._pads, self._actor = rows, agent, pads, agent.actor()
-        self.spec = spec = agent.spec
+        self.spec = spec = policy_spec(agent)
         self._read_observation = values.observation_reader(spec.observation_space)
         self._actions_for_env = values.actions_for_env(spec.action_space)
         self._observation = allocate(spaces.example(spec.observation_space), (rows,))

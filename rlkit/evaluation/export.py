@@ -18,7 +18,7 @@ from rlkit.agents import NetworkAgent
 from rlkit.buffers import Array, Tree, allocate
 from rlkit.buffers.tree import named_leaves
 from rlkit.errors import RlkitError, UsageError
-from rlkit.evaluation.policy import Policy
+from rlkit.evaluation.policy import Policy, policy_spec
 from rlkit.models.features import side_by_side
 from rlkit.system import files
 from rlkit.system.onnx_runtime import PACKAGES, import_onnxruntime
@@ -36,7 +36,8 @@ class _Greedy(nn.Module):
         mask, state, reward = (inputs.pop(name, None) for name in ("mask", "state", "reward"))
         if state is not None and reward is not None:
             state = torch.cat([state[:, :-1], reward[:, None]], 1)
-        action, _, hidden = self.agent.act(list(inputs.values()), mask, None, self.agent.past_of(state))
+        observation = self.agent.for_policy(list(inputs.values()))
+        action, _, hidden = self.agent.act(observation, mask, None, self.agent.past_of(state))
         parts = action if isinstance(action, list) else [action]
         for_env = map(_for_env, parts, spaces.leaf_spaces(self.agent.spec.action_space))
         if hidden is None:
@@ -118,7 +119,7 @@ def _outputs(agent: NetworkAgent, inputs: dict[str, Array]) -> dict[str, Array]:
 
 
 def _trial_inputs(agent: NetworkAgent) -> dict[str, Array]:
-    space, generator = copy.deepcopy(agent.spec.observation_space), np.random.default_rng(0)
+    space, generator = copy.deepcopy(policy_spec(agent).observation_space), np.random.default_rng(0)
     space.seed(0)
     observations = allocate(spaces.example(space), (_TRIALS,))
     for row in range(_TRIALS):

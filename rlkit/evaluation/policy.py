@@ -6,12 +6,18 @@ from typing import Any
 import numpy as np
 
 from rlkit import seeding
-from rlkit.adapters import spaces, values
+from rlkit.adapters import EnvSpec, spaces, values
 from rlkit.adapters.masks import MaskReader
 from rlkit.agents import Agent
+from rlkit.agents.network_agent import critic_keys
 from rlkit.buffers import Array, allocate, leaves
 from rlkit.errors import UsageError
 from rlkit.system.resources import torch_threads
+
+
+def policy_spec(agent: Agent) -> EnvSpec:
+    """What it needs of an env to act."""
+    return agent.spec.without(critic_keys(agent))
 
 
 class Policy:
@@ -21,7 +27,7 @@ class Policy:
     """
 
     def __init__(self, agent: Agent, longest_episode: int | None = None) -> None:
-        self.agent, self.spec = agent, agent.spec
+        self.agent, self.spec = agent, policy_spec(agent)
         self.longest_episode = longest_episode
         """Of its training, in steps. Evaluation cuts an episode that goes far beyond it."""
         self._read_observation = values.observation_reader(self.spec.observation_space)
