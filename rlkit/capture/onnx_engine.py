@@ -1,19 +1,26 @@
-"""Running a graph on the CPU with onnxruntime, which spends far less than torch on each small operation."""
+"""Running a graph on the CPU with onnxruntime, which spends far less than torch on each small operation.
 
-import importlib
+Dense layers over many rows are cut out of it, and go to rlkit's kernel.
+"""
+
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+import onnx
 import torch
+from onnxscript import ir, optimizer
 from torch import Tensor
 from torch.fx import GraphModule
 
+from rlkit.capture.dense_stage import DenseStage
 from rlkit.capture.loop import LoopShape
+from rlkit.capture.products import has_fixed_shape
+from rlkit.capture.stages import cut
 from rlkit.system.onnx_runtime import import_onnxruntime
 
-aten = torch.ops.aten
 # Below this many multiplications in a graph, waking another thread costs more than it saves.
 _LEAST_FOR_THREADS = 2**24
 
@@ -24,52 +31,95 @@ class OnnxEngine:
     def __init__(
         self, graph: GraphModule, examples: Sequence[Tensor], threads: int, loop: LoopShape | None = None
     ) -> None:
+        self._inputs = [f"input_{i}" for i in range(len(examples))]
+        model = _exported(graph, examples, self._inputs)
+        self._outputs = [each.name for each in model.graph.outputs]
+        self._stages: list[_Session | DenseStage] = []
+        stages, shared = ([model.graph], []) if loop else cut(model.graph)
+        self._between = {
+            each.name: _tensor_for(each) for each in shared if each.name not in self._inputs + self._outputs
+        }
+        for stage in stages:
+            if isinstance(stage, list):
+                self._stages.append(DenseStage(stage, {each.name for each in shared}, threads))
+                continue
+            proto = ir.to_proto(
+                ir.Model(stage, ir_version=model.ir_version, functions=model.functions.values())
+            )
+            self._stages.append(_Session(_as_scan(proto, loop) if loop else proto, _useful(threads, stage)))
+        if loop:
+            self._outputs = [f"whole_{name}" for name in self._outputs]
+
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+        given = dict(zip(self._inputs + self._outputs, (*inputs, *outputs), strict=True))
+        if not all(tensor.is_contiguous() for tensor in given.values()):
+            raise NotImplementedError("one of its tensors is not contiguous")
+        calls = [call for stage in self._stages for call in stage.bind(self._between | given)]
+
+        def run() -> None:
+            for call in calls:
+                call()
+
+        return run if len(calls) > 1 else calls[0]
+
+
+class _Session:
+    def __init__(self, model: Any, threads: int) -> None:
         runtime = import_onnxruntime()
-        names = [f"input_{i}" for i in range(len(examples))]
-        program: Any = torch.onnx.export(
-            graph.eval(), tuple(examples), input_names=names, dynamo=True, optimize=False, verbose=False
-        )
-        # Only this part of onnxscript's optimiser. The rest takes x + 1e-9 for x.
-        optimizer = importlib.import_module("onnxscript.optimizer")
-        optimizer.fold_constants(program.model, onnx_shape_inference=True)
-        optimizer.remove_unused_nodes(program.model)
         options = runtime.SessionOptions()
-        # ScatterND's threads race where an index repeats.
-        may_share = not any(node.op_type == "ScatterND" for node in program.model.graph)
-        is_large = _multiplications(graph) >= _LEAST_FOR_THREADS
-        options.intra_op_num_threads = threads if is_large and may_share else 1
+        options.intra_op_num_threads = threads
         # Spinning gains a tenth on an idle machine, and loses half beside another run.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 4
-        model = _as_scan(program.model_proto, loop) if loop else program.model_proto
         self._session = runtime.InferenceSession(
             model.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
         self._binding = self._session.io_binding()
-        self._inputs = [(each.name, names.index(each.name)) for each in self._session.get_inputs()]
-        self._outputs = [each.name for each in self._session.get_outputs()]
+        self._ports = [(self._binding.bind_input, each.name) for each in self._session.get_inputs()]
+        self._ports += [(self._binding.bind_output, each.name) for each in self._session.get_outputs()]
         self._bound: dict[str, tuple[int, Any]] = {}
         """By name: the address, and an array that keeps the memory there."""
 
-    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
-        for name, place in self._inputs:
-            self._point(self._binding.bind_input, name, inputs[place])
-        for name, tensor in zip(self._outputs, outputs, strict=True):
-            self._point(self._binding.bind_output, name, tensor)
-        return partial(self._session.run_with_iobinding, self._binding)
+    def bind(self, memory: Mapping[str, Tensor]) -> list[Callable[[], None]]:
+        for point, name in self._ports:
+            if self._bound.get(name, (None,))[0] != (address := memory[name].data_ptr()):
+                array = memory[name].detach().numpy()
+                point(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+                self._bound[name] = address, array
+        return [partial(self._session.run_with_iobinding, self._binding)]
 
-    def _point(self, bind: Callable[..., None], name: str, tensor: Tensor) -> None:
-        if self._bound.get(name, (None,))[0] != (address := tensor.data_ptr()):
-            if not tensor.is_contiguous():
-                raise NotImplementedError("one of its tensors is not contiguous")
-            array = tensor.detach().numpy()
-            bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
-            self._bound[name] = address, array
+
+def _exported(graph: GraphModule, examples: Sequence[Tensor], names: Sequence[str]) -> Any:
+    program: Any = torch.onnx.export(
+        graph.eval(), tuple(examples), input_names=names, dynamo=True, optimize=False, verbose=False
+    )
+    # Only this part of onnxscript's optimiser. The rest takes x + 1e-9 for x.
+    optimizer.fold_constants(program.model, onnx_shape_inference=True)
+    optimizer.remove_unused_nodes(program.model)
+    return program.model
+
+
+def _tensor_for(value: Any) -> Tensor:
+    if value.is_initializer():
+        return torch.from_numpy(value.const_value.numpy().copy())
+    dtype = torch.from_numpy(np.empty(0, value.dtype.numpy())).dtype
+    return torch.empty(tuple(value.shape), dtype=dtype, device="cpu")
+
+
+def _useful(threads: int, graph: Any) -> int:
+    # ScatterND's threads race where an index repeats.
+    if any(node.op_type == "ScatterND" for node in graph):
+        return 1
+    products = [(node.inputs[0], node.outputs[0]) for node in graph if node.op_type in ("Gemm", "MatMul")]
+    sizes = (
+        a.shape[-1] * math.prod(c.shape) for a, c in products if has_fixed_shape(a) and has_fixed_shape(c)
+    )
+    return threads if sum(sizes) >= _LEAST_FOR_THREADS else 1
 
 
 def _as_scan(model: Any, loop: LoopShape) -> Any:
     """With its graph as the body of a Scan, whose inputs keep their names."""
-    onnx, body = importlib.import_module("onnx"), model.graph
+    body = model.graph
 
     def outside(value: Any, name: str, has_rows: bool) -> Any:
         kind = value.type.tensor_type
@@ -91,12 +141,3 @@ def _as_scan(model: Any, loop: LoopShape) -> Any:
     )
     model.graph.CopyFrom(onnx.helper.make_graph([scan], "loop", inputs, outputs))
     return model
-
-
-def _multiplications(graph: GraphModule) -> int:
-    products = (
-        node
-        for node in graph.graph.nodes
-        if node.target in (aten.mm.default, aten.addmm.default, aten.bmm.default)
-    )
-    return sum(math.prod(node.meta["val"].shape) * node.args[-1].meta["val"].shape[-2] for node in products)

@@ -21,7 +21,6 @@ from rlkit.capture.cuda_engine import CudaEngine
 from rlkit.capture.decompositions import DECOMPOSITIONS
 from rlkit.capture.loop import Loop, LoopShape
 from rlkit.capture.nests import map_nested
-from rlkit.capture.onnx_engine import OnnxEngine
 from rlkit.system.resources import without_collecting
 
 _STRICT = {
@@ -188,7 +187,12 @@ class _Program:
         self.outputs = [torch.zeros(each.shape, dtype=each.dtype, device=each.device) for each in own]
         self._addresses: list[int] = []
         plain = [tensor.detach() for tensor in inputs]
-        self._engine: Engine = OnnxEngine(basic, plain, threads, loop) if is_cpu else CudaEngine(basic, loop)
+        if is_cpu:
+            from rlkit.capture.onnx_engine import OnnxEngine  # whose libraries a GPU does without
+
+            self._engine: Engine = OnnxEngine(basic, plain, threads, loop)
+        else:
+            self._engine = CudaEngine(basic, loop)
 
     def bind(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], gradients: Sequence[Tensor]

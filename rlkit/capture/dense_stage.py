@@ -1,0 +1,142 @@
+"""Products that the kernel runs together, as tasks of a few hundred rows each."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit.capture.products import Product
+from rlkit.capture.step import Kind, Step, host_lanes
+
+# A task's activations stay in its core's cache.
+_MOST_ROWS = 256
+# Below this many multiplications, another thread costs more than it saves.
+_LEAST_FOR_THREADS = 2**22
+_FLOATS_A_LINE = 16
+
+
+class DenseStage:
+    """Tasks follow from sizes alone, and their sums are added in order. So any threads give the same bits.
+
+    Args:
+        shared: the names of the values that other stages read. The rest lie in each thread's scratch space.
+    """
+
+    def __init__(self, products: Sequence[Product], shared: Collection[str], threads: int) -> None:
+        self._chains = _chains(products)
+        self._threads = threads if sum(each.size for each in products) >= _LEAST_FOR_THREADS else 1
+        values = (value for each in products for value in (*each.operands, each.c))
+        self._names = {value.name for value in values if value.name in shared}
+        self._tensors: dict[str, Tensor] = {}
+        self._addresses: dict[str, int] = {}
+
+    def bind(self, memory: Mapping[str, Tensor]) -> list[Callable[[], None]]:
+        addresses = {name: memory[name].data_ptr() for name in self._names}
+        if addresses != self._addresses:
+            self._tensors, self._addresses = {name: memory[name].detach() for name in self._names}, addresses
+            self._calls = self._plan()
+        return self._calls
+
+    def _plan(self) -> list[Callable[[], None]]:
+        from rlkit.capture.team import team  # which loads LLVM
+
+        room = max(sum(map(_scratch_for, chain)) for chain in self._chains)
+        self._scratch = torch.empty(self._threads, room, dtype=torch.float32)
+        self._parts: dict[Product, Tensor] = {}
+        tasks, sums = [], []
+        for chain in self._chains:
+            rows = chain[0].rows
+            # An even number of tasks, for two cores.
+            count = max(math.ceil(rows / _MOST_ROWS), 1 + len(self._chains) % 2)
+            bounds = [*range(0, rows, 8 * math.ceil(rows / count / 8)), rows]
+            if len(bounds) > 2:
+                sums += [[self._sum(each, len(bounds) - 1)] for each in chain if each.sums_rows]
+            spans = enumerate(itertools.pairwise(bounds))
+            tasks += [(start / rows, list(self._steps(chain, i, start, stop))) for i, (start, stop) in spans]
+        in_order = [steps for _, steps in sorted(tasks, key=lambda task: task[0])]
+        return [
+            team(self._threads, host_lanes()).prepare(each, self._scratch)
+            for each in (in_order, sums)
+            if each
+        ]
+
+    def _sum(self, product: Product, count: int) -> Step:
+        """Makes room for each task's part of a sum. The step adds them up, as a product with ones."""
+        size = product.m * product.n
+        parts = self._parts[product] = torch.empty(count, _padded(size), dtype=torch.float32)
+        return _multiplying(_ONE.expand(1, count), parts[:, :size], self._tensors[product.c.name].view(1, -1))
+
+    def _steps(self, chain: Sequence[Product], task: int, start: int, stop: int) -> Iterator[Step]:
+        free, own = self._scratch[0], dict[Any, Tensor]()
+
+        def scratch(height: int, width: int) -> Tensor:
+            nonlocal free
+            taken, free = free[: height * width], free[_padded(height * width) :]
+            return taken.view(height, width)
+
+        def whole(value: Any, width: int) -> Tensor:
+            return self._tensors[value.name].view(-1, width)
+
+        def rows(value: Any, width: int) -> Tensor:
+            if value.name in self._tensors:
+                return whole(value, width)[start:stop]
+            if value not in own:
+                own[value] = scratch(stop - start, width)
+            return own[value]
+
+        for each in chain:
+            m, k, n = each.m, each.k, each.n
+            if not each.sums_rows:
+                b = scratch(k, n) if each.transposes_b else whole(each.b, n)
+                if each.transposes_b:
+                    yield _transposing(whole(each.b, k), b)
+                bias, y = each.bias and whole(each.bias, n).expand(2, n), each.y and rows(each.y, n)
+                yield _multiplying(rows(each.a, k), b, rows(each.c, n), each.kind, bias, y)
+                continue
+            a, b = rows(each.a, m), rows(each.b, n)
+            c = self._parts[each][task, : m * n].view(m, n) if each in self._parts else whole(each.c, n)
+            if n < min(m, _FLOATS_A_LINE):  # vectors run along the result's rows, which would not fill them
+                yield _multiplying(b.T, a, turned := scratch(n, m))
+                yield _transposing(turned, c)
+            else:
+                yield _multiplying(a.T, b, c)
+
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
+def _chains(products: Sequence[Product]) -> list[list[Product]]:
+    """Groups that need nothing of each other, such as two networks."""
+    chains: list[list[Product]] = []
+    for product in products:
+        needed = [chain for chain in chains if any(each.c in product.operands for each in chain)]
+        chains = [chain for chain in chains if chain not in needed]
+        chains.append([*itertools.chain(*needed), product])
+    return chains
+
+
+def _scratch_for(product: Product) -> int:
+    weights = product.size // product.rows
+    return _padded(weights) + (0 if product.sums_rows else _padded(_MOST_ROWS * product.n))
+
+
+def _padded(floats: int) -> int:
+    return math.ceil(floats / _FLOATS_A_LINE) * _FLOATS_A_LINE
+
+
+def _multiplying(
+    a: Tensor, b: Tensor, c: Tensor, kind: Kind = Kind.PLAIN, *bias_and_y: Tensor | None
+) -> Step:
+    others = (number for each in (c, b, *bias_and_y) for number in _place(each))
+    return Step(kind, *a.shape, b.shape[1], *_place(a), 4 * a.stride(1), *others)  # type: ignore[call-arg]
+
+
+def _transposing(a: Tensor, c: Tensor) -> Step:
+    return Step(Kind.TRANSPOSE, *a.shape, 0, *_place(a), 4, *_place(c))  # type: ignore[call-arg]
+
+
+def _place(matrix: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if matrix is None else (matrix.data_ptr(), 4 * matrix.stride(0))

@@ -1,0 +1,161 @@
+"""Machine code for dense layers: a matrix product with its activation, and a transposition.
+
+It runs tables of `Step`s, so it is compiled once for all sizes. Threads take the tasks of a table from a
+`Board`. No result depends on which thread took which.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from rlkit.capture.machine_code import Function, Value, Variable, compiled
+from rlkit.capture.step import Kind, Step
+
+# tanh(x) = x P(x^2) / Q(x^2), fitted to a relative error of 2e-8 up to 9. Beyond, it creeps past 1.
+_TANH_P = 1.34198249e-08, 2.06612646e-05, 0.0034989962, 0.133839804, 1.0
+_TANH_Q = 7.80473057e-07, 0.000329103858, 0.0258902068, 0.467173019, 1.0
+_TANH_IS_ONE = 10.0
+# A helper looks for work so many times, about half a millisecond, and then leaves. Between looks it offers
+# its core to any other thread.
+_PATIENCE = 1000
+
+
+class Board(NamedTuple):
+    """The addresses of what threads share."""
+
+    tasks: Any
+    """Of int64 [tasks, threads, 2]: where the steps of a task begin and end, if that thread runs it."""
+    untaken: Any
+    last: Any
+    unfinished: Any
+
+
+class Kernel(NamedTuple):
+    lead: Callable[..., None]
+    """(board, threads, pause, tasks, their count): returns when all are done. `pause` is a C function."""
+    assist: Callable[..., None]
+    """(board, threads, pause, this thread's number): returns when none have come for a while."""
+
+
+@functools.cache
+def kernel(lanes: int) -> Kernel:
+    module = ir.Module()
+    run, lead, assist = (Function(module, *each, lanes) for each in (("run", 1), ("lead", 5), ("assist", 4)))
+    for function, write in ((run, _run), (lead, _lead), (assist, _assist)):
+        write(function, run)
+        function.finish()
+    return Kernel(*compiled(lead, assist))
+
+
+def _lead(f: Function, run: Function) -> None:
+    """It takes tasks from the front, and helpers from the back. So each tends to meet its own rows again."""
+    address, threads, pause, tasks, count = f.arguments
+    board = _board(address)
+    f.write(board.tasks, tasks)
+    for counter in (board.last, board.unfinished, board.untaken):
+        f.write(counter, count)
+    task = Variable(f.integer(0))
+    with f.repeat(lambda: f.count_down(board.untaken) > -1):
+        f.call(run, tasks + task.get() * threads * 16)
+        f.count_down(board.unfinished)
+        task.set(task.get() + 1)
+    with f.repeat(lambda: f.read(board.unfinished) > 0):
+        f.call(pause)
+
+
+def _assist(f: Function, run: Function) -> None:
+    address, threads, pause, thread = f.arguments
+    board, looks = _board(address), Variable(f.integer(0))
+    with f.repeat(lambda: looks.get() < _PATIENCE):
+        with f.when(f.read(board.untaken) > 0), f.repeat(lambda: f.count_down(board.untaken) > -1):
+            task = f.count_down(board.last)
+            f.call(run, f.read(board.tasks) + (task * threads + thread) * 16)
+            f.count_down(board.unfinished)
+            looks.set(f.integer(0))
+        f.call(pause)
+        looks.set(looks.get() + 1)
+
+
+def _board(address: Value) -> Board:
+    return Board(*(address + 8 * i for i in range(len(Board._fields))))
+
+
+def _run(f: Function, _: Function) -> None:
+    (task,) = f.arguments
+    with f.loop(f.read(task), f.read(task + 8), 8 * len(Step._fields)) as address:
+        step = Step(*(f.read(address + 8 * i) for i in range(len(Step._fields))))
+        with f.when(step.kind.equals(Kind.TRANSPOSE)):
+            _transpose(f, step)
+        with f.when(step.kind < Kind.TRANSPOSE):
+            _multiply(f, step)
+
+
+def _multiply(f: Function, step: Step) -> None:
+    # A tile's sums fill half of the registers or more, of which AVX-512 has 32 and AVX2 has 16.
+    height, width = (4, 4) if f.lanes == 16 else (6, 2)
+    rows, columns = step.m / height * height, step.n / (width * f.lanes) * (width * f.lanes)
+    with f.loop(0, columns, width * f.lanes) as column:
+        with f.loop(0, rows, height) as row:
+            _tile(f, step, [row + i for i in range(height)], column, width)
+        with f.loop(rows, step.m) as row:
+            _tile(f, step, [row], column, width)
+    with f.loop(columns, step.n, f.lanes) as column, f.loop(0, step.m, 8) as row:
+        # Past the end, the last row is worked out again.
+        repeating = [(row + i).at_most(step.m - 1) for i in range(8)]
+        _tile(f, step, repeating, column, 1, f.first_lanes(step.n - column))
+
+
+def _tile(
+    f: Function, step: Step, rows: Sequence[Value], column: Value, width: int, mask: Value | None = None
+) -> None:
+    offsets = [(column + j * f.lanes) * 4 for j in range(width)]
+    places = list(itertools.product(rows, offsets))
+    sums = [Variable(f.vector(0)) for _ in places]
+    with f.when(step.bias > 0):
+        for total, (row, offset) in zip(sums, places, strict=True):
+            total.set(f.load(step.bias + row * step.bias_row + offset, mask))
+    starts = [step.a + row * step.a_row for row in rows]
+    with f.loop(0, step.k) as k:
+        right = [f.load(step.b + k * step.b_row + offset, mask) for offset in offsets]
+        for i, start in enumerate(starts):
+            left = f.broadcast(start + k * step.a_column)
+            for total, vector in zip(sums[i * width :], right, strict=False):
+                total.set(f.multiply_add(left, vector, total.get()))
+    for kind in (Kind.TANH, Kind.RELU, Kind.TANH_GRADIENT, Kind.RELU_GRADIENT):
+        with f.when(step.kind.equals(kind)):
+            for total, (row, offset) in zip(sums, places, strict=True):
+                total.set(_activated(f, kind, total.get(), step.y + row * step.y_row + offset, mask))
+    for total, (row, offset) in zip(sums, places, strict=True):
+        f.store(step.c + row * step.c_row + offset, total.get(), mask)
+
+
+def _activated(f: Function, kind: Kind, z: Value, y_address: Value, mask: Value | None) -> Value:
+    if kind == Kind.RELU:
+        return z.at_least(0)
+    if kind == Kind.TANH:
+        x = z.at_most(_TANH_IS_ONE).at_least(-_TANH_IS_ONE)
+        p, q = (_polynomial(f, terms, x * x) for terms in (_TANH_P, _TANH_Q))
+        return (x * p / q).at_most(1).at_least(-1)
+    y = f.load(y_address, mask)
+    return z.unless(y <= 0, 0) if kind == Kind.RELU_GRADIENT else z * (f.vector(1) - y * y)
+
+
+def _polynomial(f: Function, terms: Sequence[float], x: Value) -> Value:
+    return functools.reduce(lambda total, term: f.multiply_add(total, x, term), map(f.vector, terms))
+
+
+def _transpose(f: Function, step: Step) -> None:
+    """In squares. Each round interleaves the upper half of a square's rows with the lower half."""
+    lanes, half = f.lanes, f.lanes // 2
+    orders = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, half)]
+    with f.loop(0, step.m, lanes) as row, f.loop(0, step.k, lanes) as column:
+        across, down = f.first_lanes(step.k - column), f.first_lanes(step.m - row)
+        starts = (step.a + (row + i).at_most(step.m - 1) * step.a_row for i in range(lanes))
+        square = [f.load(start + column * 4, across) for start in starts]
+        for _ in range(half.bit_length()):
+            square = [f.shuffle(square[i], square[i + half], order) for i in range(half) for order in orders]
+        for i in reversed(range(lanes)):  # so that the last real row overwrites those past the end
+            f.store(step.c + (column + i).at_most(step.k - 1) * step.c_row + row * 4, square[i], down)

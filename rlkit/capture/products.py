@@ -1,0 +1,140 @@
+"""Finding an ONNX graph's matrix products, each with the activation or its gradient that follows."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from onnxscript import ir
+
+from rlkit.capture.step import Kind
+
+# The kernel transposes weights at each call, which few rows do not repay. And it counts on their fitting
+# the cache.
+_LEAST_ROWS, _MOST_WEIGHTS = 32, 2**19
+_RESHAPES = "Reshape", "Squeeze", "Unsqueeze", "Identity"
+
+
+@dataclass(frozen=True)
+class Product:
+    """c [m, n] from a [m, k] and b [k, n], as a `Step` has it. In the graph they may have other shapes."""
+
+    m: int
+    k: int
+    n: int
+    a: Any
+    b: Any
+    c: Any
+    sums_rows: bool
+    """As a weight's gradient does. Then a is stored as [k, m], and k counts the minibatch's rows."""
+    transposes_b: bool
+    bias: Any = None
+    kind: Kind = Kind.PLAIN
+    y: Any = None
+
+    @property
+    def rows(self) -> int:
+        return self.k if self.sums_rows else self.m
+
+    @property
+    def size(self) -> int:
+        """In multiplications."""
+        return self.m * self.k * self.n
+
+    @property
+    def by_row(self) -> list[Any]:
+        """The operands of which some rows need only the same rows."""
+        return [self.a, self.b] if self.sums_rows else [self.a] if self.y is None else [self.a, self.y]
+
+    @property
+    def operands(self) -> list[Any]:
+        return [each for each in (self.a, self.b, self.bias, self.y) if each is not None]
+
+
+def find_products(graph: Any) -> dict[Any, Product]:
+    """Those that the kernel is faster at, by the value that each gives."""
+    found = filter(None, map(_product, graph))
+    return {each.c: each for each in map(_extended, found)}
+
+
+def _product(node: Any) -> Product | None:
+    if node.op_type not in ("Gemm", "MatMul") or node.outputs[0].dtype != ir.DataType.FLOAT:
+        return None
+    (left, right), bias = node.inputs[:2], (*node.inputs, None)[2]
+    plain = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
+    if any(each.value != plain[name] for name, each in node.attributes.items()):
+        return None
+    if not all(has_fixed_shape(each) and len(each.shape) == 2 for each in (left, right)):
+        return None
+    (m, k), n = left.shape, right.shape[1]
+    (a, transposes_a), (b, transposes_b) = _stored(left), _stored(right)
+    product = Product(m, k, n, a, b, node.outputs[0], transposes_a or m == 1, transposes_b, bias)
+    if product.sums_rows and (transposes_b or bias is not None):
+        return None
+    if bias is not None and bias.shape not in ([n], [1, n]):
+        return None
+    return (
+        product if product.rows >= _LEAST_ROWS and 0 < product.size <= product.rows * _MOST_WEIGHTS else None
+    )
+
+
+def has_fixed_shape(value: Any) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.shape is not None and value.shape.is_static()
+
+
+def _stored(value: Any) -> tuple[Any, bool]:
+    """The value that holds a matrix's numbers, and whether it holds them transposed."""
+    is_transposed = False
+    while _is_transposition(value.producer()):
+        value, is_transposed = value.producer().inputs[0], not is_transposed
+    return value, is_transposed
+
+
+def _extended(product: Product) -> Product:
+    """With all that follows it and that the kernel can do on the way."""
+    if not (node := _only_user(product.c)) or not has_fixed_shape(result := node.outputs[0]):
+        return product
+    if node.op_type in _RESHAPES:
+        return _extended(replace(product, c=result))
+    if _is_transposition(node) and _is_transposition(back := _only_user(result)):
+        return _extended(replace(product, c=back.outputs[0]))
+    kind, y = _activation(node, product.c)
+    if kind == Kind.PLAIN or product.kind != Kind.PLAIN or product.sums_rows:
+        return product
+    return _extended(replace(product, c=result, kind=kind, y=y))
+
+
+def _activation(node: Any, z: Any) -> tuple[Kind, Any]:
+    """The gradients have the forms that `decompositions` gives them."""
+    if node.op_type in ("Tanh", "Relu"):
+        return Kind[node.op_type.upper()], None
+    slope = node.inputs[1] if node.op_type == "Mul" else z
+    match _inputs(slope, "Sub"), _inputs(slope, "Cast"):
+        case (one, square), _ if _is_number(one, 1) and (y := _inputs(square, "Mul")) and y[0] is y[1]:
+            kind = Kind.TANH_GRADIENT
+        case _, (is_positive,) if (y := _inputs(is_positive, "Greater")) and _is_number(y[1], 0):
+            kind = Kind.RELU_GRADIENT
+        case _:
+            return Kind.PLAIN, None
+    fits = y[0].dtype == z.dtype and y[0].shape == z.shape == node.outputs[0].shape
+    return (kind, y[0]) if fits else (Kind.PLAIN, None)
+
+
+def _inputs(value: Any, *operations: str) -> tuple[Any, ...]:
+    node = value.producer()
+    return tuple(node.inputs) if node is not None and node.op_type in operations else ()
+
+
+def _only_user(value: Any) -> Any:
+    return value.uses()[0].node if len(value.uses()) == 1 and not value.is_graph_output() else None
+
+
+def _is_transposition(node: Any) -> bool:
+    return (
+        node is not None
+        and node.op_type == "Transpose"
+        and list(node.attributes.get_ints("perm", ())) == [1, 0]
+    )
+
+
+def _is_number(value: Any, number: float) -> bool:
+    tensor = ir.convenience.get_const_tensor(value)
+    return tensor is not None and tensor.size == 1 and bool(tensor.numpy().item() == number)

@@ -1,0 +1,46 @@
+"""What the kernel can be asked to do. This needs no LLVM, which a process that only acts is spared."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Kind(IntEnum):
+    """What a step leaves in c, where z = a @ b + bias, and y is an activation's output."""
+
+    PLAIN = 0
+    TANH = 1
+    RELU = 2
+    TANH_GRADIENT = 3
+    """z (1 - y^2)"""
+    RELU_GRADIENT = 4
+    """z where y > 0"""
+    TRANSPOSE = 5
+    """a, transposed"""
+
+
+class Step(NamedTuple):
+    """Addresses and strides in bytes. a is [m, k], b is [k, n], and c, bias and y are [m, n]."""
+
+    kind: Any
+    m: Any
+    k: Any
+    n: Any
+    a: Any
+    a_row: Any
+    a_column: Any
+    c: Any
+    c_row: Any
+    b: Any = 0
+    b_row: Any = 0
+    bias: Any = 0
+    """0 for none."""
+    bias_row: Any = 0
+    y: Any = 0
+    y_row: Any = 0
+
+
+def host_lanes() -> int:
+    """The floats in a vector, on the CPUs where the kernel has been timed against onnxruntime. Else 0."""
+    return {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 0)

@@ -1,0 +1,184 @@
+"""Dense layers on the kernel, against torch in float64."""
+
+import copy
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from rlkit.capture import Captured, dense_stage, onnx_engine, stages
+from rlkit.capture.step import Kind, Step, host_lanes
+from rlkit.capture.team import team
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::rlkit.errors.RlkitWarning"),
+    pytest.mark.skipif(not host_lanes(), reason="the kernel is not used on this CPU"),
+]
+LANES = pytest.mark.parametrize("lanes", [8, 16])
+EXPECTED = {
+    Kind.PLAIN: lambda z, y: z,
+    Kind.TANH: lambda z, y: z.tanh(),
+    Kind.RELU: lambda z, y: z.relu(),
+    Kind.TANH_GRADIENT: torch.ops.aten.tanh_backward,
+    Kind.RELU_GRADIENT: lambda z, y: torch.ops.aten.threshold_backward(z, y, 0),
+}
+
+
+def run(step: Step, lanes):
+    team(1, lanes).prepare([[step]], torch.empty(1, 1))()
+
+
+def multiplied(lanes, a, b, kind, bias=None, y=None):
+    """It also checks that nothing around the result is written."""
+    around = torch.full((len(a) + 2, b.shape[1] + 2), 7.0)
+    run(dense_stage._multiplying(a, b, around[1:-1, 1:-1], kind, bias, y), lanes)
+    result = around[1:-1, 1:-1].clone()
+    around[1:-1, 1:-1] = 7
+    assert (around == 7).all()
+    return result
+
+
+@LANES
+def test_products_and_transpositions_of_any_size(lanes):
+    torch.manual_seed(0)
+    for case, (m, k, n) in enumerate([(1, 1, 1), (4, 3, 64), *torch.randint(1, 150, (200, 3)).tolist()]):
+        a = torch.randn(m, k) if case % 2 else torch.randn(k, m).T
+        b, y, bias = torch.randn(k, n) / k**0.5, torch.randn(m, n).tanh(), torch.randn(n).expand(m, n)
+        kind, has_bias = Kind(case % 5), case % 3 > 0
+        expected = EXPECTED[kind](a.double() @ b.double() + has_bias * bias, y.double())
+        found = multiplied(lanes, a, b, kind, bias if has_bias else None, y)
+        torch.testing.assert_close(found, expected.float(), rtol=1e-5, atol=1e-5)
+        around = torch.zeros(n + 2, m + 2)
+        run(dense_stage._transposing(y, around[1:-1, 1:-1]), lanes)
+        assert torch.equal(around, nn.functional.pad(y.T, (1, 1, 1, 1)))
+
+
+@LANES
+def test_tanh_is_right_to_a_few_last_bits_and_never_passes_1(lanes):
+    x = torch.cat([torch.logspace(-30, 30, 10_000), torch.linspace(-12, 12, 1_000_000)])[None]
+    found = multiplied(lanes, torch.ones(1, 1), x, Kind.TANH)
+    torch.testing.assert_close(found.double(), x.double().tanh(), rtol=4e-7, atol=0)
+    assert found.abs().max() == 1
+    assert (found[x.abs() > 10].abs() == 1).all()
+
+
+@LANES
+@pytest.mark.parametrize("kind", EXPECTED)
+def test_nan_and_infinity_come_out_as_in_torch(lanes, kind):
+    odd = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, 1.0, -0.5])
+    z, y = (each.reshape(1, -1).repeat(1, 3) for each in torch.meshgrid(odd, odd, indexing="ij"))
+    found = multiplied(lanes, torch.ones(1, 1), z, kind, None, y)
+    torch.testing.assert_close(found, EXPECTED[kind](z, y), equal_nan=True)
+
+
+class Plain(nn.Module):
+    """Two networks with odd widths, over an encoder that needs their gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(5, 37), nn.LayerNorm(37))
+        self.one = nn.Sequential(
+            nn.Linear(37, 83), nn.Tanh(), nn.Linear(83, 70), nn.ReLU(True), nn.Linear(70, 3)
+        )
+        self.other = nn.Sequential(nn.Linear(37, 129, bias=False), nn.ReLU(), nn.Linear(129, 1), nn.Tanh())
+
+    def forward(self, x):
+        x = self.encoder(x)
+        return self.one(x) * self.other(x)
+
+
+class Tangled(nn.Module):
+    """Tied, frozen and computed weights, rows in three dimensions, and values that are used twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.tied, self.frozen = nn.Linear(5, 96), nn.Linear(96, 96), nn.Linear(96, 96)
+        self.left, self.right = nn.Parameter(torch.randn(96, 40) / 9), nn.Parameter(torch.randn(40, 96) / 6)
+        self.frozen.requires_grad_(False)
+
+    def forward(self, x):
+        before = self.first(x)
+        hidden = self.tied(self.frozen(self.tied(before.tanh()).relu_()).tanh_()).tanh().relu()
+        hidden = (hidden @ (self.left @ self.right)).tanh() + before
+        halves = (hidden @ self.left).view(-1, 20) @ self.right[:20]
+        boxed = self.tied(hidden.view(2, -1, 96)).tanh().flatten(0, 1)
+        return boxed @ (hidden.T @ boxed / len(x)) + halves.view(len(x), 2, 96).sum(1)
+
+
+def prepared(model, threads=1):
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in learning:
+        parameter.grad = torch.full_like(parameter, 99)
+
+    def loss(x):
+        return (y := model(x)).square().mean(), y
+
+    captured = Captured("f")
+
+    def call(x):
+        options = {"device": torch.device("cpu"), "parameters": learning, "threads": threads}
+        y = captured.prepare(loss, enabled=True, **options)(x)
+        return [torch.tensor(y), *(parameter.grad.clone() for parameter in learning)]
+
+    return call
+
+
+@pytest.fixture
+def cuts(monkeypatch):
+    """The stages of each graph that is built."""
+    found = []
+    monkeypatch.setattr(onnx_engine, "cut", lambda graph: found.append(stages.cut(graph)) or found[-1])
+    return found
+
+
+def operations(cut):
+    return {node.op_type for stage in cut[0] if not isinstance(stage, list) for node in stage}
+
+
+@pytest.mark.parametrize(("kind", "rows"), [(Plain, 130), (Plain, 777), (Tangled, 522)])
+def test_a_model_and_its_gradient_agree_with_torch_also_once_the_weights_have_moved(kind, rows, cuts):
+    torch.manual_seed(0)
+    call = prepared(model := kind(), threads=2)
+    for _ in range(2):
+        x, exact = torch.randn(rows, 5), copy.deepcopy(model).double()
+        y = exact(x.double())
+        gradients = torch.autograd.grad(y.square().mean(), [p for p in exact.parameters() if p.requires_grad])
+        for found, expected in zip(call(x.numpy()), [y, *gradients], strict=True):
+            assert (found - expected).norm() <= 1e-5 * expected.norm()
+        for parameter in model.parameters():
+            parameter.data = parameter.data * 1.1
+    (cut,) = cuts
+    assert any(isinstance(stage, list) for stage in cut[0])
+    assert kind is Tangled or not operations(cut) & {"Gemm", "MatMul", "Tanh", "Relu"}
+
+
+def test_any_threads_give_the_same_bits_also_with_two_callers_at_once(cuts):
+    torch.manual_seed(0)
+    model, inputs = Plain(), np.random.default_rng(0).standard_normal((30, 1500, 5), np.float32)
+    calls = [prepared(copy.deepcopy(model), threads) for threads in (1, 3, 3)]
+    for call in calls:
+        call(inputs[0])
+    with ThreadPoolExecutor(3) as pool:
+        alone, *shared = pool.map(lambda call: [call(x) for x in inputs], calls)
+    assert team(3, host_lanes())._helpers
+    torch.testing.assert_close(shared, [alone, alone], rtol=0, atol=0)
+
+
+def test_acting_on_a_few_rows_loads_no_llvm():
+    program = """
+import sys, numpy, torch
+from rlkit.capture import Captured
+layer, captured = torch.nn.Linear(256, 256), Captured("f")
+call = captured.prepare(lambda x: layer(x).tanh(), device=torch.device("cpu"), enabled=True)
+for rows in 8, 64:
+    call(numpy.ones((rows, 256), "f"))
+    print(captured.graphs, "llvmlite" in sys.modules)
+"""
+    printed = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout
+    assert printed.split() == ["1", "False", "2", "True"]
