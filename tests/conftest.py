@@ -18,8 +18,16 @@ MODES = {
 WITH_WORKERS = [mode for mode in MODES if mode != "serial"]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--stand-in",
+        action="store_true",
+        help='make "cuda" a stand-in on the CPU, which is no GPU run: see tests/stand_in',
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Spawning costs seconds a process, so the quick run tries the portable path in cpu mode alone."""
     for item in items:
         params = getattr(getattr(item, "callspec", None), "params", {})
@@ -28,11 +36,23 @@ def pytest_collection_modifyitems(items):
             and params.get("parallel", params.get("mode", "cpu")) != "cpu"
         ):
             item.add_marker("slow")
+    if not config.getoption("--stand-in"):
+        items[:] = [item for item in items if not item.get_closest_marker("stand_in")]
 
 
-def pytest_configure():
-    """A shell script's background job starts with Ctrl-C ignored, and rlkit would leave it so."""
+def pytest_configure(config):
+    # A shell script's background job starts with Ctrl-C ignored, and rlkit would leave it so.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    config.addinivalue_line("markers", "stand_in: needs --stand-in; one ordinary test runs them all with it")
+    if config.getoption("--stand-in"):
+        from tests.stand_in import install
+
+        install()
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("--stand-in"):
+        terminalreporter.write_line('"cuda" was a stand-in on the CPU. Nothing ran on a GPU.')
 
 
 def pytest_runtest_setup(item):
