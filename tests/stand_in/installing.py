@@ -34,9 +34,9 @@ def install():
     # Unlike `device`, this also answers while the stand-in is hidden, so that the tracer picks CUDA's engine.
     torch.Tensor.is_cpu = property(_is_cpu)
     torch.Tensor.__reduce_ex__ = _refusing_the_device(torch.Tensor.__reduce_ex__)
-    Tracer.bind = _showing(False)(Tracer.bind)
+    Tracer._trace = _hidden()(Tracer._trace)
     CudaEngine.__init__ = _with_graph_on_device(CudaEngine.__init__)
-    CudaEngine.bind = _showing(True)(_with_outputs_on_device(CudaEngine.bind))
+    CudaEngine.bind = _with_outputs_on_device(CudaEngine.bind)
     asynchronous.ServerWorker = ServerOnStandIn
     _show(True)
 
@@ -69,10 +69,10 @@ def _show(wanted):
 
 
 @contextmanager
-def _showing(wanted):
+def _hidden():
     """torch's tracers cannot work through the stand-in, so they see the CPU tensors that are really there."""
     before = _state.is_shown
-    _show(wanted)
+    _show(False)
     try:
         yield
     finally:
@@ -101,6 +101,9 @@ def _with_graph_on_device(construct):
             if "device" in node.kwargs:
                 node.update_kwarg("device", DEVICE)
         graph.recompile()
+        for constant in graph.buffers():
+            if constant.ndim:
+                put_on_device(constant)
         construct(engine, graph, *args, **options)
 
     return constructed
