@@ -1,9 +1,11 @@
 """gymnasium's CartPole-v1, for many envs at once in torch."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
@@ -25,14 +27,21 @@ class TensorCartPoleEnv(TensorEnv):
     and hold the constant factors.
     """
 
+    metadata = CartPoleEnv.metadata
+
     def __init__(
-        self, num_envs: int = 1, device: torch.device | str = "cpu", max_episode_steps: int = 500
+        self,
+        num_envs: int = 1,
+        device: torch.device | str = "cpu",
+        max_episode_steps: int = 500,
+        render_mode: str | None = None,
     ) -> None:
         if not 1 <= max_episode_steps <= 2**24:  # as far as float32 counts
             raise ValueError(f"max_episode_steps must be from 1 to {2**24}, not {max_episode_steps!r}")
         limits = np.array([X_LIMIT, np.inf, ANGLE_LIMIT, np.inf], np.float32)
         super().__init__(num_envs, device, Box(-2 * limits, 2 * limits), Discrete(2), noise_size=4)
-        self.max_episode_steps = max_episode_steps
+        self.max_episode_steps, self.render_mode = max_episode_steps, render_mode
+        self._painter: Any = CartPoleEnv(render_mode=render_mode)
         x, speed, angle, spin = torch.eye(4, device=self.device)[:, None]  # each is [1, 4]
         self._angle, self._spin, self._each_column = angle, spin, x + speed + angle + spin
         self._pushes = torch.tensor([-FORCE / _MOMENT, FORCE / _MOMENT], device=self.device)
@@ -56,6 +65,20 @@ class TensorCartPoleEnv(TensorEnv):
         truncated = steps >= self.max_episode_steps
         state = observation, steps, (~(terminated | truncated)).float()
         return state, observation, goes_on, terminated, truncated, {}
+
+    def step(self, actions: Any) -> tuple[Any, Tensor, Tensor, Tensor, Info]:
+        result = super().step(actions)
+        if self.render_mode == "human":
+            self.render()
+        return result
+
+    def render(self) -> tuple[Any, ...]:
+        """gymnasium's picture, of the first env alone."""
+        self._painter.state = self.state[0][0].numpy(force=True)
+        return (self._painter.render(),)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._painter.close()
 
     def _moved(self, observation: Tensor, action: Tensor) -> Tensor:
         """One Euler step. `push` is the force on the cart over `_MOMENT`, and `turn` the rate of the spin."""

@@ -1,4 +1,4 @@
-"""The quirks of vector envs: gymnasium's own, ALE's and envpool's."""
+"""The quirks of vector envs: gymnasium's own, ALE's, envpool's, and simulators in torch."""
 
 from collections.abc import Callable, Mapping, Sized
 from functools import partial
@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium.spaces import Space, Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
@@ -17,6 +18,7 @@ from rlkit.adapters.own_rewards import OwnRewards
 from rlkit.adapters.sb3 import FromVecEnv
 from rlkit.adapters.stacking import name_the_field
 from rlkit.adapters.vector_info import batched_info, info_of, split_at_reset
+from rlkit.adapters.vector_tensors import as_arrays, as_tensors, device_of
 from rlkit.errors import UsageError
 
 
@@ -60,7 +62,11 @@ def _reset(env: Any, **keywords: Any) -> Any:
         raise
 
 
-def step(env: Any, actions: Any, own_rewards: OwnRewards | None = None) -> tuple[Any, Any, Any, Any, Any]:
+def step(
+    env: Any, actions: Any, own_rewards: OwnRewards | None = None, device: torch.device | None = None
+) -> tuple[Any, Any, Any, Any, Any]:
+    """An env whose observations are on `device` gets its actions there."""
+    actions = actions if device is None else as_tensors(actions, device)
     try:
         result = env.step(actions) if own_rewards is None else own_rewards.step(actions)
     except Exception as error:
@@ -126,7 +132,7 @@ def mask_of(batch: Any, i: int, n_envs: int, space: Space[Any]) -> Any:
 
 
 class FirstOfVector(gymnasium.Env[Any, Any]):
-    """A vector env of one, as the single env that it holds. Of a larger one it gives the spec."""
+    """A vector env's first env, as a single env. Any others get the same actions, and are ignored."""
 
     def __init__(self, env: Any) -> None:
         self.env, self.metadata, self.render_mode = env, env.metadata, getattr(env, "render_mode", None)
@@ -137,14 +143,15 @@ class FirstOfVector(gymnasium.Env[Any, Any]):
         """What a same-step reset gave, until `reset` asks for it."""
         self._ending_action: Any = None
         """Until a next-step reset has happened."""
+        self.tensor_device: torch.device | None = None
+        """Where its observations are, if a reset has shown that they are tensors."""
+        self._latest: Any = None
 
     def __getattr__(self, name: str) -> Any:
         if name in masks.NAMES:
             if method := mask_method(self.env, name):
                 # After a same-step reset the method speaks of the next episode.
-                return lambda: (
-                    None if self._next_start else mask_of(method(), 0, self.env.num_envs, self.action_space)
-                )
+                return lambda: None if self._next_start else self._first_mask(method())
         elif not name.startswith("_") and self._inner is not None:
             return self._inner.get_wrapper_attr(name)
         raise AttributeError(name)
@@ -163,33 +170,43 @@ class FirstOfVector(gymnasium.Env[Any, Any]):
         goes_on = seed is None and not options
         # Without shared memory, AsyncVectorEnv resets at the next step even if it has just been reset.
         if action is not None and (goes_on or not getattr(self.env.unwrapped, "shared_memory", True)):
-            observation, *_, info = step(self.env, action)
+            observation, *_, info = step(self.env, action, device=self.tensor_device)
             start = self._first(observation, info)
         if start and goes_on:
             return start
         if seed is not None and self._inner is not None:
             spaces.seed_spaces(self._inner, seed)
         keywords = {"options": options} if options else {}
-        return self._first(*_reset(self.env, seed=None if is_envpool(self.env) else seed, **keywords))
+        observation, info = _reset(self.env, seed=None if is_envpool(self.env) else seed, **keywords)
+        self.tensor_device = device_of(observation)
+        return self._first(observation, info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        empty: Any = create_empty_array(self.action_space, 1)
-        actions = concatenate(self.action_space, [action], empty)
-        observation, reward, terminated, truncated, info = step(self.env, actions)
+        size, before = self.env.num_envs, self._latest
+        empty: Any = create_empty_array(self.action_space, size)
+        actions = concatenate(
+            self.action_space, [as_arrays(action) if self.tensor_device else action] * size, empty
+        )
+        observation, reward, terminated, truncated, info = step(self.env, actions, device=self.tensor_device)
+        if size > 1:
+            reward, terminated, truncated = reward[0], terminated[0], truncated[0]
         terminated = values.read_flag(terminated, "terminated")
         truncated = values.read_flag(truncated, "truncated")
         observation, own_info = self._first(observation, info)
         if (terminated or truncated) and self._mode is AutoresetMode.SAME_STEP:
-            final, own_info, next_info = split_at_reset(self.env, batched_info(info, 1), 0)
+            final, own_info, next_info = split_at_reset(self.env, batched_info(info, size), 0)
             self._next_start = observation, next_info
-            # Some envs keep no final observation, and after a termination nothing needs one.
+            if final is None and self.tensor_device:
+                # A simulator may keep none, and the one before stands in. Any mask is the next episode's.
+                final, own_info = before, {key: own_info[key] for key in own_info if key not in masks.NAMES}
+            # After a termination nothing needs a final observation.
             observation = observation if final is None and terminated else final
         elif (terminated or truncated) and self._mode is AutoresetMode.NEXT_STEP:
             self._ending_action = actions
         return observation, values.read_reward(reward), terminated, truncated, own_info
 
     def render(self) -> Any:
-        return self.env.render()[0]
+        return as_arrays(self.env.render()[0])
 
     def close(self) -> None:
         self.env.close()
@@ -197,4 +214,16 @@ class FirstOfVector(gymnasium.Env[Any, Any]):
     def _first(self, observation: Any, info: Any) -> tuple[Any, dict[str, Any]]:
         size = self.env.num_envs
         own_info = info_of(batched_info(info, size), 0, size)
-        return observation_of(observation, 0, size, self.observation_space), own_info
+        own = observation_of(observation, 0, size, self.observation_space)
+        if self.tensor_device:
+            own = self._latest = as_arrays(own)
+        return own, own_info
+
+    def _first_mask(self, batch: Any) -> Any:
+        return as_arrays(mask_of(batch, 0, self.env.num_envs, self.action_space))
+
+
+def tensor_env_in(env: Any) -> Any:
+    """The vector env in torch that this single env stands for, or None. It must have been reset."""
+    layers = (layer for layer in wrapper_chain(env) if isinstance(layer, FirstOfVector))
+    return next((layer.env for layer in layers if layer.tensor_device), None)

@@ -19,6 +19,7 @@ from rlkit.adapters.own_rewards import OwnRewards
 from rlkit.adapters.pulse import Phase
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.vector_info import FINAL_INFO, FINAL_OBSERVATION, batched_info, info_of, split_at_reset
+from rlkit.adapters.vector_tensors import as_arrays, device_of
 from rlkit.buffers import Array, Episode, Tree
 from rlkit.errors import UsageError
 
@@ -38,7 +39,8 @@ class VectorGroup(Group):
             raise UsageError(
                 f"{self.source.name} made a vector env of {first_env.num_envs}, but {size} envs step "
                 "together here. Each worker has its own, or two beside an action server. "
-                "Let the factory take their number, as in `lambda num_envs: ...`."
+                "Let the factory take their number, as in `lambda num_envs: ...`. If it cannot, "
+                f"use the serial or device mode, with n_envs={first_env.num_envs}."
             )
         if not vector.steps_all_at_once(first_env):
             raise UsageError("A vector env must step all of its envs at once. Leave out its batch_size.")
@@ -49,6 +51,7 @@ class VectorGroup(Group):
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._pulse.enter(self.columns[0], Phase.RESET)
         observation, info = self._probed = vector.reset_with_seeds(first_env, self._seed, self.columns)
+        self._device = device_of(observation)
         own = self._observation_of(observation, 0), info_of(info, 0, size)
         self._own_spec = self.source.spec_of(vector.FirstOfVector(first_env), *own)
         return self._own_spec
@@ -84,7 +87,7 @@ class VectorGroup(Group):
         self._calls += 1
         self._pulse.enter(self.columns[0], Phase.STEP)
         actions, own, size = self._actions_for_env(self._action[row]), self._own_rewards, len(self.columns)
-        observation, reward, terminated, truncated, info = vector.step(self._env, actions, own)
+        observation, reward, terminated, truncated, info = vector.step(self._env, actions, own, self._device)
         terminated = values.read_flags(terminated, "terminated", size)
         truncated = values.read_flags(truncated, "truncated", size)
         if type(info) is not dict:
@@ -103,6 +106,7 @@ class VectorGroup(Group):
             self._resetting = ended
         self._write(row + 1, observation, info)
         if ended.any():
+            info = as_arrays(info) if self._device else info  # or each entry would be a wait for the device
             self._terminated[row] = terminated = terminated & stepped
             self._truncated[row] = ended & ~terminated
             for i in np.flatnonzero(ended).tolist():
@@ -151,6 +155,10 @@ class VectorGroup(Group):
         self._episodes.append(Episode(total, length, values.copy_info(own), self.columns[i], final_row))
 
     def _final_state(self, row: int, i: int, observation: Any, info: Any) -> dict[str, Any]:
+        if observation is None and self._device:
+            # A simulator may keep none, and the one before stands in.
+            before = {name: copy.deepcopy(field[row, i]) for name, field in self._state.items()}
+            return before | {"first": False}
         if observation is None:
             raise UsageError(
                 "a truncated episode's final observation is missing. Give it in "

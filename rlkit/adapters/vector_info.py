@@ -11,6 +11,8 @@ from rlkit.adapters.conversion import from_tensor
 from rlkit.adapters.values import copy_info, copy_value, read_info
 
 FINAL_OBSERVATION, FINAL_INFO = "final_obs", "final_info"
+FORMER_FINAL_OBSERVATION = "final_observation"
+"""Its name before gymnasium 1.0, which some simulators keep."""
 
 
 class InfoBatcher:
@@ -128,7 +130,8 @@ def _has_rows(value: Any, n_envs: int) -> bool:
 def split_at_reset(env: Any, info: Mapping[Any, Any], i: int) -> tuple[Any, dict[Any, Any], dict[Any, Any]]:
     """For env i, just reset on the same step: its final observation or None, final info, and next info."""
     own = info_of(info, i, env.num_envs)
-    final_observation, final_info = own.pop(FINAL_OBSERVATION, None), read_info(own.pop(FINAL_INFO, None))
+    final_observation = own.pop(FINAL_OBSERVATION, own.pop(FORMER_FINAL_OBSERVATION, None))
+    final_info = read_info(own.pop(FINAL_INFO, None))
     # What the reset did not give, a vector wrapper has added about the episode that ended.
     batcher = getattr(env.unwrapped, "_add_info", None)
     from_reset = batcher.latest[i] if isinstance(batcher, InfoBatcher) else ()

@@ -3,11 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.errors import RlkitError
 from rlkit.evaluation import metrics
+from rlkit.evaluation.copies import KeptEnv
 from rlkit.evaluation.episodes import Case, OnStep
 from rlkit.evaluation.evaluation import Evaluation, cases_for, evaluate
 from rlkit.evaluation.players import AnyPolicy, spec_of
@@ -42,14 +44,15 @@ def compare(
     }
     options |= {"preprocess": wrappers.pop() or "none"} if len(wrappers) == 1 else {}
     results = {}
-    for name, policy in policies.items():
-        try:
-            results[name] = evaluate(
-                policy, env, cases, on_step=on_step(name) if on_step else None, **options
-            )
-        except RlkitError as error:
-            error.args = (f"With the policy {name}: {error}",)
-            raise
+    with closing(KeptEnv()) as kept:
+        for name, policy in policies.items():
+            try:
+                results[name] = evaluate(
+                    policy, env, cases, on_step=on_step(name) if on_step else None, kept=kept, **options
+                )
+            except RlkitError as error:
+                error.args = (f"With the policy {name}: {error}",)
+                raise
     seen = {key for result in results.values() for info in result.infos for key in info}
     success_key = next((key for key in metrics.SUCCESS_KEYS if key in seen), None)
     series = {name: {"return": result.returns} for name, result in results.items()}

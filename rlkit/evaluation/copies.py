@@ -2,19 +2,23 @@
 
 import math
 import time
+from contextlib import closing
+from typing import Any
 
 from gymnasium.vector import VectorEnv
 
 from rlkit import seeding
-from rlkit.adapters import EnvSource
+from rlkit.adapters import EnvSource, EnvSpec
 from rlkit.adapters.group import naming_the_env
 from rlkit.adapters.old_gym import innermost
 from rlkit.adapters.pulse import Phase, Pulse
-from rlkit.adapters.vector import FirstOfVector
+from rlkit.adapters.source import reset_with_seed
+from rlkit.adapters.vector import FirstOfVector, tensor_env_in
 from rlkit.errors import Terminated, UsageError, describe, warn
 from rlkit.evaluation.episodes import Slot, Work
 from rlkit.system.footprint import Footprint
 from rlkit.system.resources import free_memory
+from rlkit.system.working_folder import WorkingFolder
 
 _MOST_BYTES = 256 * 2**20
 _SHARE_OF_FREE_MEMORY = 0.1
@@ -22,11 +26,41 @@ _SHARE_OF_FREE_MEMORY = 0.1
 _NEGLIGIBLE = 0.02
 
 
+class KeptEnv:
+    """Keeps a tensor env open from one evaluation to the next, as a simulator may start only once."""
+
+    def __init__(self) -> None:
+        self._env: Any = None
+        self._preprocess: Any = None
+
+    def take(self, source: EnvSource) -> Any:
+        """None, unless it holds one that is wrapped as `source` says."""
+        if source.preprocess != self._preprocess:
+            self.close()
+        env, self._env = self._env, None
+        return env
+
+    def keep(self, env: Any, source: EnvSource) -> None:
+        self._env, self._preprocess = env, source.preprocess
+
+    def probe(self, source: EnvSource, seed: int) -> EnvSpec:
+        """As `source.probe()`."""
+        with WorkingFolder().active(), closing(Copies(source, seed, Pulse(), self)) as copies:
+            env = copies.slots[0].env
+            with seeding.GlobalStreams(0).active():
+                return source.spec_of(env, *reset_with_seed(env, 0))
+
+    def close(self) -> None:
+        env, self._env = self._env, None
+        if env is not None:
+            env.close()
+
+
 class Copies:
     """The first env, and any further ones. All are made alike, from the same seeds."""
 
-    def __init__(self, source: EnvSource, seed: int, pulse: Pulse) -> None:
-        self._source, self._seed, self._pulse = source, seed, pulse
+    def __init__(self, source: EnvSource, seed: int, pulse: Pulse, kept: KeptEnv | None = None) -> None:
+        self._source, self._seed, self._pulse, self._kept = source, seed, pulse, kept
         self.slots: list[Slot] = []
         self._seconds: list[float] = []
         self._at_start = Footprint.now()
@@ -36,12 +70,10 @@ class Copies:
         started = time.perf_counter()
         with seeding.GlobalStreams(0).active(), naming_the_env(self._source, self._pulse):
             self._pulse.enter(len(self.slots), Phase.CONSTRUCTOR)
-            env = self._source.make(1, self._seed)
-        if isinstance(env, VectorEnv):
-            if env.num_envs != 1:
-                env.close()
-                raise UsageError("To evaluate on a vector env, let its factory take the keyword num_envs.")
-            env = FirstOfVector(env)
+            if not self._kept or (env := self._kept.take(self._source)) is None:
+                env = self._source.make(1, self._seed)
+            if isinstance(env, VectorEnv):
+                env = _as_single(env)
         if any(innermost(env) is innermost(slot.env) for slot in self.slots):
             raise UsageError("The factory returned the same env twice. Make a new one, or set n_envs=1.")
         self.slots.append(Slot(len(self.slots), env))
@@ -58,7 +90,14 @@ class Copies:
         return True
 
     def are_self_contained(self) -> bool:
-        """False if the first env is large, renders, or holds a file, port or process that a copy may want."""
+        """False if the first env is large, renders, or holds a file, port or process that a copy may want.
+
+        Of tensor envs only the pure ones are, since a second instance of a simulator may crash the process.
+        """
+        if (tensor_env := tensor_env_in(self.slots[0].env)) and not hasattr(
+            tensor_env.unwrapped, "transition"
+        ):
+            return False
         now = Footprint.now()
         is_small = 2 * (now.memory - self._at_start.memory) < _memory_budget()
         has_opened_nothing = now.open_files <= self._at_start.open_files
@@ -98,7 +137,21 @@ class Copies:
 
     def _close(self, slot: Slot) -> None:
         self._pulse.enter(slot.number, Phase.CLOSE)
-        slot.env.close()
+        if self._kept and slot.number == 0 and tensor_env_in(slot.env):
+            self._kept.keep(slot.env, self._source)
+        else:
+            slot.env.close()
+
+
+def _as_single(env: Any) -> FirstOfVector:
+    """A simulator in torch may have as many envs as its own settings say."""
+    single = FirstOfVector(env)
+    if env.num_envs != 1:
+        single.reset()
+        if not single.tensor_device:
+            env.close()
+            raise UsageError("To evaluate on a vector env, let its factory take the keyword num_envs.")
+    return single
 
 
 def _memory_budget() -> float:

@@ -15,6 +15,7 @@ from rlkit.agents import Agent
 from rlkit.buffers import require_memory, seal
 from rlkit.errors import UsageError
 from rlkit.evaluation import metrics
+from rlkit.evaluation.copies import KeptEnv
 from rlkit.evaluation.episodes import Case, Hooks, OnStep, Outcome
 from rlkit.evaluation.match import EvaluationWorker, Match
 from rlkit.evaluation.players import AnyPolicy, spec_of
@@ -100,6 +101,7 @@ def evaluate(
     on_step: OnStep | None = None,
     on_cut: OnCut | None = None,
     stop: Stop | None = None,
+    kept: KeptEnv | None = None,
 ) -> Evaluation:
     """Run episodes to their ends on new envs, leaving every random stream of the caller as it was.
 
@@ -119,6 +121,7 @@ def evaluate(
         on_cut: called with the limit for each episode that is cut. Default: a warning at the first,
             unless `step_limit` is given.
         stop: once it is true, no more episodes are finished, and the result is short.
+        kept: keeps a tensor env open for the next call on the same env.
     """
     cases = cases_for(episodes, seed)
     workers = 0 if on_step else min(checks.count_or_zero("workers", workers), len(cases))
@@ -144,7 +147,7 @@ def evaluate(
         outcomes = _in_workers(match, source, workers, timeout, hooks)
     else:
         with (pulse := WatchedPulse()).timed(timeout):
-            outcomes = match.play(source, range(len(cases)), pulse, hooks)
+            outcomes = match.play(source, range(len(cases)), pulse, hooks, kept)
     return Evaluation(*map(list, zip(*outcomes, strict=True))) if outcomes else Evaluation([], [], [])
 
 

@@ -16,7 +16,7 @@ from rlkit.adapters.pulse import Pulse
 from rlkit.buffers import Tree
 from rlkit.errors import RlkitError
 from rlkit.evaluation.batch_player import BatchPlayer, cheap_rows
-from rlkit.evaluation.copies import Copies
+from rlkit.evaluation.copies import Copies, KeptEnv
 from rlkit.evaluation.episodes import Case, EpisodeLoop, Hooks, Outcome, Played, Slot
 from rlkit.evaluation.players import AnyPolicy, Player, SinglePlayer
 from rlkit.evaluation.policy import Policy
@@ -39,10 +39,12 @@ class Match:
     step_limit: StepLimit
     n_envs: int | None
 
-    def play(self, source: EnvSource, indices: range, pulse: Pulse, hooks: Hooks) -> list[Outcome]:
+    def play(
+        self, source: EnvSource, indices: range, pulse: Pulse, hooks: Hooks, kept: KeptEnv | None = None
+    ) -> list[Outcome]:
         """The outcomes of these cases, or of the first few if `stop` ends it."""
         seed, folder = self.cases[indices[0]].seed, WorkingFolder()
-        with folder.active(), closing(Copies(source, seed, pulse)) as copies:
+        with folder.active(), closing(Copies(source, seed, pulse, kept)) as copies:
             limit, player = self.step_limit.for_env(copies.slots[0].env), self._player(folder)
             loop = EpisodeLoop(source, self.cases, player, limit, pulse, hooks, folder)
             may_widen = player.rows > 1 and not hooks.on_step

@@ -1,6 +1,7 @@
 """Recording what a policy does, with the masks that it did it under."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.buffers import Tree, leaves, map_leaves, require_memory
 from rlkit.errors import UsageError
 from rlkit.evaluation import evaluate
+from rlkit.evaluation.copies import KeptEnv
+from rlkit.evaluation.episodes import OnStep
 from rlkit.evaluation.players import AnyPolicy, spec_of
 from rlkit.experiments.recording import Recording
 from rlkit.runners import checkpoint_format
@@ -84,8 +87,22 @@ def record(
     duration_key = duration_key or (trained.duration_key if trained else None)
     masks, mask_key = (trained.masks, trained.mask_key) if trained else (True, mask_key)
     source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, duration_key, training=False)
-    spec = source.probe()
-    recording = Recording(row_example(spec), checks.count("episodes", episodes))
+    options: dict[str, Any] = {"seed": seed, "stochastic": stochastic, "step_limit": step_limit}
+    options |= {
+        "env_args": env_args,
+        "vectorized": vectorized,
+        "preprocess": preprocess or "none",
+        "mask_key": mask_key,
+    }
+    with closing(KeptEnv()) as kept:
+        spec = kept.probe(source, checks.seed("seed", seed))
+        recording = Recording(row_example(spec), checks.count("episodes", episodes))
+        evaluate(policy, env, episodes, on_step=_recorder(spec, recording), kept=kept, **options)
+    trust.note_own(config := describe_env(source))  # a clone's checkpoint names the same env
+    return Demonstrations(spec, config, recording.finish())
+
+
+def _recorder(spec: EnvSpec, recording: Recording) -> OnStep:
     read_observation, read_action = map(
         values.observation_reader, (spec.observation_space, spec.action_space)
     )
@@ -110,13 +127,4 @@ def record(
         if step["terminated"] or step["truncated"]:
             recording.end_episode()
 
-    options: dict[str, Any] = {"seed": seed, "stochastic": stochastic, "step_limit": step_limit}
-    options |= {
-        "env_args": env_args,
-        "vectorized": vectorized,
-        "preprocess": preprocess or "none",
-        "mask_key": mask_key,
-    }
-    evaluate(policy, env, episodes, on_step=keep, **options)
-    trust.note_own(config := describe_env(source))  # a clone's checkpoint names the same env
-    return Demonstrations(spec, config, recording.finish())
+    return keep
