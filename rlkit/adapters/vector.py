@@ -40,14 +40,17 @@ def autoreset_mode(env: Any) -> AutoresetMode:
 
 def reset_with_seeds(env: Any, seed: int, columns: range) -> tuple[Any, Any]:
     """Where an env takes a seed for each column it gets them, as one seed would become seed + i."""
-    seeds = [seeding.derive_seeds(seed, seeding.Stream.ENV, column)[0] for column in columns]
+    takes_a_list = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv | FromVecEnv)
+    is_ale = hasattr(env.unwrapped, "ale")
+    seeded = columns if takes_a_list or is_ale or local_envs(env) else columns[:1]
+    seeds = [seeding.derive_seeds(seed, seeding.Stream.ENV, column)[0] for column in seeded]
     given: Any
     if is_envpool(env):
         given = None  # it was seeded when it was made
-    elif isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv | FromVecEnv):
+    elif takes_a_list:
         given = seeds
     else:
-        given = np.array(seeds) if hasattr(env.unwrapped, "ale") else seeds[0]
+        given = np.array(seeds) if is_ale else seeds[0]
     for inner, own_seed in zip(local_envs(env), seeds, strict=False):
         spaces.seed_spaces(inner, own_seed)
     observation, info = _reset(env, seed=given)
