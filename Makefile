@@ -40,9 +40,8 @@ learning: .venv/.bench
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/cloning.py
 
-cuda: .venv/.dev .venv/.bench
-	$(BIN)/python -m pytest -m cuda
-	$(BIN)/python benchmarks/gpu.py
+cuda: .venv/.dev
+	$(BIN)/python benchmarks/gpu_check.py --out runs/gpu-check
 
 # The .pth file lets `import rlkit` work from the folder above a clone that is itself named rlkit.
 .venv/.base: pyproject.toml setup.py constraints.txt

@@ -1,63 +1,125 @@
-"""Steps a second in each mode on one device: eager, captured, and captured with bfloat16."""
+"""Steps a second in each mode on one device, with the split of each batch's time.
 
-from functools import partial
-from typing import Any, Literal, NamedTuple
+The cells share one process, since importing torch and starting CUDA can take longer than a cell.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Literal
 
 import tyro
 
-from rlkit import DQN, PPO, SAC
-from rlkit.samplers import SAMPLERS
-from timing import Clock, print_header, print_row, rates
-from trainers import train_rlkit
-from works import LOCAL_MODES, WORKS, make_env
+from gpu_cells import MODES, PARTS, Cell, Result, Sizes, Variant, WorkName, cells_of, measure
 
-COLUMNS = {"`compile=False`": (False, False), "`compile=True`": (True, False), "with bfloat16": (True, True)}
-
-
-class Work(NamedTuple):
-    title: str
-    kind: type
-    env: Any
-    n_envs: int
-    horizon: int
-    settings: dict[str, Any]
-    vectorized: bool = False
+TITLES = (
+    *("Work", "Mode", "Envs", "Variant", "Steps/s", "Batch, ms"),
+    *(f"{part}, ms" for part in PARTS),
+    *("Last return", "Start-up, s", "Notes"),
+)
 
 
-def train(work: Work, mode: str, device: str, compile: bool, bfloat16: bool, clock: Clock, seed: int) -> None:
-    options = {"vectorized": work.vectorized} | ({"inference": "server"} if mode == "async" else {})
-    with SAMPLERS[mode](work.env, work.n_envs, work.horizon, seed=seed, **options) as sampler:
-        agent = work.kind.Agent(sampler.spec, seed=seed, device=device, bfloat16=bfloat16)
-        train_rlkit(clock, sampler, work.kind(agent, compile=compile, **work.settings), quiet=True)
+def results_of(cells: list[Cell], patience: float, *options) -> Iterator[tuple[Cell, Result]]:
+    """After a cell that hangs, crashes or leaves CUDA unusable, the rest get a new process."""
+    context, left = get_context("spawn"), list(cells)
+    while left:
+        ours, theirs = context.Pipe(duplex=False)
+        process = context.Process(target=_measure_all, args=(theirs, left, *options))
+        process.start()
+        theirs.close()
+        try:
+            while left:
+                result, goes_on = Result(note=f"FAILED: no result in {patience:g} s"), False
+                try:
+                    result, goes_on = ours.recv() if ours.poll(patience) else (result, False)
+                except EOFError:
+                    result = Result(note="FAILED: its process died")
+                yield left.pop(0), result
+                if not goes_on:
+                    break
+            else:
+                process.join(patience)
+        finally:
+            process.kill()
+            process.join()
+
+
+def _measure_all(connection, cells: list[Cell], *options) -> None:
+    for cell in cells:
+        try:
+            connection.send((measure(cell, *options), True))
+        except Exception as error:
+            traceback.print_exc()
+            result = Result(note=f"FAILED: {type(error).__name__}: {error}".splitlines()[0][:200])
+            connection.send((result, goes_on := "cuda" not in traceback.format_exc().lower()))
+            if not goes_on:
+                return
+
+
+def row_of(cell: Cell, result: Result, alone: float | None) -> list[object]:
+    def shown(number: float | None, form: str) -> str:
+        return "" if number is None else format(number, form)
+
+    share = f"{result.rate / alone:.0%} of the emulators alone" if alone and result.rate else ""
+    return [
+        *(cell.title, cell.mode, f"{cell.n_envs:,}", cell.variant, shown(result.rate, ",.0f")),
+        *(shown(result.milliseconds.get(part), ",.1f") for part in ("batch", *PARTS)),
+        shown(result.last_return, ".1f"),
+        shown(result.start_up, ".1f"),
+        "; ".join(filter(None, [share, result.note])),
+    ]
+
+
+def table_writer(out: Path | None) -> Callable[..., None]:
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / "benchmark.md").write_text("")
+
+    def write(*cells: object) -> None:
+        print(line := f"| {' | '.join(map(str, cells))} |", flush=True)
+        if out:
+            with open(out / "benchmark.md", "a") as file:
+                print(line, file=file)
+
+    write(*TITLES)
+    write(*["---"] * len(TITLES))
+    return write
 
 
 def main(
-    works: tuple[Literal["pong", "cartpole", "dqn", "sac"], ...] = ("pong", "cartpole", "dqn", "sac"),
-    modes: tuple[str, ...] = LOCAL_MODES,
+    works: tuple[WorkName, ...] = ("tensor-ppo", "pong", "tensor-dqn", "dqn", "sac", "cartpole"),
+    modes: tuple[Literal[MODES], ...] = MODES,
+    variants: tuple[Variant, ...] = ("captured",),
     device: str = "cuda",
-    seconds: float = 5,
-    pong_envs: int = 64,
-    cartpole_envs: int = 16_384,
+    seconds: float = 3,
+    patience: float = 90,
+    profile: Literal["python", "kernels"] | None = None,
+    out: Path | None = None,
+    sizes: tyro.conf.OmitArgPrefixes[Sizes] = Sizes(),  # noqa: B008
 ) -> None:
-    """Print a Markdown table. Each figure is from `seconds` of training, after any graphs have been built."""
-    pong = partial(make_env, WORKS["pong"])
-    large_minibatch = {"minibatch_size": cartpole_envs * 8}
-    atari_replay = {"minibatch_size": 32, "replay_ratio": 8, "replay_size": 50_000, "learning_starts": 256}
-    known = {
-        "pong": Work("PPO, Pong", PPO, pong, pong_envs, 128, {"minibatch_size": pong_envs * 32}),
-        "cartpole": Work(
-            "PPO, vectorised CartPole", PPO, "CartPole-v1", cartpole_envs, 32, large_minibatch, True
-        ),
-        "dqn": Work("DQN, Pong", DQN, pong, 8, 16, atari_replay),
-        "sac": Work("SAC, Pendulum", SAC, "Pendulum-v1", 4, 4, {"learning_starts": 256}),
-    }
-    print_header("Work", "Mode", *COLUMNS)
-    for work in (known[name] for name in works):
-        for mode in modes:
-            found = (
-                rates(partial(train, work, mode, device, *each), 1, seconds) for each in COLUMNS.values()
-            )
-            print_row(work.title, mode, *(f"{rate:,.0f}" for (rate,) in found))
+    """Print a Markdown table. The times are those of one batch, and overlap outside serial and device mode.
+
+    Args:
+        works: the first and third run in device mode, and the rest in the other modes.
+        modes: `emulators` is Pong with random actions and without rlkit, on as many workers as async has.
+        seconds: of training for each figure, after any graphs have been built.
+        patience: the seconds after which a cell counts as failed.
+        profile: train on for a second under this profiler, and leave its report in --out.
+        out: a folder, whose benchmark.md gets each row as it comes.
+    """
+    if not (cells := cells_of(works, modes, variants, sizes)):
+        sys.exit("None of these works runs in any of these modes.")
+    if profile and not out:
+        sys.exit("--profile needs --out.")
+    write, alone, failed = table_writer(out), {}, False
+    for cell, result in results_of(cells, patience, device, seconds, profile, out):
+        write(*row_of(cell, result, alone.get((cell.title, cell.n_envs))))
+        failed |= result.rate is None
+        if cell.mode == "emulators":
+            alone[cell.title, cell.n_envs] = result.rate
+    sys.exit(int(failed))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def mode_options(mode: str) -> tuple[type, dict, dict]:
     return SAMPLERS[kind], {"workers": options.pop("workers")} if "workers" in options else {}, options
 
 
-def train_rlkit(clock: Clock, sampler, algo, is_ready=None, quiet: bool = False) -> dict:
+def train_rlkit(clock: Clock, sampler, algo, is_ready=None, **options) -> dict:
     """With the default checks and logging. The warm-up lasts until capture has begun, if it ever will."""
     from rlkit import Runner
 
@@ -37,7 +37,7 @@ def train_rlkit(clock: Clock, sampler, algo, is_ready=None, quiet: bool = False)
         return stop
 
     with tempfile.TemporaryDirectory() as folder:
-        return Runner(sampler, agent, algo, folder, quiet=quiet).train(until=is_done)
+        return Runner(sampler, agent, algo, folder, **options).train(until=is_done)
 
 
 class _Stop(Exception):
