@@ -43,7 +43,7 @@ from rlkit.runners import (
     load_weights,
     train,
 )
-from rlkit.samplers import AsyncSampler, CpuSampler, GpuSampler, RaySampler, SerialSampler
+from rlkit.samplers import AsyncSampler, CpuSampler, DeviceSampler, GpuSampler, RaySampler, SerialSampler
 from rlkit.system.ranks import join_ranks
 from rlkit.system.ray_start import start_ray
 from rlkit.version import __version__
@@ -68,6 +68,7 @@ __all__ = [
     "CsvLogger",
     "Curriculum",
     "Demonstrations",
+    "DeviceSampler",
     "Distribution",
     "EnvError",
     "EnvSpec",

@@ -55,6 +55,7 @@ class TensorGenerator:
     """The few methods of numpy's generator that rlkit calls, giving float32 tensors on a device."""
 
     def __init__(self, seeded_by: np.random.Generator, device: torch.device) -> None:
+        self.on_host, self.device = seeded_by, device
         generator = torch.Generator(device).manual_seed(int(seeded_by.integers(2**63)))
         self._where: dict[str, Any] = {"generator": generator, "device": device}
 
@@ -72,14 +73,18 @@ class TensorGenerator:
 
 
 class GlobalStreams:
-    """A private, seeded state for the global generators of `random`, numpy and torch (CPU).
+    """A private, seeded state for the global generators of `random`, numpy and torch, also on `device`.
 
     Envs and models often draw from those. Inside `active()` they draw from this state, so a run
     repeats, and the caller's own state is left as it was.
     """
 
-    def __init__(self, seed: int, stream: Stream = Stream.GLOBALS, column: int = 0) -> None:
+    def __init__(
+        self, seed: int, stream: Stream = Stream.GLOBALS, column: int = 0, device: torch.device | None = None
+    ) -> None:
         python_seed, numpy_seed, torch_seed = derive_seeds(seed, stream, column, count=3)
+        self._gpu = device if device and device.type != "cpu" else None
+        self._gpu_state = self._gpu and torch.Generator(self._gpu).manual_seed(torch_seed).get_state()
         self._parked: tuple[Any, Any, Any] = (
             random.Random(python_seed).getstate(),
             np.random.RandomState(numpy_seed).get_state(legacy=False),
@@ -119,3 +124,7 @@ class GlobalStreams:
         listed = inner | {"key": inner["key"].tolist()} if "pos" in inner else inner
         np.random.set_state(numpy_state | {"state": listed})
         torch.set_rng_state(torch_state)
+        if self._gpu:
+            module = torch.get_device_module(self._gpu)
+            self._gpu_state, parked = module.get_rng_state(self._gpu), self._gpu_state
+            module.set_rng_state(parked, self._gpu)

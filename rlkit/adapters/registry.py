@@ -75,8 +75,12 @@ def factory_maker(factory: Callable[..., Any], env_args: Mapping[str, Any], name
     )
     render_mode = None if takes_a_mode else keywords.pop("render_mode", None)
     try:
-        # The sampler gives these two to a factory of vector envs.
-        offered = {key: 0 for key in ("num_envs", "seed") if {key, "num_envs"} <= signature.parameters.keys()}
+        # The sampler gives these to a factory of vector envs.
+        offered = {
+            key: 0
+            for key in ("num_envs", "seed", "device")
+            if {key, "num_envs"} <= signature.parameters.keys()
+        }
         # A decorator may supply arguments itself.
         inspect.signature(factory, follow_wrapped=False).bind(**offered | keywords)
     except TypeError as error:
@@ -144,11 +148,17 @@ def _make_single(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Any
         return gymnasium.make(spec, **{"disable_env_checker": True, **env_args})
 
 
-def _make_vector(spec: registration.EnvSpec, env_args: Mapping[str, Any], num_envs: int) -> Any:
+def _make_vector(
+    spec: registration.EnvSpec, env_args: Mapping[str, Any], num_envs: int, device: Any = None
+) -> Any:
     # ALE would clip rewards and fire on reset. The game is to be its own, as with the atari preprocessing.
     is_ale = str(spec.vector_entry_point).startswith("ale_py.")
     defaults: dict[str, Any] = {"reward_clipping": False, "use_fire_reset": False} if is_ale else {}
     with _explaining(spec, env_args):
+        entry = spec.vector_entry_point
+        creator: Any = registration.load_env_creator(entry) if isinstance(entry, str) else entry
+        if device and "device" in inspect.signature(creator).parameters:
+            defaults["device"] = device
         return gymnasium.make_vec(spec, num_envs, "vector_entry_point", **defaults | dict(env_args))
 
 

@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 
 import gymnasium
+import torch
 from gymnasium.vector import VectorEnv
 
 from rlkit import checks, seeding
@@ -16,6 +17,7 @@ from rlkit.adapters.masks import find_mask_source, refuse_ambiguous_mask
 from rlkit.adapters.old_gym import as_gymnasium
 from rlkit.adapters.registry import env_maker, factory_maker, importable_name
 from rlkit.adapters.sb3 import FromVecEnv, is_vec_env
+from rlkit.adapters.simulator import FromSimulator, is_simulator
 from rlkit.adapters.spec import EnvSpec, Unavailable
 from rlkit.adapters.vector import FirstOfVector, is_envpool
 from rlkit.adapters.vector_info import InfoBatcher
@@ -62,7 +64,11 @@ class EnvSource:
             raise UsageError(
                 f"env must be an id or a function that makes a new env, like `lambda: MyEnv()`, not {env!r}"
             )
-        self._parameters = set(inspect.signature(self._make).parameters) - set(self.env_args)
+        parameters = inspect.signature(self._make).parameters
+        self._parameters = set(parameters) - set(self.env_args)
+        self._needs_device = (
+            "device" in parameters and parameters["device"].default is inspect.Parameter.empty
+        )
 
     def names(self) -> dict[str, str | None] | None:
         """The env and the preprocessing as another process can import them. None if it cannot."""
@@ -83,9 +89,16 @@ class EnvSource:
             single = FirstOfVector(env) if isinstance(env, VectorEnv) else env
             return self.spec_of(single, *reset_with_seed(single, 0))
 
-    def make(self, num_envs: int = 1, seed: int = 0) -> Any:
-        """A new env. A factory that takes `num_envs` gets it, and may then take `seed` too."""
-        offered = {"num_envs": num_envs, "seed": seed} if "num_envs" in self._parameters else {}
+    def make(self, num_envs: int = 1, seed: int = 0, device: torch.device | None = None) -> Any:
+        """A new env. A factory that takes `num_envs` gets it, and may then take `seed` and `device` too.
+
+        Without a `device`, the factory's own default stands, or else the CPU.
+        """
+        offered: dict[str, Any] = (
+            {"num_envs": num_envs, "seed": seed} if "num_envs" in self._parameters else {}
+        )
+        if "device" in self._parameters and (device or self._needs_device):
+            offered["device"] = device or torch.device("cpu")
         env = self._make(**{name: value for name, value in offered.items() if name in self._parameters})
         if isinstance(env, VectorEnv) and is_envpool(env) and not {"num_envs", "seed"} <= self._parameters:
             raise UsageError(
@@ -120,7 +133,7 @@ class EnvSource:
 
     def _adapted(self, env: Any) -> Any:
         """As a gymnasium env, or a gymnasium vector env."""
-        env = FromVecEnv(env) if is_vec_env(env) else env
+        env = FromVecEnv(env) if is_vec_env(env) else FromSimulator(env) if is_simulator(env) else env
         if isinstance(env, VectorEnv):
             InfoBatcher.install(env)
             return FirstOfVector(env) if self._stands_for_one(env) else env

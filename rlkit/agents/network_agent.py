@@ -18,14 +18,16 @@ from rlkit.adapters.mask_forms import part_sizes
 from rlkit.agents.base import Actor, Agent
 from rlkit.agents.settings import MemorySettings, NetworkSettings
 from rlkit.buffers import Array, leaves, to_device
-from rlkit.capture import map_nested
-from rlkit.capture.nests import tensors_in
+from rlkit.buffers.nests import tensors_in
+from rlkit.capture import map_nested, uploaded
+from rlkit.distributions import Distribution
 from rlkit.errors import NonFiniteError, UsageError
 from rlkit.models import Encoded, Features, Input, Memory, Past, input_for, train_mode
 from rlkit.models.init import require_room_for
 from rlkit.models.inputs import CandidateInput, IndexInput, NormalizedInput
 from rlkit.models.previous import PreviousStep
 from rlkit.system import ranks
+from rlkit.system.arrays import namespace, placed_like, to_host
 from rlkit.system.devices import auto_device, resolve_device
 from rlkit.system.moments import Moments
 from rlkit.system.resources import float32_by_default, torch_threads, usable_cores
@@ -248,18 +250,31 @@ class NetworkAgent(NotesArguments, Agent):
         state = state if isinstance(state, Tensor) else to_device(state, self.device)
         return Past(state[:, : self.memory.hidden_size], state[:, self.memory.hidden_size :])
 
-    def past_along(self, state: Array, first: Array, action: Any, reward: Array) -> Past:
+    def past_along(self, state: Any, first: Any, action: Any, reward: Any) -> Past:
         """For L rows [L, n] that start from `state`, given the actions and rewards of all but the last."""
-        hidden, before = np.split(state, [self.memory.hidden_size], 1)
-        previous = np.concatenate([before[None], self.memory.previous.pack(leaves(action), reward)])
-        previous[first] = 0
-        flat = previous.reshape(first.size, previous.shape[2])
-        return Past(to_device(hidden, self.device), to_device(flat, self.device), first)
+        xp, size, (first,) = namespace(state), self.memory.hidden_size, to_host([first])
+        previous = xp.concatenate([state[None, :, size:], self.memory.previous.pack(leaves(action), reward)])
+        previous = xp.where(placed_like(first[..., None], previous), 0, previous)
+        hidden, flat = uploaded(
+            [state[:, :size], previous.reshape(first.size, previous.shape[2])], self.device
+        )
+        return Past(hidden, flat, first)
 
-    def next_state(self, hidden: Array, action: Any, reward: Array) -> Array:
-        return np.concatenate([hidden, self.memory.previous.pack(leaves(action), reward)], 1)
+    def next_state(self, hidden: Any, action: Any, reward: Any) -> Any:
+        parts = action if type(action) is list else leaves(action)
+        return namespace(hidden).concatenate([hidden, self.memory.previous.pack(parts, reward)], 1)
 
-    def observe(self, observation: Sequence[Array], rows: Array, mask: Array | None = None) -> None:
+    def batch_noise(self, generator: seeding.TensorGenerator, rows: int, n_envs: int) -> Tensor:
+        """[rows, n_envs, noise_size] on the generator's device. A user's own noise is drawn on the host."""
+        parts: list[Any] = [self, *(each for each in self.modules() if isinstance(each, Distribution))]
+        if all(getattr(part.noise, "__module__", "").startswith("rlkit.") for part in parts):
+            columns = torch.arange(n_envs, device=generator.device).repeat(rows)
+            noise: Any = self.noise(generator, rows * n_envs, columns)  # type: ignore[arg-type]
+            return noise.reshape(rows, n_envs, self.noise_size)  # type: ignore[no-any-return]
+        each_envs = [self.noise(generator.on_host, rows, column) for column in range(n_envs)]
+        return to_device(np.stack(each_envs, 1), generator.device)
+
+    def observe(self, observation: Sequence[Any], rows: Any, mask: Any = None) -> None:
         """Add these `rows` of raw observations, and other ranks', to the statistics of Box vectors."""
         for leaf, raw in zip(self.inputs, observation, strict=True):
             if isinstance(leaf, NormalizedInput):

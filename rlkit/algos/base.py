@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rlkit import checks, seeding, unused
@@ -63,6 +64,8 @@ class Algo(NotesArguments, ABC):
     Settings: ClassVar[type[AlgoSettings]] = AlgoSettings
     Agent: ClassVar[type[NetworkAgent]]
     adam_eps: ClassVar[float] = 1e-8
+    takes_tensors: ClassVar[bool] = False
+    """Whether `learn` takes a batch that lies on the agent's GPU as it is. Others come as numpy arrays."""
 
     @staticmethod
     def run_defaults(steps: int | None) -> dict[str, Any]:
@@ -95,6 +98,7 @@ class Algo(NotesArguments, ABC):
         self._add_objectives()
         if optimizer and "lr" not in settings:
             self.settings = replace(self.settings, lr=next(iter(self.objectives.values())).optimizer.own_lr)
+        self._capture_chosen_for: tuple[bool, torch.device] | None = None
         self._choose_capture()
 
     def loss(self, minibatch: Minibatch) -> tuple[Tensor, dict[str, Any]]:
@@ -111,6 +115,8 @@ class Algo(NotesArguments, ABC):
 
     def update(self, batch: Batch) -> dict[str, float]:
         """Learn from a batch, and give figures for the log."""
+        if not self._stays_on_device(batch):
+            batch = batch.numpy()
         self._rank_steps = ranks.gathered(batch.steps)
         self.lr = learning_rate(self.settings.lr, self._clock())
         with self._learning(batch):
@@ -161,6 +167,13 @@ class Algo(NotesArguments, ABC):
         self.settings = replace(self.settings, seed=state["seed"])
         self._choose_capture()
 
+    def _stays_on_device(self, batch: Batch) -> bool:
+        """On the CPU numpy is quicker, and several ranks exchange their figures through the host."""
+        device: Any = batch.valid.device
+        return (
+            self.takes_tensors and device == self.agent.device and device.type != "cpu" and ranks.count() == 1
+        )
+
     def _captures(self) -> dict[str, Captured]:
         found = {name: objective.captured for name, objective in self.objectives.items()}
         found |= {name: part.captured for name, part in vars(self).items() if isinstance(part, Rollout)}
@@ -181,7 +194,7 @@ class Algo(NotesArguments, ABC):
         """By counts alone, so that a seed or a resumed run switches at the same update."""
         is_due = self.steps >= CAPTURE_AFTER_STEPS or self.updates >= CAPTURE_AFTER_UPDATES
         wanted = is_due if self.settings.compile is None else self.settings.compile
-        if (key := (wanted, self.agent.device)) != getattr(self, "_capture_chosen_for", None):
+        if (key := (wanted, self.agent.device)) != self._capture_chosen_for:
             self._capture_chosen_for, self.agent.is_captured = key, wanted and self.agent.gains_from_capture
 
     @contextmanager

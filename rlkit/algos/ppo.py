@@ -1,6 +1,5 @@
 """Proximal policy optimisation (Schulman et al., 2017), with action masks."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -18,9 +17,10 @@ from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
 from rlkit.algos.rollout import Rollout
 from rlkit.algos.schedules import Linear, Schedule, as_schedule, value_at
-from rlkit.buffers import Array, Batch
+from rlkit.buffers import Batch
 from rlkit.errors import UsageError
 from rlkit.system import ranks
+from rlkit.system.arrays import as_float32, namespace
 from rlkit.system.moments import Moments
 
 # The cap on an importance weight, so that one stale action cannot rule a gradient.
@@ -78,6 +78,7 @@ class PPO(Algo):
     Settings: ClassVar[type[PPOSettings]] = PPOSettings
     Agent = ActorCriticAgent
     adam_eps = 1e-5
+    takes_tensors = True
     agent: ActorCriticAgent
 
     @staticmethod
@@ -150,7 +151,7 @@ class PPO(Algo):
             rollout.observe()
         if self._has_batch_norm:
             self._update_batch_norm()
-        fit = explained_variance(value[:-1][batch.valid], target[batch.valid])
+        fit = explained_variance(rollout.of_valid_rows(value), rollout.of_valid_rows(target))
         return stats | {"explained_variance": fit} | now
 
     def state_dict(self) -> dict[str, Any]:
@@ -192,20 +193,20 @@ class PPO(Algo):
                     self._log_prob_and_value(minibatch)
         ranks.copy_from_first(self.agent)
 
-    def _advantages_and_targets(self, batch: Batch, log_prob: Array, value: Array) -> tuple[Array, Array]:
+    def _advantages_and_targets(self, batch: Batch, log_prob: Any, value: Any) -> tuple[Any, Any]:
         """Under lag this is the decoupled objective (Hilton et al., 2022): the ratio is clipped around the
         present policy, and each advantage is weighted by how much likelier that makes the action."""
-        settings = self.settings
+        settings, xp = self.settings, namespace(value)
         reward = self._reward_scale(batch) if settings.normalize_rewards else batch.reward
         weight = trust = None
         if batch.lag and batch.log_prob is not None:
-            weight = np.where(batch.valid, np.exp(log_prob - batch.log_prob), 0).clip(max=_MOST_WEIGHT)
+            weight = xp.where(batch.valid, xp.exp(log_prob - batch.log_prob), 0).clip(max=_MOST_WEIGHT)
             trust = weight.clip(max=1)
         flags = (batch.terminated, batch.truncated, batch.valid)
         advantage = gae(reward, value, *flags, batch.discount(settings.gamma), settings.gae_lambda, trust)
         target = value[:-1] + (advantage if trust is None else trust * advantage)
         if settings.normalize_advantages:
-            used = Moments.joined(ranks.gathered(Moments.of(advantage[batch.valid])))
+            used = Moments.joined(ranks.gathered(Moments.of(self.rollout.of_valid_rows(advantage))))
             if used.n > 1:
-                advantage = (advantage - float(used.mean)) / (math.sqrt(used.variance) + 1e-8)
+                advantage = (advantage - as_float32(used.mean)) / as_float32(used.variance**0.5 + 1e-8)
         return advantage if weight is None else weight * advantage, target

@@ -1,22 +1,21 @@
-"""Returns and advantages, as pure functions of [T, B] arrays."""
+"""Returns and advantages, as pure functions of [T, B] arrays or tensors."""
 
 from typing import Any
 
-import numpy as np
-
-from rlkit.buffers import Array
+from rlkit.system.arrays import Values, namespace, running_sums, to_host, widened
+from rlkit.system.moments import Moments
 
 
 def gae(
-    reward: Array,
-    value: Array,
-    terminated: Array,
-    truncated: Array,
-    valid: Array,
+    reward: Values,
+    value: Values,
+    terminated: Values,
+    truncated: Values,
+    valid: Values,
     gamma: Any,
     lam: float,
-    trust: Array | None = None,
-) -> Array:
+    trust: Values | None = None,
+) -> Values:
     """Generalised advantage estimates [T, B], from `value` [T + 1, B]. Invalid rows get 0.
 
     `gamma` is a number, or [T, B] where steps take different times.
@@ -24,31 +23,26 @@ def gae(
     With `trust`, each action's importance weight cut off at 1, the traces are those of V-trace
     (Espeholt et al., 2018), and the value's target is `value + trust * advantage`.
     """
-    next_value = np.where(terminated, 0, value[1:])
-    advantage: Array = np.where(valid, reward + gamma * next_value - value[:-1], 0)
-    carry = (valid & ~(terminated | truncated)) * np.asarray(gamma * lam, advantage.dtype)
-    if trust is not None:
-        carry[:-1] *= trust[1:]
-    for row in range(len(advantage) - 2, -1, -1):
-        advantage[row] += carry[row] * advantage[row + 1]
-    return advantage
+    xp = namespace(value)
+    next_value = xp.where(terminated, 0, value[1:])
+    error = xp.where(valid, reward + gamma * next_value - value[:-1], 0)
+    carry = (xp.asarray(valid & ~(terminated | truncated), dtype=error.dtype) * (gamma * lam))[:-1]
+    return running_sums(error, carry if trust is None else carry * trust[1:], backwards=True)  # type: ignore[no-any-return]
 
 
 def discounted_sums(
-    reward: Array, ended: Array, valid: Array, gamma: Any, before: Array
-) -> tuple[Array, Array]:
+    reward: Values, ended: Values, valid: Values, gamma: Any, before: Values
+) -> tuple[Values, Values]:
     """Each episode's rewards so far, the older ones discounted: [T, B], and [B] to carry on from."""
-    sums = np.where(valid, reward, 0).astype(np.float64)
-    goes_on = ~(ended & valid)
-    decay = np.where(valid, gamma, 1.0)
+    xp = namespace(reward)
+    sums = widened(xp.where(valid, reward, 0))
+    goes_on, decay = ~(ended & valid), xp.where(valid, xp.ones_like(sums) * gamma, 1)
     sums[0] += decay[0] * before
-    decay[1:] *= goes_on[:-1]
-    for row in range(1, len(sums)):
-        sums[row] += decay[row] * sums[row - 1]
+    sums = running_sums(sums, decay[1:] * goes_on[:-1])
     return sums, sums[-1] * goes_on[-1]
 
 
-def explained_variance(prediction: Array, target: Array) -> float:
+def explained_variance(prediction: Values, target: Values) -> float:
     """1 for a perfect prediction, and 0 for one no better than a constant."""
-    spread = float(target.var(dtype=np.float64))
-    return 1 - float((target - prediction).var(dtype=np.float64)) / spread if spread else 0.0
+    spread, left = to_host([Moments.of(each).variance for each in (target, target - prediction)])
+    return 1 - float(left) / float(spread) if spread else 0.0

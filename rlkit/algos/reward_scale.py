@@ -1,13 +1,14 @@
 """Reward normalisation."""
 
-import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rlkit.algos.returns import discounted_sums
-from rlkit.buffers import Array, Batch
+from rlkit.buffers import Batch
 from rlkit.system import ranks
+from rlkit.system.arrays import as_float32, namespace, placed_like, to_host, widened
 
 
 class RewardScale:
@@ -19,28 +20,34 @@ class RewardScale:
 
     def __init__(self, gamma: float) -> None:
         self.gamma = gamma
-        self.sum_of_squares = 0.0
+        self.sum_of_squares: Any = 0.0
         self.count = 0
-        self.running: Array = np.zeros(0)
+        self.running: Any = np.zeros(0)
         """The discounted return so far in each column's episode."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sum_of_squares": self.sum_of_squares, "count": self.count, "running": self.running}
+        total, running = to_host([self.sum_of_squares, self.running])
+        return {"sum_of_squares": float(total), "count": self.count, "running": running}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.sum_of_squares, self.count = state["sum_of_squares"], state["count"]
         self.running = state["running"]
 
-    def __call__(self, batch: Batch) -> Array:
+    def __call__(self, batch: Batch) -> Any:
         """Take the batch into the statistics, and give its scaled rewards."""
-        discount = np.broadcast_to(batch.discount(self.gamma), batch.valid.shape)
-        own = batch.reward, batch.terminated | batch.truncated, batch.valid, discount
-        # Over every rank's columns, so that all of them have the same state.
-        reward, ended, valid, discount = (np.hstack(each) for each in zip(*ranks.gathered(own), strict=True))
+        own = batch
+        if ranks.count() > 1:  # over every rank's columns, so that all of them have the same state
+            small = replace(batch, observation=None, mask=None, action=None, episodes=[])
+            batch = Batch.joined(ranks.gathered(small))
+        xp, reward, valid = namespace(batch.reward), batch.reward, batch.valid
         if len(self.running) != reward.shape[1]:
             self.running = np.zeros(reward.shape[1])
+        if self.running.device != reward.device:
+            total, running = to_host([self.sum_of_squares, self.running])
+            self.sum_of_squares, self.running = float(total), placed_like(running, reward)
+        ended, discount = batch.terminated | batch.truncated, batch.discount(self.gamma)
         sums, self.running = discounted_sums(reward, ended, valid, discount, self.running)
-        self.sum_of_squares += float(np.square(sums[valid]).sum())
-        self.count += int(np.count_nonzero(valid))
-        scale = math.sqrt(self.sum_of_squares / self.count) if self.sum_of_squares else 1.0
-        return (batch.reward / np.float64(scale)).astype(np.float32)
+        self.sum_of_squares = self.sum_of_squares + (sums * sums * valid).sum()
+        self.count += batch.steps
+        scale = xp.where(self.sum_of_squares > 0, (self.sum_of_squares / max(1, self.count)) ** 0.5, 1)
+        return as_float32(widened(own.reward) / scale)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,10 @@ from rlkit.agents import NetworkAgent
 from rlkit.algos import memory
 from rlkit.algos.minibatch import Draw, Minibatch, Source
 from rlkit.buffers import Array, Batch, Tree, leaves, require_memory, to_device
-from rlkit.capture import Captured
+from rlkit.capture import Captured, uploaded
+from rlkit.seeding import TensorGenerator
+from rlkit.system.arrays import Values, namespace, placed_like, true_places
+from rlkit.system.resources import usable_cores
 
 _LAYOUT = {"rows": 0, "weight": 1}
 
@@ -26,24 +31,33 @@ class Rollout:
     def __init__(self, agent: NetworkAgent, minibatch_size: int) -> None:
         self._agent, self._wanted = agent, minibatch_size
         self.captured = Captured("Scoring a batch")
-        self._kept: dict[str, Tensor] = {}
+        self._kept: dict[str, tuple[Tensor, Any]] = {}
+        """Each field's tensor, and on the CPU the same as an array."""
+        self._cores = usable_cores()
         self._sized_for: tuple[Any, ...] = ()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": {}}  # a copy's arrays would no longer share their tensors' memory
+
     def load(self, batch: Batch) -> None:
+        """Whatever it gives from here on is arrays or tensors, as the batch's fields are."""
         agent, (self._horizon, self._n_envs) = self._agent, batch.valid.shape
         self._batch, self._device = batch, agent.device
-        if self._sized_for != (key := (batch.valid.shape, self._device)):
+        if self._sized_for != (key := (batch.valid.shape, batch.valid.device, self._device)):
             self._choose_sizes()
             self._sized_for = key
-        self._valid = np.flatnonzero(batch.valid)
+        # Sequences are cut up on the host.
+        self._history = replace(batch, observation=None, mask=None).numpy() if agent.state_size else batch
+        xp, is_valid = namespace(batch.valid), flat(batch.valid)
+        self._valid = true_places(is_valid, batch.steps)
         # Only the values of the other rows are used, so any action that is in the space will do for them.
-        sources = np.full(batch.first.size, self._valid[0])
-        sources[self._valid] = self._valid
+        is_valid = xp.concatenate([is_valid, xp.zeros_like(batch.valid[0])])
+        sources = xp.where(is_valid, self._every_row, self._valid[:1])
         action = [self._place(f"action {i}", flat(x)[sources]) for i, x in enumerate(leaves(batch.action))]
         observation = [
-            self._place(f"observation {i}", flat(x)) for i, x in enumerate(leaves(batch.observation))
+            self._borrow(f"observation {i}", flat(x)) for i, x in enumerate(leaves(batch.observation))
         ]
-        mask = None if batch.mask is None else self._place("mask", flat(batch.mask))
+        mask = None if batch.mask is None else self._borrow("mask", flat(batch.mask))
         self._inputs = {
             "observation": agent.nested(observation),
             "mask": mask,
@@ -55,55 +69,52 @@ class Rollout:
         }
         self.add(reward=batch.reward, terminated=batch.terminated, truncated=batch.truncated)
 
-    def add(self, **columns: Array) -> None:
+    def add(self, **columns: Any) -> None:
         """Further fields for the minibatches, each [T, B, ...]."""
         self._columns = self._columns | {
             name: self._place(name, flat(array)) for name, array in columns.items()
         }
         self._source = Source(_LAYOUT, self._columns)
 
-    def map(self, function: Callable[[Minibatch], Any]) -> list[Array]:
+    def of_valid_rows(self, values: Values) -> Values:
+        """From [T or T + 1, B, ...], the N rows that are valid. It does not wait for a GPU."""
+        return flat(values)[self._valid]  # type: ignore[no-any-return]
+
+    def map(self, function: Callable[[Minibatch], Any]) -> list[Any]:
         """The tensors [N, ...] that `function` gives with no gradient, for all rows: [T + 1, B, ...].
 
         Its minibatches have `observation`, `mask`, `action` and `past`.
         """
-        agent, captured = self._agent, self.captured
-        total, parts = self._batch.first.size, []
+        agent, xp, parts = self._agent, namespace(self._every_row), []
+        prepare = partial(self.captured.prepare, _applied, function, device=self._device, as_arrays=xp is np)
         if agent.state_size:
             for columns in _parts(np.arange(self._n_envs), self._at_once):
                 rows, past = self._along(columns, self._horizon + 1)
-                source = Source(_LAYOUT, self._inputs, past)
-                call = captured.prepare(
-                    _applied, function, source, device=self._device, enabled=False, as_arrays=True
-                )
+                call = prepare(Source(_LAYOUT, self._inputs, past), enabled=False)
                 parts.append([each.reshape(-1, len(columns), *each.shape[1:]) for each in call(rows)])
-            return [np.concatenate(each, 1) for each in zip(*parts, strict=True)]
-        call = captured.prepare(
-            _applied,
-            function,
+            return [xp.concatenate(each, 1) for each in zip(*parts, strict=True)]
+        call = prepare(
             Source(_LAYOUT, self._inputs),
-            device=self._device,
             enabled=agent.captures_learning,
-            as_arrays=True,
+            threads=self._agent.settings.threads or self._batch.free_cores or self._cores,
         )
-        count = math.ceil(self._batch.valid.size / self._at_once)
-        for rows in (np.arange(count * math.ceil(total / count)) % total).reshape(count, -1):
-            parts.append([each.copy() for each in call(rows)])
-        joined = (np.concatenate(each)[:total] for each in zip(*parts, strict=True))
+        parts = [[xp.asarray(each, copy=True) for each in call(rows)] for rows in self._scored_parts]
+        joined = (xp.concatenate(each)[: len(self._every_row)] for each in zip(*parts, strict=True))
         return [each.reshape(-1, self._n_envs, *each.shape[1:]) for each in joined]
 
     def minibatches(self, generator: np.random.Generator) -> list[list[Draw]]:
         """Each valid row once, in near-equal minibatches. One that is too large to take at once has parts."""
         is_recurrent = bool(self._agent.state_size)
-        items = np.flatnonzero(self._batch.valid.any(0)) if is_recurrent else self._valid
+        items = np.flatnonzero(self._history.valid.any(0)) if is_recurrent else self._valid
         draw = self._draw_columns if is_recurrent else self._draw_rows
-        shuffled = _parts(generator.permutation(items), self._size)
+        shuffler: Any = TensorGenerator(generator, items.device) if isinstance(items, Tensor) else generator
+        shuffled = _parts(shuffler.permutation(items), self._size)
         return [[draw(part) for part in _parts(picked, self._at_once)] for picked in shuffled]
 
     def tensors(self, draws: list[Draw]) -> Iterator[Minibatch]:
         """For a pass of your own over one of the `minibatches`."""
         for draw in draws:
-            yield Minibatch(draw.source, [to_device(array, self._device) for array in draw.arrays])
+            yield Minibatch(draw.source, uploaded(draw.arrays, self._device))
 
     def observe(self) -> None:
         """Add the batch to the agent's observation statistics."""
@@ -114,55 +125,77 @@ class Rollout:
     def _choose_sizes(self) -> None:
         """Of a minibatch and of its parts, in rows or for a recurrent agent in columns."""
         agent, batch, horizon = self._agent, self._batch, self._horizon
-        if self._device.type == "cuda":
-            self._kept = {}
+        self._kept, size = {}, horizon * self._n_envs
+        self._every_row: Any = placed_like(np.arange(size + self._n_envs), batch.valid)
+        if self._device.type == "cuda" and not isinstance(batch.valid, Tensor):
             needs = {"observation": sum(leaf.nbytes for leaf in leaves(batch.observation))}
             needs["mask"] = 0 if batch.mask is None else batch.mask.nbytes
             advice = "Cut n_envs x horizon to {:.0%} of what it is.".format
             require_memory("a batch on the GPU", needs, advice, device=self._device)
-        at_once = memory.rows_at_once(
-            agent, min(self._wanted, batch.valid.size), horizon if agent.state_size else 1
-        )
+        at_once = memory.rows_at_once(agent, min(self._wanted, size), horizon if agent.state_size else 1)
         if agent.state_size:
             self._size, self._at_once = max(1, self._wanted // horizon), max(1, at_once // horizon)
         else:
             # Near-equal parts, so that no gradient step rests on a few leftovers.
-            self._size = _part_size(batch.valid.size, self._wanted)
+            self._size = _part_size(size, self._wanted)
             self._at_once = _part_size(self._size, at_once)
-            self._ones = np.ones(self._at_once, np.float32)
+            self._ones: Any = placed_like(np.ones(self._at_once, np.float32), batch.valid)
+            total, count = len(self._every_row), math.ceil(size / self._at_once)
+            scored = np.arange(count * math.ceil(total / count)) % total
+            self._scored_parts = list(placed_like(scored.reshape(count, -1), batch.valid))
 
-    def _place(self, name: str, array: Array) -> Tensor:
-        """On the CPU it copies nothing. On a GPU each name keeps its address, as a CUDA graph needs."""
-        if self._device.type != "cuda":
-            return to_device(np.ascontiguousarray(array), self._device)
-        if name not in self._kept or self._kept[name].shape != array.shape:
-            self._kept[name] = to_device(np.ascontiguousarray(array), self._device)
-            return self._kept[name]
-        return self._kept[name].copy_(to_device(array, torch.device("cpu")), non_blocking=True)
+    def _borrow(self, name: str, values: Any) -> Tensor:
+        """Without a copy, if the values are on the device already. A sampler's buffers do not move."""
+        if isinstance(values, Tensor):
+            return values.to(self._device)
+        return (
+            to_device(np.ascontiguousarray(values), self._device)
+            if self._device.type == "cpu"
+            else self._place(name, values)
+        )
 
-    def _draw_rows(self, rows: Array) -> Draw:
+    def _place(self, name: str, values: Any) -> Tensor:
+        """Each name keeps its address, so that a graph need not be bound or recorded again."""
+        tensor, view = self._kept.get(name, (None, None))
+        if tensor is None or tensor.shape != values.shape:
+            tensor = to_device(
+                values if isinstance(values, Tensor) else np.ascontiguousarray(values), self._device
+            )
+            tensor = tensor.clone() if tensor.is_cpu or isinstance(values, Tensor) else tensor
+            self._kept[name] = tensor, tensor.numpy() if tensor.is_cpu else None
+        elif isinstance(values, Tensor):
+            tensor.copy_(values)
+        elif view is None:
+            tensor.copy_(
+                to_device(np.ascontiguousarray(values), torch.device("cpu")), non_blocking=tensor.is_cuda
+            )
+        else:
+            view[...] = values
+        return tensor
+
+    def _draw_rows(self, rows: Any) -> Draw:
         """Always in the same shape, so that one graph serves all."""
         size, steps = self._at_once, len(rows)
         if steps == size:
             return Draw(self._source, (rows, self._ones), steps)
-        weight = np.zeros(size, np.float32)
-        weight[:steps] = size / steps
-        return Draw(self._source, (rows.take(np.arange(size), mode="wrap"), weight), steps)
+        weight = self._ones * (size / steps)
+        weight[steps:] = 0
+        return Draw(self._source, (rows[self._every_row[:size] % steps], weight), steps)
 
     def _draw_columns(self, columns: Array) -> Draw:
-        (rows, past), valid = self._along(columns, self._horizon), self._batch.valid[:, columns].ravel()
+        (rows, past), valid = self._along(columns, self._horizon), self._history.valid[:, columns].ravel()
         weight = (valid / valid.mean()).astype(np.float32)
         return Draw(self._source._replace(past=past), (rows, weight), int(valid.sum()))
 
     def _along(self, columns: Array, length: int) -> tuple[Array, Any]:
-        batch, before = self._batch, (slice(length - 1), columns)
+        batch, before = self._history, (slice(length - 1), columns)
         assert batch.state is not None
         first = batch.first[:length, columns]
         past = self._agent.past_along(batch.state[columns], first, batch.action[before], batch.reward[before])
         return (np.arange(length)[:, None] * self._n_envs + columns).ravel(), past
 
 
-def flat(array: Array) -> Array:
+def flat(array: Values) -> Values:
     """[T, B, ...] as [T * B, ...]."""
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
 
@@ -176,7 +209,7 @@ def _part_size(total: int, most: int) -> int:
     return math.ceil(total / math.ceil(total / most))
 
 
-def _parts(items: Array, most: int) -> list[Array]:
+def _parts(items: Values, most: int) -> list[Values]:
     if (total := len(items)) <= most:
         return [items]
     count = math.ceil(total / most)

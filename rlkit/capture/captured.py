@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from rlkit.buffers import Array, require_memory
+from rlkit.buffers.nests import map_nested, tensors_in
 from rlkit.capture.loop import Loop
-from rlkit.capture.nests import map_nested, tensors_in
 from rlkit.capture.staging import Staging, uploaded
 from rlkit.errors import warn
 from rlkit.system.arrays import to_host

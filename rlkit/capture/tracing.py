@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from rlkit.buffers.nests import map_nested
 from rlkit.capture.cuda_engine import CudaEngine
 from rlkit.capture.decompositions import DECOMPOSITIONS
 from rlkit.capture.loop import Loop, LoopShape
-from rlkit.capture.nests import map_nested
 from rlkit.system.resources import without_collecting
 
 _STRICT = {

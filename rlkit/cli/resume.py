@@ -35,7 +35,7 @@ class ResumeFlags:
     """A new learning rate. A schedule counts from the run's first step."""
     device: str | None = None
     """Another device."""
-    mode: Literal["serial", "cpu", "gpu", "async", "ray"] | None = None
+    mode: Literal["serial", "cpu", "gpu", "async", "ray", "device"] | None = None
     """Another mode."""
     workers: int | None = None
     """Another number of workers."""

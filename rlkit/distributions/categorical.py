@@ -11,10 +11,11 @@ from torch import Tensor
 
 from rlkit.distributions.base import Distribution
 from rlkit.distributions.conditions import Conditions
+from rlkit.system.arrays import namespace
 
 # Low enough for a probability of exactly 0, yet finite, so that 0 * log 0 gives no NaN.
 _ILLEGAL_LOGIT = -1e20
-_LEAST_WAIT = np.float32(1e-30)
+_LEAST_WAIT = 1e-30
 
 
 class Categorical(Distribution):
@@ -50,7 +51,8 @@ class Categorical(Distribution):
     def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
         """Gumbel noise: the largest of the logits plus this is a sample."""
         waits = generator.standard_exponential((rows, self.size), np.float32)  # a quarter of gumbel's time
-        return -np.log(np.maximum(waits, _LEAST_WAIT, out=waits), out=waits)
+        xp = namespace(waits)
+        return -xp.log(xp.clip(waits, _LEAST_WAIT, None, out=waits), out=waits)  # type: ignore[no-any-return]
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
         return self._best(outputs.clamp(min=_ILLEGAL_LOGIT) + noise, mask)

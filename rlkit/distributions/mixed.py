@@ -31,6 +31,8 @@ class Mixed(Distribution):
         self.noise_size = sum(part.noise_size for part in (discrete, continuous) if part)
 
     def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
+        if not isinstance(generator, np.random.Generator):  # one for tensors, which draws whole batches
+            return torch.cat([part.noise(generator, rows) for _, part, _ in self._parts()], 1)
         # Row by row, so that a row's noise does not depend on how many are drawn at once.
         return np.block([[part.noise(generator, 1) for _, part, _ in self._parts()] for _ in range(rows)])
 

@@ -9,6 +9,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 from torch import Tensor, nn
 
+from rlkit.system.arrays import to_host, widened
 from rlkit.system.moments import Moments
 
 # The least height and width that the Nature CNN can take.
@@ -81,11 +82,13 @@ class NormalizedInput(Input):
 
     def observe(self, seen: Iterable[Moments]) -> None:
         """Merge these into the statistics."""
-        mean, std = (buffer.numpy(force=True).astype(np.float64) for buffer in (self.mean, self.std))
-        total = Moments.joined([Moments(int(self.count), mean, std**2), *seen])
+        seen = list(seen)
+        own: Any = self.count, self.mean, self.std
+        count, mean, std = own if seen and isinstance(seen[0].mean, Tensor) else to_host(own)
+        total = Moments.joined([Moments(count, widened(mean), widened(std) ** 2), *seen])
         self.mean.copy_(torch.as_tensor(total.mean).float())
-        self.std.copy_(torch.as_tensor(np.maximum(np.sqrt(total.variance), self.LEAST_STD)).float())
-        self.count.fill_(total.n)
+        self.std.copy_(torch.as_tensor(total.variance**0.5).float().clamp(min=self.LEAST_STD))
+        self.count += sum(part.n for part in seen)
         self.limit.fill_(self.CLIP)
 
 

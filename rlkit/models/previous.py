@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit.buffers import Array
+from rlkit.system.arrays import Values, as_float32, namespace
 
 
 class PreviousStep(nn.Module):
@@ -48,9 +47,10 @@ class PreviousStep(nn.Module):
             features.append(real.sign() * real.abs().log1p())
         return torch.cat(features, 1)
 
-    def pack(self, action: Sequence[Array], reward: Array) -> Array:
+    def pack(self, action: Sequence[Values], reward: Values) -> Values:
         """[..., size], from the leaves of some actions and their rewards [...]."""
-        parts: list[Any] = [np.ones_like(reward), *action] if self.takes_action else []
+        xp = namespace(reward)
+        parts: list[Any] = [xp.ones_like(reward), *action] if self.takes_action else []
         parts += [reward] * self.takes_reward
         flat = [part.reshape(*reward.shape, math.prod(part.shape[reward.ndim :])) for part in parts]
-        return np.concatenate([np.empty((*reward.shape, 0)), *flat], -1, dtype=np.float32)
+        return xp.concatenate([as_float32(part) for part in flat or [reward[..., None][..., :0]]], -1)  # type: ignore[no-any-return]

@@ -119,7 +119,7 @@ def assembled(
     inherited = _inherited_settings(origin, agent_kind, run.agent) if origin else {}
     with _sampler(env, run) as sampler:
         settings["seed"] = sampler.seed if settings["seed"] is None else settings["seed"]
-        make_agent = partial(maker, sampler.spec, device=run.device)
+        make_agent = partial(maker, sampler.spec, device=getattr(sampler, "device", run.device))
         if resume:
             agent = unused.made_without(make_agent, settings | inherited)
         else:
@@ -152,7 +152,9 @@ def _sampler(env: str, run: RunConfig) -> Sampler:
     options: dict[str, Any] = {name: getattr(run, name) for name in names}
     options["env_args"] = parse_env_args(run.env_args)
     options["seed"] = ranks.from_first(seeding.resolve_seed(run.seed))
-    if run.mode != "serial":
+    if run.mode == "device":
+        options["device"] = run.device
+    elif run.mode != "serial":
         options["workers"] = run.workers
     if run.mode == "ray":
         options |= {"address": run.address, "overlap": run.overlap}

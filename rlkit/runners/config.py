@@ -91,9 +91,10 @@ class _Basics:
     """Stop once the mean return reaches this: in evaluation if there is any, else over 100 episodes."""
     seed: int | None = None
     """Seed of the whole run. Default: drawn, and recorded."""
-    mode: Literal["serial", "cpu", "gpu", "async", "ray"] = "serial"
+    mode: Literal["serial", "cpu", "gpu", "async", "ray", "device"] = "serial"
     """serial: all in this process. cpu: workers step and act. gpu: workers step and a server acts.
-    async: sampling goes on while the algo learns. ray: Ray actors step and act."""
+    async: sampling goes on while the algo learns. ray: Ray actors step and act.
+    device: a vector env in torch, with all of training on its device."""
     workers: int | None = None
     """Worker processes. Default: the usable cores, less those for a server and an async learner."""
     inference: Literal["server", "workers"] | None = None
@@ -107,7 +108,7 @@ class _Basics:
     horizon: int = 128
     """Rows of each env in a batch."""
     device: str = "auto"
-    """auto, cpu, cuda, cuda:N or mps. auto takes a GPU for images and large models."""
+    """auto, cpu, cuda, cuda:N or mps. auto takes a GPU for images, for large models and in device mode."""
     masks: bool = True
     """Apply the env's action masks."""
     mask_key: str | None = None

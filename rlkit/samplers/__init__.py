@@ -3,12 +3,23 @@
 from rlkit.samplers.asynchronous import AsyncSampler
 from rlkit.samplers.base import Sampler
 from rlkit.samplers.cpu import CpuSampler
+from rlkit.samplers.device import DeviceSampler
 from rlkit.samplers.gpu import GpuSampler
 from rlkit.samplers.ray_sampler import RaySampler
 from rlkit.samplers.serial import SerialSampler
 
 SAMPLERS: dict[str, type[Sampler]] = {
-    kind.mode: kind for kind in (SerialSampler, CpuSampler, GpuSampler, AsyncSampler, RaySampler)
+    kind.mode: kind
+    for kind in (SerialSampler, CpuSampler, GpuSampler, AsyncSampler, RaySampler, DeviceSampler)
 }
 
-__all__ = ["SAMPLERS", "AsyncSampler", "CpuSampler", "GpuSampler", "RaySampler", "Sampler", "SerialSampler"]
+__all__ = [
+    "SAMPLERS",
+    "AsyncSampler",
+    "CpuSampler",
+    "DeviceSampler",
+    "GpuSampler",
+    "RaySampler",
+    "Sampler",
+    "SerialSampler",
+]

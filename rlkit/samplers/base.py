@@ -63,7 +63,6 @@ class Sampler(ABC):
     address: str | None = None
     overlap: bool | None = None
     _n_buffers = 1
-    _buffers: list[Tree]
 
     @checks.keywords
     def __init__(
@@ -88,6 +87,8 @@ class Sampler(ABC):
         self.restarts = self._restarts_left = checks.count_or_zero("restarts", restarts)
         self.source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, duration_key)
         self._overrides = Overrides()
+        self._buffers: list[Tree] = []
+        """Those in the host's memory."""
         self._remade_from: int | None = None
         """The seed that the present envs were made with, unless they are the first."""
         self._making = self.source
@@ -105,19 +106,19 @@ class Sampler(ABC):
 
         Once `stop()` is true the remaining rows are left invalid, and the next batch goes on from there.
         """
-        if self._closed:
-            raise UsageError("This sampler is closed, by close() or after an error. Make a new one.")
+        self._require_open()
         self._check(agent)
-        if agent.device.type == "cuda":
+        uploads = agent.device.type == "cuda" and bool(self._buffers)
+        if uploads:
             torch.cuda.synchronize(agent.device)  # copies from the last batch may still be under way
         stop = stop and _latched(stop)
         with self._closing_on_error():
             batch = self._collect_with_restarts(agent, stop)
-        if agent.device.type == "cuda":
+        if uploads:
             pin(self._buffers[0], agent.device)
         self.steps += batch.steps
         self._lengths.add(batch)
-        self._cut_short = bool(stop and not batch.valid[-1].all() and stop())
+        self._cut_short = bool(stop and stop() and not batch.valid[-1].all())
         return batch
 
     @property
@@ -274,6 +275,10 @@ class Sampler(ABC):
             },
             **{name: field[:-1] for name, field in fields.items()},
         )
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise UsageError("This sampler is closed, by close() or after an error. Make a new one.")
 
     def _check(self, agent: Agent) -> None:
         if not isinstance(agent, Agent):

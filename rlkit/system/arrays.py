@@ -30,6 +30,28 @@ def as_float32(values: Values) -> Values:
     return values.float() if isinstance(values, Tensor) else values.astype(np.float32, copy=False)
 
 
+def running_sums(values: Values, decay: Values, backwards: bool = False) -> Values:
+    """Adds to each row of `values` [T, ...] the sum in the row before it, or after it, in place.
+
+    `decay` [T - 1, ...] is the factor between each two rows. Each round doubles how far a row has looked,
+    so there are only log2(T) of them.
+    """
+    reach = 1
+    while reach < len(values):
+        earlier, later = values[:-reach], values[reach:]
+        target, source = (earlier, later) if backwards else (later, earlier)
+        target += decay * source
+        decay, reach = decay[reach:] * decay[:-reach], 2 * reach
+    return values
+
+
+def true_places(flags: Values, count: int) -> Values:
+    """The indices of the `count` true ones among `flags` [N]. Knowing that saves a wait for a GPU."""
+    if isinstance(flags, Tensor):
+        return (~flags).to(torch.uint8).argsort(stable=True)[:count]
+    return np.flatnonzero(flags)
+
+
 def placed_like(array: NDArray[Any], other: Values) -> Values:
     """`array`, as a tensor on the same device if `other` is one."""
     if not isinstance(other, Tensor):

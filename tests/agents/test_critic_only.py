@@ -16,7 +16,7 @@ from rlkit import (
     load_weights,
 )
 from rlkit.adapters import EnvSpec, spaces
-from rlkit.capture.nests import tensors_in
+from rlkit.buffers.nests import tensors_in
 from rlkit.cli.main import main
 from rlkit.evaluation import export_onnx
 from rlkit.system.onnx_runtime import import_onnxruntime

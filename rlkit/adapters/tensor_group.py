@@ -1,0 +1,155 @@
+"""A vector env in torch, as the device sampler steps it."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from gymnasium.vector import AutoresetMode, VectorEnv
+from torch import Tensor
+
+from rlkit.adapters import spaces, values, vector
+from rlkit.adapters.masks import MaskReader, refuse_late_masks
+from rlkit.adapters.own_rewards import OwnRewards
+from rlkit.adapters.source import EnvSource
+from rlkit.adapters.tensor_reader import TensorReader
+from rlkit.adapters.vector_info import batched_info, info_of
+from rlkit.buffers import to_device
+from rlkit.buffers.nests import map_nested, tensors_in
+from rlkit.errors import UsageError
+
+Results = dict[tuple[Any, ...], Tensor]
+"""A step's tensors [N, ...], each under a key such as ("reward",), ("info", "success") or ("seen", 0)."""
+
+
+class TensorGroup:
+    """Gives each step as `Results`, whatever form the env has them in.
+
+    The state of a pure env goes in and comes out as a list of tensors. That of any other is an empty list.
+    """
+
+    def __init__(self, source: EnvSource, env: Any, n_envs: int, device: torch.device, seed: int) -> None:
+        if not isinstance(env, VectorEnv):
+            raise UsageError(_needs_tensors(f"{source.name} is a single env"))
+        if env.num_envs != n_envs:
+            raise UsageError(
+                f"{source.name} made a vector env of {env.num_envs}, but n_envs is {n_envs}. Set n_envs to "
+                "that, or let the factory take the number, as in `lambda num_envs, device: ...`."
+            )
+        if (mode := vector.autoreset_mode(env)) is AutoresetMode.DISABLED:
+            raise UsageError(
+                "This vector env never resets by itself. Give it the autoreset mode NextStep or SameStep."
+            )
+        self.source, self.env, self.n_envs, self.device = source, env, n_envs, device
+        self.resets_in_same_step = mode is AutoresetMode.SAME_STEP
+        observation, info = self._reset(seed)
+        if not (given := tensors_in(dict(observation) if hasattr(observation, "keys") else observation)):
+            raise UsageError(_needs_tensors(f"{source.name} gives no tensors"))
+        own = (
+            vector.observation_of(observation, 0, n_envs, env.single_observation_space),
+            info_of(info, 0, n_envs),
+        )
+        self.spec = spec = source.spec_of(vector.FirstOfVector(env), *own)
+        masks = spec.mask_source
+        method = vector.mask_method(env, masks.key) if masks and masks.place == "method" else None
+        self.reader = TensorReader(spec, n_envs, device, method)
+        self._own_rewards = OwnRewards.of(env)
+        self._watch_for_masks = source.masks and not masks and spaces.choices(spec.action_space) is not None
+        self._prepare_actions(given[0].device)
+        self.is_pure = (
+            _is_pure(env) and not (self.resets_in_same_step or method) and given[0].device.type == device.type
+        )
+        self.noise_size: int = getattr(env, "noise_size", 0) if self.is_pure else 0
+        self._take_start(observation, info)
+        if masks:
+            raw = masks.getter(vector.FirstOfVector(env))(*own)
+            if (
+                MaskReader(spec.action_space, masks).read(raw) != self.start[0][-1][0].numpy(force=True)
+            ).any():
+                raise UsageError(
+                    f"in device mode, the mask from {masks} must be one tensor [{n_envs}, {spec.mask_size}]"
+                )
+
+    def reset(self, seed: int) -> None:
+        self._take_start(*self._reset(seed))
+
+    def step(
+        self, state: Sequence[Tensor], action: Sequence[Tensor], noise: Tensor
+    ) -> tuple[list[Tensor], Results]:
+        """From the leaves of the agent's actions, and for a pure env its state and noise."""
+        fitted = [self._for_env(leaf, *form) for leaf, form in zip(action, self._action_forms, strict=True)]
+        nested = map_nested(lambda place: fitted[place], self._action_nesting, int)
+        if self.is_pure:
+            nested_state = map_nested(lambda place: state[place], self._state_nesting, int)
+            after, *given = self.env.transition(nested_state, nested, noise)  # type: ignore[attr-defined]
+            return self._alike(tensors_in(after), state), self._results(*values.five_values(given))
+        results = self._results(*vector.step(self.env, nested, self._own_rewards))
+        if self._own_rewards:
+            results["own reward",] = self.reader.fitted(self._own_rewards.latest, "the reward", torch.float32)
+        return [], results
+
+    def _results(self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Results:
+        reader, info = self.reader, info if type(info) is dict else batched_info(info, self.n_envs)
+        if self._watch_for_masks:
+            refuse_late_masks(info)
+        results: Results = {
+            ("reward",): reader.fitted(reward, "the reward", torch.float32),
+            ("terminated",): reader.fitted(terminated, "terminated", torch.bool),
+            ("truncated",): reader.fitted(truncated, "truncated", torch.bool),
+        }
+        results |= {("seen", i): leaf for i, leaf in enumerate(reader.seen(observation, info))}
+        results |= {("info", key): numbers for key, numbers in reader.numbers(info).items()}
+        if self.resets_in_same_step and (finals := reader.finals(info)):
+            results |= {("final", i): leaf for i, leaf in enumerate(finals[0])} | {("has final",): finals[1]}
+        return results
+
+    def _reset(self, seed: int) -> tuple[Any, Any]:
+        return vector.reset_with_seeds(self.env, seed, range(self.n_envs))
+
+    def _take_start(self, observation: Any, info: Any) -> None:
+        state = self.env.state if self.is_pure else ()  # type: ignore[attr-defined]
+        places = itertools.count()
+        self._state_nesting = map_nested(lambda _: next(places), state)
+        self.start = self.reader.seen(observation, info), tensors_in(state)
+        """What the agent sees after the last reset, and the state then."""
+
+    def _prepare_actions(self, device: torch.device) -> None:
+        self._action_device, space = device, self.spec.action_space
+        self._action_nesting = spaces.nest(space, itertools.count())
+        self._action_forms: list[tuple[torch.dtype, Any]] = []
+        for leaf in spaces.leaf_spaces(space):
+            bounds = (
+                [to_device(np.array(end, np.float32), self.device) for end in (leaf.low, leaf.high)]
+                if isinstance(leaf, Box)
+                else None
+            )
+            self._action_forms.append((to_device(np.zeros((), leaf.dtype), device).dtype, bounds))
+
+    def _for_env(self, action: Tensor, dtype: torch.dtype, bounds: Any) -> Tensor:
+        """A member of the space, which the env may keep or change."""
+        if bounds:
+            action = (action if dtype.is_floating_point else action.round()).clamp(*bounds)
+        return action.to(self._action_device, dtype, copy=not (bounds or self.is_pure))
+
+    def _alike(self, after: list[Tensor], before: Sequence[Tensor]) -> list[Tensor]:
+        forms = [[(tuple(each.shape), each.dtype) for each in state] for state in (after, before)]
+        if forms[0] != forms[1]:
+            raise UsageError(
+                f"transition must give a state in the form that it got, {forms[1]}, not {forms[0]}"
+            )
+        return after
+
+
+def _is_pure(env: Any) -> bool:
+    """Only if one class has both `step` and `transition`. A wrapper's or a subclass's own step must run."""
+    owner = next(layer for layer in (vars(env), *map(vars, type(env).__mro__)) if "step" in layer)
+    return "transition" in owner and hasattr(env, "state") and hasattr(env, "noise_size")
+
+
+def _needs_tensors(problem: str) -> str:
+    return (
+        f"Device mode needs a vector env in torch, but {problem}. Choose another mode, or put "
+        "gymnasium.wrappers.vector.NumpyToTorch around a vector env."
+    )

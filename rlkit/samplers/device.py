@@ -1,0 +1,133 @@
+"""Sampling that never leaves the device, from a vector env in torch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, Unpack
+
+import torch
+
+from rlkit import checks, seeding
+from rlkit.adapters.group import naming_the_env
+from rlkit.adapters.pulse import Phase, close_seconds
+from rlkit.adapters.source import EnvLike
+from rlkit.adapters.tensor_group import TensorGroup
+from rlkit.agents import Agent, NetworkAgent
+from rlkit.buffers import Batch
+from rlkit.errors import UsageError, describe, warn
+from rlkit.samplers.base import Sampler, SamplerOptions
+from rlkit.samplers.chooser import Stop
+from rlkit.samplers.device_collector import DeviceCollector
+from rlkit.samplers.watching import WatchedPulse
+from rlkit.system.devices import auto_device, resolve_device
+from rlkit.system.working_folder import WorkingFolder
+
+# Short, since an evaluation ends only between batches.
+_LENT_HORIZON = 16
+
+
+class DeviceSampler(Sampler):
+    """Steps one vector env whose values are tensors. The fields of its batches are tensors too.
+
+    Args:
+        env: an id, or a function `make_env(num_envs, device)` that makes such a vector env.
+        device: of the env and the batch, and where the agent must be. "auto" takes any GPU.
+        options: see `Sampler`.
+    """
+
+    mode = "device"
+
+    @checks.keywords
+    def __init__(
+        self,
+        env: EnvLike,
+        n_envs: int = 8,
+        horizon: int = 128,
+        *,
+        device: str | torch.device = "cpu",
+        **options: Unpack[SamplerOptions],
+    ) -> None:
+        wanted = auto_device(worth_a_gpu=True)[0] if device == "auto" else resolve_device(device)
+        self.device = torch.empty(0, device=wanted).device  # with its index, as a tensor's has
+        super().__init__(env, n_envs, horizon, **options)
+
+    @contextmanager
+    def lent(self, seed: int, greedy: bool = True) -> Iterator[DeviceCollector]:
+        """Batches from new episodes of the same env, since a simulator may allow no second instance.
+
+        Afterwards a pure env goes on where it was. Any other starts new episodes.
+        """
+        self._require_open()
+        with self._closing_on_error():
+            self._reset(seed)
+            yield self._new_collector(seed, min(self.horizon, _LENT_HORIZON), greedy)
+            if not self._collector.group.is_pure:
+                self._start_episodes(self._next_seed(0))
+
+    def _start(self, seed: int) -> None:
+        self._pulse, self._folder, self._env = WatchedPulse(), WorkingFolder(), None
+        self._global_streams = seeding.GlobalStreams(seed, device=self.device)
+        with self._calling_envs(), naming_the_env(self._making, self._pulse):
+            self._pulse.enter(0, Phase.CONSTRUCTOR)
+            (own_seed,) = seeding.derive_seeds(seed, seeding.Stream.ENV)
+            self._env = self._making.make(self.n_envs, own_seed, self.device)
+            self._pulse.enter(0, Phase.RESET)
+            self._group = TensorGroup(self._making, self._env, self.n_envs, self.device, seed)
+        self.spec = self._group.spec
+        self._collector = self._new_collector(seed, self.horizon)
+
+    def _new_collector(self, seed: int, horizon: int, greedy: bool = False) -> DeviceCollector:
+        # A pure step draws nothing, opens nothing and cannot hang.
+        context = nullcontext if self._group.is_pure else self._calling_envs
+        return DeviceCollector(self._group, horizon, seed, self._pulse, context, greedy)
+
+    def _reset(self, seed: int) -> None:
+        with self._calling_envs(), naming_the_env(self._making, self._pulse):
+            self._pulse.enter(0, Phase.RESET)
+            self._group.reset(seed)
+
+    def _start_episodes(self, seed: int) -> None:
+        self._reset(seed)
+        self._collector.restart(seed)
+
+    def _check(self, agent: Agent) -> None:
+        super()._check(agent)
+        if not isinstance(agent, NetworkAgent):
+            raise UsageError(
+                f"Device mode needs one of rlkit's agents or a subclass, not {type(agent).__name__}."
+            )
+        if agent.device != self.device:
+            raise UsageError(
+                f"The agent is on {agent.device}, and the sampler on {self.device}. Give both the same "
+                "device, as in ActorCriticAgent(sampler.spec, device=sampler.device)."
+            )
+
+    def _collect(self, agent: Any, stop: Stop | None) -> Batch:
+        return self._collector.collect(
+            agent, self._folder.outside(stop) if stop and self._folder.has_moved() else stop
+        )
+
+    def _ask_parts(self, method: str, *args: Any) -> list[Any]:
+        return [{"device": self._collector.state_dict()} if method == "state_dict" else self._load(*args)]
+
+    def _load(self, state: Mapping[str, Any], seed: int) -> list[int]:
+        if self._collector.load_state_dict(state.get("device", {})):
+            return []
+        self._global_streams = seeding.GlobalStreams(seed, device=self.device)
+        self._start_episodes(seed)
+        return list(range(self.n_envs))
+
+    def _shut_down(self) -> None:
+        env, self._env = self._env, None
+        vars(self).pop("_collector", None)  # or the memory check of a new start would count both
+        if env is not None:
+            with self._calling_envs(close_seconds(self.timeout)):
+                self._pulse.enter(0, Phase.CLOSE)
+                try:
+                    env.close()
+                except Exception as error:  # raising would hide any error that led here
+                    warn(f"{self.source.name} failed in close: {describe(error)}")
+
+    @contextmanager
+    def _calling_envs(self, timeout: float | None = None) -> Iterator[None]:
+        with self._folder.active(), self._global_streams.active(), self._pulse.timed(timeout or self.timeout):
+            yield

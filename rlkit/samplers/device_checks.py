@@ -1,0 +1,70 @@
+"""The checks of what a tensor env gave. They run on its device, once a batch."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from rlkit.adapters.tensor_group import TensorGroup
+from rlkit.buffers import leaves
+from rlkit.buffers.tree import named_leaves
+from rlkit.errors import EnvError, NonFiniteError
+from rlkit.samplers import device_rows
+from rlkit.samplers.device_stepper import DeviceStepper
+
+Check = tuple[str, Tensor]
+"""A fault in words, and where it is not found: [T or T + 1, B, ...]."""
+_BAD_ACTION = "The policy gave a NaN or infinite action. Check the model's outputs."
+
+
+def checks_of(
+    fields: dict[str, Any], stepper: DeviceStepper, group: TensorGroup, spans: Sequence[tuple[int, int]]
+) -> list[Check]:
+    """For the fields of a batch."""
+    checks = []
+    for i, (name, leaf) in enumerate(named_leaves(fields["observation"], "observation")):
+        if i in stepper.index_bounds:
+            checks.append((f"{name} is outside its space", leaf.clamp(*stepper.index_bounds[i]) == leaf))
+        elif leaf.is_floating_point():
+            checks.append((f"{name} is NaN or infinite", _is_finite(leaf)))
+    checks += [
+        (_BAD_ACTION, _is_finite(leaf)) for leaf in leaves(fields["action"]) if leaf.is_floating_point()
+    ]
+    checks.append(("the reward is NaN or infinite", _is_finite(fields["reward"])))
+    for is_fine in device_rows.has_legal(fields["mask"], spans):
+        checks.append(("the mask is missing, or has no legal action. Allow one, or end the episode", is_fine))
+    if (duration := fields["duration"]) is not None:
+        fault = f"info[{group.spec.duration_key!r}] is missing, or is no duration of 0 or more"
+        checks.append((fault, _is_finite(duration) & (duration >= 0)))
+    if not group.resets_in_same_step:
+        fault = (
+            "an episode ended in the step that was to reset it. If the env resets in the same step, say so "
+            'in metadata["autoreset_mode"]'
+        )
+        ended = stepper.results["terminated",] | stepper.results["truncated",]
+        checks.append((fault, ~(ended[:-1] & ended[1:] & fields["valid"][:-1] & fields["first"][2:])))
+    return checks
+
+
+def raise_first_fault(
+    checks: Sequence[Check], group: TensorGroup, horizon: int, steps_before: int
+) -> NoReturn:
+    """The earliest, since it has likely caused the others."""
+    faults = []
+    for number, (fault, is_fine) in enumerate(checks):
+        if len(places := (~is_fine).nonzero()):
+            row, env = places[0, :2].tolist()
+            # What is seen in row t comes from the step in the row before.
+            is_seen = len(is_fine) > horizon
+            faults.append((row + (not is_seen), fault != _BAD_ACTION, number, env))
+    step, _, number, env = min(faults)
+    if (fault := checks[number][0]) == _BAD_ACTION:
+        raise NonFiniteError(fault)
+    raise EnvError(
+        f"env {env} ({group.source.name}) failed in step {steps_before + step} of a vector env: {fault}"
+    )
+
+
+def _is_finite(values: Tensor) -> Tensor:
+    return values.abs() < torch.inf  # half of the operations of isfinite

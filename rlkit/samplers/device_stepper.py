@@ -1,0 +1,188 @@
+"""The loop of device mode: the policy and a tensor env in turn, as one graph where the env is pure."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
+from torch import Tensor
+
+from rlkit.adapters import spaces
+from rlkit.adapters.pulse import Phase, Pulse
+from rlkit.adapters.tensor_group import Results, TensorGroup
+from rlkit.agents import NetworkAgent
+from rlkit.buffers import require_memory, to_device
+from rlkit.capture import Captured, Loop
+from rlkit.errors import EnvError, Terminated, describe
+from rlkit.samplers.chooser import Stop
+
+
+class DeviceStepper:
+    """Holds what goes from step to step, and the `results` of a batch's steps, each [T, B, ...]."""
+
+    def __init__(self, group: TensorGroup, horizon: int, pulse: Pulse, greedy: bool) -> None:
+        self._group, self._horizon, self._pulse, self._greedy = group, horizon, pulse, greedy
+        self.captured = Captured("The env's step")
+        self.seen, self.state = ([each.clone() for each in part] for part in group.start)
+        self.memory: list[Tensor] = []
+        """A recurrent agent's state [B, S], and which envs' last step ended an episode."""
+        self.seen_rows = [each.new_zeros((horizon + 1, *each.shape)) for each in self.seen]
+        self.results: Results = {("seen", i): rows[1:] for i, rows in enumerate(self.seen_rows)}
+        self.calls = 0
+        """The env's steps so far."""
+        self.inference_seconds = 0.0
+        self._knows_results = False
+        self.index_bounds = {
+            i: [to_device(np.array(end), group.device) for end in (start, start + size - 1)]
+            for i, leaf in enumerate(spaces.leaf_spaces(group.spec.observation_space))
+            if isinstance(leaf, Discrete | MultiDiscrete)
+            for size, start in filter(None, [spaces.choices(leaf)])
+        }
+        """The least and the most values of each discrete leaf of the observation."""
+
+    def fit_memory(self, state_size: int) -> None:
+        group = self._group
+        if not state_size:
+            self.memory = []
+        elif not self.memory or self.memory[0].shape[1] != state_size:
+            state = torch.zeros((group.n_envs, state_size), dtype=torch.float32, device=group.device)
+            self.memory = [state, torch.zeros(group.n_envs, dtype=torch.bool, device=group.device)]
+
+    @torch.no_grad()
+    def run(
+        self, agent: NetworkAgent, noise: list[Tensor], room: int, stop: Stop | None, shift: Tensor
+    ) -> int:
+        """Step until some column has `room` rows, or `stop` is true. Gives the number of steps.
+
+        `noise` is the policy's and the env's, and `shift` [B] the rows that are taken already.
+        """
+        self.inference_seconds = 0.0
+        for rows, now in zip(self.seen_rows, self.seen, strict=True):
+            rows[0] = now
+        if stop and stop():
+            return 0
+        if self._group.is_pure and agent.is_captured and not self._greedy and self._scan(agent, noise):
+            self.calls += self._horizon
+            return self._horizon
+        return self._step_by_step(agent, noise, room, stop, shift)
+
+    def _scan(self, agent: NetworkAgent, noise: list[Tensor]) -> bool:
+        carry = [*self.seen, *self.state, *self.memory]
+        if not self._knows_results:
+            # A pure step changes nothing, so it can be tried for the keys of its info.
+            self._make_room(self._step(agent, partial(self._choose, agent), carry, [x[0] for x in noise])[1])
+            self._knows_results = True
+        loop = Loop(carry, noise, list(self.results.values()))
+        return self.captured.scan(self._pure_step, agent, loop=loop, threads=torch.get_num_threads())
+
+    def _pure_step(
+        self, agent: NetworkAgent, carry: list[Tensor], noise: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        carry, results = self._step(agent, partial(self._choose, agent), carry, noise)
+        return carry, [results[key] for key in self.results]
+
+    def _step_by_step(
+        self, agent: NetworkAgent, noise: list[Tensor], room: int, stop: Stop | None, shift: Tensor
+    ) -> int:
+        group, pulse = self._group, self._pulse
+        capture = agent.is_captured and not self._greedy
+        call = agent.acting.prepare(
+            self._choose, agent, device=group.device, enabled=capture, as_arrays=False
+        )
+
+        def choose(*inputs: Tensor) -> Any:
+            pulse.enter(0, Phase.IDLE)
+            started, chosen = time.perf_counter(), call(*inputs)
+            self.inference_seconds += time.perf_counter() - started
+            pulse.cells[Pulse.ROWS] += 1
+            pulse.enter(0, Phase.STEP)
+            return chosen
+
+        for key, rows in self.results.items():
+            if key[0] in ("info", "has final"):  # which a step may lack
+                rows.fill_(_blank(key))
+        own = [*self.seen, *self.state, *self.memory]
+        carry, done = own, 0
+        # After a same-step reset, a truncation's final observation takes a row too. So a step may take two,
+        # and the device is asked what is left only when that many could have filled the batch.
+        while (safe := (room + 1) // 2 if group.resets_in_same_step else room) > 0:
+            for row in range(done, done + safe):
+                if row and stop and stop():
+                    break
+                self.calls += 1
+                carry, results = self._naming_the_env(agent, choose, carry, [each[row] for each in noise])
+                self._make_room(results)
+                torch._foreach_copy_([self.results[key][row] for key in results], list(results.values()))
+                # Our copy, as the env may write over its own.
+                carry[: len(self.seen)] = [rows[row + 1] for rows in self.seen_rows]
+                done += 1
+            if done == self._horizon or not group.resets_in_same_step or (stop and stop()):
+                break
+            truncated = self.results["truncated",][:done] & ~self.results["terminated",][:done]
+            room = self._horizon - done - int((shift + truncated.sum(0)).max())
+        if done:
+            torch._foreach_copy_(own, [each.clone() for each in carry])
+        return done
+
+    def _naming_the_env(self, *args: Any) -> tuple[list[Tensor], Results]:
+        try:
+            return self._step(*args)
+        except Terminated:
+            raise
+        except (Exception, SystemExit) as error:
+            if self._pulse.place[1] is not Phase.STEP:
+                raise
+            envs, name = f"0 to {self._group.n_envs - 1}", self._group.source.name
+            raise EnvError(
+                f"env {envs} ({name}) failed in step {self.calls} of a vector env: {describe(error)}"
+            ) from error
+        finally:
+            self._pulse.enter(0, Phase.IDLE)
+
+    def _step(
+        self,
+        agent: NetworkAgent,
+        choose: Callable[..., Any],
+        carry: Sequence[Tensor],
+        noise: Sequence[Tensor],
+    ) -> tuple[list[Tensor], Results]:
+        n_seen, n_state = len(self.seen), len(self.seen) + len(self.state)
+        memory = list(carry[n_state:])
+        action, hidden = choose(noise[0], *carry[:n_seen], *memory[:1])
+        state, results = self._group.step(carry[n_seen:n_state], action, noise[-1])
+        if memory:
+            ended = results["terminated",] | results["truncated",]
+            is_first = ended if self._group.resets_in_same_step else memory[1]
+            after = agent.next_state(hidden, action, results["reward",])
+            memory = [torch.where(is_first[:, None], 0, after), ended]
+        seen = [results["seen", i] for i in range(n_seen)]
+        return [*seen, *state, *memory], results | {("action", i): leaf for i, leaf in enumerate(action)}
+
+    def _choose(
+        self, agent: NetworkAgent, noise: Tensor, *inputs: Tensor
+    ) -> tuple[list[Tensor], Tensor | None]:
+        observation = list(inputs[: len(agent.inputs)])
+        for i, bounds in self.index_bounds.items():
+            # A value outside its space is reported after the batch. Looking it up now would crash a GPU.
+            observation[i] = observation[i].clamp(*bounds)
+        mask = inputs[len(agent.inputs)] if self._group.spec.mask_source else None
+        past = agent.past_of(inputs[-1] if self.memory else None)
+        action, _, hidden = agent.act(observation, mask, None if self._greedy else noise, past)
+        return action if type(action) is list else [action], hidden
+
+    def _make_room(self, results: Results) -> None:
+        if new := {key: each for key, each in results.items() if key not in self.results}:
+            needs = {" ".join(map(str, key)): self._horizon * each.nbytes for key, each in new.items()}
+            advice = "Cut n_envs x horizon to {:.0%} of what it is.".format
+            require_memory("a batch", needs, advice, device=self._group.device)
+            self.results |= {
+                key: each.new_full((self._horizon, *each.shape), _blank(key)) for key, each in new.items()
+            }
+
+
+def _blank(key: tuple[Any, ...]) -> float:
+    return math.nan if key[0] == "info" else 0
