@@ -136,6 +136,7 @@ def test_padding_is_bounded():
 
 def test_a_policy_remembers_until_it_is_reset_and_asks_for_the_reward():
     spec = parts(lambda: Sampled(NESTED, Box(-9, 9, (2,))))[0].spec
+    NESTED.seed(0)  # some samples drive both actions to their bounds
     policy, seen = Policy(opinionated(spec)), NESTED.sample()
     first, second = policy.act(seen), policy.act(seen, reward=1.0)
     assert not np.allclose(first, second)
