@@ -3,8 +3,8 @@
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,9 +18,11 @@ from rlkit.evaluation import metrics
 from rlkit.evaluation.copies import KeptEnv
 from rlkit.evaluation.episodes import Case, Hooks, OnStep, Outcome
 from rlkit.evaluation.match import EvaluationWorker, Match
+from rlkit.evaluation.on_device import play_on_device, sampler_for
 from rlkit.evaluation.players import AnyPolicy, spec_of
 from rlkit.evaluation.policy import Policy
 from rlkit.evaluation.step_limits import CutWarning, OnCut, StepLimit
+from rlkit.samplers import DeviceSampler, Sampler
 from rlkit.samplers.chooser import Stop
 from rlkit.samplers.pickling import pickled
 from rlkit.samplers.pool import WorkerPool
@@ -29,6 +31,7 @@ from rlkit.samplers.watching import WatchedPulse
 
 # A case and its outcome, with a few numbers in its info.
 _BYTES_AN_EPISODE = 600
+_TIMEOUT = 300.0
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ def cases_for(episodes: int | Sequence[Case], seed: int, policies: int = 1) -> l
 @checks.keywords
 def evaluate(
     policy: AnyPolicy,
-    env: EnvLike,
+    env: EnvLike | DeviceSampler,
     episodes: int | Sequence[Case] = 100,
     *,
     seed: int = 0,
@@ -95,7 +98,7 @@ def evaluate(
     stochastic: bool = False,
     workers: int = 0,
     n_envs: int | None = None,
-    timeout: float = 300.0,
+    timeout: float = _TIMEOUT,
     step_limit: int | None = None,
     longest_episode: int | None = None,
     on_step: OnStep | None = None,
@@ -108,11 +111,13 @@ def evaluate(
     Args:
         policy: a trained policy or agent, which takes masks as it did in training; "random"; or a
             function of the observation and, if it wants them, `mask`, `info` and `env`.
+        env: an id or a factory; or a `DeviceSampler`, on whose own env an agent then plays.
         episodes: a count, of which the i-th is reset with `seed + i`; or the cases themselves.
         preprocess: what wraps the env. Default: what a trained policy trained with. "none" is nothing.
         workers: processes to share the episodes, with the same result as none.
         n_envs: how many episodes a trained policy plays side by side in each process. Default: up to 64,
             if that is faster and copies of the env play alike. With 1, only one env is ever made.
+            A tensor env is made once, with so many envs, and is then reset as a whole.
         step_limit: an episode is cut after this many steps, since a greedy policy can walk in a circle for
             ever. Default: several times `longest_episode`, or without that 100,000; and never less than
             5,000 or the env's own time limit.
@@ -127,11 +132,6 @@ def evaluate(
     workers = 0 if on_step else min(checks.count_or_zero("workers", workers), len(cases))
     n_envs = None if n_envs is None else checks.count("n_envs", n_envs)
     policy = Policy(policy) if isinstance(policy, Agent) else policy
-    masks, mask_key = (
-        (policy.spec.masks, policy.spec.mask_key) if isinstance(policy, Policy) else (True, mask_key)
-    )
-    preprocess = preprocessing_of(spec_of(policy), preprocess)
-    source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, training=False)
     timeout = checks.limit("timeout", timeout)
     longest_episode = longest_episode or (policy.longest_episode if isinstance(policy, Policy) else None)
     limit = StepLimit(
@@ -139,6 +139,34 @@ def evaluate(
         checks.count("longest_episode", longest_episode) if longest_episode else None,
     )
     hooks = Hooks(stop, on_step, on_cut or (None if step_limit else CutWarning()))
+    # The envs of one instance are reset together, so no episode can have a seed or options of its own.
+    fits_one_instance = not (workers or on_step or isinstance(episodes, list | tuple))
+    is_stock = isinstance(policy, Policy) and policy.acts_as_its_agent
+    agent = cast(Policy, policy).agent if fits_one_instance and is_stock else None
+    if isinstance(env, Sampler):
+        options: dict[str, Any] = {"env_args": env_args, "vectorized": vectorized, "preprocess": preprocess}
+        options |= {"mask_key": mask_key, "n_envs": n_envs, "timeout": timeout != _TIMEOUT}
+        _refuse_for_a_sampler(env, options | {"workers": workers, "on_step": on_step})
+        if agent is None:
+            raise UsageError(
+                "A sampler's env plays a count of episodes with an agent. For any other policy, or for a "
+                "list of cases, give the env's id or factory."
+            )
+        limit = replace(limit, longest_episode=limit.longest_episode or env.longest_episode)
+        return _joined(play_on_device(agent, env, len(cases), seed, stochastic, limit, hooks))
+    masks, mask_key = (
+        (policy.spec.masks, policy.spec.mask_key) if isinstance(policy, Policy) else (True, mask_key)
+    )
+    preprocess = preprocessing_of(spec_of(policy), preprocess)
+    source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, training=False)
+    if (
+        agent
+        and n_envs
+        and n_envs > 1
+        and (sampler := sampler_for(source, min(n_envs, len(cases)), seed, timeout))
+    ):
+        with sampler:
+            return _joined(play_on_device(agent, sampler, len(cases), seed, stochastic, limit, hooks))
     if workers and isinstance(policy, Policy):
         policy = copy.deepcopy(policy)
         policy.agent.cpu()
@@ -148,7 +176,19 @@ def evaluate(
     else:
         with (pulse := WatchedPulse()).timed(timeout):
             outcomes = match.play(source, range(len(cases)), pulse, hooks, kept)
+    return _joined(outcomes)
+
+
+def _joined(outcomes: list[Outcome]) -> Evaluation:
     return Evaluation(*map(list, zip(*outcomes, strict=True))) if outcomes else Evaluation([], [], [])
+
+
+def _refuse_for_a_sampler(sampler: Sampler, options: Mapping[str, Any]) -> None:
+    fix = "give the env's id or factory"
+    if not isinstance(sampler, DeviceSampler):
+        raise UsageError(f"Only a DeviceSampler lends its env. For a {type(sampler).__name__}, {fix}.")
+    if given := [name for name, value in options.items() if value]:
+        raise UsageError(f"A sampler's env is played as it is. Leave out {' and '.join(given)}, or {fix}.")
 
 
 def _in_workers(match: Match, source: EnvSource, workers: int, timeout: float, hooks: Hooks) -> list[Outcome]:

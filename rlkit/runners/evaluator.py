@@ -6,17 +6,21 @@ from typing import Any
 
 from rlkit import seeding
 from rlkit.agents import Agent
-from rlkit.errors import EnvError, WorkerError, warn
+from rlkit.errors import EnvError, UsageError, WorkerError, warn
 from rlkit.evaluation import evaluate, metrics
 from rlkit.evaluation.evaluation import episode_count
 from rlkit.evaluation.step_limits import CutWarning
 from rlkit.runners.periodic import Multiples
-from rlkit.samplers import Sampler
+from rlkit.runners.team import behind_proxy
+from rlkit.samplers import DeviceSampler, Sampler
 from rlkit.samplers.chooser import Stop
 
 
 class Evaluator:
-    """Evaluates the greedy policy at each multiple of `every_steps`, on a new env and the same seeds."""
+    """Evaluates the greedy policy at each multiple of `every_steps`, on the same seeds.
+
+    It makes a new env, but in device mode it borrows the sampler's.
+    """
 
     def __init__(
         self,
@@ -32,38 +36,38 @@ class Evaluator:
         self._step_limit, self._n_envs = step_limit, n_envs
         self._sampler, self._agent, self._info_keys = sampler, agent, info_keys
         self._episodes = episode_count("eval_episodes", episodes) if every_steps else episodes
-        self._workers = workers
+        self._workers, self._lender = workers, lender_of(sampler, workers, n_envs) if every_steps else None
         self._on_cut = None if step_limit else CutWarning("eval_step_limit (--eval-step-limit)")
         self._due = Multiples(every_steps, sampler.steps)
 
-    def figures(self, stop: Stop | None = None) -> dict[str, float]:
+    def figures(self, stop: Stop | None = None, is_in_a_stage: bool = False) -> dict[str, float]:
         """For the log's row. Empty if no evaluation is due, or if `stop` ends it."""
         sampler, source = self._sampler, self._sampler.source
         if not self._due.passed(sampler.steps):
             return {}
+        if self._lender and is_in_a_stage:
+            warn("In device mode the only env is the stage's, so evaluations begin after the last stage.")
+            return {}
         (seed,) = seeding.derive_seeds(sampler.seed, seeding.Stream.EVALUATION)
         options: dict[str, Any] = {
-            "env_args": source.env_args,
-            "vectorized": source.vectorized,
-            "preprocess": source.preprocess or "none",
-            "timeout": sampler.timeout,
             "step_limit": self._step_limit,
-            "n_envs": self._n_envs,
             "longest_episode": sampler.longest_episode,
             "on_cut": self._on_cut,
+            "stop": stop,
         }
+        if not self._lender:
+            options |= {
+                "env_args": source.env_args,
+                "vectorized": source.vectorized,
+                "preprocess": source.preprocess or "none",
+                "timeout": sampler.timeout,
+                "n_envs": self._n_envs,
+                "workers": self._workers,
+            }
         try:
-            result = evaluate(
-                self._agent,
-                source.env,
-                self._episodes,
-                seed=seed,
-                workers=self._workers,
-                stop=stop,
-                **options,
-            )
+            result = evaluate(self._agent, self._lender or source.env, self._episodes, seed=seed, **options)
         except (EnvError, WorkerError) as error:
-            if not sampler.restarts:
+            if self._lender or not sampler.restarts:  # a sampler is closed once its lent env fails
                 raise
             warn(f"An evaluation was skipped, as the env is known to be flaky: {error}")
             return {}
@@ -80,6 +84,18 @@ class Evaluator:
             "eval_cut_episodes": result.cut_episodes,
             "eval_stalled_episodes": 0 if is_task_endless else sum(result.stalled),
         }
+
+
+def lender_of(sampler: Sampler, workers: int, n_envs: int | None) -> DeviceSampler | None:
+    """The sampler, if evaluations run on its own env. It refuses the settings that would then do nothing."""
+    if not isinstance(sampler := behind_proxy(sampler), DeviceSampler):
+        return None
+    if workers or n_envs not in (None, sampler.n_envs):
+        raise UsageError(
+            f"In device mode, evaluations run on the sampler's own {sampler.n_envs} envs. "
+            f"Leave out {'eval_workers' if workers else 'eval_n_envs'}."
+        )
+    return sampler
 
 
 def without_stalled_evaluation(row: Mapping[str, float]) -> Mapping[str, float]:

@@ -19,7 +19,7 @@ from rlkit.evaluation.evaluation import episode_count
 from rlkit.runners.checkpointer import Checkpointer
 from rlkit.runners.config import RunnerSettings
 from rlkit.runners.curriculum import Curriculum
-from rlkit.runners.evaluator import Evaluator, without_stalled_evaluation
+from rlkit.runners.evaluator import Evaluator, lender_of, without_stalled_evaluation
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
 from rlkit.runners.run_folder import RunFolder, check_unused, recorded_settings
 from rlkit.runners.stopping import Stopper
@@ -72,6 +72,7 @@ class Runner:
         )
         if self.settings.eval_every_steps:
             episode_count("eval_episodes", self.settings.eval_episodes)
+            lender_of(sampler, self.settings.eval_workers, self.settings.eval_n_envs)
         self.config_entries: dict[str, Any] = {
             key: recorded[key] for key in ("init", "ignore_tags") if key in recorded
         }
@@ -186,7 +187,9 @@ class Runner:
                 self._row = tracker.add(batch, time.perf_counter() - started) | stats
                 self._row |= self._curriculum.add(batch) if self._curriculum else {}
                 try:
-                    self._row |= evaluator.figures(stop=stopper.at_once)
+                    self._row |= evaluator.figures(
+                        stopper.at_once, bool(self._curriculum and not self._curriculum.is_over)
+                    )
                 finally:
                     for logger in loggers:
                         logger.log(self._row)

@@ -1,0 +1,141 @@
+"""Evaluation on a device sampler's own env, with an episode in each of its envs at once."""
+
+import copy
+import inspect
+import math
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+
+from rlkit import seeding
+from rlkit.adapters import EnvSource
+from rlkit.adapters.group import naming_the_env
+from rlkit.adapters.pulse import Phase
+from rlkit.adapters.registry import env_maker
+from rlkit.adapters.vector_tensors import device_of
+from rlkit.agents import Agent, NetworkAgent
+from rlkit.buffers import Array, Batch
+from rlkit.buffers.episodes import column
+from rlkit.errors import UsageError
+from rlkit.evaluation import metrics
+from rlkit.evaluation.episodes import Hooks, Outcome
+from rlkit.evaluation.step_limits import StepLimit
+from rlkit.samplers import DeviceSampler
+from rlkit.samplers.device_collector import DeviceCollector
+from rlkit.samplers.watching import WatchedPulse
+from rlkit.system.arrays import to_host
+
+
+def sampler_for(source: EnvSource, n_envs: int, seed: int, timeout: float) -> DeviceSampler | None:
+    """One on a new instance, on the device of its tensors. None for an env that is not in torch."""
+    make = (
+        env_maker(source.env, source.env_args, source.vectorized)
+        if isinstance(source.env, str)
+        else source.env
+    )
+    if not {"num_envs", "device"} <= inspect.signature(make).parameters.keys():
+        return None
+    pulse = WatchedPulse()
+    with seeding.GlobalStreams(0).active(), pulse.timed(timeout), naming_the_env(source, pulse):
+        pulse.enter(0, Phase.CONSTRUCTOR)
+        env = source.make(n_envs, seed)
+        with ExitStack() as stack:
+            stack.callback(env.close)
+            pulse.enter(0, Phase.RESET)
+            if not (isinstance(env, VectorEnv) and (device := device_of(env.reset()[0]))):
+                return None
+            stack.pop_all()
+
+    def made(num_envs: int) -> Any:
+        return env
+
+    made.__name__ = source.name
+    options: dict[str, Any] = {"masks": source.masks, "mask_key": source.mask_key if source.masks else None}
+    return DeviceSampler(made, env.num_envs, 16, device=device, seed=seed, timeout=timeout, **options)
+
+
+def play_on_device(
+    agent: Agent,
+    sampler: DeviceSampler,
+    episodes: int,
+    seed: int,
+    stochastic: bool,
+    step_limit: StepLimit,
+    hooks: Hooks,
+) -> list[Outcome]:
+    """In rounds, each of which resets the env and takes the first episode of each of its envs.
+
+    Short episodes finish first and would bias the mean, so a round waits for all of its own.
+    """
+    if not isinstance(agent, NetworkAgent):
+        raise UsageError(
+            f"Only rlkit's own agents play a tensor env side by side, not {type(agent).__name__}."
+        )
+    if difference := agent.spec.difference(sampler.spec):
+        raise UsageError(f"The policy was trained on another kind of env: here, {difference}.")
+    if agent.device != sampler.device:
+        agent = copy.deepcopy(agent).to(sampler.device)
+    outcomes: list[Outcome] = []
+    for number in range(math.ceil(episodes / sampler.n_envs)):
+        (own_seed,) = seeding.derive_seeds(seed, seeding.Stream.EVALUATION, number)
+        with sampler.lent(own_seed, greedy=not stochastic) as collector:
+            limit = step_limit.for_env(collector.group.env)
+            first = _FirstEpisodes(collector, min(sampler.n_envs, episodes - len(outcomes)), limit)
+            while first.is_playing.any() and not (hooks.stop and hooks.stop()):
+                first.add(collector.collect(agent, hooks.stop))
+        if first.is_playing.any():
+            break
+        outcomes += [first.outcomes[env] for env in range(len(first.is_playing))]
+    for outcome in outcomes:
+        if outcome.is_cut and hooks.on_cut:
+            hooks.on_cut(outcome.length)
+    return outcomes
+
+
+class _FirstEpisodes:
+    """Of the first `count` envs of a collector that has just been reset."""
+
+    def __init__(self, collector: DeviceCollector, count: int, limit: int) -> None:
+        self._count, self._limit = count, limit
+        # An episode that is cut needs what a batch leaves out: each step's info, and its unscaled reward.
+        self._results, self._info_dtypes = collector._stepper.results, collector.group.reader.info_dtypes
+        self.outcomes: dict[int, Outcome] = {}
+        self.is_playing = np.ones(count, bool)
+        self._steps = np.zeros(count, np.int64)
+        self._total, self._total_at_half = np.zeros((2, count))
+
+    def add(self, batch: Batch) -> None:
+        self._take_ended(batch)
+        fields = batch.valid, self._results.get(("own reward",), batch.reward)
+        valid, reward = to_host([field[:, : self._count] for field in fields])
+        steps = self._steps + valid.cumsum(0)
+        self._total += reward.sum(0, np.float64, where=valid & (steps <= self._limit))
+        self._total_at_half += reward.sum(0, np.float64, where=valid & (steps <= self._limit // 2))
+        self._steps = steps[-1]
+        if len(envs := np.flatnonzero(self.is_playing & (self._steps >= self._limit))):
+            self._cut(envs, (steps[:, envs] >= self._limit).argmax(0))
+
+    def _take_ended(self, batch: Batch) -> None:
+        envs, places = np.unique(column(batch.episodes, "env"), return_index=True)
+        places = places[np.isin(envs, np.flatnonzero(self.is_playing))]
+        for episode in (batch.episodes[place] for place in places.tolist()):
+            if episode.length <= self._limit:
+                info = metrics.numbers_in(episode.info)
+                self._end(episode.env, Outcome(episode.total_reward, episode.length, info, False, False))
+
+    def _cut(self, envs: Array, rows: Array) -> None:
+        keys = [key[1] for key in self._results if key[0] == "info"]
+        columns = to_host([self._results["info", key][rows, envs] for key in keys])
+        dtypes = [self._info_dtypes[key] for key in keys]
+        kinds = [bool if each == torch.bool else float if each.is_floating_point else int for each in dtypes]
+        for i, env in enumerate(envs.tolist()):
+            found = zip(keys, kinds, columns, strict=True)
+            info = {key: kind(values[i]) for key, kind, values in found if math.isfinite(values[i])}
+            total = float(self._total[env])
+            self._end(env, Outcome(total, self._limit, info, True, bool(total <= self._total_at_half[env])))
+
+    def _end(self, env: int, outcome: Outcome) -> None:
+        self.outcomes[env], self.is_playing[env] = outcome, False
