@@ -72,6 +72,7 @@ class DQN(OffPolicy):
         reason = "in a categorical agent, whose loss is a cross-entropy. Turn categorical off"
         unused.refuse(self.settings, unused.unless(not agent.settings.categorical, reason, "huber_delta"))
         self._return_range, self._first_action = ReturnRange(), int(agent.spec.action_space.start)  # type: ignore[attr-defined]
+        self._covered: tuple[Any, ...] = ()
 
     def loss(self, minibatch: Minibatch) -> tuple[Tensor, dict[str, Any]]:
         agent, legal = self.agent, minibatch.next_mask
@@ -112,9 +113,16 @@ class DQN(OffPolicy):
             seen.add(
                 batch, batch.reward.clip(-1, 1) if settings.clip_rewards else batch.reward, settings.gamma
             )
-            ends = torch.tensor([seen.low, seen.high], dtype=torch.float32)
-            for network in (self.agent, self.target):
-                network.cover(*(losses.rescaled(ends) if settings.value_rescaling else ends).tolist())
+            # Reading the atoms waits for a GPU, so that is left until they or the returns have changed.
+            if self._covered != self._coverage():
+                ends = torch.tensor([seen.low, seen.high], dtype=torch.float32)
+                for network in (self.agent, self.target):
+                    network.cover(*(losses.rescaled(ends) if settings.value_rescaling else ends).tolist())
+                self._covered = self._coverage()
+
+    def _coverage(self) -> tuple[Any, ...]:
+        atoms = [(id(network.support), network.support._version) for network in (self.agent, self.target)]
+        return self._return_range.low, self._return_range.high, *atoms
 
     def _burn_in(self) -> int | None:
         if self.agent.state_size:

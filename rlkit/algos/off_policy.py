@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rlkit import checks, seeding, unused
 from rlkit.adapters import EnvSpec, spaces
+from rlkit.agents.probes import bytes_a_row
 from rlkit.agents.structure import structure_of
 from rlkit.algos import memory
 from rlkit.algos.base import Algo, AlgoSettings
@@ -25,10 +26,14 @@ from rlkit.buffers import Array, Batch, leaves
 from rlkit.capture import map_nested
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.replay import Replay, ReplaySettings, Sample
+from rlkit.replay.placing import gpu_of, placed
 from rlkit.system import ranks
+from rlkit.system.arrays import to_host
 
-# Small minibatches are drawn many at a time, up to this many bytes.
-_BLOCK_BYTES = 2**22
+# Small minibatches are drawn many at a time, up to this many bytes; and from a replay on a GPU, this many.
+_BLOCK_BYTES, _GPU_BLOCK_BYTES = 2**22, 2**26
+# More gradient steps than this for one batch mean settings that were made for a few envs.
+_MANY_GRADIENT_STEPS = 10_000
 # What working out an n-step return takes for each of its steps, beside the action.
 _WINDOW_BYTES = 64
 
@@ -75,6 +80,7 @@ class OffPolicy(Algo):
     """
 
     Settings: ClassVar[type[OffPolicySettings]]
+    takes_tensors = True
     fixed_for_a_run = "n_envs", "horizon", "ranks", "algo.compress"
     """The keys of a config that resuming cannot change."""
 
@@ -84,8 +90,8 @@ class OffPolicy(Algo):
         """Steps that have been earned and not yet learned from."""
         memory.require_room_to_learn(agent, has_target=True)
         self._require_room_for_step(self.settings.minibatch_size)
-        self._checked_rows = 0
-        self.replay = Replay(agent.spec, self.settings, self._burn_in())
+        self._checked_rows, self._has_warned = 0, False
+        self.replay = self._new_replay()
         self.checkpoint_bytes = self.replay.least_bytes
         self._copy_target()
         self.explore()
@@ -94,9 +100,11 @@ class OffPolicy(Algo):
         return super().update(batch) | {"updates": self.updates}
 
     def learn(self, batch: Batch) -> dict[str, float]:
-        settings, own = self.settings, batch
+        settings, gpu = self.settings, self._gpu if gpu_of(batch.valid) == self._gpu else None
+        batch = own = batch if gpu else batch.numpy()
         if ranks.count() > 1:
-            batch = Batch.joined(ranks.gathered(replace(batch, episodes=[])))
+            batch = Batch.joined(ranks.gathered(replace(own.numpy(), episodes=[])))
+            batch = batch.to(gpu) if gpu else batch
         if batch.steps:
             self._store(batch)
         if batch.steps and settings.normalize_observations:
@@ -104,13 +112,19 @@ class OffPolicy(Algo):
         self._credit += settings.replay_ratio * min(
             batch.steps, max(0, self._clock() - settings.learning_starts)
         )
-        steps_a_unit = len(batch.valid) if self.replay.has_sequences else 1
-        n_units = max(1, settings.minibatch_size // steps_a_unit)
+        n_units, steps_a_unit, n_rows = self._minibatch_shape(batch)
         cost = n_units * steps_a_unit * ranks.count()
         if (count := int(self._credit // cost)) <= 0:
             return {}
         self._follow_agent()
-        if (n_rows := n_units * (steps_a_unit + (self._burn_in() or 0))) != self._checked_rows:
+        if count > _MANY_GRADIENT_STEPS and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"A batch of {batch.steps:,} steps earns {count:,} gradient steps, at replay_ratio "
+                f"{settings.replay_ratio:g} and minibatch_size {settings.minibatch_size:,}. With so large a "
+                "batch, raise --algo.minibatch-size and lower --algo.replay-ratio."
+            )
+        if n_rows != self._checked_rows:
             self._require_room_for_step(n_rows)  # again, now that the replay has taken its share
             self._checked_rows = n_rows
         for units, draw in self._draws(count, n_units):
@@ -136,7 +150,7 @@ class OffPolicy(Algo):
             self.replay.load_state_dict(state["replay"])
         except DamagedCheckpoint as error:
             warn(f"{error}, so the replay starts empty, and learning waits for learning_starts steps.")
-            self.replay = Replay(self.agent.spec, self.settings, self._burn_in())
+            self.replay = self._new_replay()
             self._credit = -self.settings.replay_ratio * self.settings.learning_starts
         self.explore()
 
@@ -151,7 +165,25 @@ class OffPolicy(Algo):
         return self.steps + sum(self._rank_steps)
 
     def _store(self, batch: Batch) -> None:
-        self.replay.append(batch)
+        self.replay.append(batch, lambda: self._learning_bytes(batch))
+
+    def _learning_bytes(self, batch: Batch) -> int:
+        # Each loss's graph keeps its activations, and so does torch's cache from before the capture.
+        a_row = (1 + len(self.objectives)) * bytes_a_row(self.agent) + 2 * self._drawn_bytes_a_row()
+        return self._minibatch_shape(batch)[2] * a_row + 2 * _GPU_BLOCK_BYTES
+
+    @property
+    def _gpu(self) -> torch.device | None:
+        return None if (device := self.agent.device).type == "cpu" else device
+
+    def _new_replay(self) -> Replay:
+        return Replay(self.agent.spec, self.settings, self._burn_in(), self._gpu)
+
+    def _minibatch_shape(self, batch: Batch) -> tuple[int, int, int]:
+        """The steps or sequences in a minibatch, the steps of each, and all its rows with any burn-in."""
+        steps_a_unit = len(batch.valid) if self.replay.has_sequences else 1
+        n_units = max(1, self.settings.minibatch_size // steps_a_unit)
+        return n_units, steps_a_unit, n_units * (steps_a_unit + (self._burn_in() or 0))
 
     def _copy_target(self) -> None:
         # Moving it, even to where it is, lays an RNN's weights out again as cuDNN needs them.
@@ -184,15 +216,15 @@ class OffPolicy(Algo):
             raise UsageError(
                 f"With prioritized on, the loss's statistics need each row's error, as {PRIORITY!r}."
             )
-        errors = errors.numpy(force=True) if isinstance(errors, Tensor) else errors
-        for drawn in ranks.gathered((units, self._errors_of_units(errors, draw, len(units)))):
+        (errors,) = to_host([self._errors_of_units(errors, draw, len(units))])
+        for drawn in ranks.gathered((units, errors)):
             self.replay.set_errors(*drawn)
 
-    def _errors_of_units(self, errors: Array, draw: Draw, n_units: int) -> Array:
+    def _errors_of_units(self, errors: Any, draw: Draw, n_units: int) -> Any:
         return errors
 
     def _fields(self, sample: Sample, generator: np.random.Generator) -> dict[str, Any]:
-        """Of a minibatch, as arrays."""
+        """Of a minibatch, where the replay lies."""
         return {
             "weight": sample.weight,
             "observation": self.agent.nested(sample.seen.observation),
@@ -209,6 +241,7 @@ class OffPolicy(Algo):
         source = None
         for sample, generator in self._samples(count, size):
             layout, arrays = laid_out(self._fields(sample, generator))
+            arrays = placed(arrays, self._gpu)  # one upload for all of these minibatches, and every loss
             source = source or Source(layout, {})
             for rows in itertools.starmap(slice, itertools.pairwise(range(0, len(sample.units) + 1, size))):
                 yield sample.units[rows], Draw(source, [array[rows] for array in arrays], size)
@@ -222,7 +255,8 @@ class OffPolicy(Algo):
         generator = seeding.generator(seed, seeding.Stream.MINIBATCHES, self._clock())
         # Each draw by priority has to see the errors of the one before.
         one_by_one = settings.prioritized or self.replay.has_sequences
-        block = 1 if one_by_one else max(1, _BLOCK_BYTES // (size * self._drawn_bytes_a_row()))
+        most = _GPU_BLOCK_BYTES if self.replay.gpu else _BLOCK_BYTES
+        block = 1 if one_by_one else max(1, most // (size * self._drawn_bytes_a_row()))
         for done in range(0, count, block):
             if (sample := self.replay.sample(size * min(block, count - done), generator, beta)) is None:
                 return
@@ -246,12 +280,12 @@ class OffPolicy(Algo):
         memory.require_room_for_step(self.agent, rows, drawn)
 
 
-def laid_out(fields: dict[str, Any]) -> tuple[dict[str, Any], list[Array]]:
+def laid_out(fields: dict[str, Any]) -> tuple[dict[str, Any], Sequence[Any]]:
     """The layout of a `Source`, and the arrays of a `Draw`."""
-    arrays: list[Array] = []
+    arrays: list[Any] = []
 
-    def place(array: Array) -> int:
+    def place(array: Any) -> int:
         arrays.append(array)
         return len(arrays) - 1
 
-    return map_nested(place, fields, np.ndarray), arrays
+    return map_nested(place, fields, (np.ndarray, Tensor)), arrays  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit import checks
+from rlkit import checks, seeding
 from rlkit.agents import ActorQAgent
 from rlkit.algos.minibatch import Draw, Minibatch
 from rlkit.algos.objective import PRIORITY, Objective
@@ -87,5 +87,6 @@ class QPolicyGradient(OffPolicy):
         return critics
 
     def _fields(self, sample: Sample, generator: np.random.Generator) -> dict[str, Any]:
-        noises = generator.standard_normal((2, len(sample.units), self.agent.bounds.size), np.float32)
+        source = seeding.TensorGenerator(generator, gpu) if (gpu := self.replay.gpu) else generator
+        noises = source.standard_normal((2, len(sample.units), self.agent.bounds.size), np.float32)
         return super()._fields(sample, generator) | {"next_noise": noises[0], "noise": noises[1]}

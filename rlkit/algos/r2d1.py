@@ -18,6 +18,8 @@ from rlkit.buffers import Array, to_device
 from rlkit.capture import map_nested
 from rlkit.errors import UsageError
 from rlkit.models import Past
+from rlkit.replay.placing import placed
+from rlkit.system.arrays import namespace
 
 # In a sequence's priority, the share of its largest error. The rest is the mean.
 _SHARE_OF_MAX = 0.9
@@ -76,28 +78,35 @@ class R2D1(DQN):
             )
         return self.settings.burn_in  # type: ignore[no-any-return]
 
-    def _errors_of_units(self, errors: Array, draw: Draw, n_units: int) -> Array:
+    def _errors_of_units(self, errors: Any, draw: Draw, n_units: int) -> Any:
         counts = (draw.arrays[draw.source.layout["weight"]] > 0).reshape(-1, n_units)
         errors = abs(errors).reshape(counts.shape) * counts
         mean = errors.sum(0) / counts.sum(0).clip(min=1)
-        return (1 - _SHARE_OF_MAX) * mean + _SHARE_OF_MAX * errors.max(0)  # type: ignore[no-any-return]
+        return (1 - _SHARE_OF_MAX) * mean + _SHARE_OF_MAX * namespace(errors).amax(errors, 0)
 
     def _draws(self, count: int, size: int) -> Iterator[tuple[Array, Draw]]:
         agent, cut = self.agent, self.settings.burn_in * size
         for sample, _ in self._samples(count, size):
             assert sample.history
-            (state, taken), seen = sample.history, sample.seen
-            whole = agent.past_along(state, seen.first.reshape(-1, size), taken.action, taken.reward)
-            inputs = {"observation": agent.nested(seen.observation), "mask": seen.mask}
-            inputs = map_nested(lambda array: to_device(array, agent.device), inputs, np.ndarray)
-            steps = map_nested(lambda rows: rows[cut:], inputs)
+            (state, taken, first), seen = sample.history, sample.seen
             fields = {"weight": sample.weight, "action": sample.action, "reward": sample.returns}
             fields |= {"discount": sample.discount, "rows": sample.successor}
-            layout, arrays = laid_out(fields)
+            inputs = {"observation": agent.nested(seen.observation), "mask": seen.mask}
+            nest = self._on_device({"fields": fields, "inputs": inputs, "done": (state, *taken[:2])})
+            state, action, reward = nest["done"]
+            whole = agent.past_along(state, first, action, reward)
+            inputs = map_nested(lambda array: to_device(array, agent.device), nest["inputs"], np.ndarray)
+            steps = map_nested(lambda rows: rows[cut:], inputs)
+            layout, arrays = laid_out(nest["fields"])
             layout |= map_nested(lambda rows: rows[:-size], steps)
             successors = {f"next_{name}": rows for name, rows in steps.items()}
             past = Sequences(whole, map_nested(lambda rows: rows[:cut], inputs), steps)
             yield sample.units, Draw(Source(layout, successors, past), arrays, len(sample.weight))
+
+    def _on_device(self, nest: dict[str, Any]) -> Any:
+        """For an agent on a GPU, with all its arrays there by one upload."""
+        layout, arrays = laid_out(nest)
+        return map_nested(placed(arrays, self._gpu).__getitem__, layout, int)
 
     def _outputs(self, minibatch: Minibatch) -> tuple[Tensor, Any, Tensor]:
         (whole, warm_up, steps), burn_in = minibatch.past, self.settings.burn_in

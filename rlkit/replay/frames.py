@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlkit import checks
-from rlkit.buffers import Array, Batch
+from rlkit.buffers import Array
+from rlkit.replay.placing import contiguous, where_true
 from rlkit.replay.ring import Ring
+from rlkit.system.arrays import namespace, to_host
 
 _DEEPEST_STACK = 32
 # Below this, a frame's number costs too much beside the frame. Compression needs more to gain.
@@ -28,9 +31,12 @@ def is_compressible(example: Array) -> bool:
     return example.nbytes >= _LEAST_IMAGE_BYTES
 
 
-def layout_of(leaf: Array, batch: Batch, compress: bool) -> dict[str, Any] | None:
-    """How to keep this leaf of the observations, going by a first batch. None is in its rows, as it is."""
-    goes_on, axis = batch.valid & ~batch.terminated, None
+def layout_of(leaf: Array, goes_on: Array, compress: bool) -> dict[str, Any] | None:
+    """How to keep this leaf of the observations, going by a first batch. None is in its rows, as it is.
+
+    `goes_on` [T, B] says where the next row is a row's successor.
+    """
+    axis = None
     for candidate in stack_axes(leaf[0, 0]):
         before, after = (_as_frames(rows[goes_on], candidate) for rows in (leaf[:-1], leaf[1:]))
         # An empty board or a black screen looks like a stack too. Growing makes up for a wrong guess.
@@ -68,47 +74,53 @@ class Frames:
         rows_bytes = self._n_rows * (frame_bytes or self._layout["frame_bytes"])
         return math.ceil(1.005 * rows_bytes) + 2 * self._batch_bytes
 
-    def allocate(self, folder: Path | None) -> None:
-        self.ring = Ring([self._entry], self.nbytes() // self._entry.nbytes, folder)
+    def allocate(self, folder: Path | None, gpu: torch.device | None) -> None:
+        self.ring = Ring([self._entry], self.nbytes() // self._entry.nbytes, folder, gpu)
 
     def make_room(self, oldest: int, n_rows: int) -> None:
         """Grow, if the next batch could push out the number `oldest` while it serves only `n_rows` rows."""
         used = (self.ring.written - oldest) * self._entry.nbytes
         if used + self._batch_bytes > self.nbytes() and n_rows < _LEAST_SHARE_KEPT * self._n_rows:
             frame_bytes = math.ceil(1.2 * max(used / n_rows, self._layout["frame_bytes"]))
-            self.ring = self.ring.grown(self.nbytes(frame_bytes) // self._entry.nbytes)
+            self.ring = self.ring.copy(self.nbytes(frame_bytes) // self._entry.nbytes, self.ring.gpu)
             self._layout["frame_bytes"] = frame_bytes  # which is saved
 
-    def add(self, observations: Array, before: Array | None) -> Array:
-        """The numbers [L, B, depth] for observations [L, B, ...] that follow those numbered `before`."""
-        stacks = np.ascontiguousarray([_as_frames(row, self._axis) for row in observations])
+    def add(self, observations: Any, before: Array | None) -> Array:
+        """The numbers [L, B, depth] for observations [L, B, ...] that follow those numbered `before`.
+
+        The frames stay where they lie. Only which of them are new comes to the host.
+        """
+        xp, rows = namespace(observations), observations.shape[:2]
+        stacks = _as_frames(observations.reshape(-1, *observations.shape[2:]), self._axis)
+        stacks = contiguous(stacks).reshape(*rows, *stacks.shape[1:])
         flat = stacks.reshape(*stacks.shape[:3], -1)
-        shifted = np.zeros(flat.shape[:2], bool)
+        shifted, is_new = np.zeros(rows, bool), np.zeros(flat.shape[:3], bool)
         if self.depth > 1:
-            shifted[1:] = (flat[1:, :, :-1] == flat[:-1, :, 1:]).all((2, 3))
+            found = [(flat[1:, :, :-1] == flat[:-1, :, 1:]).all((2, 3))]
             if before is not None:
-                shifted[0] = (
-                    flat[0, :, :-1] == self._frames(before[:, 1:]).reshape(flat[0, :, 1:].shape)
-                ).all((1, 2))
-        is_new = np.zeros(flat.shape[:3], bool)
+                earlier = self._frames(before[:, 1:]).reshape(flat[0, :, 1:].shape)
+                found.insert(0, (flat[0, :, :-1] == earlier).all((1, 2))[None])
+            shifted[int(before is None) :] = np.concatenate(to_host(found))
+        if self.depth > 1 and not shifted.all():
+            others = where_true(flat, ~shifted).view(xp.uint8)
+            is_new[~shifted, 1:] = to_host([(others[:, 1:] != others[:, :-1]).any(2)])[0]
         is_new[shifted, -1] = is_new[~shifted, 0] = True
-        is_new[~shifted, 1:] = np.diff(flat[~shifted].view(np.uint8), axis=1).any(2)
         numbers = np.zeros(is_new.shape, np.int64)
-        numbers[is_new] = self._store(stacks[is_new])
+        numbers[is_new] = self._store(where_true(stacks, is_new))
         for row, goes_on in zip(numbers, shifted, strict=True):
             if before is not None:
                 row[goes_on, :-1] = before[goes_on, 1:]
             before = np.maximum.accumulate(row, 1, out=row)  # which gives a repeat the number before it
         return numbers
 
-    def get(self, numbers: Array) -> Array:
+    def get(self, numbers: Any) -> Any:
         """The observations [N, ...] for `numbers` [N, depth]."""
         frames = self._frames(numbers)
         if self._axis is None:
             return frames[:, 0]
-        return np.moveaxis(frames, 1, -1).copy() if self._axis else frames
+        return contiguous(namespace(frames).moveaxis(frames, 1, -1)) if self._axis else frames
 
-    def _store(self, frames: Array) -> Array:
+    def _store(self, frames: Any) -> Array:
         start = self.ring.written
         if not self._compress:
             self.ring.append([frames])
@@ -117,7 +129,7 @@ class Frames:
         self.ring.append([np.frombuffer(b"".join(blocks), np.uint8)])
         return np.cumsum([start, *map(len, blocks[:-1])])
 
-    def _frames(self, numbers: Array) -> Array:
+    def _frames(self, numbers: Any) -> Any:
         if not self._compress:
             return self.ring.take(numbers)[0]
         distinct, places = np.unique(numbers, return_inverse=True)
@@ -128,11 +140,11 @@ class Frames:
         return frames.take(places.reshape(numbers.shape), 0)
 
 
-def _as_frames(observations: Array, axis: int | None) -> Array:
+def _as_frames(observations: Any, axis: int | None) -> Any:
     """[N, ...] as [N, depth, ...]."""
     if axis is None:
         return observations[:, None]
-    return np.moveaxis(observations, -1, 1) if axis else observations
+    return namespace(observations).moveaxis(observations, -1, 1) if axis else observations
 
 
 def lz4() -> Any:

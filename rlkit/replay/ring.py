@@ -1,13 +1,16 @@
 """A buffer that is only ever appended to, and forgets its oldest entries."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 
 from rlkit.buffers import Array, Piece, Tree, allocate, leaves
 from rlkit.errors import UsageError
+from rlkit.replay.placing import placed, zeros_on
+from rlkit.system.arrays import namespace, to_host
 
 PIECE_BYTES = 2**24
 
@@ -17,47 +20,70 @@ class Ring:
 
     An entry is a list of arrays, shaped as `example`. Nothing that was written changes, so each aligned run
     of entries is saved once, as a `Piece`.
+
+    With `gpu` the arrays are tensors there. Those whose places are in `mirrored` can be read on the host
+    without a wait, wherever the ring is. Append them as numpy arrays.
     """
 
-    def __init__(self, example: list[Array], capacity: int, folder: Path | None = None) -> None:
-        self._arrays: list[Array] = leaves(allocate(Tree(tuple(example)), (capacity,), folder=folder))
-        self.capacity, self.oldest, self.written, self._folder = capacity, 0, 0, folder
+    def __init__(
+        self,
+        example: list[Array],
+        capacity: int,
+        folder: Path | None = None,
+        gpu: torch.device | None = None,
+        mirrored: Sequence[int] = (),
+    ) -> None:
+        self._example, self._folder, self._mirrored = example, folder, mirrored
+        self.capacity, self.oldest, self.written, self.gpu = capacity, 0, 0, gpu
+        self._arrays: list[Any] = zeros_on(gpu, example, capacity) if gpu else self._on_host(example)
+        copies = self._on_host([example[i] for i in mirrored]) if gpu else [self._arrays[i] for i in mirrored]
+        self._mirrors: dict[int, Array] = dict(zip(mirrored, copies, strict=True))
         self._piece_length = max(1, PIECE_BYTES // sum(leaf.nbytes for leaf in example))
         self._pieces: dict[int, tuple[int, Piece]] = {}
         """By the entry that each ends before: the one that it starts at, and itself."""
 
-    def append(self, values: list[Array]) -> None:
+    def append(self, values: Sequence[Any]) -> None:
         count = len(values[0])
         kept = min(count, self.capacity)
         start = (self.written + count - kept) % self.capacity
         fits = min(kept, self.capacity - start)
-        for array, value in zip(self._arrays, values, strict=True):
+        pairs = list(zip(self._arrays, placed(values, self.gpu), strict=True))
+        if self.gpu:
+            pairs += zip(self._mirrors.values(), to_host([values[i] for i in self._mirrors]), strict=True)
+        for array, value in pairs:
             array[start : start + fits] = value[count - kept : count - kept + fits]
             if fits < kept:
                 array[: kept - fits] = value[count - kept + fits :]
         self.written += count
         self.oldest = max(self.oldest, self.written - self.capacity)
 
-    def grown(self, capacity: int) -> "Ring":
-        ring = Ring(
-            [np.zeros(array.shape[1:], array.dtype) for array in self._arrays], capacity, self._folder
-        )
+    def copy(self, capacity: int, gpu: torch.device | None) -> "Ring":
+        """With more room, or on a GPU."""
+        ring = Ring(self._example, capacity, self._folder, gpu, self._mirrored)
         ring.oldest = ring.written = self.oldest
         for start in range(self.oldest, self.written, self._piece_length):
             ring.append(self.between(start, min(start + self._piece_length, self.written)))
         ring._pieces = self._pieces
         return ring
 
-    def take(self, numbers: Array) -> list[Array]:
+    def take(self, numbers: Any) -> list[Any]:
         places = numbers % self.capacity
-        return [array.take(places, 0) for array in self._arrays]
+        if not self.gpu:
+            return [array.take(places, 0) for array in self._arrays]
+        (places,) = placed([places], self.gpu)
+        return [array[places] for array in self._arrays]
 
-    def between(self, start: int, stop: int) -> list[Array]:
+    def mirror(self, place: int, numbers: Array | int) -> Array:
+        """`take(numbers)[place]`, on the host."""
+        return self._mirrors[place].take(numbers % self.capacity, 0)
+
+    def between(self, start: int, stop: int) -> list[Any]:
         """Views, unless they wrap round."""
         first, last = start % self.capacity, start % self.capacity + stop - start
         if last <= self.capacity:
             return [array[first:last] for array in self._arrays]
-        return [np.concatenate([array[first:], array[: last - self.capacity]]) for array in self._arrays]
+        join = namespace(self._arrays[0]).concatenate
+        return [join([array[first:], array[: last - self.capacity]]) for array in self._arrays]
 
     def state_dict(self) -> dict[str, Any]:
         """Save it before the next `append`, as it holds no copy."""
@@ -79,4 +105,10 @@ class Ring:
     def _read(self, start: int, stop: int) -> dict[str, Array]:
         if start < self.oldest:
             raise UsageError("This replay has moved on since its state_dict was taken. Take a new one.")
-        return {str(i): array for i, array in enumerate(self.between(start, stop))}
+        pairs = zip(to_host(self.between(start, stop)), self._example, strict=True)
+        return {str(i): array.astype(leaf.dtype, copy=False) for i, (array, leaf) in enumerate(pairs)}
+
+    def _on_host(self, example: list[Array]) -> list[Array]:
+        return (
+            leaves(allocate(Tree(tuple(example)), (self.capacity,), folder=self._folder)) if example else []
+        )

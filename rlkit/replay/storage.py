@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from rlkit.adapters import EnvSpec, spaces, values
 from rlkit.buffers import Array, Batch, require_memory
@@ -13,9 +14,11 @@ from rlkit.buffers.tree import leaves, named_leaves
 from rlkit.errors import NotEnoughMemoryError, UsageError, warn
 from rlkit.replay import frames
 from rlkit.replay.frames import Frames
+from rlkit.replay.placing import require_room_on, tensor_dtype
 from rlkit.replay.ring import Ring
 from rlkit.replay.settings import ReplaySettings
 from rlkit.system import ranks
+from rlkit.system.arrays import namespace, to_host
 
 
 class Seen(NamedTuple):
@@ -26,12 +29,15 @@ class Seen(NamedTuple):
 
 
 class Taken(NamedTuple):
-    action: Array
-    reward: Array
-    duration: Array
-    terminated: Array
-    truncated: Array
-    valid: Array
+    action: Any
+    reward: Any
+    duration: Any
+    terminated: Any
+    truncated: Any
+    valid: Any
+
+
+_VALID = Taken._fields.index("valid")
 
 
 class Storage:
@@ -39,12 +45,21 @@ class Storage:
 
     The items from `oldest` up to `written` are there, and the observations of one row more. `shape` has
     what only a first batch shows: `n_envs`, `horizon`, and each leaf's `frames.layout_of`.
+
+    With `gpu` it lies there. The host keeps a copy of the little that it decides by: which rows are valid,
+    which are first, and the numbers of their frames.
     """
 
     def __init__(
-        self, spec: EnvSpec, settings: ReplaySettings, shape: Mapping[str, Any], also: dict[str, int]
+        self,
+        spec: EnvSpec,
+        settings: ReplaySettings,
+        shape: Mapping[str, Any],
+        also: dict[str, int],
+        gpu: torch.device | None,
+        reserve: int,
     ) -> None:
-        """`also` are further needs of the replay, for the memory check."""
+        """`also` are further needs of the replay, for the memory check, and `reserve` those of learning."""
         self.n_envs, self._has_mask, self._size = shape["n_envs"], bool(spec.mask_size), settings.replay_size
         self.capacity = self.n_envs * math.ceil(settings.replay_size / self.n_envs)
         named, batch_rows = _observation_example(spec), self.n_envs * (shape["horizon"] + 1)
@@ -54,20 +69,29 @@ class Storage:
         ]
         pairs = list(zip(named.values(), self._frames, strict=True))
         seen = [np.zeros(own.depth, np.int64) if own else leaf for leaf, own in pairs]
-        needs = {
-            name: self.capacity * leaf.nbytes + (own.nbytes() if own else 0)
-            for name, leaf, own in zip(named, seen, self._frames, strict=True)
-        }
-        folder = _require(spec, settings, needs, also)
+        self._needs = (
+            also
+            | _other_needs(spec, settings)
+            | {
+                name: self.capacity * leaf.nbytes + (own.nbytes() if own else 0)
+                for name, leaf, own in zip(named, seen, self._frames, strict=True)
+            }
+        )
+        self._examples, self._batch_rows = list(named.values()), batch_rows
+        folder = None if gpu else _require(spec, settings, self._needs)
+        if gpu:
+            self._require_room_on(gpu, reserve)
         seen += [np.zeros(spec.mask_size, bool), np.zeros((), bool)]
-        self._seen = Ring(seen, self.capacity + self.n_envs, folder)
-        self._taken = Ring(_taken_example(spec), self.capacity, folder)
+        self._first = len(seen) - 1
+        mirrored = [*(i for i, own in enumerate(self._frames) if own), self._first]
+        self._seen = Ring(seen, self.capacity + self.n_envs, folder, gpu, mirrored)
+        self._taken = Ring(_taken_example(spec), self.capacity, folder, gpu, [_VALID])
         for own in filter(None, self._frames):
-            own.allocate(folder)
+            own.allocate(folder, gpu)
         self.oldest, self._may_grow = 0, True
 
     @staticmethod
-    def check_memory(spec: EnvSpec, settings: ReplaySettings) -> int:
+    def check_memory(spec: EnvSpec, settings: ReplaySettings, gpu: torch.device | None) -> int:
         """Refuse at once what could not fit even with frames that stack and compress. Gives those bytes."""
         if settings.compress:
             frames.lz4()
@@ -77,44 +101,75 @@ class Storage:
             is_compressed = settings.compress and frames.is_compressible(leaf)
             needs[name] = settings.replay_size * (8 if is_compressed else leaf.nbytes // depth)
         own, others = sum(needs.values()), ranks.on_this_machine() - 1
-        _require(spec, settings, needs, {"the other ranks' replays": others * own} if others else {})
+        needs |= _other_needs(spec, settings)
+        try:
+            _require(spec, settings, needs | ({"the other ranks' replays": others * own} if others else {}))
+        except NotEnoughMemoryError as error:
+            if not gpu:
+                raise
+            try:
+                require_room_on(gpu, "the replay", needs)
+            except NotEnoughMemoryError:
+                raise error from None
         return own
 
     @property
     def written(self) -> int:
         return self._taken.written
 
+    @property
+    def gpu(self) -> torch.device | None:
+        return self._taken.gpu
+
+    def move_to(self, gpu: torch.device, reserve: int) -> None:
+        """If there is no room, it raises and stays as it was."""
+        self._require_room_on(gpu, reserve)
+        self._seen, self._taken, *others = [ring.copy(ring.capacity, gpu) for ring in self._rings()]
+        for own, ring in zip(filter(None, self._frames), others, strict=True):
+            own.ring = ring
+
     def append(self, batch: Batch) -> None:
-        mask = np.zeros((*batch.first.shape, 0), bool) if batch.mask is None else batch.mask
-        seen = [*leaves(batch.observation), mask, batch.first]
-        duration = np.ones_like(batch.reward) if batch.duration is None else batch.duration
-        taken = [batch.action, batch.reward, duration, batch.terminated, batch.truncated, batch.valid]
+        """Of a batch that lies where this does."""
+        xp, observation = namespace(batch.valid), leaves(batch.observation)
+        if gpu := self.gpu:
+            pairs = zip(observation, self._examples, strict=True)
+            observation = [leaf.to(tensor_dtype(example, gpu)) for leaf, example in pairs]
+        seen = [*observation, batch.first[..., None][..., :0] if batch.mask is None else batch.mask]
+        are_same = []
         if self._seen.written:
-            last = self.seen(np.arange(self.written, self._seen.written))
-            pairs = zip(
-                (*last.observation, last.mask if self._has_mask else mask[0], last.first), seen, strict=True
-            )
-            if all(np.array_equal(ours, theirs[0]) for ours, theirs in pairs):
-                seen = [field[1:] for field in seen]
-            else:
-                # The envs began anew. As after a truncation, their last observations keep an invalid row.
-                self._taken.append([np.zeros_like(field[0]) for field in taken])
-        numbers_before = self._seen.take(np.arange(-self.n_envs, 0) + self._seen.written)
+            last = self._as_seen(self._seen.between(self.written, self._seen.written))
+            ours = *last.observation, last.mask, last.first
+            compared = zip(ours, [*seen, batch.first], strict=True)
+            are_same = [(kept == given[0]).all() for kept, given in compared if kept is not None]
+        first, valid, *are_same = to_host([batch.first, batch.valid, *are_same])
+        seen.append(first)
+        duration = xp.ones_like(batch.reward) if batch.duration is None else batch.duration
+        taken = [batch.action, batch.reward, duration, batch.terminated, batch.truncated, valid]
+        if self._seen.written and all(are_same):
+            seen = [field[1:] for field in seen]
+        elif self._seen.written:
+            # The envs began anew. As after a truncation, their last observations keep an invalid row.
+            self._taken.append([namespace(field).zeros_like(field[0]) for field in taken])
         for i, own in enumerate(self._frames):
             if own:
                 self._make_room(i, own)
-                seen[i] = own.add(seen[i], numbers_before[i] if self._seen.written else None)
+                written = self._seen.written
+                seen[i] = own.add(seen[i], self._numbers(i, written - self.n_envs) if written else None)
         for ring, fields in ((self._seen, seen), (self._taken, taken)):
             ring.append([field.reshape(len(field) * self.n_envs, *field.shape[2:]) for field in fields])
         self._forget()
 
-    def seen(self, items: Array) -> Seen:
-        *stored, mask, first = self._seen.take(items)
-        observation = [own.get(leaf) if own else leaf for leaf, own in zip(stored, self._frames, strict=True)]
-        return Seen(observation, mask if self._has_mask else None, first)
+    def seen(self, items: Any) -> Seen:
+        return self._as_seen(self._seen.take(items))
 
-    def taken(self, items: Array) -> Taken:
+    def taken(self, items: Any) -> Taken:
         return Taken(*self._taken.take(items))
+
+    def is_valid(self, items: Array) -> Array:
+        return self._taken.mirror(_VALID, items)
+
+    def is_first(self, items: Array) -> Array:
+        return self._seen.mirror(self._first, items)
 
     def state_dict(self) -> list[Any]:
         return [ring.state_dict() for ring in self._rings()]
@@ -127,19 +182,32 @@ class Storage:
     def _rings(self) -> list[Ring]:
         return [self._seen, self._taken, *(own.ring for own in self._frames if own)]
 
+    def _as_seen(self, fields: list[Any]) -> Seen:
+        *stored, mask, first = fields
+        observation = [own.get(leaf) if own else leaf for leaf, own in zip(stored, self._frames, strict=True)]
+        return Seen(observation, mask if self._has_mask else None, first)
+
+    def _numbers(self, i: int, item: int) -> Array:
+        """Those of leaf i's frames, in the row that starts with `item`."""
+        return self._seen.mirror(i, np.arange(item, item + self.n_envs))
+
+    def _require_room_on(self, gpu: torch.device, reserve: int) -> None:
+        storing = {"storing a batch": 3 * self._batch_rows * sum(leaf.nbytes for leaf in self._examples)}
+        require_room_on(
+            gpu, f"a replay of {self._size:,} steps", self._needs | storing | {"learning": reserve}
+        )
+
     def _forget(self) -> None:
         """A row goes when its own place is taken, or that of one of its frames."""
         self.oldest = max(self.oldest, self._taken.oldest)
         for i, own in enumerate(self._frames):
-            while (
-                own and self._seen.between(self.oldest, self.oldest + self.n_envs)[i].min() < own.ring.oldest
-            ):
+            while own and self._numbers(i, self.oldest).min() < own.ring.oldest:
                 self.oldest += self.n_envs
 
     def _make_room(self, i: int, own: Frames) -> None:
         if self._may_grow and (kept := self.written - self.oldest):
             try:
-                own.make_room(self._seen.between(self.oldest, self.oldest + self.n_envs)[i].min(), kept)
+                own.make_room(self._numbers(i, self.oldest).min(), kept)
             except NotEnoughMemoryError:
                 self._may_grow = False
                 warn(
@@ -158,9 +226,12 @@ def _taken_example(spec: EnvSpec) -> list[Array]:
     return [values.stored_action(spec.action_space), *np.zeros(2, np.float32), *np.zeros(3, bool)]
 
 
-def _require(
-    spec: EnvSpec, settings: ReplaySettings, needs: dict[str, int], also: dict[str, int]
-) -> Path | None:
+def _other_needs(spec: EnvSpec, settings: ReplaySettings) -> dict[str, int]:
+    per_step = sum(field.nbytes for field in _taken_example(spec)) + 1 + spec.mask_size
+    return {"action, reward, mask and flags": settings.replay_size * per_step}
+
+
+def _require(spec: EnvSpec, settings: ReplaySettings, needs: dict[str, int]) -> Path | None:
     """Gives the folder to allocate in, if any."""
     size = settings.replay_size
     folder = Path(settings.replay_dir).expanduser() if settings.replay_dir else None
@@ -169,8 +240,6 @@ def _require(
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"Cannot make the replay_dir {folder}: {error.strerror}.") from None
-    per_step = sum(field.nbytes for field in _taken_example(spec)) + 1 + spec.mask_size
-    needs = needs | {"action, reward, mask and flags": size * per_step} | also
 
     def advise(share: float) -> str:
         ways = [f"keep {int(share * size):,} steps (replay_size, --algo.replay-size)"]
