@@ -38,7 +38,7 @@ class ActorQAgent(NetworkAgent):
 
     def explore(self, uniform: bool = False, by_policy: bool = False, std: float = 0.0) -> None:
         """Act uniformly at random, or sample the policy; and add noise, in the units of `Bounds`."""
-        self.exploration.copy_(torch.tensor([uniform, by_policy, std]))
+        self.exploration.copy_(torch.tensor([uniform, by_policy, std]), non_blocking=self.exploration.is_cuda)
 
     def forward(self, observation: Sequence[Tensor]) -> Encoded:
         with self.autocast():

@@ -26,9 +26,9 @@ from rlkit.buffers import Array, Batch, leaves
 from rlkit.capture import map_nested
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.replay import Replay, ReplaySettings, Sample
-from rlkit.replay.placing import gpu_of, placed
+from rlkit.replay.placing import placed
 from rlkit.system import ranks
-from rlkit.system.arrays import to_host
+from rlkit.system.arrays import namespace, to_host
 
 # Small minibatches are drawn many at a time, up to this many bytes; and from a replay on a GPU, this many.
 _BLOCK_BYTES, _GPU_BLOCK_BYTES = 2**22, 2**26
@@ -100,15 +100,14 @@ class OffPolicy(Algo):
         return super().update(batch) | {"updates": self.updates}
 
     def learn(self, batch: Batch) -> dict[str, float]:
-        settings, gpu = self.settings, self._gpu if gpu_of(batch.valid) == self._gpu else None
-        batch = own = batch if gpu else batch.numpy()
+        settings, own = self.settings, batch
         if ranks.count() > 1:
-            batch = Batch.joined(ranks.gathered(replace(own.numpy(), episodes=[])))
-            batch = batch.to(gpu) if gpu else batch
+            batch = Batch.joined(ranks.gathered(replace(batch, episodes=[])))
         if batch.steps:
             self._store(batch)
         if batch.steps and settings.normalize_observations:
-            self.agent.observe([flat(leaf) for leaf in leaves(own.observation)], np.flatnonzero(own.valid))
+            (rows,) = namespace(own.valid).where(own.valid.ravel())
+            self.agent.observe([flat(leaf) for leaf in leaves(own.observation)], rows)
         self._credit += settings.replay_ratio * min(
             batch.steps, max(0, self._clock() - settings.learning_starts)
         )

@@ -72,7 +72,7 @@ def test_ppos_minibatch_loop_has_no_sync():
     assert many.syncs == few.syncs
 
 
-@pytest.mark.parametrize("kind", [DQN])
+@pytest.mark.parametrize("kind", [DQN, SAC])
 def test_an_off_policy_step_costs_at_most_one_pinned_upload_and_no_sync(kind):
     (few, few_steps), (many, steps) = (counts_of_an_update(*warmed_up(kind, replay_ratio=n)) for n in (1, 6))
     assert steps > 4 * few_steps > 0
