@@ -28,7 +28,7 @@ from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.replay import Replay, ReplaySettings, Sample
 from rlkit.replay.placing import placed
 from rlkit.system import ranks
-from rlkit.system.arrays import namespace, to_host
+from rlkit.system.arrays import to_host, true_places
 
 # Small minibatches are drawn many at a time, up to this many bytes; and from a replay on a GPU, this many.
 _BLOCK_BYTES, _GPU_BLOCK_BYTES = 2**22, 2**26
@@ -106,7 +106,7 @@ class OffPolicy(Algo):
         if batch.steps:
             self._store(batch)
         if batch.steps and settings.normalize_observations:
-            (rows,) = namespace(own.valid).where(own.valid.ravel())
+            rows = true_places(flat(own.valid), own.steps)
             self.agent.observe([flat(leaf) for leaf in leaves(own.observation)], rows)
         self._credit += settings.replay_ratio * min(
             batch.steps, max(0, self._clock() - settings.learning_starts)

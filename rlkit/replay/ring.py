@@ -36,7 +36,8 @@ class Ring:
         self._example, self._folder, self._mirrored = example, folder, mirrored
         self.capacity, self.oldest, self.written, self.gpu = capacity, 0, 0, gpu
         self._arrays: list[Any] = zeros_on(gpu, example, capacity) if gpu else self._on_host(example)
-        copies = self._on_host([example[i] for i in mirrored]) if gpu else [self._arrays[i] for i in mirrored]
+        own: list[Any] = [self._arrays[i] for i in mirrored]
+        copies = self._on_host([example[i] for i in mirrored]) if gpu else own
         self._mirrors: dict[int, Array] = dict(zip(mirrored, copies, strict=True))
         self._piece_length = max(1, PIECE_BYTES // sum(leaf.nbytes for leaf in example))
         self._pieces: dict[int, tuple[int, Piece]] = {}

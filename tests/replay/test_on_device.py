@@ -139,12 +139,13 @@ def test_it_resumes_on_the_gpu_and_on_the_cpu(name, gpu, monkeypatch):
 @WHERE
 def test_a_replay_without_room_on_the_gpu_stays_on_the_host_and_says_so_once(gpu, monkeypatch):
     sampler, agent, algo = make("dqn", gpu)
-    cached = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**26 - cached, 2**36))
-    with pytest.warns(RlkitWarning, match="(?s)stays in host memory.*learning") as told:
-        for _ in range(3):
-            algo.update(sampler.collect(agent).to(gpu))
-    assert (len(told), algo.replay.gpu, len(algo.replay)) == (1, None, 96)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**26, 2**36))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", torch.cuda.memory_allocated)
+    with pytest.warns(RlkitWarning, match="(?s)stays in host memory.*learning"):
+        algo.update(sampler.collect(agent).to(gpu))
+    with warnings.catch_warnings(action="error", category=RlkitWarning):
+        algo.update(sampler.collect(agent).to(gpu))
+    assert (algo.replay.gpu, len(algo.replay)) == (None, 64)
 
 
 @WHERE
