@@ -75,6 +75,15 @@ for kind, env, settings in (
     resumed = train(kind, env, f"{kind.name}-broken", 4, resume=True, **settings)[0]
     assert torch.equal(resumed, train(kind, env, f"{kind.name}-whole", 4, **settings)[0])
 
+# Batches of tensors, with their episodes as tables.
+sampler = rlkit.DeviceSampler("rlkit_envs:TensorCartPole-v0", 6, 32, seed=0)
+agent = rlkit.QAgent(sampler.spec, hidden=[8])
+algo = rlkit.DQN(agent, replay_size=999, learning_starts=0, replay_ratio=1)
+summary = rlkit.Runner(sampler, agent, algo, "device", quiet=True).train(iterations=2)
+assert same_everywhere(agent)
+assert summary["steps"] == algo.steps == sum(ranks.gathered(sampler.steps))
+assert summary["episodes"] >= summary["even_episodes"] >= 12
+
 # A condition that only the first rank sees, and then a signal that only the second gets.
 assert train(rlkit.PPO, Sampled, "until", 9, until=lambda row: row["iteration"] == 3)[1]["iteration"] == 3
 
