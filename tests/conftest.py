@@ -37,13 +37,17 @@ def pytest_collection_modifyitems(config, items):
         ):
             item.add_marker("slow")
     if not config.getoption("--stand-in"):
-        items[:] = [item for item in items if not item.get_closest_marker("stand_in")]
+        items[:] = [
+            item
+            for item in items
+            if item.get_closest_marker("cuda") or not item.get_closest_marker("stand_in")
+        ]
 
 
 def pytest_configure(config):
     # A shell script's background job starts with Ctrl-C ignored, and rlkit would leave it so.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    config.addinivalue_line("markers", "stand_in: needs --stand-in; one ordinary test runs them all with it")
+    config.addinivalue_line("markers", "stand_in: one ordinary test runs these with --stand-in, as they need")
     if config.getoption("--stand-in"):
         from tests.stand_in import install
 

@@ -204,7 +204,8 @@ class NetworkAgent(NotesArguments, Agent):
     def train(self, mode: bool = True) -> Self:
         """Stays in eval mode."""
         train_mode.note_modes(self)
-        return super().train(False)
+        train_mode.keep_rnns_learning(super().train(False))
+        return self
 
     @property
     def has_users_layers(self) -> bool:

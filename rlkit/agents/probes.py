@@ -9,6 +9,7 @@ from torch import Tensor
 from rlkit.adapters import spaces
 from rlkit.agents.network_agent import NetworkAgent
 from rlkit.buffers import to_device
+from rlkit.models.train_mode import has_rnn_dropout
 from rlkit.system.resources import torch_threads
 
 # On the way back, the widest layer has a gradient coming in, one going out, and one being worked out.
@@ -70,6 +71,7 @@ def training_effects(agent: NetworkAgent) -> TrainingEffects:
         always_draws = draws()  # then the noise is part of the policy, and none of our business
     with agent.training_layers(seed=0):
         is_random = draws() and not always_draws
+    is_random |= has_rnn_dropout(agent.layers_that_train())
     pairs = list(zip(agent.buffers(), before, strict=True))
     keeps_statistics = not all(torch.equal(now, old) for now, old in pairs)
     for now, old in pairs:

@@ -42,6 +42,14 @@ class Trainable(_Base):  # type: ignore[misc]
                 "Tune needs its metric at every iteration, so eval_every_steps must divide "
                 f"steps_per_iteration, which is {self._stride:,}."
             )
+        if (resources := self.trial_resources) and not resources.required_resources.get("GPU"):
+            if self._run.device.startswith("cuda"):
+                raise UsageError(
+                    f"The device is {self._run.device}, but the trial asked Tune for no GPU. "
+                    'Use tune.with_resources(Trainable, {"cpu": 1, "gpu": 1}), or a share such as 0.25.'
+                )
+            # Ray leaves every GPU visible to such a trial, so all of them would take the first.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         # Tune has moved to the trial's folder, but the user's paths and modules are where they started.
         if os.path.isdir(started_in := os.environ.get("TUNE_ORIG_WORKING_DIR", "")):
             os.chdir(started_in)

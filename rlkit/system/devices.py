@@ -2,7 +2,7 @@
 
 import torch
 
-from rlkit.errors import UsageError
+from rlkit.errors import UsageError, describe
 
 
 def auto_device(worth_a_gpu: bool) -> tuple[torch.device, str]:
@@ -12,7 +12,23 @@ def auto_device(worth_a_gpu: bool) -> tuple[torch.device, str]:
         return torch.device("cpu"), "there is no GPU"
     if not worth_a_gpu:
         return torch.device("cpu"), "a model this small is faster there"
+    # Macs without the hardware for it, such as virtual ones, also say that MPS is available.
+    if gpu == "mps" and (failure := backward_failure(gpu)):
+        return torch.device("cpu"), f"a backward pass failed on mps, with {failure}"
     return torch.device(gpu), "the model is large enough to gain"
+
+
+def backward_failure(device: str) -> str | None:
+    """What goes wrong with a small convolution's gradient on that device, if anything does."""
+    try:
+        with torch.enable_grad():
+            kernel = torch.ones((1, 1, 2, 2), dtype=torch.float32, device=device, requires_grad=True)
+            features = torch.conv2d(kernel.new_ones((1, 1, 3, 3)), kernel).relu().flatten(1)
+            (gradient,) = torch.autograd.grad((features @ features.T).sum(), kernel)
+        # Each of the four features is 4, and adds twice that to each weight's gradient.
+        return None if gradient.flatten().tolist() == [32] * 4 else "a wrong gradient"
+    except Exception as error:
+        return describe(error).partition("\n")[0][:200]
 
 
 def resolve_device(name: str | torch.device) -> torch.device:

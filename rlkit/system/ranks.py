@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -56,12 +57,20 @@ def from_first(value: Any) -> Any:
 
 def copy_from_first(module: torch.nn.Module) -> None:
     for tensor in module.state_dict().values() if count() > 1 else ():
-        dist.broadcast(tensor, 0)
+        _in_place(dist.broadcast, tensor, 0)
 
 
 def average(values_and_weight: torch.Tensor, weight: float) -> None:
     """Make all but the last entry their weighted mean over the ranks. The last is room for the weight."""
     if count() > 1:
         values_and_weight[-1] = 1
-        dist.all_reduce(values_and_weight.mul_(weight))
+        _in_place(dist.all_reduce, values_and_weight.mul_(weight))
         values_and_weight /= values_and_weight[-1].clone()
+
+
+def _in_place(collective: Callable[..., Any], tensor: torch.Tensor, *args: Any) -> None:
+    """gloo takes no MPS tensors, so those go by way of the CPU."""
+    carried = tensor.cpu() if tensor.is_mps else tensor
+    collective(carried, *args)
+    if carried is not tensor:
+        tensor.copy_(carried)

@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import weakref
+from contextlib import suppress
 from multiprocessing import reduction
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlkit.errors import warn
 from rlkit.system import use_linux_means
 from rlkit.system.processes import start_resource_tracker
 
@@ -29,7 +31,7 @@ class SharedBlock:
     def __init__(self, size: int, handle: Any = None) -> None:
         """Make a block, or with a `handle` from `__reduce__` map another process's."""
         self.size = size
-        self._is_pinned = False
+        self._has_tried_pinning = False
         self._named: SharedMemory | None = None
         self._unlink: weakref.finalize[[], SharedBlock] | None = None
         if handle is None and not use_linux_means():
@@ -63,14 +65,24 @@ class SharedBlock:
 
     def pin(self, device: torch.device) -> None:
         """Register the block with CUDA in place. `Tensor.pin_memory` would make a private copy."""
-        if not self._is_pinned:
-            portable = 1  # pinned for every device
+        if self._has_tried_pinning:
+            return
+        self._has_tried_pinning, portable = True, 1  # pinned for every device
+        try:
             with torch.cuda.device(device):
                 torch.cuda.check_error(
                     torch.cuda.cudart().cudaHostRegister(self.address, self.size, portable)
                 )
+        except RuntimeError as error:
+            # CUDA keeps the error for the check after the next kernel, and torch has no call to clear it.
+            with suppress(RuntimeError):
+                torch.ones(1, device=device)
+            warn(
+                f"{self.size / 1e6:,.0f} MB of shared memory could not be pinned ({error}), so copies to the "
+                "GPU are slower. Some systems cap pinned memory, as WSL2 does: try fewer envs or rows."
+            )
+        else:
             weakref.finalize(self, _unpin, device, self.address, self._named or self._map).atexit = False
-            self._is_pinned = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedBlock, (self.size, self._named.name if self._named else reduction.DupFd(self._fd))

@@ -80,6 +80,55 @@ def test_batch_norm_learns_from_a_replay_unless_it_is_frozen(name):
         assert not trained(name, lambda frozen=frozen: frozen).agent.encoder[1].running_mean.any()
 
 
+class Reading(nn.LSTM):
+    """Takes the features as a sequence."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__(1, 4, num_layers=2, dropout=dropout, batch_first=True)
+
+    def forward(self, x):
+        return super().forward(x[..., None])[0][:, -1]
+
+
+ON_ALL = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.stand_in])]
+
+
+@pytest.mark.parametrize("device", ON_ALL)
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("ppo", Reading),
+        ("ppo", lambda: Reading(0.5).eval()),
+        ("sac", lambda: Reading(0.5).requires_grad_(False)),
+    ],
+)
+def test_a_gradient_passes_through_a_users_rnn_and_its_dropout_stays_off(name, layer, device):
+    untrained, agent = make(name, layer, device)[1], trained(name, layer, device).agent
+    assert not torch.equal(agent.encoder[0].weight, untrained.encoder[0].weight)
+    features = torch.ones(8, 4, device=device)
+    with agent.training_layers(seed=0):
+        assert torch.equal(agent.encoder[1](features), agent.encoder[1](features))
+
+
+@pytest.mark.parametrize("device", ON_ALL)
+def test_an_rnns_dropout_acts_in_gradient_steps_alone_and_ppo_refuses_it(device):
+    agent, features = trained("dqn", lambda: Reading(0.5), device).agent, torch.ones(8, 4, device=device)
+    with agent.training_layers(seed=0):
+        assert not torch.equal(agent.encoder[1](features), agent.encoder[1](features))
+    assert torch.equal(agent.encoder[1](features), agent.encoder[1](features))
+    with pytest.raises(rlkit.UsageError, match="has dropout"):
+        make("ppo", lambda: Reading(0.5), device)
+
+
+def test_an_rnn_with_a_dropout_of_its_own_still_acts_without():
+    class Dropping(Reading):
+        def forward(self, x):
+            return nn.functional.dropout(super().forward(x), 0.5, self.training)
+
+    layer, features = make("dqn", Dropping)[1].encoder[1], torch.ones(8, 4)
+    assert torch.equal(layer(features), layer(features))
+
+
 def test_batch_norm_without_statistics_is_refused():
     with pytest.raises(rlkit.UsageError, match=r"encoder\.1 keeps no statistics"):
         make("dqn", lambda: nn.BatchNorm1d(4, track_running_stats=False))

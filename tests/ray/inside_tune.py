@@ -2,12 +2,14 @@
 
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from ray.tune import PlacementGroupFactory
 
 from rlkit import UsageError, load_policy
 from rlkit.experiments.ray_tune import Trainable
@@ -54,6 +56,20 @@ def test_checkpoints_stop_and_restore():
 def test_what_a_trial_cannot_do_is_refused(setting, message):
     with pytest.raises(UsageError, match=message):
         Trainable({"algorithm": "ppo", "env": "CartPole-v1", **setting})
+
+
+@pytest.mark.parametrize(("asked", "visible"), [({"CPU": 1}, ""), ({"CPU": 1, "GPU": 0.5}, "3")])
+def test_a_trial_sees_a_gpu_only_if_it_asked_for_one(asked, visible, monkeypatch):
+    class Placed(Trainable):
+        trial_resources = PlacementGroupFactory([asked])
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    config = {"algorithm": "ppo", "env": "CartPole-v1"}
+    Placed(config)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
+    if not visible:
+        with pytest.raises(UsageError, match="asked Tune for no GPU"):
+            Placed(config | {"device": "cuda"})
 
 
 def test_the_return_is_held_back_until_every_env_has_ended_an_episode():

@@ -17,6 +17,7 @@ from tests.stand_in.operations import DEFAULT_GENERATOR, Operations
 from tests.stand_in.stream import STREAM
 
 NAME, MEMORY_BYTES = "a stand-in on the CPU, not a GPU", 2**36
+_ALREADY_REGISTERED = 712
 _OPERATIONS = Operations()
 _FUNCTIONS = Functions(_OPERATIONS)
 _REAL_GENERATOR = torch.Generator
@@ -119,6 +120,9 @@ def _with_outputs_on_device(bind):
 
 
 def _register(address, size, flags):
+    if address in memory.pinned_sizes:
+        STREAM.error = _ALREADY_REGISTERED
+        return STREAM.error
     memory.pinned_sizes[address] = size
     return 0
 

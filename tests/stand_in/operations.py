@@ -40,6 +40,9 @@ class Operations(TorchDispatchMode):
             raise RuntimeError(f"stand-in: expected all tensors to be on the same device, in {func}")
         elif _waits(func, args, kwargs):
             STREAM.synchronize()
+        if STREAM.error and func.overloadpacket not in _NO_KERNEL:
+            error, STREAM.error = STREAM.error, None
+            raise RuntimeError(f"stand-in: CUDA error {error}, from an earlier call")
         if STREAM.recording:
             result = _record(func, args, kwargs)
         else:

@@ -41,6 +41,8 @@ class Stream:
     def __init__(self):
         self.counters = []
         self.recording = None
+        self.error = None
+        """That of a failed call, which CUDA keeps for the next operation to raise."""
         self.unfinished = deque()
         """What happens only once the host waits: functions, and events."""
 
