@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
@@ -112,13 +113,21 @@ class Captured:
 
         return call
 
-    def scan(self, function: Callable[..., Any], *fixed: Any, loop: Loop, threads: int = 1) -> bool:
-        """Run `loop` over `partial(function, *fixed)` as one graph, or do nothing and give false.
+    def scan(
+        self,
+        function: Callable[..., Any],
+        *fixed: Any,
+        loop: Loop,
+        threads: int = 1,
+        on: Executor | None = None,
+    ) -> Callable[[], None] | None:
+        """Start `loop` over `partial(function, *fixed)` as one graph, and give a function that finishes it.
 
-        Between the rows it takes no Python, and so on a CPU it leaves the interpreter to other threads.
+        If there can be no graph, it does nothing and gives None. A graph takes no Python between its rows, so
+        it can run `on` another thread. It then works with copies of the weights as they are now.
         """
         if self.obstacle:
-            return False
+            return None
         self._count_preparation()
 
         def agrees(run: Callable[[], None], _: Any) -> bool:
@@ -130,14 +139,20 @@ class Captured:
             )
 
         try:
-            run, last = self._checked(lambda tracer: tracer.bind_loop(function, fixed, loop, threads), agrees)
+            run, last = self._checked(
+                lambda tracer: tracer.bind_loop(function, fixed, loop, threads, bool(on)), agrees
+            )
         except Exception as error:
             loop.first_rows(partial(function, *fixed), 1)  # a fault of the function's own is raised here
             self._give_up(error, quiet=False)
-            return False
-        run()
-        torch._foreach_copy_(loop.carry, last)
-        return True
+            return None
+        wait = on.submit(run).result if on else run
+
+        def finish() -> None:
+            wait()
+            torch._foreach_copy_(loop.carry, last)
+
+        return finish
 
     def _count_preparation(self) -> None:
         self._allowance = min(_MOST_GRAPHS, self._allowance + 1 / _PREPARATIONS_A_GRAPH)

@@ -76,9 +76,12 @@ class Tracer:
         )
 
     def bind_loop(
-        self, function: Callable[..., Any], fixed: tuple[Any, ...], loop: Loop, threads: int
+        self, function: Callable[..., Any], fixed: tuple[Any, ...], loop: Loop, threads: int, snapshot: bool
     ) -> tuple[Callable[[], None], list[Tensor], bool]:
-        """As `bind`. The run fills the loop's outputs, and the results with its last carry."""
+        """As `bind`. The run fills the loop's outputs, and the results with its last carry.
+
+        With `snapshot` it reads copies of all other tensors, which may then change while it runs.
+        """
         shape = LoopShape(len(loop.carry), len(loop.inputs), len(loop.inputs[0]))
         rows = [each[0].detach() for each in loop.inputs]
         request = _Request(None, threads, shape, [*loop.carry, *rows])
@@ -86,7 +89,8 @@ class Tracer:
         if list(map(id, results)) != list(map(id, program.outputs)):
             raise NotImplementedError("the tracer put its results in another order")
         last = program.outputs[: shape.carried]
-        whole = [*loop.carry, *loop.inputs, *inputs[len(request.leading) :]]
+        others = inputs[len(request.leading) :]
+        whole = [*loop.carry, *loop.inputs, *(program.copies_of(others) if snapshot else others)]
         return program.bind(whole, [*last, *loop.outputs], ()), last, is_new
 
     def _trace(
@@ -186,6 +190,7 @@ class _Program:
         own = results[: len(results) - len(places)]
         self.outputs = [torch.zeros(each.shape, dtype=each.dtype, device=each.device) for each in own]
         self._addresses: list[int] = []
+        self._copies: list[Tensor] = []
         plain = [tensor.detach() for tensor in inputs]
         if is_cpu:
             from rlkit.capture.onnx_engine import OnnxEngine  # whose libraries a GPU does without
@@ -201,6 +206,13 @@ class _Program:
         if addresses != self._addresses:
             self._run, self._addresses = self._bound(inputs, outputs, gradients), addresses
         return self._run
+
+    @torch.no_grad()
+    def copies_of(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if tensors:
+            self._copies = self._copies or [torch.empty_like(each) for each in tensors]
+            torch._foreach_copy_(self._copies, list(tensors))
+        return self._copies
 
     def _bound(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], gradients: Sequence[Tensor]

@@ -153,7 +153,7 @@ def _sampler(env: str, run: RunConfig) -> Sampler:
     options["env_args"] = parse_env_args(run.env_args)
     options["seed"] = ranks.from_first(seeding.resolve_seed(run.seed))
     if run.mode == "device":
-        options["device"] = run.device
+        options |= {"device": run.device, "overlap": run.overlap}
     elif run.mode != "serial":
         options["workers"] = run.workers
     if run.mode == "ray":

@@ -14,7 +14,7 @@ _OF_SOME_MODES = {
     "workers": ("cpu", "gpu", "async", "ray"),
     "inference": ("async",),
     "address": ("ray",),
-    "overlap": ("ray",),
+    "overlap": ("ray", "device"),
 }
 
 
@@ -102,7 +102,7 @@ class _Basics:
     address: str | None = None
     """The cluster to join in ray mode. Default: a local Ray."""
     overlap: bool = False
-    """In ray mode, go on sampling while the algo learns."""
+    """In ray or device mode, go on sampling while the algo learns."""
     n_envs: int = 8
     """Envs that are stepped side by side."""
     horizon: int = 128

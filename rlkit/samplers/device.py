@@ -1,6 +1,7 @@
 """Sampling that never leaves the device, from a vector env in torch."""
 
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from typing import Any, Unpack
 
@@ -31,6 +32,8 @@ class DeviceSampler(Sampler):
     Args:
         env: an id, or a function `make_env(num_envs, device)` that makes such a vector env.
         device: of the env and the batch, and where the agent must be. "auto" takes any GPU.
+        overlap: step the next batch on another core while the algo learns, with weights that are then one
+            update old. For a pure env on the CPU.
         options: see `Sampler`.
     """
 
@@ -44,10 +47,12 @@ class DeviceSampler(Sampler):
         horizon: int = 128,
         *,
         device: str | torch.device = "cpu",
+        overlap: bool = False,
         **options: Unpack[SamplerOptions],
     ) -> None:
         wanted = auto_device(worth_a_gpu=True)[0] if device == "auto" else resolve_device(device)
         self.device = torch.empty(0, device=wanted).device  # with its index, as a tensor's has
+        self.overlap = checks.flag("overlap", overlap)
         super().__init__(env, n_envs, horizon, **options)
 
     @contextmanager
@@ -65,6 +70,7 @@ class DeviceSampler(Sampler):
 
     def _start(self, seed: int) -> None:
         self._pulse, self._folder, self._env = WatchedPulse(), WorkingFolder(), None
+        self._beside = ThreadPoolExecutor(1, "rlkit sampler") if self.overlap else None
         self._global_streams = seeding.GlobalStreams(seed, device=self.device)
         with self._calling_envs(), naming_the_env(self._making, self._pulse):
             self._pulse.enter(0, Phase.CONSTRUCTOR)
@@ -73,12 +79,18 @@ class DeviceSampler(Sampler):
             self._pulse.enter(0, Phase.RESET)
             self._group = TensorGroup(self._making, self._env, self.n_envs, self.device, seed)
         self.spec = self._group.spec
-        self._collector = self._new_collector(seed, self.horizon)
+        if self.overlap and not (self._group.is_pure and self.device.type == "cpu"):
+            raise UsageError(
+                "In device mode, overlap is for an env with a pure step on the CPU. Leave it out."
+            )
+        self._collector = self._new_collector(seed, self.horizon, beside=self._beside)
 
-    def _new_collector(self, seed: int, horizon: int, greedy: bool = False) -> DeviceCollector:
+    def _new_collector(
+        self, seed: int, horizon: int, greedy: bool = False, beside: Executor | None = None
+    ) -> DeviceCollector:
         # A pure step draws nothing, opens nothing and cannot hang.
         context = nullcontext if self._group.is_pure else self._calling_envs
-        return DeviceCollector(self._group, horizon, seed, self._pulse, context, greedy)
+        return DeviceCollector(self._group, horizon, seed, self._pulse, context, greedy, beside)
 
     def _reset(self, seed: int) -> None:
         with self._calling_envs(), naming_the_env(self._making, self._pulse):
@@ -118,6 +130,8 @@ class DeviceSampler(Sampler):
 
     def _shut_down(self) -> None:
         env, self._env = self._env, None
+        if self._beside:
+            self._beside.shutdown()
         vars(self).pop("_collector", None)  # or the memory check of a new start would count both
         if env is not None:
             with self._calling_envs(close_seconds(self.timeout)):

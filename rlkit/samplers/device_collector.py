@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -23,7 +24,7 @@ from rlkit.samplers.chooser import Stop
 from rlkit.samplers.device_checks import checks_of, raise_first_fault
 from rlkit.samplers.device_stepper import DeviceStepper
 from rlkit.system.arrays import to_host, widened
-from rlkit.system.resources import torch_threads
+from rlkit.system.resources import torch_threads, usable_cores
 
 # What this and an algo work out for each row: flags, sums, values, advantages, targets and indices.
 _WORKING_BYTES_A_ROW = 160
@@ -31,7 +32,10 @@ _ADVICE = "Cut n_envs x horizon to {:.0%} of what it is.".format
 
 
 class DeviceCollector:
-    """Goes on from the group's last reset. `calling_envs` is the context to step an env in."""
+    """Goes on from the group's last reset. `calling_envs` is the context to step an env in.
+
+    With `beside`, each batch is started on that thread as the one before it is handed over.
+    """
 
     def __init__(
         self,
@@ -41,6 +45,7 @@ class DeviceCollector:
         pulse: Pulse,
         calling_envs: Callable[[], AbstractContextManager[None]],
         greedy: bool = False,
+        beside: Executor | None = None,
     ) -> None:
         self.group, self.horizon, self._seed, self._calling_envs = group, horizon, seed, calling_envs
         spec, n_envs, device = group.spec, group.n_envs, group.device
@@ -48,8 +53,8 @@ class DeviceCollector:
             to_device(each, device)
             for each in map(values.stored_action, spaces.leaf_spaces(spec.action_space))
         ]
-        # A same-step env's rows are put in their places by way of a copy.
-        copies, cells = 1 + group.resets_in_same_step, horizon * n_envs
+        # A same-step env's rows are put in place by way of a copy, and with overlap a copy is handed over.
+        copies, cells = 1 + (group.resets_in_same_step or bool(beside)), horizon * n_envs
         needs = {
             "observations and masks": (copies * (horizon + 1) + 2)
             * sum(each.nbytes for each in group.start[0]),
@@ -57,7 +62,7 @@ class DeviceCollector:
             "(working arrays)": cells * _WORKING_BYTES_A_ROW,
         }
         require_memory(f"a batch with n_envs={n_envs}, horizon={horizon}", needs, _ADVICE, device=device)
-        self._stepper = DeviceStepper(group, horizon, pulse, greedy)
+        self._stepper = DeviceStepper(group, horizon, pulse, greedy, beside)
         flag = torch.zeros((), dtype=torch.bool, device=device)
         examples = {("reward",): flag.float(), ("terminated",): flag, ("truncated",): flag}
         for key, each in (examples | {("action", i): each for i, each in enumerate(actions)}).items():
@@ -69,28 +74,44 @@ class DeviceCollector:
         self._sums = widened(flag.repeat(2, n_envs))
         self._batches, self._any_is_final = 0, False
         self._noise: list[Tensor] = []
+        self._finish: Callable[[], int] | None = None
+        """Of the batch under way."""
+        self._handed_over = [torch.empty_like(rows) for rows in self._stepper.seen_rows if beside]
+        self._learner_cores = max(1, usable_cores() - 1) if beside else None
 
     def collect(self, agent: NetworkAgent, stop: Stop | None = None) -> Batch:
         """It waits for the device twice, and with same-step resets about log2(horizon) times more."""
-        started, stepper, group = time.perf_counter(), self._stepper, self.group
-        with (
-            torch_threads(agent.useful_threads if group.is_pure else torch.get_num_threads()),
-            torch.no_grad(),
-        ):
-            stepper.fit_memory(agent.state_size)
-            state = stepper.memory[0].clone() if stepper.memory else None
-            self._draw_noise(agent)
-            room = self.horizon - (group.resets_in_same_step and self._any_is_final)
-            with self._calling_envs():
-                count = stepper.run(agent, self._noise, room, stop, self._is_final)
-            batch = self._batch(count, state)
-        self._batches += 1
-        inference = stepper.inference_seconds
-        batch.seconds.update(env=time.perf_counter() - started - inference, inference=inference, waiting=0.0)
+        started, lag = time.perf_counter(), int(bool(self._finish))
+        threads = agent.useful_threads if self.group.is_pure else torch.get_num_threads()
+        with torch_threads(threads), torch.no_grad():
+            finish, self._finish = self._finish or self._start(agent, stop), None
+            count, inference = finish(), self._stepper.inference_seconds
+            waiting = lag * (time.perf_counter() - started)
+            batch = self._batch(count, lag)
+            if self._handed_over and not (stop and stop()):
+                self._finish = self._start(agent, None)
+        env = time.perf_counter() - started - waiting - inference
+        batch.seconds.update(env=max(0.0, env), inference=inference, waiting=waiting)
         return batch
+
+    def _start(self, agent: NetworkAgent, stop: Stop | None) -> Callable[[], int]:
+        stepper = self._stepper
+        stepper.fit_memory(agent.state_size)
+        self._first_state = stepper.memory[0].clone() if stepper.memory else None
+        self._draw_noise(agent)
+        self._batches += 1
+        room = self.horizon - (self.group.resets_in_same_step and self._any_is_final)
+        with self._calling_envs():
+            return stepper.start(agent, self._noise, room, stop, self._is_final)
+
+    def _drop_batch_under_way(self) -> None:
+        finish, self._finish = self._finish, None
+        if finish:
+            finish()
 
     def restart(self, seed: int) -> None:
         """Go on from the group's new reset, and drop the episodes that were under way."""
+        self._drop_batch_under_way()
         stepper, (seen, state) = self._stepper, self.group.start
         torch._foreach_copy_([*stepper.seen, *stepper.state], [*seen, *state])
         torch._foreach_zero_([*stepper.memory, self._is_final, self._sums])
@@ -112,6 +133,7 @@ class DeviceCollector:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
         """False, with nothing changed, unless the state is of envs like these."""
+        self._drop_batch_under_way()
         own = self._carried()
         saved = [each.shape for each in state.get("carried", ())]
         if not self.group.is_pure or [tuple(each.shape) for each in own] != saved:
@@ -138,7 +160,7 @@ class DeviceCollector:
         self._noise[0].copy_(agent.batch_noise(generator, self.horizon, group.n_envs))
         self._noise[1].copy_(generator.random(shapes[1]))
 
-    def _batch(self, count: int, state: Tensor | None) -> Batch:
+    def _batch(self, count: int, lag: int) -> Batch:
         """From the results of `count` steps."""
         stepper, spec, results = self._stepper, self.group.spec, self._stepper.results
         is_final, first, valid = self._place_rows(count)
@@ -157,17 +179,28 @@ class DeviceCollector:
         if spec.duration_key:
             given = results.get(("info", spec.duration_key), torch.full_like(results["reward",], math.nan))
             duration = torch.where(valid, given, 0).float()
+        seen, log_prob = stepper.seen_rows, results.get(("log prob",))
+        action = [rows for key, rows in results.items() if key[0] == "action"]
+        if self._handed_over:  # since the next batch is written while this one is read
+            torch._foreach_copy_(seen := self._handed_over, stepper.seen_rows)
+            action, log_prob = (
+                [rows.clone() for rows in action],
+                None if log_prob is None else log_prob.clone(),
+            )
         fields: dict[str, Any] = {
-            "observation": spaces.tree(spec.observation_space, stepper.seen_rows[:n_leaves]),
-            "mask": mask,
-            "action": spaces.tree(spec.action_space, (x for key, x in results.items() if key[0] == "action")),
+            "observation": spaces.tree(spec.observation_space, seen[:n_leaves]),
+            "mask": seen[-1] if self._spans else None,
+            "action": spaces.tree(spec.action_space, action),
             "reward": torch.where(valid, results["reward",], 0),
             "terminated": terminated,
             "truncated": truncated,
             "valid": valid,
             "first": first,
             "duration": duration,
-            "state": state,
+            "state": self._first_state,
+            "log_prob": log_prob,
+            "lag": lag,
+            "free_cores": self._learner_cores,
         }
         return self._with_episodes(fields, is_final, count)
 

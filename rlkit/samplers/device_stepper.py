@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from rlkit.adapters import spaces
 from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.tensor_group import Results, TensorGroup
-from rlkit.agents import NetworkAgent
+from rlkit.agents import ActorCriticAgent, NetworkAgent
 from rlkit.buffers import require_memory, to_device
 from rlkit.capture import Captured, Loop
 from rlkit.errors import EnvError, Terminated, describe
@@ -22,10 +23,16 @@ from rlkit.samplers.chooser import Stop
 
 
 class DeviceStepper:
-    """Holds what goes from step to step, and the `results` of a batch's steps, each [T, B, ...]."""
+    """Holds what goes from step to step, and the `results` of a batch's steps, each [T, B, ...].
 
-    def __init__(self, group: TensorGroup, horizon: int, pulse: Pulse, greedy: bool) -> None:
+    With `beside`, a captured batch is stepped on that thread, and the actions' log-probabilities are kept.
+    """
+
+    def __init__(
+        self, group: TensorGroup, horizon: int, pulse: Pulse, greedy: bool, beside: Executor | None
+    ) -> None:
         self._group, self._horizon, self._pulse, self._greedy = group, horizon, pulse, greedy
+        self._beside = beside
         self.captured = Captured("The env's step")
         self.seen, self.state = ([each.clone() for each in part] for part in group.start)
         self.memory: list[Tensor] = []
@@ -53,10 +60,10 @@ class DeviceStepper:
             self.memory = [state, torch.zeros(group.n_envs, dtype=torch.bool, device=group.device)]
 
     @torch.no_grad()
-    def run(
+    def start(
         self, agent: NetworkAgent, noise: list[Tensor], room: int, stop: Stop | None, shift: Tensor
-    ) -> int:
-        """Step until some column has `room` rows, or `stop` is true. Gives the number of steps.
+    ) -> Callable[[], int]:
+        """Step until some column has `room` rows, or `stop` is true. The result waits, and counts the steps.
 
         `noise` is the policy's and the env's, and `shift` [B] the rows that are taken already.
         """
@@ -64,20 +71,23 @@ class DeviceStepper:
         for rows, now in zip(self.seen_rows, self.seen, strict=True):
             rows[0] = now
         if stop and stop():
-            return 0
-        if self._group.is_pure and agent.is_captured and not self._greedy and self._scan(agent, noise):
-            self.calls += self._horizon
-            return self._horizon
-        return self._step_by_step(agent, noise, room, stop, shift)
+            return lambda: 0
+        may_scan = self._group.is_pure and agent.is_captured and not self._greedy
+        if not (finish := may_scan and self._scan(agent, noise)):
+            count = self._step_by_step(agent, noise, room, stop, shift)
+            return lambda: count
+        self.calls += self._horizon
+        return lambda: finish() or self._horizon
 
-    def _scan(self, agent: NetworkAgent, noise: list[Tensor]) -> bool:
+    def _scan(self, agent: NetworkAgent, noise: list[Tensor]) -> Callable[[], None] | None:
         carry = [*self.seen, *self.state, *self.memory]
         if not self._knows_results:
             # A pure step changes nothing, so it can be tried for the keys of its info.
             self._make_room(self._step(agent, partial(self._choose, agent), carry, [x[0] for x in noise])[1])
             self._knows_results = True
         loop = Loop(carry, noise, list(self.results.values()))
-        return self.captured.scan(self._pure_step, agent, loop=loop, threads=torch.get_num_threads())
+        threads = 1 if self._beside else torch.get_num_threads()
+        return self.captured.scan(self._pure_step, agent, loop=loop, threads=threads, on=self._beside)
 
     def _pure_step(
         self, agent: NetworkAgent, carry: list[Tensor], noise: list[Tensor]
@@ -152,27 +162,32 @@ class DeviceStepper:
     ) -> tuple[list[Tensor], Results]:
         n_seen, n_state = len(self.seen), len(self.seen) + len(self.state)
         memory = list(carry[n_state:])
-        action, hidden = choose(noise[0], *carry[:n_seen], *memory[:1])
+        action, hidden, log_prob = choose(noise[0], *carry[:n_seen], *memory[:1])
         state, results = self._group.step(carry[n_seen:n_state], action, noise[-1])
         if memory:
             ended = results["terminated",] | results["truncated",]
             is_first = ended if self._group.resets_in_same_step else memory[1]
             after = agent.next_state(hidden, action, results["reward",])
             memory = [torch.where(is_first[:, None], 0, after), ended]
+        if log_prob is not None:
+            results["log prob",] = log_prob
         seen = [results["seen", i] for i in range(n_seen)]
         return [*seen, *state, *memory], results | {("action", i): leaf for i, leaf in enumerate(action)}
 
     def _choose(
         self, agent: NetworkAgent, noise: Tensor, *inputs: Tensor
-    ) -> tuple[list[Tensor], Tensor | None]:
+    ) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
         observation = list(inputs[: len(agent.inputs)])
         for i, bounds in self.index_bounds.items():
             # A value outside its space is reported after the batch. Looking it up now would crash a GPU.
             observation[i] = observation[i].clamp(*bounds)
         mask = inputs[len(agent.inputs)] if self._group.spec.mask_source else None
         past = agent.past_of(inputs[-1] if self.memory else None)
-        action, _, hidden = agent.act(observation, mask, None if self._greedy else noise, past)
-        return action if type(action) is list else [action], hidden
+        action, outputs, hidden = agent.act(observation, mask, None if self._greedy else noise, past)
+        log_prob = None
+        if self._beside is not None and isinstance(agent, ActorCriticAgent):
+            log_prob = agent.distribution.score(outputs, mask, action)[0]
+        return action if type(action) is list else [action], hidden, log_prob
 
     def _make_room(self, results: Results) -> None:
         if new := {key: each for key, each in results.items() if key not in self.results}:

@@ -272,7 +272,7 @@ def test_a_scan_carries_its_state_from_row_to_row_and_from_run_to_run(device):
     inputs = [placed([[[1, 2]], [[3, 4]], [[5, 6]]]), placed([0, 0, 0])]
     loop = Loop([placed([0]), placed([1]), placed([9])], inputs, [placed([[0]] * 3), placed([[0]] * 3)])
     for numbers, sums in (([1, 1, 2], [3, 7, 11]), ([3, 5, 8], [6, 14, 22])):
-        assert captured.scan(fibonacci_and_sums, weight, loop=loop)
+        captured.scan(fibonacci_and_sums, weight, loop=loop)()
         assert [each.flatten().tolist() for each in loop.outputs] == [numbers, sums]
         weight.mul_(2)
     assert ([each.item() for each in loop.carry], captured.graphs) == ([8, 13, 8], 1)

@@ -380,3 +380,32 @@ def test_the_command_line_learns_cart_pole_in_device_mode():
     run = rlkit.train("ppo", "run", steps=30_000, quiet=True, **options)
     with open(run / "progress.csv") as file:
         assert float(list(csv.DictReader(file))[-1]["return_mean"]) > 80
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_with_overlap_a_batch_comes_from_the_weights_of_the_call_before(captured):
+    (ahead, agent), (in_turn, plain) = parts(Corridor, overlap=True), parts(Corridor)
+    agent.is_captured = captured
+    for number in range(4):
+        batch, expected = ahead.collect(agent), in_turn.collect(plain)
+        log_prob = plain.score(
+            [leaf[:-1].flatten(0, 1) for leaf in leaves(expected.observation)],
+            expected.mask[:-1].flatten(0, 1),
+            [leaf.flatten(0, 1) for leaf in leaves(expected.action)],
+        )[0]
+        plain.load_state_dict(agent.state_dict())
+        with torch.no_grad():  # while the next batch is under way
+            for weight in agent.parameters():
+                weight.add_(0.3 * torch.randn(weight.shape, generator=torch.manual_seed(number)))
+        for found, wanted in zip(arrays(batch), arrays(expected), strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-4)
+        torch.testing.assert_close(
+            batch.log_prob[batch.valid], log_prob[batch.valid.flatten()], atol=1e-4, rtol=0
+        )
+        assert batch.lag == min(number, 1)
+    assert ahead._collector._stepper.captured.graphs == captured
+
+
+def test_overlap_is_refused_where_it_would_gain_nothing():
+    with pytest.raises(UsageError, match="pure step on the CPU"):
+        DeviceSampler(Simulator, overlap=True)
