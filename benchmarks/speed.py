@@ -29,6 +29,7 @@ def run_rlkit(work: Work, algorithm: str, mode: str, clock: Clock, seed: int) ->
     settings = {"lr": work.lr, "gamma": work.gamma, "entropy_coef": work.entropy}
     settings |= {} if algorithm == "A2C" else {"epochs": EPOCHS, "minibatch_size": work.minibatch}
     env = work.env if work.vectorized else partial(make_env, work)
+    env = work.tensor_env if kind is rlkit.DeviceSampler else env
     with kind(env, work.n_envs, work.horizon, seed=seed, vectorized=work.vectorized, **options) as sampler:
         agent = rlkit.ActorCriticAgent(sampler.spec, seed=seed, **network)
         algo = {"PPO": rlkit.PPO, "A2C": rlkit.A2C, "Decayed": Decayed}[algorithm](agent, **settings)

@@ -17,7 +17,11 @@ def mode_options(mode: str) -> tuple[type, dict, dict]:
     kind, *words = mode.split()
     pairs = (word.partition("=") for word in words)
     options = {name: int(value) if value else True for name, _, value in pairs}
-    return SAMPLERS[kind], {"workers": options.pop("workers")} if "workers" in options else {}, options
+    return (
+        SAMPLERS[kind],
+        {name: options.pop(name) for name in ("workers", "overlap") if name in options},
+        options,
+    )
 
 
 def train_rlkit(clock: Clock, sampler, algo, is_ready=None, **options) -> dict:

@@ -71,10 +71,12 @@ class Work:
     masked: bool = False
     pixels: bool = False
     vectorized: bool = False
+    tensor_env: str | None = None
+    """The same env in torch, for device mode."""
 
 
 CARTPOLE = Work("CartPole-v1", target=195)
-JAX_RIVAL = replace(CARTPOLE, peer="rejax", modes=("serial", "async"))
+JAX_RIVAL = Work("CartPole-v1", 475, peer="rejax", tensor_env="rlkit_envs:TensorCartPole-v0")
 WORKS = {
     "cartpole": replace(CARTPOLE, modes=LOCAL_MODES),
     "taxi": Work("Taxi-v4", target=0, modes=LOCAL_MODES, masked=True),
@@ -86,8 +88,10 @@ WORKS = {
     "a2c": replace(CARTPOLE, algorithm="A2C", n_envs=16, horizon=8, lr=1e-3),
     "wide": replace(CARTPOLE, hidden=(256, 256)),
     "many-actions": Work(ManyActions, target=4, masked=True),
-    "rejax-small": JAX_RIVAL,
-    "rejax-large": replace(JAX_RIVAL, n_envs=1024, horizon=32, minibatch=4096, vectorized=True),
+    "rejax-small": replace(JAX_RIVAL, modes=("device", "device overlap", "async")),
+    "rejax-large": replace(
+        JAX_RIVAL, n_envs=1024, horizon=32, minibatch=4096, vectorized=True, modes=("device", "serial")
+    ),
     # These two show whether the speed carries over, so do not tune rlkit on them.
     "acrobot": Work("Acrobot-v1", target=-200, n_envs=32, horizon=64, minibatch=512, encoder="residual"),
     "hopper": Work("Hopper-v5", target=200, hidden=(128, 128, 128), activation="relu", entropy=0),

@@ -180,7 +180,11 @@ class Rollout:
             return Draw(self._source, (rows, self._ones), steps)
         weight = self._ones * (size / steps)
         weight[steps:] = 0
-        return Draw(self._source, (rows[self._every_row[:size] % steps], weight), steps)
+        return Draw(
+            self._source,
+            (namespace(rows).concatenate([rows] * math.ceil(size / steps))[:size], weight),
+            steps,
+        )
 
     def _draw_columns(self, columns: Array) -> Draw:
         (rows, past), valid = self._along(columns, self._horizon), self._history.valid[:, columns].ravel()
