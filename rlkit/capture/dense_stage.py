@@ -14,7 +14,7 @@ from rlkit.capture.step import Kind, Step, host_lanes
 # A task's activations stay in its core's cache.
 _MOST_ROWS = 256
 # Below this many multiplications, another thread costs more than it saves.
-_LEAST_FOR_THREADS = 2**22
+_LEAST_FOR_THREADS = 2**23
 _FLOATS_A_LINE = 16
 
 

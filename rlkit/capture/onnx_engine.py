@@ -17,12 +17,13 @@ from torch.fx import GraphModule
 
 from rlkit.capture.dense_stage import DenseStage
 from rlkit.capture.loop import LoopShape
+from rlkit.capture.narrow import rewrite_narrow
 from rlkit.capture.products import has_fixed_shape
 from rlkit.capture.stages import cut
 from rlkit.system.onnx_runtime import import_onnxruntime
 
-# Below this many multiplications in a graph, waking another thread costs more than it saves.
-_LEAST_FOR_THREADS = 2**24
+# In one operation. With fewer, waking another thread costs more than it saves.
+_MANY_NUMBERS, _MANY_MULTIPLICATIONS = 2**19, 2**23
 
 
 class OnnxEngine:
@@ -95,6 +96,7 @@ def _exported(graph: GraphModule, examples: Sequence[Tensor], names: Sequence[st
     )
     # Only this part of onnxscript's optimiser. The rest takes x + 1e-9 for x.
     optimizer.fold_constants(program.model, onnx_shape_inference=True)
+    rewrite_narrow(program.model.graph)
     optimizer.remove_unused_nodes(program.model)
     return program.model
 
@@ -110,11 +112,15 @@ def _useful(threads: int, graph: Any) -> int:
     # ScatterND's threads race where an index repeats.
     if any(node.op_type == "ScatterND" for node in graph):
         return 1
-    products = [(node.inputs[0], node.outputs[0]) for node in graph if node.op_type in ("Gemm", "MatMul")]
-    sizes = (
-        a.shape[-1] * math.prod(c.shape) for a, c in products if has_fixed_shape(a) and has_fixed_shape(c)
-    )
-    return threads if sum(sizes) >= _LEAST_FOR_THREADS else 1
+    return threads if any(map(_is_large, graph)) else 1
+
+
+def _is_large(node: Any) -> bool:
+    if not has_fixed_shape(result := node.outputs[0]):
+        return False
+    is_product = node.op_type in ("Gemm", "MatMul") and has_fixed_shape(node.inputs[0])
+    size = math.prod(result.shape)
+    return bool(size >= _MANY_NUMBERS or (is_product and size * node.inputs[0].shape[-1] >= _MANY_MULTIPLICATIONS))
 
 
 def _as_scan(model: Any, loop: LoopShape) -> Any:

@@ -22,28 +22,29 @@ def cut(graph: Any) -> tuple[list[Any], list[Any]]:
     if not products or has_branches:
         return [graph], []
     levels = _levels(graph, products)
-    # Backwards, so that what nothing needs any more is dropped.
-    needed, shared = set(graph.outputs), dict.fromkeys(graph.outputs)
-    reads: dict[int, dict[Any, None]] = defaultdict(dict)
+    # Backwards, so that what nothing needs is dropped, and the rest is put off until something does.
+    readers: dict[Any, set[int]] = defaultdict(set, {value: {levels[value]} for value in graph.outputs})
     kept: dict[int, list[Product]] = defaultdict(list)
     for node in reversed(graph):
-        if needed.isdisjoint(node.outputs):
+        if not (wanted := [level for value in node.outputs for level in readers.get(value, ())]):
             continue
-        level, product = levels[node.outputs[0]], products.get(node.outputs[0])
-        if product:
-            kept[level].insert(0, product)
+        if product := products.get(node.outputs[0]):
+            kept[level := levels[product.c]].insert(0, product)
+        else:
+            levels.update(dict.fromkeys(node.outputs, level := min(wanted) // 2 * 2))
         for value in product.operands if product else filter(None, node.inputs):
-            needed.add(value)
-            if levels[value] != level and (product or not _is_constant(value)):
-                reads[level][value] = shared[value] = None
+            readers[value].add(level)
+    shared = [value for value, at in readers.items() if value.is_graph_output() or at - {levels[value]}]
+    shared = [x for x in shared if not _is_constant(x) or x.is_graph_output() or not readers[x].isdisjoint(kept)]
     stages: list[Any] = []
     for level in sorted({levels[value] for value in shared} - {_AT_HAND}):
-        writes = [value for value in shared if levels[value] == level]
-        stages.append(kept.get(level) or ir.convenience.extract(graph, list(reads[level]), writes))
+        reads = [x for x in shared if level in readers[x] and levels[x] != level and not _is_constant(x)]
+        writes = [x for x in shared if levels[x] == level]
+        stages.append(kept.get(level) or ir.convenience.extract(graph, reads, writes))
     size = sum(product.size for stage in kept.values() for product in stage)
     if not all(map(has_fixed_shape, shared)) or size < _LEAST_FOR_A_STAGE * max(1, len(kept)):
         return [graph], []
-    return stages, list(shared)
+    return stages, shared
 
 
 def _levels(graph: Any, products: dict[Any, Product]) -> dict[Any, int]:
