@@ -27,9 +27,11 @@ class DenseStage:
 
     def __init__(self, products: Sequence[Product], shared: Collection[str], threads: int) -> None:
         self._chains = _chains(products)
-        self._threads = threads if sum(each.size for each in products) >= _LEAST_FOR_THREADS else 1
+        self._is_large = sum(each.size for each in products) >= _LEAST_FOR_THREADS
+        self._threads = threads if self._is_large else 1
         values = (value for each in products for value in (*each.operands, each.c))
         self._names = {value.name for value in values if value.name in shared}
+        self._fills = {each: _ONE * each.fill for each in products if each.kind == Kind.MASK}
         self._tensors: dict[str, Tensor] = {}
         self._addresses: dict[str, int] = {}
 
@@ -49,8 +51,7 @@ class DenseStage:
         tasks, sums = [], []
         for chain in self._chains:
             rows = chain[0].rows
-            # An even number of tasks, for two cores.
-            count = max(math.ceil(rows / _MOST_ROWS), 1 + len(self._chains) % 2)
+            count = max(math.ceil(rows / _MOST_ROWS), 1 + self._is_large)
             bounds = [*range(0, rows, 8 * math.ceil(rows / count / 8)), rows]
             if len(bounds) > 2:
                 sums += [[self._sum(each, len(bounds) - 1)] for each in chain if each.sums_rows]
@@ -89,6 +90,9 @@ class DenseStage:
 
         for each in chain:
             m, k, n = each.m, each.k, each.n
+            if each.kind == Kind.MASK:
+                yield _masking(rows(each.a, n), rows(each.y, n), self._fills[each], rows(each.c, n))
+                continue
             if not each.sums_rows:
                 b = scratch(k, n) if each.transposes_b else whole(each.b, n)
                 if each.transposes_b:
@@ -138,5 +142,9 @@ def _transposing(a: Tensor, c: Tensor) -> Step:
     return Step(Kind.TRANSPOSE, *a.shape, 0, *_place(a), 4, *_place(c))  # type: ignore[call-arg]
 
 
+def _masking(a: Tensor, mask: Tensor, fill: Tensor, c: Tensor) -> Step:
+    return Step(Kind.MASK, *a.shape, 0, *_place(a), 4, *_place(c), 0, 0, fill.data_ptr(), 0, *_place(mask))  # type: ignore[call-arg]
+
+
 def _place(matrix: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if matrix is None else (matrix.data_ptr(), 4 * matrix.stride(0))
+    return (0, 0) if matrix is None else (matrix.data_ptr(), matrix.itemsize * matrix.stride(0))

@@ -1,4 +1,4 @@
-"""Machine code for dense layers: a matrix product with its activation, and a transposition.
+"""Machine code for dense layers: a matrix product with its activation, a transposition and a mask.
 
 It runs tables of `Step`s, so it is compiled once for all sizes. Threads take the tasks of a table from a
 `Board`. No result depends on which thread took which.
@@ -89,6 +89,8 @@ def _run(f: Function, _: Function) -> None:
         step = Step(*(f.read(address + 8 * i) for i in range(len(Step._fields))))
         with f.when(step.kind.equals(Kind.TRANSPOSE)):
             _transpose(f, step)
+        with f.when(step.kind.equals(Kind.MASK)):
+            _mask(f, step)
         with f.when(step.kind < Kind.TRANSPOSE):
             _multiply(f, step)
 
@@ -145,6 +147,19 @@ def _activated(f: Function, kind: Kind, z: Value, y_address: Value, mask: Value 
 
 def _polynomial(f: Function, terms: Sequence[float], x: Value) -> Value:
     return functools.reduce(lambda total, term: f.multiply_add(total, x, term), map(f.vector, terms))
+
+
+def _mask(f: Function, step: Step) -> None:
+    def choose(row: Value, column: Value, within: Value | None) -> None:
+        is_kept = f.load_bools(step.y + row * step.y_row + column, within)
+        kept = f.broadcast(step.bias).unless(is_kept, f.load(step.a + row * step.a_row + column * 4, within))
+        f.store(step.c + row * step.c_row + column * 4, kept, within)
+
+    columns = step.k / f.lanes * f.lanes
+    with f.loop(0, step.m) as row:
+        with f.loop(0, columns, f.lanes) as column:
+            choose(row, column, None)
+        choose(row, columns, f.first_lanes(step.k - columns))
 
 
 def _transpose(f: Function, step: Step) -> None:

@@ -108,10 +108,10 @@ class Function:
         return self._value(self._ints(list(range(self.lanes)))) < counts
 
     def load(self, address: Value, mask: Value | None = None) -> Value:
-        if mask is None:
-            return self._value(self._code.load(self._pointer(address), typ=self._floats, align=4))
-        arguments = self._pointer(address), INT32(4), mask.raw, self._floats(0)
-        return self._intrinsic(f"masked.load.v{self.lanes}f32.p0", self._floats, *arguments)
+        return self._load(address, mask, self._floats, "f32")
+
+    def load_bools(self, address: Value, mask: Value | None) -> Value:
+        return self._load(address, mask, ir.VectorType(ir.IntType(8), self.lanes), "i8") > 0
 
     def store(self, address: Value, vector: Value, mask: Value | None = None) -> None:
         if mask is None:
@@ -134,6 +134,12 @@ class Function:
 
     def _pointer(self, address: Value) -> Any:
         return self._code.inttoptr(address.raw, POINTER)
+
+    def _load(self, address: Value, mask: Value | None, kind: Any, name: str) -> Value:
+        if mask is None:
+            return self._value(self._code.load(self._pointer(address), typ=kind, align=1))
+        arguments = self._pointer(address), INT32(1), mask.raw, kind(0)
+        return self._intrinsic(f"masked.load.v{self.lanes}{name}.p0", kind, *arguments)
 
     def _spread(self, raw: Any) -> Value:
         empty = ir.VectorType(raw.type, self.lanes)(ir.Undefined)

@@ -17,8 +17,8 @@ from torch.fx import GraphModule
 
 from rlkit.capture.dense_stage import DenseStage
 from rlkit.capture.loop import LoopShape
-from rlkit.capture.narrow import rewrite_narrow
-from rlkit.capture.products import has_fixed_shape
+from rlkit.capture.rewrites import rewrite
+from rlkit.capture.values import has_fixed_shape
 from rlkit.capture.stages import cut
 from rlkit.system.onnx_runtime import import_onnxruntime
 
@@ -96,7 +96,7 @@ def _exported(graph: GraphModule, examples: Sequence[Tensor], names: Sequence[st
     )
     # Only this part of onnxscript's optimiser. The rest takes x + 1e-9 for x.
     optimizer.fold_constants(program.model, onnx_shape_inference=True)
-    rewrite_narrow(program.model.graph)
+    rewrite(program.model.graph)
     optimizer.remove_unused_nodes(program.model)
     return program.model
 

@@ -6,6 +6,7 @@ from typing import Any
 from onnxscript import ir
 
 from rlkit.capture.step import Kind
+from rlkit.capture.values import has_fixed_shape, inputs_of, number, only_user
 
 # The kernel transposes weights at each call, which few rows do not repay. And it counts on their fitting
 # the cache.
@@ -29,6 +30,7 @@ class Product:
     bias: Any = None
     kind: Kind = Kind.PLAIN
     y: Any = None
+    fill: float = 0.0
 
     @property
     def rows(self) -> int:
@@ -40,19 +42,26 @@ class Product:
         return self.m * self.k * self.n
 
     @property
-    def by_row(self) -> list[Any]:
-        """The operands of which some rows need only the same rows."""
-        return [self.a, self.b] if self.sums_rows else [self.a] if self.y is None else [self.a, self.y]
-
-    @property
     def operands(self) -> list[Any]:
         return [each for each in (self.a, self.b, self.bias, self.y) if each is not None]
 
 
 def find_products(graph: Any) -> dict[Any, Product]:
     """Those that the kernel is faster at, by the value that each gives."""
-    found = filter(None, map(_product, graph))
-    return {each.c: each for each in map(_extended, found)}
+    products = {each.c: each for each in map(_extended, filter(None, map(_product, graph)))}
+    # onnxruntime is very slow at masking. It costs no further stage next to a product.
+    rows = {each.a for each in products.values()}
+    masks = [each for each in map(_masking, graph) if each and (each.a in products or each.c in rows)]
+    return products | {each.c: each for each in masks}
+
+
+def _masking(node: Any) -> Product | None:
+    if node.op_type != "Where" or not has_fixed_shape(c := node.outputs[0]) or len(c.shape) != 2:
+        return None
+    (mask, a, other), (m, n) = node.inputs, c.shape
+    if (fill := number(other)) is None or not mask.shape == a.shape == c.shape:
+        return None
+    return Product(m, 1, n, a, None, c, False, False, None, Kind.MASK, mask, fill)
 
 
 def _product(node: Any) -> Product | None:
@@ -76,10 +85,6 @@ def _product(node: Any) -> Product | None:
     )
 
 
-def has_fixed_shape(value: Any) -> bool:
-    return isinstance(value.type, ir.TensorType) and value.shape is not None and value.shape.is_static()
-
-
 def _stored(value: Any) -> tuple[Any, bool]:
     """The value that holds a matrix's numbers, and whether it holds them transposed."""
     is_transposed = False
@@ -90,11 +95,11 @@ def _stored(value: Any) -> tuple[Any, bool]:
 
 def _extended(product: Product) -> Product:
     """With all that follows it and that the kernel can do on the way."""
-    if not (node := _only_user(product.c)) or not has_fixed_shape(result := node.outputs[0]):
+    if not (node := only_user(product.c)) or not has_fixed_shape(result := node.outputs[0]):
         return product
     if node.op_type in _RESHAPES:
         return _extended(replace(product, c=result))
-    if _is_transposition(node) and _is_transposition(back := _only_user(result)):
+    if _is_transposition(node) and _is_transposition(back := only_user(result)):
         return _extended(replace(product, c=back.outputs[0]))
     kind, y = _activation(node, product.c)
     if kind == Kind.PLAIN or product.kind != Kind.PLAIN or product.sums_rows:
@@ -107,24 +112,15 @@ def _activation(node: Any, z: Any) -> tuple[Kind, Any]:
     if node.op_type in ("Tanh", "Relu"):
         return Kind[node.op_type.upper()], None
     slope = node.inputs[1] if node.op_type == "Mul" else z
-    match _inputs(slope, "Sub"), _inputs(slope, "Cast"):
-        case (one, square), _ if _is_number(one, 1) and (y := _inputs(square, "Mul")) and y[0] is y[1]:
+    match inputs_of(slope, "Sub"), inputs_of(slope, "Cast"):
+        case (one, square), _ if number(one) == 1 and (y := inputs_of(square, "Mul")) and y[0] is y[1]:
             kind = Kind.TANH_GRADIENT
-        case _, (is_positive,) if (y := _inputs(is_positive, "Greater")) and _is_number(y[1], 0):
+        case _, (is_positive,) if (y := inputs_of(is_positive, "Greater")) and number(y[1]) == 0:
             kind = Kind.RELU_GRADIENT
         case _:
             return Kind.PLAIN, None
     fits = y[0].dtype == z.dtype and y[0].shape == z.shape == node.outputs[0].shape
     return (kind, y[0]) if fits else (Kind.PLAIN, None)
-
-
-def _inputs(value: Any, *operations: str) -> tuple[Any, ...]:
-    node = value.producer()
-    return tuple(node.inputs) if node is not None and node.op_type in operations else ()
-
-
-def _only_user(value: Any) -> Any:
-    return value.uses()[0].node if len(value.uses()) == 1 and not value.is_graph_output() else None
 
 
 def _is_transposition(node: Any) -> bool:
@@ -135,6 +131,3 @@ def _is_transposition(node: Any) -> bool:
     )
 
 
-def _is_number(value: Any, number: float) -> bool:
-    tensor = ir.convenience.get_const_tensor(value)
-    return tensor is not None and tensor.size == 1 and bool(tensor.numpy().item() == number)

@@ -5,7 +5,8 @@ from typing import Any
 
 from onnxscript import ir
 
-from rlkit.capture.products import Product, find_products, has_fixed_shape
+from rlkit.capture.products import Product, find_products
+from rlkit.capture.values import constant, has_fixed_shape
 from rlkit.capture.step import host_lanes
 
 # With fewer multiplications for each of the kernel's stages, the cuts cost more than it saves.
@@ -35,10 +36,11 @@ def cut(graph: Any) -> tuple[list[Any], list[Any]]:
         for value in product.operands if product else filter(None, node.inputs):
             readers[value].add(level)
     shared = [value for value, at in readers.items() if value.is_graph_output() or at - {levels[value]}]
-    shared = [x for x in shared if not _is_constant(x) or x.is_graph_output() or not readers[x].isdisjoint(kept)]
+    # onnxruntime's stages each have their own copy of a constant.
+    shared = [x for x in shared if constant(x) is None or x.is_graph_output() or not readers[x].isdisjoint(kept)]
     stages: list[Any] = []
     for level in sorted({levels[value] for value in shared} - {_AT_HAND}):
-        reads = [x for x in shared if level in readers[x] and levels[x] != level and not _is_constant(x)]
+        reads = [x for x in shared if level in readers[x] and levels[x] != level and constant(x) is None]
         writes = [x for x in shared if levels[x] == level]
         stages.append(kept.get(level) or ir.convenience.extract(graph, reads, writes))
     size = sum(product.size for stage in kept.values() for product in stage)
@@ -68,6 +70,3 @@ def _levels(graph: Any, products: dict[Any, Product]) -> dict[Any, int]:
     return levels
 
 
-def _is_constant(value: Any) -> bool:
-    """Each of onnxruntime's stages has its own copy of these."""
-    return ir.convenience.get_const_tensor(value) is not None

@@ -18,6 +18,8 @@ class Kind(IntEnum):
     """z where y > 0"""
     TRANSPOSE = 5
     """a, transposed"""
+    MASK = 6
+    """a where the bools y are true, and elsewhere the float that `bias` points to"""
 
 
 class Step(NamedTuple):

@@ -1,0 +1,78 @@
+"""Forms of ONNX operations on many rows that onnxruntime is faster at."""
+
+from typing import Any
+
+import numpy as np
+from onnxscript import ir
+
+from rlkit.capture.values import constant, has_fixed_shape, inputs_of, only_user
+
+_LEAST_ROWS, _SHORT_ROW = 128, 8
+_BROADCASTING = {
+    *("Add", "Sub", "Mul", "Div", "Max", "Min", "Where"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+}
+
+
+def rewrite(graph: Any) -> None:
+    for node in list(graph):
+        if not all(map(has_fixed_shape, (*node.inputs, *node.outputs))):
+            continue
+        shape = tuple(node.outputs[0].shape)
+        if not shape or shape[0] < _LEAST_ROWS or 0 in shape:
+            continue
+        if node.op_type == "Gather" and all(len(each.shape) == 1 for each in node.inputs):
+            node.op_type = "GatherElements"
+        elif node.op_type == "Add":
+            _scatter_instead(node, shape)
+        if node.op_type in _BROADCASTING:
+            _choose_broadcasts(node, shape)
+
+
+def _scatter_instead(node: Any, shape: tuple[int, ...]) -> None:
+    """A gather's gradient is scattered into zeros. Where it is then added to another, it can go there."""
+    for scattered, other in (node.inputs, node.inputs[::-1]):
+        if not ((inputs := inputs_of(scattered, "ScatterElements")) and only_user(scattered)):
+            continue
+        attributes = scattered.producer().attributes
+        adds = attributes.get_string("reduction") == "add"
+        if adds and _is_zero(inputs[0]) and other.shape == scattered.shape == shape:
+            node.op_type = "ScatterElements"
+            node.attributes.update(attributes)
+            node.resize_inputs(3)
+            for place, value in enumerate((other, *inputs[1:])):
+                node.replace_input_with(place, value)
+            return
+
+
+def _is_zero(value: Any) -> bool:
+    if inputs_of(value, "ConstantOfShape"):
+        return "value" not in value.producer().attributes
+    return (array := constant(value)) is not None and not array.any()
+
+
+def _choose_broadcasts(node: Any, shape: tuple[int, ...]) -> None:
+    """A broadcast spends as long on each row as on some fifty numbers. So only long rows should have one."""
+    for place, value in enumerate(node.inputs):
+        expanded = inputs_of(value, "Expand")
+        is_repeated = expanded and has_fixed_shape(expanded[0])
+        if is_repeated and any(each.shape == shape for each in node.inputs if each is not value):
+            node.replace_input_with(place, value := expanded[0])
+        # One number is quick as it is, except beside a single column.
+        is_quick = value.shape == shape or (np.prod(value.shape) == 1 and shape[-1] > 1)
+        if len(shape) == 2 and shape[1] <= _SHORT_ROW and not is_quick:
+            node.replace_input_with(place, _in_full(value, shape, node, place))
+
+
+def _in_full(value: Any, shape: tuple[int, ...], user: Any, place: int) -> Any:
+    if value.shape == [shape[0], 1]:
+        nodes = [ir.node("Concat", [value] * shape[1], {"axis": 1})]
+    else:
+        sizes = ir.node("Constant", [], {"value": ir.tensor(np.array(shape, np.int64))})
+        nodes = [sizes, ir.node("Expand", [value, sizes.outputs[0]])]
+    for node in nodes:
+        node.outputs[0].name = f"{node.op_type}_{place}_for_{user.outputs[0].name}"
+    user.prepend(nodes)
+    full = nodes[-1].outputs[0]
+    full.shape, full.type = ir.Shape(shape), value.type
+    return full
