@@ -3,10 +3,13 @@
 Dense layers over many rows are cut out of it, and go to rlkit's kernel.
 """
 
+import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -18,8 +21,8 @@ from torch.fx import GraphModule
 from rlkit.capture.dense_stage import DenseStage
 from rlkit.capture.loop import LoopShape
 from rlkit.capture.rewrites import rewrite
-from rlkit.capture.values import has_fixed_shape
 from rlkit.capture.stages import cut
+from rlkit.capture.values import has_fixed_shape
 from rlkit.system.onnx_runtime import import_onnxruntime
 
 # In one operation. With fewer, waking another thread costs more than it saves.
@@ -91,14 +94,29 @@ class _Session:
 
 
 def _exported(graph: GraphModule, examples: Sequence[Tensor], names: Sequence[str]) -> Any:
-    program: Any = torch.onnx.export(
-        graph.eval(), tuple(examples), input_names=names, dynamo=True, optimize=False, verbose=False
-    )
+    with _listing_operations_once():
+        program: Any = torch.onnx.export(
+            graph.eval(), tuple(examples), input_names=names, dynamo=True, optimize=False, verbose=False
+        )
     # Only this part of onnxscript's optimiser. The rest takes x + 1e-9 for x.
     optimizer.fold_constants(program.model, onnx_shape_inference=True)
     rewrite(program.model.graph)
     optimizer.remove_unused_nodes(program.model)
     return program.model
+
+
+def _listing_operations_once() -> AbstractContextManager[Any]:
+    """Each export would spend 0.2 s on the same list, which is a third of its time."""
+    exporter = importlib.import_module("torch.onnx._internal.exporter._registration")
+    library: Any = getattr(exporter, "onnxscript_apis", None)
+    if not hasattr(library, "get_torchlib_ops"):
+        return nullcontext()
+    return mock.patch.object(library, "get_torchlib_ops", partial(_first_result, library.get_torchlib_ops))
+
+
+@cache
+def _first_result(function: Callable[[], Any]) -> Any:
+    return function()
 
 
 def _tensor_for(value: Any) -> Tensor:
@@ -120,7 +138,9 @@ def _is_large(node: Any) -> bool:
         return False
     is_product = node.op_type in ("Gemm", "MatMul") and has_fixed_shape(node.inputs[0])
     size = math.prod(result.shape)
-    return bool(size >= _MANY_NUMBERS or (is_product and size * node.inputs[0].shape[-1] >= _MANY_MULTIPLICATIONS))
+    return bool(
+        size >= _MANY_NUMBERS or (is_product and size * node.inputs[0].shape[-1] >= _MANY_MULTIPLICATIONS)
+    )
 
 
 def _as_scan(model: Any, loop: LoopShape) -> Any:

@@ -129,5 +129,3 @@ def _is_transposition(node: Any) -> bool:
         and node.op_type == "Transpose"
         and list(node.attributes.get_ints("perm", ())) == [1, 0]
     )
-
-

@@ -6,8 +6,8 @@ from typing import Any
 from onnxscript import ir
 
 from rlkit.capture.products import Product, find_products
-from rlkit.capture.values import constant, has_fixed_shape
 from rlkit.capture.step import host_lanes
+from rlkit.capture.values import constant, has_fixed_shape
 
 # With fewer multiplications for each of the kernel's stages, the cuts cost more than it saves.
 _LEAST_FOR_A_STAGE = 2**19
@@ -37,7 +37,9 @@ def cut(graph: Any) -> tuple[list[Any], list[Any]]:
             readers[value].add(level)
     shared = [value for value, at in readers.items() if value.is_graph_output() or at - {levels[value]}]
     # onnxruntime's stages each have their own copy of a constant.
-    shared = [x for x in shared if constant(x) is None or x.is_graph_output() or not readers[x].isdisjoint(kept)]
+    shared = [
+        x for x in shared if constant(x) is None or x.is_graph_output() or not readers[x].isdisjoint(kept)
+    ]
     stages: list[Any] = []
     for level in sorted({levels[value] for value in shared} - {_AT_HAND}):
         reads = [x for x in shared if level in readers[x] and levels[x] != level and constant(x) is None]
@@ -68,5 +70,3 @@ def _levels(graph: Any, products: dict[Any, Product]) -> dict[Any, int]:
             level = max(level, levels[value] + must_wait)
         levels[product.c] = level | 1
     return levels
-
-

@@ -109,6 +109,23 @@ class Tangled(nn.Module):
         return boxed @ (hidden.T @ boxed / len(x)) + halves.view(len(x), 2, 96).sum(1)
 
 
+class Masked(nn.Module):
+    """Masks before and after products, one of them over NaN, and the usual operations of a loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = nn.Linear(5, 101), nn.Linear(101, 101), nn.Linear(101, 3)
+
+    def forward(self, x):
+        is_legal = x.repeat(1, 21)[:, :101] > -1
+        hidden = torch.where(is_legal, self.first(x) + torch.where(is_legal, 0, torch.nan), 0.5)
+        wide = torch.where(is_legal | (torch.arange(101) == 7), self.second(hidden), -1e20).softmax(1)
+        log_p = self.third(torch.where(is_legal, wide, 0) + hidden).log_softmax(1)
+        taken = log_p.gather(1, (x[:, :2] > 0).long()).sum(1, keepdim=True).clamp(min=-2)
+        order = torch.arange(len(x)).flip(0) // 2
+        return taken[:, 0].index_select(0, order) + (log_p.exp() * x[:, :1] / (3 + x[0, :3].abs())).sum(1)
+
+
 def prepared(model, threads=1):
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter in learning:
@@ -139,7 +156,7 @@ def operations(cut):
     return {node.op_type for stage in cut[0] if not isinstance(stage, list) for node in stage}
 
 
-@pytest.mark.parametrize(("kind", "rows"), [(Plain, 130), (Plain, 777), (Tangled, 522)])
+@pytest.mark.parametrize(("kind", "rows"), [(Plain, 130), (Plain, 777), (Tangled, 522), (Masked, 301)])
 def test_a_model_and_its_gradient_agree_with_torch_also_once_the_weights_have_moved(kind, rows, cuts):
     torch.manual_seed(0)
     call = prepared(model := kind(), threads=2)
@@ -152,8 +169,20 @@ def test_a_model_and_its_gradient_agree_with_torch_also_once_the_weights_have_mo
         for parameter in model.parameters():
             parameter.data = parameter.data * 1.1
     (cut,) = cuts
-    assert any(isinstance(stage, list) for stage in cut[0])
+    kinds = {product.kind for stage in cut[0] if isinstance(stage, list) for product in stage}
+    assert kinds == ({Kind.PLAIN, Kind.MASK} if kind is Masked else set(EXPECTED))
     assert kind is Tangled or not operations(cut) & {"Gemm", "MatMul", "Tanh", "Relu"}
+
+
+@LANES
+def test_a_mask_of_any_size_drops_even_nan(lanes):
+    torch.manual_seed(0)
+    for m, n in [(1, 1), (2, 16), *torch.randint(1, 50, (20, 2)).tolist()]:
+        a, mask, fill = torch.randn(m, n).log(), torch.rand(m, n) < 0.5, torch.tensor(-torch.inf)
+        around = torch.zeros(m + 2, n + 2)
+        run(dense_stage._masking(a, mask, fill, around[1:-1, 1:-1]), lanes)
+        expected = nn.functional.pad(torch.where(mask, a, fill), (1, 1, 1, 1))
+        torch.testing.assert_close(around, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_any_threads_give_the_same_bits_also_with_two_callers_at_once(cuts):
