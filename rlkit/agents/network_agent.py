@@ -251,11 +251,15 @@ class NetworkAgent(NotesArguments, Agent):
         state = state if isinstance(state, Tensor) else to_device(state, self.device)
         return Past(state[:, : self.memory.hidden_size], state[:, self.memory.hidden_size :])
 
-    def past_along(self, state: Any, first: Any, action: Any, reward: Any) -> Past:
-        """For L rows [L, n] that start from `state`, given the actions and rewards of all but the last."""
+    def past_along(self, state: Any, first: Any, action: Any, reward: Any, placed_first: Any = None) -> Past:
+        """For L rows [L, n] that start from `state`, given the actions and rewards of all but the last.
+
+        `placed_first` is `first` where `state` lies, from a caller that has it there already.
+        """
         xp, size, (first,) = namespace(state), self.memory.hidden_size, to_host([first])
         previous = xp.concatenate([state[None, :, size:], self.memory.previous.pack(leaves(action), reward)])
-        previous = xp.where(placed_like(first[..., None], previous), 0, previous)
+        placed_first = placed_like(first, previous) if placed_first is None else placed_first
+        previous = xp.where(placed_first[..., None], 0, previous)
         hidden, flat = uploaded(
             [state[:, :size], previous.reshape(first.size, previous.shape[2])], self.device
         )

@@ -68,7 +68,7 @@ class QAgent(NetworkAgent):
 
     def explore(self, epsilon: float, spread: float = 0.0) -> None:
         """Envs act at random with chances from `epsilon` down to `epsilon ** (1 + spread)`."""
-        self.exploration.copy_(torch.tensor([epsilon, spread]))
+        self.exploration.copy_(torch.tensor([epsilon, spread]), non_blocking=self.exploration.is_cuda)
 
     def forward(
         self, observation: Sequence[Tensor], mask: Tensor | None = None, past: Past | None = None

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from rlkit.algos.minibatch import Draw, Minibatch, Source
 from rlkit.algos.optimizer import Optimizer
 from rlkit.capture import Captured
 from rlkit.errors import UsageError, warn
+from rlkit.system.arrays import to_host
 
 Loss = Callable[[Minibatch], tuple[Tensor, Mapping[str, Any]]]
 PRIORITY = "priority"
@@ -88,6 +89,18 @@ class Objective:
                 sums[name] += total
                 weights[name] += sum(shares)
         return {name: total / weights[name] for name, total in sums.items()}
+
+    @staticmethod
+    def download(objectives: "Iterable[Objective]", *others: Tensor) -> list[Any]:
+        """Their statistics and norms, in one wait after the last step. Gives `others` as arrays."""
+        far = [each for each in objectives if each._norms and isinstance(each._norms[0], Tensor)]
+        logs = [torch.cat([values for _, values, _ in each._log]) for each in far]
+        arrays = to_host([*logs, *(torch.stack(each._norms) for each in far), *others])
+        for each, log, norms in zip(far, arrays, arrays[len(far) :], strict=False):
+            rows = np.split(log, np.cumsum([len(names) for names, *_ in each._log[:-1]], dtype=int))
+            each._log = [(names, row, share) for (names, _, share), row in zip(each._log, rows, strict=True)]
+            each._norms = norms.tolist()
+        return arrays[2 * len(far) :]
 
     def forget(self) -> None:
         """Leave the minibatches so far out of the `means`."""

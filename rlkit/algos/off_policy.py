@@ -135,6 +135,7 @@ class OffPolicy(Algo):
                 self._set_priorities(units, draw, objective)
         for network in (self.agent, self.target) if self._layers else ():
             ranks.copy_from_first(network)  # each rank's batch norm has seen other minibatches
+        self._download()
         return next(iter(self.objectives.values())).grad_norm()
 
     def state_dict(self) -> dict[str, Any]:
@@ -156,6 +157,10 @@ class OffPolicy(Algo):
     @abstractmethod
     def _gradient_steps(self, minibatch: list[Draw]) -> Objective:
         """Learn from one minibatch. Gives the objective whose errors are the priorities."""
+
+    def _download(self) -> None:
+        """Of all that the log needs from a GPU, so that an update waits for it once."""
+        Objective.download(self.objectives.values())
 
     def _burn_in(self) -> int | None:
         return None

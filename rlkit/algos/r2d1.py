@@ -18,6 +18,7 @@ from rlkit.buffers import Array, to_device
 from rlkit.capture import map_nested
 from rlkit.errors import UsageError
 from rlkit.models import Past
+from rlkit.models.memory import find_cuts
 from rlkit.replay.placing import placed
 from rlkit.system.arrays import namespace
 
@@ -32,6 +33,8 @@ class Sequences(NamedTuple):
     burn_in: dict[str, Any]
     steps: dict[str, Any]
     """With one row more than is learned from."""
+    cuts: list[Any]
+    """Those of the burn-in and of the steps."""
 
 
 @dataclass(frozen=True)
@@ -85,22 +88,25 @@ class R2D1(DQN):
         return (1 - _SHARE_OF_MAX) * mean + _SHARE_OF_MAX * namespace(errors).amax(errors, 0)
 
     def _draws(self, count: int, size: int) -> Iterator[tuple[Array, Draw]]:
-        agent, cut = self.agent, self.settings.burn_in * size
+        agent, burn_in = self.agent, self.settings.burn_in
+        cut = burn_in * size
         for sample, _ in self._samples(count, size):
             assert sample.history
             (state, taken, first), seen = sample.history, sample.seen
             fields = {"weight": sample.weight, "action": sample.action, "reward": sample.returns}
             fields |= {"discount": sample.discount, "rows": sample.successor}
             inputs = {"observation": agent.nested(seen.observation), "mask": seen.mask}
-            nest = self._on_device({"fields": fields, "inputs": inputs, "done": (state, *taken[:2])})
-            state, action, reward = nest["done"]
-            whole = agent.past_along(state, first, action, reward)
+            done = state, seen.first.reshape(-1, size), taken.action, taken.reward
+            cuts = [find_cuts(first[:burn_in], True) if burn_in else None, find_cuts(first[burn_in:], False)]
+            nest = self._on_device({"fields": fields, "inputs": inputs, "done": done, "cuts": cuts})
+            state, placed_first, action, reward = nest["done"]
+            whole = agent.past_along(state, first, action, reward, placed_first)
             inputs = map_nested(lambda array: to_device(array, agent.device), nest["inputs"], np.ndarray)
             steps = map_nested(lambda rows: rows[cut:], inputs)
             layout, arrays = laid_out(nest["fields"])
             layout |= map_nested(lambda rows: rows[:-size], steps)
             successors = {f"next_{name}": rows for name, rows in steps.items()}
-            past = Sequences(whole, map_nested(lambda rows: rows[:cut], inputs), steps)
+            past = Sequences(whole, map_nested(lambda rows: rows[:cut], inputs), steps, nest["cuts"])
             yield sample.units, Draw(Source(layout, successors, past), arrays, len(sample.weight))
 
     def _on_device(self, nest: dict[str, Any]) -> Any:
@@ -109,18 +115,23 @@ class R2D1(DQN):
         return map_nested(placed(arrays, self._gpu).__getitem__, layout, int)
 
     def _outputs(self, minibatch: Minibatch) -> tuple[Tensor, Any, Tensor]:
-        (whole, warm_up, steps), burn_in = minibatch.past, self.settings.burn_in
-        n, (hidden, previous, first, _) = len(whole.hidden), whole
+        (whole, warm_up, steps, cuts), burn_in = minibatch.past, self.settings.burn_in
+        n, (hidden, previous, first, *_) = len(whole.hidden), whole
 
         def unrolled(network: QAgent) -> Tensor:
             start = hidden
             if burn_in:
                 with torch.no_grad():
                     past = whole._replace(
-                        previous=previous[: burn_in * n], first=first[:burn_in], wants_hidden=True
+                        previous=previous[: burn_in * n],
+                        first=first[:burn_in],
+                        wants_hidden=True,
+                        cuts=cuts[0],
                     )
                     start = network(*warm_up.values(), past)[1]
-            past = whole._replace(hidden=start, previous=previous[burn_in * n :], first=first[burn_in:])
+            past = whole._replace(
+                hidden=start, previous=previous[burn_in * n :], first=first[burn_in:], cuts=cuts[1]
+            )
             return network(*steps.values(), past)[0]  # type: ignore[no-any-return]
 
         outputs, successor = unrolled(self.agent), minibatch.rows

@@ -44,6 +44,8 @@ class SAC(QPolicyGradient):
 
     name = "sac"
     Settings = SACSettings
+    _downloaded: Any = None
+    """The temperature after this update's last step."""
 
     @property
     def temperature(self) -> Tensor:
@@ -68,7 +70,8 @@ class SAC(QPolicyGradient):
 
     def explore(self) -> dict[str, float]:
         self.agent.explore(uniform=self.steps < self.settings.learning_starts, by_policy=True)
-        return {"temperature": self.temperature.item()}
+        downloaded, self._downloaded = self._downloaded, None
+        return {"temperature": (self.temperature if downloaded is None else downloaded).item()}
 
     def state_dict(self) -> dict[str, Any]:
         own = {"log_temperature": self._log_temperature.state_dict(), "tuner": self._tuner.state_dict()}
@@ -84,6 +87,9 @@ class SAC(QPolicyGradient):
         first = torch.tensor([math.log(self.settings.temperature)], dtype=torch.float32)
         self._log_temperature = nn.ParameterList([first])
         self._tuner = Optimizer(self._log_temperature.named_parameters, math.inf, self.adam_eps)
+
+    def _download(self) -> None:
+        (self._downloaded,) = Objective.download(self.objectives.values(), self.temperature)
 
     def _gradient_steps(self, minibatch: list[Draw]) -> Objective:
         critics = super()._gradient_steps(minibatch)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.buffers import Array
+from rlkit.buffers.nests import map_nested
 from rlkit.models.init import require_room_for
 from rlkit.models.mlp import Mlp
 from rlkit.models.previous import PreviousStep
@@ -27,6 +28,8 @@ class Past(NamedTuple):
     """[L, n]: where an episode starts, and the state is reset. None for a single step."""
     wants_hidden: bool = False
     """Whether to work out the state after a sequence, which rules out padding."""
+    cuts: dict[str, Any] | None = None
+    """`find_cuts(first, wants_hidden)` on the device, from a caller that uploads it with something else."""
 
 
 class Memory(nn.Module):
@@ -84,28 +87,42 @@ class Memory(nn.Module):
         def placed(array: Array) -> Tensor:
             return torch.from_numpy(array).to(x.device, non_blocking=x.is_cuda)
 
-        n_rows, n = first.shape
-        columns, starts = np.nonzero((first | (np.arange(n_rows) == 0)[:, None]).T)
-        lengths = np.diff(columns * n_rows + starts, append=n * n_rows)
-        initial = past.hidden[placed(columns)] * placed(~first[starts, columns])[:, None]
-        outputs, finals, place_of, n_done = [], [], np.empty(len(x), np.int64), 0
-        groups = _like_lengths(lengths, exact=past.wants_hidden)
-        for group in groups:
-            steps = np.arange(lengths[group[0]])[:, None]
-            is_real = steps < lengths[group]
-            rows = np.where(is_real, (starts[group] + steps) * n + columns[group], 0)
-            hidden = [part.contiguous()[None] for part in initial[placed(group)].split(self.width, 1)]
-            inputs = x.index_select(0, placed(rows.ravel())).view(*rows.shape, -1)
+        cuts = map_nested(placed, past.cuts or find_cuts(first, past.wants_hidden), np.ndarray)
+        initial = past.hidden[cuts["columns"]] * cuts["goes_on"][:, None]
+        outputs, finals = [], []
+        for group, rows in cuts["groups"]:
+            hidden = [part.contiguous()[None] for part in initial[group].split(self.width, 1)]
+            inputs = x.index_select(0, rows.ravel()).view(*rows.shape, -1)
             output, final = self.rnn(inputs, tuple(hidden) if self._is_lstm else hidden[0])
             outputs.append(output.flatten(0, 1))
             finals.append((torch.cat(final, 2) if self._is_lstm else final)[0])
-            place_of[rows[is_real]] = n_done + np.flatnonzero(is_real)
-            n_done += rows.size
-        output = torch.cat(outputs).index_select(0, placed(place_of))
-        if not past.wants_hidden:
-            return output, None
-        last_pieces = np.flatnonzero(starts + lengths == n_rows)
-        return output, torch.cat(finals)[placed(np.concatenate(groups).argsort()[last_pieces])]
+        output = torch.cat(outputs).index_select(0, cuts["places"])
+        return output, torch.cat(finals)[cuts["lasts"]] if past.wants_hidden else None
+
+
+def find_cuts(first: Array, wants_hidden: bool) -> dict[str, Any]:
+    """The arrays by which sequences are cut into pieces, run in groups, and put together again."""
+    n_rows, n = first.shape
+    columns, starts = np.nonzero((first | (np.arange(n_rows) == 0)[:, None]).T)
+    lengths = np.diff(columns * n_rows + starts, append=n * n_rows)
+    groups, rows_of_groups = _like_lengths(lengths, exact=wants_hidden), []
+    place_of, n_done = np.empty(first.size, np.int64), 0
+    for group in groups:
+        steps = np.arange(lengths[group[0]])[:, None]
+        is_real = steps < lengths[group]
+        rows = np.where(is_real, (starts[group] + steps) * n + columns[group], 0)
+        rows_of_groups.append((group, rows))
+        place_of[rows[is_real]] = n_done + np.flatnonzero(is_real)
+        n_done += rows.size
+    cuts = {
+        "columns": columns,
+        "goes_on": ~first[starts, columns],
+        "groups": rows_of_groups,
+        "places": place_of,
+    }
+    if wants_hidden:
+        cuts["lasts"] = np.concatenate(groups).argsort()[np.flatnonzero(starts + lengths == n_rows)]
+    return cuts
 
 
 def _like_lengths(lengths: Array, exact: bool) -> list[Array]:

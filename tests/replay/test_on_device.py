@@ -115,6 +115,18 @@ def test_learning_is_the_same_as_from_a_replay_on_the_host(name, gpu):
 
 
 @WHERE
+@pytest.mark.parametrize("name", ["r2d1", "td3", "sac"])
+def test_the_log_is_the_cpus(name, gpu):
+    (sampler, agent, on_cpu), (*_, on_gpu) = (
+        make(name, device, prioritized=False) for device in ("cpu", gpu)
+    )
+    for _ in range(3):
+        expected = on_cpu.update(batch := sampler.collect(agent))
+        assert on_gpu.update(batch) == pytest.approx(expected, rel=0.01, abs=1e-3)
+    assert expected["grad_norm"] > 0
+
+
+@WHERE
 @pytest.mark.parametrize("name", ["rainbow", "r2d1", "sac"])
 def test_it_resumes_on_the_gpu_and_on_the_cpu(name, gpu, monkeypatch):
     def go_on(sampler, agent, algo, batches):
@@ -192,7 +204,18 @@ def test_more_gradient_steps_cost_no_more_syncs_or_uploads(name, is_on_device):
     )
     assert steps > 4 * few_steps > 0
     assert many.uploads == few.uploads
-    assert many.syncs == few.syncs <= 5
+    # One for the log. On the device, one more for the batch's flags, and one for the range of returns.
+    assert many.syncs == few.syncs == 1 + is_on_device * (1 + (name == "rainbow"))
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize("is_on_device", [False, True])
+def test_a_gradient_step_on_sequences_costs_no_sync_and_one_upload_or_two(is_on_device):
+    (few, few_steps), (many, steps) = (
+        counts_of_an_update("r2d1", is_on_device, replay_ratio=n) for n in (2, 9)
+    )
+    assert many.pinned_uploads - few.pinned_uploads == (1 + is_on_device) * (steps - few_steps) > 0
+    assert (many.syncs, many.pageable_uploads) == (few.syncs, few.pageable_uploads)
 
 
 def test_a_batch_that_earns_very_many_gradient_steps_is_pointed_out():
