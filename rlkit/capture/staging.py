@@ -1,5 +1,6 @@
 """Getting arrays onto a device in one upload, at addresses that a graph can count on."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,19 +31,22 @@ class Staging:
         self._block = torch.empty(size, dtype=torch.uint8, device=device)
         self.tensors = [self._slot(place, array) for place, array in enumerate(arrays)]
         self._views = [tensor.numpy() for tensor in self.tensors] if device.type == "cpu" else None
-        self._takes_only_arrays = len(self._layout) == len(arrays)
+        # Those of one dtype take one kernel.
+        by_dtype = defaultdict(list)
+        for place in (place for place in range(len(arrays)) if place not in self._layout):
+            by_dtype[self.tensors[place].dtype].append(place)
+        self._of_tensors = [([self.tensors[place] for place in own], own) for own in by_dtype.values()]
         self.fill(arrays)
 
     def fill(self, arrays: Sequence[Array | Tensor]) -> None:
-        if self._views is not None and self._takes_only_arrays:
+        if self._views is not None and not self._of_tensors:
             for view, array in zip(self._views, arrays):  # noqa: B905
                 view[...] = array
             return
         if self._layout:
             self._upload(arrays)
-        for tensor, array in zip(self.tensors, arrays, strict=True):
-            if isinstance(array, Tensor):
-                tensor.copy_(array)
+        for slots, places in self._of_tensors:
+            torch._foreach_copy_(slots, [arrays[place] for place in places])  # type: ignore[misc]
 
     def _slot(self, place: int, array: Array | Tensor) -> Tensor:
         if isinstance(array, Tensor):

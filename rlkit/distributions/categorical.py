@@ -51,8 +51,8 @@ class Categorical(Distribution):
     def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
         """Gumbel noise: the largest of the logits plus this is a sample."""
         waits = generator.standard_exponential((rows, self.size), np.float32)  # a quarter of gumbel's time
-        xp = namespace(waits)
-        return -xp.log(xp.clip(waits, _LEAST_WAIT, None, out=waits), out=waits)  # type: ignore[no-any-return]
+        waits += _LEAST_WAIT  # as one may be 0
+        return -namespace(waits).log(waits, out=waits)  # type: ignore[no-any-return]
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
         return self._best(outputs.clamp(min=_ILLEGAL_LOGIT) + noise, mask)

@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 from torch import Tensor, nn
 
-from rlkit.system.arrays import to_host, widened
+from rlkit.system.arrays import namespace, to_host, widened
 from rlkit.system.moments import Moments
 
 # The least height and width that the Nature CNN can take.
@@ -83,13 +83,16 @@ class NormalizedInput(Input):
     def observe(self, seen: Iterable[Moments]) -> None:
         """Merge these into the statistics."""
         seen = list(seen)
-        own: Any = self.count, self.mean, self.std
-        count, mean, std = own if seen and isinstance(seen[0].mean, Tensor) else to_host(own)
+        own: Any = self.count, self.mean, self.std, self.limit
+        on_host = not (seen and isinstance(seen[0].mean, Tensor))
+        # On the CPU these are views, on which numpy is quicker.
+        count, mean, std, limit = arrays = to_host(own) if on_host else own
         total = Moments.joined([Moments(count, widened(mean), widened(std) ** 2), *seen])
-        self.mean.copy_(torch.as_tensor(total.mean).float())
-        self.std.copy_(torch.as_tensor(total.variance**0.5).float().clamp(min=self.LEAST_STD))
-        self.count += sum(part.n for part in seen)
-        self.limit.fill_(self.CLIP)
+        mean[...], std[...] = total.mean, (total.variance**0.5).clip(self.LEAST_STD)
+        count[...], limit[...] = total.n, namespace(limit).full_like(limit, self.CLIP)
+        if on_host and not self.mean.is_cpu:
+            for buffer, array in zip(own, arrays, strict=True):
+                buffer.copy_(torch.from_numpy(array), non_blocking=buffer.is_cuda)
 
 
 class CandidateInput(NormalizedInput):

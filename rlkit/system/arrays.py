@@ -62,7 +62,7 @@ def placed_like(array: NDArray[Any], other: Values) -> Values:
 
 def to_host(parts: Sequence[Any]) -> list[Any]:
     """With the tensors among them as arrays. Those on a GPU take one copy, and so one wait."""
-    far = [part.detach() for part in parts if isinstance(part, Tensor) and part.device.type != "cpu"]
+    far = [part.detach() for part in parts if isinstance(part, Tensor) and not part.is_cpu]
     if not far:
         return [part.numpy(force=True) if isinstance(part, Tensor) else part for part in parts]
     # The widest come first, so that each is aligned.
@@ -70,4 +70,4 @@ def to_host(parts: Sequence[Any]) -> list[Any]:
     joined = torch.cat([far[i].contiguous().reshape(-1).view(torch.uint8) for i in order]).cpu()
     pieces = dict(zip(order, joined.split([far[i].nbytes for i in order]), strict=True))
     near = (pieces[i].view(each.dtype).reshape(each.shape) for i, each in enumerate(far))
-    return to_host([next(near) if isinstance(p, Tensor) and p.device.type != "cpu" else p for p in parts])
+    return to_host([next(near) if isinstance(p, Tensor) and not p.is_cpu else p for p in parts])
