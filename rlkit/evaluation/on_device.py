@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from rlkit import seeding
-from rlkit.adapters import EnvSource
+from rlkit.adapters import EnvSource, EnvSpec
 from rlkit.adapters.group import naming_the_env
 from rlkit.adapters.pulse import Phase
 from rlkit.adapters.registry import env_maker
@@ -22,6 +23,7 @@ from rlkit.buffers.episodes import column
 from rlkit.errors import UsageError
 from rlkit.evaluation import metrics
 from rlkit.evaluation.episodes import Hooks, Outcome
+from rlkit.evaluation.policy import policy_spec
 from rlkit.evaluation.step_limits import StepLimit
 from rlkit.samplers import DeviceSampler
 from rlkit.samplers.device_collector import DeviceCollector
@@ -74,7 +76,8 @@ def play_on_device(
         raise UsageError(
             f"Only rlkit's own agents play a tensor env side by side, not {type(agent).__name__}."
         )
-    if difference := agent.spec.difference(sampler.spec):
+    # The env may have all of the critic's keys, or none.
+    if (difference := agent.spec.difference(sampler.spec)) and not _is_shipped(agent, sampler.spec):
         raise UsageError(f"The policy was trained on another kind of env: here, {difference}.")
     if agent.device != sampler.device:
         agent = copy.deepcopy(agent).to(sampler.device)
@@ -95,13 +98,17 @@ def play_on_device(
     return outcomes
 
 
+def _is_shipped(agent: Agent, spec: EnvSpec) -> bool:
+    return not replace(policy_spec(agent), ignored_keys=()).difference(spec)
+
+
 class _FirstEpisodes:
     """Of the first `count` envs of a collector that has just been reset."""
 
     def __init__(self, collector: DeviceCollector, count: int, limit: int) -> None:
         self._count, self._limit = count, limit
         # An episode that is cut needs what a batch leaves out: each step's info, and its unscaled reward.
-        self._results, self._info_dtypes = collector._stepper.results, collector.group.reader.info_dtypes
+        self._results, self._info_dtypes = collector.results, collector.group.reader.info_dtypes
         self.outcomes: dict[int, Outcome] = {}
         self.is_playing = np.ones(count, bool)
         self._steps = np.zeros(count, np.int64)

@@ -64,13 +64,18 @@ class DeviceSampler(Sampler):
         self._require_open()
         with self._closing_on_error():
             self._reset(seed)
-            yield self._new_collector(seed, min(self.horizon, _LENT_HORIZON), greedy)
+            # Kept, and with it any graph.
+            if greedy not in self._lent:
+                self._lent[greedy] = self._new_collector(seed, min(self.horizon, _LENT_HORIZON), greedy)
+            self._lent[greedy].restart(seed)
+            yield self._lent[greedy]
             if not self._collector.group.is_pure:
                 self._start_episodes(self._next_seed(0))
 
     def _start(self, seed: int) -> None:
         self._pulse, self._folder, self._env = WatchedPulse(), WorkingFolder(), None
         self._beside = ThreadPoolExecutor(1, "rlkit sampler") if self.overlap else None
+        self._lent: dict[bool, DeviceCollector] = {}
         self._global_streams = seeding.GlobalStreams(seed, device=self.device)
         with self._calling_envs(), naming_the_env(self._making, self._pulse):
             self._pulse.enter(0, Phase.CONSTRUCTOR)
@@ -133,6 +138,7 @@ class DeviceSampler(Sampler):
         if self._beside:
             self._beside.shutdown()
         vars(self).pop("_collector", None)  # or the memory check of a new start would count both
+        self._lent = {}
         if env is not None:
             with self._calling_envs(close_seconds(self.timeout)):
                 self._pulse.enter(0, Phase.CLOSE)

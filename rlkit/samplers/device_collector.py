@@ -15,7 +15,7 @@ from rlkit import seeding
 from rlkit.adapters import spaces, values
 from rlkit.adapters.masks import mask_shapes, mask_spans
 from rlkit.adapters.pulse import Pulse
-from rlkit.adapters.tensor_group import TensorGroup
+from rlkit.adapters.tensor_group import Results, TensorGroup
 from rlkit.agents import NetworkAgent
 from rlkit.buffers import Batch, EpisodeTable, require_memory, to_device
 from rlkit.buffers.edges import find_edges
@@ -109,6 +109,11 @@ class DeviceCollector:
         if finish:
             finish()
 
+    @property
+    def results(self) -> Results:
+        """All that the env gave in the last batch, by row."""
+        return self._stepper.results
+
     def restart(self, seed: int) -> None:
         """Go on from the group's new reset, and drop the episodes that were under way."""
         self._drop_batch_under_way()
@@ -116,7 +121,7 @@ class DeviceCollector:
         torch._foreach_copy_([*stepper.seen, *stepper.state], [*seen, *state])
         torch._foreach_zero_([*stepper.memory, self._is_final, self._sums])
         self._is_first.fill_(True)
-        self._seed, self._any_is_final = seed, False
+        self._seed, self._batches, self._any_is_final = seed, 0, False
 
     def state_dict(self) -> dict[str, Any]:
         """With a pure env, all that it takes to go on exactly."""

@@ -72,7 +72,7 @@ class DeviceStepper:
             rows[0] = now
         if stop and stop():
             return lambda: 0
-        may_scan = self._group.is_pure and agent.is_captured and not self._greedy
+        may_scan = self._group.is_pure and agent.is_captured
         if not (finish := may_scan and self._scan(agent, noise)):
             count = self._step_by_step(agent, noise, room, stop, shift)
             return lambda: count
@@ -177,11 +177,12 @@ class DeviceStepper:
     def _choose(
         self, agent: NetworkAgent, noise: Tensor, *inputs: Tensor
     ) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
-        observation = list(inputs[: len(agent.inputs)])
+        n_leaves = len(self.seen) - bool(self._group.spec.mask_source)
+        observation = list(inputs[:n_leaves])
         for i, bounds in self.index_bounds.items():
             # A value outside its space is reported after the batch. Looking it up now would crash a GPU.
             observation[i] = observation[i].clamp(*bounds)
-        mask = inputs[len(agent.inputs)] if self._group.spec.mask_source else None
+        mask = inputs[n_leaves] if self._group.spec.mask_source else None
         past = agent.past_of(inputs[-1] if self.memory else None)
         action, outputs, hidden = agent.act(observation, mask, None if self._greedy else noise, past)
         log_prob = None

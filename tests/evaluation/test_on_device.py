@@ -181,3 +181,22 @@ def test_what_a_sampler_s_env_cannot_do_is_refused():
         with pytest.raises(UsageError, match=message):
             call()
     assert sampler.collect(agent).steps
+
+
+def test_an_env_without_the_critic_s_keys_plays_alike():
+    def bare(num_envs, device):
+        env = Simulator(num_envs, device)
+        del env.single_observation_space.spaces["critic"], env.observation["critic"]
+        return env
+
+    agent = ActorCriticAgent(SerialSampler(Simulator).spec, critic_only=["critic"], recurrent="gru")
+    assert evaluate(agent, bare, 4, n_envs=4) == evaluate(agent, Simulator, 4, n_envs=4)
+
+
+def test_a_captured_agent_s_evaluations_share_one_graph():
+    sampler = DeviceSampler("rlkit_envs:TensorConnectFour-v0", 16, 8)
+    agent = ActorCriticAgent(sampler.spec, seed=0)
+    expected, agent.is_captured = evaluate(agent, sampler, 48), True
+    assert evaluate(agent, sampler, 48) == evaluate(agent, sampler, 48) == expected
+    with sampler.lent(0) as collector:
+        assert collector._stepper.captured.graphs == 1
