@@ -43,7 +43,7 @@ class Curriculum:
 
     def __init__(self, sampler: Sampler, stages: Sequence[Mapping[str, Any]]) -> None:
         self._sampler, self._stages = sampler, checked_stages("stages", stages)
-        for number, stage in enumerate(self._stages, 1):
+        for number, stage in enumerate(self._stages if sampler.may_probe else (), 1):
             with WorkingFolder().active():
                 spec = sampler.source.with_args(stage["env_args"]).probe()
             if difference := sampler.spec.difference(spec):

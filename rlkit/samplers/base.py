@@ -62,6 +62,8 @@ class Sampler(ABC):
     inference: str | None = None
     address: str | None = None
     overlap: bool | None = None
+    may_probe = True
+    """Whether another env may be made beside its own. Many simulators allow one instance at a time."""
     _n_buffers = 1
 
     @checks.keywords
@@ -214,7 +216,7 @@ class Sampler(ABC):
     def _start_anew(self, seed: int) -> None:
         self._shut_down()
         self._buffers = []  # or the memory check would count them beside the new ones
-        self._remade_from = seed
+        self._remade_from, self._checked_spec = seed, None
         self._start(seed)
 
     def _collect_with_restarts(self, agent: Agent, stop: Stop | None) -> Batch:

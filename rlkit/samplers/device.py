@@ -83,7 +83,7 @@ class DeviceSampler(Sampler):
             self._env = self._making.make(self.n_envs, own_seed, self.device)
             self._pulse.enter(0, Phase.RESET)
             self._group = TensorGroup(self._making, self._env, self.n_envs, self.device, seed)
-        self.spec = self._group.spec
+        self.spec, self.may_probe = self._group.spec, self._group.is_pure
         if self.overlap and not (self._group.is_pure and self.device.type == "cpu"):
             raise UsageError(
                 "In device mode, overlap is for an env with a pure step on the CPU. Leave it out."

@@ -409,3 +409,22 @@ def test_with_overlap_a_batch_comes_from_the_weights_of_the_call_before(captured
 def test_overlap_is_refused_where_it_would_gain_nothing():
     with pytest.raises(UsageError, match="pure step on the CPU"):
         DeviceSampler(Simulator, overlap=True)
+
+
+def test_a_curriculum_never_has_two_instances_of_a_simulator():
+    alive, lengths = set(), []
+
+    class Sole(Simulator):
+        def __init__(self, num_envs, device, length=7):
+            assert not alive
+            super().__init__(num_envs, device, (length,))
+            alive.add(self)
+            lengths.append(length)
+
+        def close_extras(self):
+            alive.discard(self)
+
+    sampler, agent = parts(Sole)
+    stages = [{"env_args": {"length": 2}, "steps": 1}]
+    Runner(sampler, agent, PPO(agent), "run", quiet=True, stages=stages).train(iterations=2)
+    assert lengths == [7, 2, 7]
