@@ -53,10 +53,10 @@ class Chooser:
             group.remember(row)
         if index == 0:
             self._is_cut = row == group.horizon or bool(self._stop and self._stop())
-        if self._is_cut:
+        if self._is_cut or row == group.block.stop:
             group.record_log_probs(row)
-            return False
-        if row == group.block.stop:
+            if self._is_cut:
+                return False
             group.draw_noise(row)
         mask = None if group.mask is None else group.mask[row]
         noise = group.noise[row - group.block.start]
@@ -65,11 +65,36 @@ class Chooser:
         group.action[row], outputs, hidden = act(observation, mask, noise, group.state)
         group.hidden = None if hidden is None else hidden.copy()
         if group.log_prob is not None:
-            group.outputs.append(outputs.copy())
-            if row + 1 == group.block.stop:
-                group.record_log_probs(row + 1)
+            if row == group.block.start:
+                group.outputs = np.empty((len(group.block), *outputs.shape), outputs.dtype)
+            group.outputs[row - group.block.start] = outputs
         self.seconds += time.perf_counter() - started
         return True
+
+    @property
+    def block_end(self) -> int:
+        """The next row that takes `choose`. Those before it may be chosen by `choose_some`."""
+        return min(group.block.stop for group in self._groups)
+
+    def choose_some(self, index: int, rows: Array, ready: Array) -> None:
+        """Write the actions of this group's columns that are `ready` [B], each in its own of `rows` [B].
+
+        The other columns give their last row again. So a call always has the same shape, and no action
+        depends on who else was ready.
+        """
+        started, group, columns = time.perf_counter(), self._groups[index], np.arange(len(rows))
+        if group.state is not None:
+            group.advance((rows - 1, columns), (rows, columns), ready)
+        mask = None if group.mask is None else group.mask[rows, columns]
+        noise = group.noise[rows - group.block.start, columns]
+        observation = [leaf[rows, columns] for leaf in group.observation]
+        action, outputs, hidden = self._act(observation, mask, noise, group.state)
+        group.action[rows[ready], columns[ready]] = action[ready]
+        if hidden is not None:
+            group.hidden[ready] = hidden[ready]
+        if group.log_prob is not None:
+            group.outputs[rows[ready] - group.block.start, ready] = outputs[ready]
+        self.seconds += time.perf_counter() - started
 
     def _act_first(self, *inputs: Any) -> Any:
         place = self._pulse.place
@@ -96,20 +121,27 @@ class _Columns:
         self.mask, self.log_prob = fields.get("mask"), fields.get("log_prob")
         self._first, self._reward, self._valid = fields["first"], fields["reward"], fields["valid"]
         self._agent, self.block, self.horizon = agent, range(0), len(self._valid) - 1
-        self.outputs: list[Array] = []
+        self.outputs = np.empty(0)
+        """What the actions of this block's rows were drawn from."""
         if self.state is None or self.state.shape[1] != agent.state_size:
             shape = len(self.streams), agent.state_size
             self.state = np.zeros(shape, np.float32) if agent.state_size else None
 
     def remember(self, row: int) -> None:
-        """Bring the state to `row`. It moves on only for an env that really stepped."""
+        """Bring the state to `row`."""
         assert self.state is not None
         if row:
-            after = self._agent.next_state(self.hidden, self.action[row - 1], self._reward[row - 1])
-            self.state = np.where(self._valid[row - 1, :, None], after, self.state)
-        self.state[self._first[row]] = 0
-        if not row:
+            self.advance(row - 1, row, True)
+        else:
+            self.state[self._first[0]] = 0
             self.at_row_0 = self.state.copy()
+
+    def advance(self, before: Any, now: Any, ready: Array | bool) -> None:
+        """Between two indices into the buffer. The state moves on only for an env that really stepped."""
+        assert self.state is not None
+        after = self._agent.next_state(self.hidden, self.action[before], self._reward[before])
+        self.state = np.where((self._valid[before] & ready)[:, None], after, self.state)
+        self.state[self._first[now]] = 0
 
     def state_dict(self) -> dict[str, Any]:
         saved: dict[str, Any] = {
@@ -138,11 +170,10 @@ class _Columns:
 
     def record_log_probs(self, end: int) -> None:
         """Those of the weights that acted, for an algo whose own will have moved on."""
-        if self.outputs and self.log_prob is not None:
-            rows = slice(end - len(self.outputs), end)
+        if end > self.block.start and self.log_prob is not None:
+            rows, count = slice(self.block.start, end), end - self.block.start
             mask = None if self.mask is None else np.concatenate(self.mask[rows])
             log_prob = self._agent.log_prob(
-                np.concatenate(self.outputs), mask, map_leaves(np.concatenate, self.action[rows])
+                np.concatenate(self.outputs[:count]), mask, map_leaves(np.concatenate, self.action[rows])
             )
-            self.log_prob[rows] = log_prob.reshape(len(self.outputs), -1)
-            self.outputs = []
+            self.log_prob[rows] = log_prob.reshape(count, -1)

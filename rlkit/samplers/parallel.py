@@ -8,6 +8,7 @@ from rlkit import checks
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import Agent
 from rlkit.buffers import seal
+from rlkit.samplers.action_server import Links
 from rlkit.samplers.base import Sampler, SamplerOptions
 from rlkit.samplers.pool import WorkerPool
 from rlkit.samplers.shared_agent import SharedAgent
@@ -43,7 +44,7 @@ class ParallelSampler(Sampler):
     def _self_acting_workers(self, seed: int) -> list[Role]:
         return [EnvWorker([columns], seed) for columns in column_runs(self.n_envs, self.workers)]
 
-    def _served_workers(self, seed: int) -> tuple[list[Role], list[range], list[list[socket.socket]]]:
+    def _served_workers(self, seed: int) -> tuple[list[Role], list[range], Links]:
         """Workers for an action server; the server's groups; and for each group its ends of the links.
 
         A group is adjacent columns, so that it is one slice for the server. Each worker has half of its
@@ -54,17 +55,18 @@ class ParallelSampler(Sampler):
         firsts = [share // 2 + (next(odd_ones) if share % 2 else 0) for share in shares]
         runs = _runs(firsts + [share - first for share, first in zip(shares, firsts, strict=True)])
         workers: list[Role] = []
-        links: list[list[socket.socket]] = [[], []]
+        links: list[dict[socket.socket, range]] = [{}, {}]
+        groups = _runs([sum(firsts), self.n_envs - sum(firsts)])
         for halves in zip(runs[: self.workers], runs[self.workers :], strict=True):
             ours, theirs = socket.socketpair()
             self._sockets += ours, theirs
             workers.append(EnvWorker([columns for columns in halves if columns], seed, theirs))
-            for group_links, columns in zip(links, halves, strict=True):
-                group_links += [ours] if columns else []
-        groups = _runs([sum(firsts), self.n_envs - sum(firsts)])
+            for group, group_links, columns in zip(groups, links, halves, strict=True):
+                if columns:
+                    group_links[ours] = range(columns.start - group.start, columns.stop - group.start)
         return workers, [columns for columns in groups if columns], [group for group in links if group]
 
-    def _launch(self, roles: list[Role], keep: list[list[socket.socket]] | None = None) -> WorkerPool:
+    def _launch(self, roles: list[Role], keep: Links | None = None) -> WorkerPool:
         """Start the roles, env workers first. Only the sockets in `keep` stay open in this process."""
         pool = self._pool = WorkerPool(self._making, roles, self.timeout)
         for link in set(self._sockets).difference(*keep or ()):

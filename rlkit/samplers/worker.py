@@ -19,7 +19,7 @@ from rlkit.adapters import EnvSpec
 from rlkit.adapters.pulse import Pulse
 from rlkit.buffers import Tree
 from rlkit.errors import RlkitError, WorkerError, describe
-from rlkit.samplers.action_server import ActionServer, PeerLost, ServerLink
+from rlkit.samplers.action_server import ActionServer, Links, PeerLost, ServerLink
 from rlkit.samplers.chooser import Chooser
 from rlkit.samplers.collector import Collector, Report
 from rlkit.samplers.shared_agent import SharedAgent, tensors_of
@@ -123,9 +123,7 @@ class EnvWorker(SamplingRole):
 class ServerWorker(SamplingRole):
     """The action server in a process of its own, where the learner does not hold it up."""
 
-    def __init__(
-        self, groups: Sequence[range], links: Sequence[Sequence[socket.socket]], seed: int, threads: int
-    ) -> None:
+    def __init__(self, groups: Sequence[range], links: Links, seed: int, threads: int) -> None:
         self._groups, self._links, self._seed, self._threads = groups, links, seed, threads
 
     def __str__(self) -> str:

@@ -5,6 +5,8 @@ from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
+from torch.fx import Graph
+from torch.fx.node import map_aggregate
 
 from rlkit.capture.cuda_engine import CudaEngine
 from rlkit.capture.tracing import Tracer
@@ -36,6 +38,7 @@ def install():
     torch.Tensor.is_cpu = property(_is_cpu)
     torch.Tensor.__reduce_ex__ = _refusing_the_device(torch.Tensor.__reduce_ex__)
     Tracer._trace = _hidden()(Tracer._trace)
+    Graph.create_node = _naming_the_cpu(Graph.create_node)
     CudaEngine.__init__ = _with_graph_on_device(CudaEngine.__init__)
     CudaEngine.bind = _with_outputs_on_device(CudaEngine.bind)
     asynchronous.ServerWorker = ServerOnStandIn
@@ -92,6 +95,19 @@ def _refusing_the_device(reduce):
         return reduce(tensor, protocol)
 
     return checked
+
+
+def _naming_the_cpu(create_node):
+    """For a traced function that has kept the device in a variable."""
+
+    def renamed(value):
+        return torch.device("cpu") if isinstance(value, torch.device) and names_cuda(value) else value
+
+    def created(graph, op, target, args=None, kwargs=None, *rest, **options):
+        args, kwargs = map_aggregate((args, kwargs), renamed)
+        return create_node(graph, op, target, args, kwargs, *rest, **options)
+
+    return created
 
 
 def _with_graph_on_device(construct):
