@@ -56,6 +56,26 @@ def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
     return [x.narrow(dim, start, min(size, x.shape[dim] - start)) for start in range(0, x.shape[dim], size)]
 
 
+def _has_many_short_rows(x: Tensor, dim: int) -> bool:
+    """onnxruntime's own forms of the two below spend long on each row."""
+    return (
+        x.ndim == 2 and dim % 2 == 1 and x.dtype == torch.float32 and len(x) >= 1024 and 0 < x.shape[1] <= 8
+    )
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    if not _has_many_short_rows(x, dim):
+        return NotImplemented
+    shifted = x - x.amax(1, keepdim=True)
+    return shifted - shifted.exp().sum(1, keepdim=True).log()
+
+
+def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Any:
+    if not _has_many_short_rows(x, dim) or index.shape != (len(x), 1):
+        return NotImplemented
+    return x.T.gather(0, index.reshape(1, -1)).reshape(-1, 1)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.threshold_backward.default: _relu_backward,
     aten.tanh_backward.default: _tanh_backward,
@@ -64,6 +84,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.pow.Tensor_Scalar: _power,
     aten.split.Tensor: _split,
     aten.sigmoid.default: _sigmoid,
+    aten._log_softmax.default: _log_softmax,
+    aten.gather.default: _gather,
     # The exporter's forms of the first three overflow, and it has none of the others.
     **get_decompositions(
         [

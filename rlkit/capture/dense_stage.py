@@ -13,9 +13,8 @@ from rlkit.capture.step import Kind, Step, host_lanes
 
 # A task's activations stay in its core's cache.
 _MOST_ROWS = 256
-# Below this many multiplications, another thread costs more than it saves.
-_LEAST_FOR_THREADS = 2**23
 _FLOATS_A_LINE = 16
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class DenseStage:
@@ -23,35 +22,40 @@ class DenseStage:
 
     Args:
         shared: the names of the values that other stages read. The rest lie in each thread's scratch space.
+        splits: whether the work is worth threads, should there be any.
     """
 
-    def __init__(self, products: Sequence[Product], shared: Collection[str], threads: int) -> None:
-        self._chains = _chains(products)
-        self._is_large = sum(each.size for each in products) >= _LEAST_FOR_THREADS
-        self._threads = threads if self._is_large else 1
+    def __init__(
+        self, products: Sequence[Product], shared: Collection[str], threads: int, splits: bool
+    ) -> None:
+        self._chains, self._splits, self._threads = _chains(products), splits, threads if splits else 1
         values = (value for each in products for value in (*each.operands, each.c))
         self._names = {value.name for value in values if value.name in shared}
         self._fills = {each: _ONE * each.fill for each in products if each.kind == Kind.MASK}
         self._tensors: dict[str, Tensor] = {}
         self._addresses: dict[str, int] = {}
 
-    def bind(self, memory: Mapping[str, Tensor]) -> list[Callable[[], None]]:
+    def bind(self, memory: Mapping[str, Tensor]) -> Callable[[], None]:
         addresses = {name: memory[name].data_ptr() for name in self._names}
         if addresses != self._addresses:
             self._tensors, self._addresses = {name: memory[name].detach() for name in self._names}, addresses
             self._calls = self._plan()
-        return self._calls
+        return self._run
+
+    def _run(self) -> None:
+        for call in self._calls:
+            call()
 
     def _plan(self) -> list[Callable[[], None]]:
         from rlkit.capture.team import team  # which loads LLVM
 
         room = max(sum(map(_scratch_for, chain)) for chain in self._chains)
-        self._scratch = torch.empty(self._threads, room, dtype=torch.float32)
+        self._scratch = _ONE.new_empty(self._threads, room)
         self._parts: dict[Product, Tensor] = {}
         tasks, sums = [], []
         for chain in self._chains:
             rows = chain[0].rows
-            count = max(math.ceil(rows / _MOST_ROWS), 1 + self._is_large)
+            count = max(math.ceil(rows / _MOST_ROWS), 1 + self._splits)
             bounds = [*range(0, rows, 8 * math.ceil(rows / count / 8)), rows]
             if len(bounds) > 2:
                 sums += [[self._sum(each, len(bounds) - 1)] for each in chain if each.sums_rows]
@@ -67,7 +71,7 @@ class DenseStage:
     def _sum(self, product: Product, count: int) -> Step:
         """Makes room for each task's part of a sum. The step adds them up, as a product with ones."""
         size = product.m * product.n
-        parts = self._parts[product] = torch.empty(count, _padded(size), dtype=torch.float32)
+        parts = self._parts[product] = _ONE.new_empty(count, _padded(size))
         return _multiplying(_ONE.expand(1, count), parts[:, :size], self._tensors[product.c.name].view(1, -1))
 
     def _steps(self, chain: Sequence[Product], task: int, start: int, stop: int) -> Iterator[Step]:
@@ -97,7 +101,7 @@ class DenseStage:
                 b = scratch(k, n) if each.transposes_b else whole(each.b, n)
                 if each.transposes_b:
                     yield _transposing(whole(each.b, k), b)
-                bias, y = each.bias and whole(each.bias, n).expand(2, n), each.y and rows(each.y, n)
+                bias, y = each.bias and whole(each.bias, n).expand(m, n), each.y and rows(each.y, n)
                 yield _multiplying(rows(each.a, k), b, rows(each.c, n), each.kind, bias, y)
                 continue
             a, b = rows(each.a, m), rows(each.b, n)
@@ -107,9 +111,6 @@ class DenseStage:
                 yield _transposing(turned, c)
             else:
                 yield _multiplying(a.T, b, c)
-
-
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def _chains(products: Sequence[Product]) -> list[list[Product]]:

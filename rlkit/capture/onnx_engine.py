@@ -25,7 +25,9 @@ from rlkit.capture.stages import cut
 from rlkit.capture.values import has_fixed_shape
 from rlkit.system.onnx_runtime import import_onnxruntime
 
-# In one operation. With fewer, waking another thread costs more than it saves.
+# With less, waking another thread costs more than it saves: the multiplications of all the kernel's stages,
+# and the work of one of onnxruntime's operations.
+_WORTH_SPLITTING = 2**22
 _MANY_NUMBERS, _MANY_MULTIPLICATIONS = 2**19, 2**23
 
 
@@ -43,9 +45,13 @@ class OnnxEngine:
         self._between = {
             each.name: _tensor_for(each) for each in shared if each.name not in self._inputs + self._outputs
         }
+        splits = (
+            sum(each.size for stage in stages if isinstance(stage, list) for each in stage)
+            >= _WORTH_SPLITTING
+        )
         for stage in stages:
             if isinstance(stage, list):
-                self._stages.append(DenseStage(stage, {each.name for each in shared}, threads))
+                self._stages.append(DenseStage(stage, {each.name for each in shared}, threads, splits))
                 continue
             proto = ir.to_proto(
                 ir.Model(stage, ir_version=model.ir_version, functions=model.functions.values())
@@ -58,7 +64,7 @@ class OnnxEngine:
         given = dict(zip(self._inputs + self._outputs, (*inputs, *outputs), strict=True))
         if not all(tensor.is_contiguous() for tensor in given.values()):
             raise NotImplementedError("one of its tensors is not contiguous")
-        calls = [call for stage in self._stages for call in stage.bind(self._between | given)]
+        calls = [stage.bind(self._between | given) for stage in self._stages]
 
         def run() -> None:
             for call in calls:
@@ -84,13 +90,13 @@ class _Session:
         self._bound: dict[str, tuple[int, Any]] = {}
         """By name: the address, and an array that keeps the memory there."""
 
-    def bind(self, memory: Mapping[str, Tensor]) -> list[Callable[[], None]]:
+    def bind(self, memory: Mapping[str, Tensor]) -> Callable[[], None]:
         for point, name in self._ports:
             if self._bound.get(name, (None,))[0] != (address := memory[name].data_ptr()):
                 array = memory[name].detach().numpy()
                 point(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
                 self._bound[name] = address, array
-        return [partial(self._session.run_with_iobinding, self._binding)]
+        return partial(self._session.run_with_iobinding, self._binding)
 
 
 def _exported(graph: GraphModule, examples: Sequence[Tensor], names: Sequence[str]) -> Any:

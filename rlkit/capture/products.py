@@ -6,12 +6,11 @@ from typing import Any
 from onnxscript import ir
 
 from rlkit.capture.step import Kind
-from rlkit.capture.values import has_fixed_shape, inputs_of, number, only_user
+from rlkit.capture.values import RESHAPES, has_fixed_shape, inputs_of, number, only_user
 
 # The kernel transposes weights at each call, which few rows do not repay. And it counts on their fitting
 # the cache.
 _LEAST_ROWS, _MOST_WEIGHTS = 32, 2**19
-_RESHAPES = "Reshape", "Squeeze", "Unsqueeze", "Identity"
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ def _extended(product: Product) -> Product:
     """With all that follows it and that the kernel can do on the way."""
     if not (node := only_user(product.c)) or not has_fixed_shape(result := node.outputs[0]):
         return product
-    if node.op_type in _RESHAPES:
+    if node.op_type in RESHAPES:
         return _extended(replace(product, c=result))
     if _is_transposition(node) and _is_transposition(back := only_user(result)):
         return _extended(replace(product, c=back.outputs[0]))

@@ -1,11 +1,11 @@
-"""Forms of ONNX operations on many rows that onnxruntime is faster at."""
+"""Forms of ONNX operations that onnxruntime is faster at."""
 
 from typing import Any
 
 import numpy as np
 from onnxscript import ir
 
-from rlkit.capture.values import constant, has_fixed_shape, inputs_of, only_user
+from rlkit.capture.values import RESHAPES, constant, has_fixed_shape, inputs_of, only_user
 
 _LEAST_ROWS, _SHORT_ROW = 128, 8
 _BROADCASTING = {
@@ -19,6 +19,8 @@ def rewrite(graph: Any) -> None:
         if not all(map(has_fixed_shape, (*node.inputs, *node.outputs))):
             continue
         shape = tuple(node.outputs[0].shape)
+        if node.op_type in RESHAPES:
+            _skip_needless_reshapes(node.outputs[0])
         if not shape or shape[0] < _LEAST_ROWS or 0 in shape:
             continue
         if node.op_type == "Gather" and all(len(each.shape) == 1 for each in node.inputs):
@@ -27,6 +29,14 @@ def rewrite(graph: Any) -> None:
             _scatter_instead(node, shape)
         if node.op_type in _BROADCASTING:
             _choose_broadcasts(node, shape)
+
+
+def _skip_needless_reshapes(result: Any) -> None:
+    source = result
+    while (inputs := inputs_of(source, *RESHAPES)) and not result.is_graph_output():
+        if (source := inputs[0]).shape == result.shape:
+            result.replace_all_uses_with(source)
+            return
 
 
 def _scatter_instead(node: Any, shape: tuple[int, ...]) -> None:

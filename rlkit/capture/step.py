@@ -44,5 +44,5 @@ class Step(NamedTuple):
 
 
 def host_lanes() -> int:
-    """The floats in a vector, on the CPUs where the kernel has been timed against onnxruntime. Else 0."""
+    """The floats in a vector, or 0 on a CPU that the kernel is not tuned for, such as Arm's."""
     return {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 0)

@@ -4,16 +4,18 @@ from typing import Any
 
 from onnxscript import ir
 
+RESHAPES = "Reshape", "Squeeze", "Unsqueeze", "Identity"
+
 
 def has_fixed_shape(value: Any) -> bool:
     is_tensor = value is not None and isinstance(value.type, ir.TensorType)
     return is_tensor and value.shape is not None and value.shape.is_static()
 
 
-def inputs_of(value: Any, operation: str) -> tuple[Any, ...]:
-    """None at all, unless that operation gives the value."""
+def inputs_of(value: Any, *operations: str) -> tuple[Any, ...]:
+    """None at all, unless one of those operations gives the value."""
     node = value.producer()
-    return tuple(node.inputs) if node is not None and node.op_type == operation else ()
+    return tuple(node.inputs) if node is not None and node.op_type in operations else ()
 
 
 def only_user(value: Any) -> Any:

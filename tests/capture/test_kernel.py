@@ -156,7 +156,7 @@ def operations(cut):
     return {node.op_type for stage in cut[0] if not isinstance(stage, list) for node in stage}
 
 
-@pytest.mark.parametrize(("kind", "rows"), [(Plain, 130), (Plain, 777), (Tangled, 522), (Masked, 301)])
+@pytest.mark.parametrize(("kind", "rows"), [(Plain, 130), (Plain, 777), (Tangled, 522), (Masked, 1101)])
 def test_a_model_and_its_gradient_agree_with_torch_also_once_the_weights_have_moved(kind, rows, cuts):
     torch.manual_seed(0)
     call = prepared(model := kind(), threads=2)
@@ -195,6 +195,19 @@ def test_any_threads_give_the_same_bits_also_with_two_callers_at_once(cuts):
         alone, *shared = pool.map(lambda call: [call(x) for x in inputs], calls)
     assert team(3, host_lanes())._helpers
     torch.testing.assert_close(shared, [alone, alone], rtol=0, atol=0)
+
+
+def test_results_that_are_inputs_constants_or_repeated_pass_the_cuts(cuts):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(64, 64), torch.randn(256, 64)
+
+    def function(x):
+        y = layer(x).tanh()
+        return x, torch.ones(3), y, y, y.flatten(), y.T, layer(torch.ones(256, 64)), x.argmax(1)
+
+    call = Captured("f").prepare(function, device=torch.device("cpu"), enabled=True, as_arrays=False)
+    torch.testing.assert_close(call(x), function(x))
+    assert "Gemm" not in operations(cuts[0])
 
 
 def test_acting_on_a_few_rows_loads_no_llvm():
