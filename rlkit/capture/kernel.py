@@ -142,7 +142,7 @@ def _activated(f: Function, kind: Kind, z: Value, y_address: Value, mask: Value 
         p, q = (_polynomial(f, terms, x * x) for terms in (_TANH_P, _TANH_Q))
         return (x * p / q).at_most(1).at_least(-1)
     y = f.load(y_address, mask)
-    return z.unless(y <= 0, 0) if kind == Kind.RELU_GRADIENT else z * (f.vector(1) - y * y)
+    return z * (f.vector(0).unless(y > 0, 1) if kind == Kind.RELU_GRADIENT else f.vector(1) - y * y)
 
 
 def _polynomial(f: Function, terms: Sequence[float], x: Value) -> Value:

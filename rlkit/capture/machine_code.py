@@ -34,9 +34,7 @@ class Value:
 
     __add__, __sub__ = _operator("add", "fadd"), _operator("sub", "fsub")
     __mul__, __truediv__ = _operator("mul", "fmul"), _operator("sdiv", "fdiv")
-    __lt__, __le__, __gt__, equals = (
-        _operator("icmp_signed", "fcmp_ordered", sign) for sign in ("<", "<=", ">", "==")
-    )
+    __lt__, __gt__, equals = (_operator("icmp_signed", "fcmp_ordered", sign) for sign in ("<", ">", "=="))
 
     def unless(self, condition: "Value", other: Any) -> "Value":
         return Value(self.code, self.code.select(condition.raw, self.like(other), self.raw))

@@ -15,7 +15,7 @@ class Kind(IntEnum):
     TANH_GRADIENT = 3
     """z (1 - y^2)"""
     RELU_GRADIENT = 4
-    """z where y > 0"""
+    """z (y > 0)"""
     TRANSPOSE = 5
     """a, transposed"""
     MASK = 6

@@ -24,7 +24,7 @@ EXPECTED = {
     Kind.TANH: lambda z, y: z.tanh(),
     Kind.RELU: lambda z, y: z.relu(),
     Kind.TANH_GRADIENT: torch.ops.aten.tanh_backward,
-    Kind.RELU_GRADIENT: lambda z, y: torch.ops.aten.threshold_backward(z, y, 0),
+    Kind.RELU_GRADIENT: lambda z, y: z * (y > 0),
 }
 
 
