@@ -79,8 +79,8 @@ class DenseStage:
 
         def scratch(height: int, width: int) -> Tensor:
             nonlocal free
-            taken, free = free[: height * width], free[_padded(height * width) :]
-            return taken.view(height, width)
+            taken, free = free.tensor_split([height * _padded(width)])
+            return taken.view(height, -1)[:, :width]
 
         def whole(value: Any, width: int) -> Tensor:
             return self._tensors[value.name].view(-1, width)
@@ -124,12 +124,14 @@ def _chains(products: Sequence[Product]) -> list[list[Product]]:
 
 
 def _scratch_for(product: Product) -> int:
-    weights = product.size // product.rows
-    return _padded(weights) + (0 if product.sums_rows else _padded(_MOST_ROWS * product.n))
+    if product.sums_rows:
+        return product.n * _padded(product.m)
+    return (product.k + _MOST_ROWS) * _padded(product.n)
 
 
 def _padded(floats: int) -> int:
-    return math.ceil(floats / _FLOATS_A_LINE) * _FLOATS_A_LINE
+    """To an odd number of cache lines, so that a matrix's rows do not compete for the same few."""
+    return (math.ceil(floats / _FLOATS_A_LINE) | 1) * _FLOATS_A_LINE
 
 
 def _multiplying(

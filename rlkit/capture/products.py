@@ -10,7 +10,7 @@ from rlkit.capture.values import RESHAPES, has_fixed_shape, inputs_of, number, o
 
 # The kernel transposes weights at each call, which few rows do not repay. And it counts on their fitting
 # the cache.
-_LEAST_ROWS, _MOST_WEIGHTS = 32, 2**19
+_LEAST_ROWS, _WEIGHTS_A_ROW, _MOST_WEIGHTS = 32, 2**11, 2**19
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,9 @@ def _product(node: Any) -> Product | None:
         return None
     if bias is not None and bias.shape not in ([n], [1, n]):
         return None
+    most_weights = min(_MOST_WEIGHTS, _WEIGHTS_A_ROW * product.rows)
     return (
-        product if product.rows >= _LEAST_ROWS and 0 < product.size <= product.rows * _MOST_WEIGHTS else None
+        product if product.rows >= _LEAST_ROWS and 0 < product.size <= product.rows * most_weights else None
     )
 
 
