@@ -8,7 +8,7 @@ from multiprocessing import get_context
 
 import psutil
 
-from rlkit import PPO, ActorCriticAgent, Runner
+from rlkit import PPO, ActorCriticAgent, DeviceSampler, Runner
 from rlkit.samplers import SAMPLERS
 from timing import SETTLING_BATCHES
 from works import LOCAL_MODES, Burn
@@ -50,6 +50,19 @@ def train(mode: str, n_envs: int, stages: list[int]) -> list[tuple[float, float]
         return results
 
 
+def device_micros(n_envs: int) -> float:
+    """Microseconds a step in device mode on the CPU, over a million steps, with minibatches of 4,096."""
+    with (
+        DeviceSampler("rlkit_envs:TensorCartPole-v0", n_envs, 32, seed=0) as sampler,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        agent = ActorCriticAgent(sampler.spec, seed=0)
+        runner = Runner(sampler, agent, PPO(agent, compile=True, minibatch_size=4096), folder, quiet=True)
+        before = runner.train(iterations=SETTLING_BATCHES)
+        after = runner.train(before["steps"] + 10**6)
+        return 1e6 * (after["seconds"] - before["seconds"]) / (after["steps"] - before["steps"])
+
+
 def in_fresh_processes(count: int, *arguments: object) -> list[list[tuple[float, float]]]:
     with ProcessPoolExecutor(count, get_context("spawn")) as pool:
         return [future.result() for future in [pool.submit(train, *arguments) for _ in range(count)]]
@@ -72,6 +85,9 @@ def main() -> None:
             "|",
             flush=True,
         )
+
+    sizes = (f"{device_micros(n_envs):.2f} µs on {n_envs:,} envs" for n_envs in (1024, 4096, 16_384))
+    print(f"\nA step in device mode: {', '.join(sizes)}.")
 
     alone, together = (in_fresh_processes(count, "serial", 8, [10**6]) for count in (1, 2))
     print(f"\nA serial run: {alone[0][0][0]:.1f} µs a step alone, {together[0][0][0]:.1f} beside another.")
