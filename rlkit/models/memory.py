@@ -1,7 +1,7 @@
 """The recurrent part of a network, run over whole sequences whose episodes may end anywhere."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -59,10 +59,6 @@ class Memory(nn.Module):
             self.rnn.bias_hh_l0[width : 2 * width] = keep = torch.linspace(0, 4, width)
             if self._is_lstm:
                 self.rnn.bias_hh_l0[:width] = -keep
-
-    def train(self, mode: bool = True) -> Self:
-        """cuDNN refuses an RNN's backward pass in eval mode, and this one has no dropout."""
-        return super().train(True)
 
     def forward(self, dense: Tensor | None, indices: Tensor | None, past: Past) -> tuple[Tensor, Any]:
         """The output for each row, and the hidden state after the last row."""

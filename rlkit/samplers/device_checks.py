@@ -3,38 +3,38 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from rlkit.adapters.tensor_group import TensorGroup
-from rlkit.buffers import leaves
+from rlkit.buffers import Batch, leaves
 from rlkit.buffers.tree import named_leaves
 from rlkit.errors import EnvError, NonFiniteError
 from rlkit.samplers import device_rows
 from rlkit.samplers.device_stepper import DeviceStepper
+from rlkit.system.arrays import quickest, to_host
 
-Check = tuple[str, Tensor]
+Check = tuple[str, Any]
 """A fault in words, and where it is not found: [T or T + 1, B, ...]."""
 _BAD_ACTION = "The policy gave a NaN or infinite action. Check the model's outputs."
 
 
 def checks_of(
-    fields: dict[str, Any], stepper: DeviceStepper, group: TensorGroup, spans: Sequence[tuple[int, int]]
+    batch: Batch, stepper: DeviceStepper, group: TensorGroup, spans: Sequence[tuple[int, int]]
 ) -> list[Check]:
-    """For the fields of a batch."""
     checks = []
-    for i, (name, leaf) in enumerate(named_leaves(fields["observation"], "observation")):
+    for i, (name, leaf) in enumerate(named_leaves(batch.observation, "observation")):
         if i in stepper.index_bounds:
-            checks.append((f"{name} is outside its space", leaf.clamp(*stepper.index_bounds[i]) == leaf))
-        elif leaf.is_floating_point():
+            checks.append(
+                (f"{name} is outside its space", leaf.clip(*map(quickest, stepper.index_bounds[i])) == leaf)
+            )
+        elif _are_floats(leaf):
             checks.append((f"{name} is NaN or infinite", _is_finite(leaf)))
-    checks += [
-        (_BAD_ACTION, _is_finite(leaf)) for leaf in leaves(fields["action"]) if leaf.is_floating_point()
-    ]
-    checks.append(("the reward is NaN or infinite", _is_finite(fields["reward"])))
-    for is_fine in device_rows.has_legal(fields["mask"], spans):
+    checks += [(_BAD_ACTION, _is_finite(leaf)) for leaf in leaves(batch.action) if _are_floats(leaf)]
+    checks.append(("the reward is NaN or infinite", _is_finite(batch.reward)))
+    for is_fine in device_rows.has_legal(batch.mask, spans):
         checks.append(("the mask is missing, or has no legal action. Allow one, or end the episode", is_fine))
-    if (duration := fields["duration"]) is not None:
+    if (duration := batch.duration) is not None:
         fault = f"info[{group.spec.duration_key!r}] is missing, or is no duration of 0 or more"
         checks.append((fault, _is_finite(duration) & (duration >= 0)))
     if not group.resets_in_same_step:
@@ -42,8 +42,8 @@ def checks_of(
             "an episode ended in the step that was to reset it. If the env resets in the same step, say so "
             'in metadata["autoreset_mode"]'
         )
-        ended = stepper.results["terminated",] | stepper.results["truncated",]
-        checks.append((fault, ~(ended[:-1] & ended[1:] & fields["valid"][:-1] & fields["first"][2:])))
+        ended = quickest(stepper.results["terminated",]) | quickest(stepper.results["truncated",])
+        checks.append((fault, ~(ended[:-1] & ended[1:] & batch.valid[:-1] & batch.first[2:])))
     return checks
 
 
@@ -53,7 +53,7 @@ def raise_first_fault(
     """The earliest, since it has likely caused the others."""
     faults = []
     for number, (fault, is_fine) in enumerate(checks):
-        if len(places := (~is_fine).nonzero()):
+        if len(places := np.argwhere(~to_host([is_fine])[0])):
             row, env = places[0, :2].tolist()
             # What is seen in row t comes from the step in the row before.
             is_seen = len(is_fine) > horizon
@@ -66,5 +66,9 @@ def raise_first_fault(
     )
 
 
-def _is_finite(values: Tensor) -> Tensor:
-    return values.abs() < torch.inf  # half of the operations of isfinite
+def _are_floats(values: Any) -> bool:
+    return bool(values.is_floating_point() if isinstance(values, Tensor) else values.dtype.kind == "f")
+
+
+def _is_finite(values: Any) -> Any:
+    return abs(values) < np.inf  # half of the operations of torch's isfinite

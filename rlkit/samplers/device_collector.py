@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from rlkit.samplers import device_rows
 from rlkit.samplers.chooser import Stop
 from rlkit.samplers.device_checks import checks_of, raise_first_fault
 from rlkit.samplers.device_stepper import DeviceStepper
-from rlkit.system.arrays import to_host, widened
+from rlkit.system.arrays import namespace, quickest, to_host, widened
 from rlkit.system.resources import torch_threads, usable_cores
 
 # What this and an algo work out for each row: flags, sums, values, advantages, targets and indices.
@@ -207,7 +208,7 @@ class DeviceCollector:
             "lag": lag,
             "free_cores": self._learner_cores,
         }
-        return self._with_episodes(fields, is_final, count)
+        return self._with_episodes(Batch(**fields), count)
 
     def _place_rows(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Put the steps' results into their rows. Gives which are final and first [T + 1, B], and valid."""
@@ -240,34 +241,33 @@ class DeviceCollector:
         is_final = where.is_final if same_step else where.placed(is_final)
         return is_final, where.placed(first) & ~where.is_final, (~is_final & (where.step < count))[:-1]
 
-    def _with_episodes(self, fields: dict[str, Any], is_final: Tensor, count: int) -> Batch:
-        results, valid = self._stepper.results, fields["valid"]
-        ended = fields["terminated"] | fields["truncated"]
-        sums, after = device_rows.episode_sums(
-            results.get(("own reward",), fields["reward"]), valid, ended, self._sums
-        )
-        self._sums.copy_(after)
-        checks = checks_of(fields, self._stepper, self.group, self._spans)
-        are_fine = torch.stack([is_fine.all() for _, is_fine in checks])
-        row, env = ended.nonzero().unbind(1)
+    def _with_episodes(self, batch: Batch, count: int) -> Batch:
+        """It is checked here too, so that one download serves both."""
+        rows, results = batch.numpy() if self._sums.is_cpu else batch, self._stepper.results
+        xp, valid, ended = namespace(rows.valid), rows.valid, rows.terminated | rows.truncated
+        reward = quickest(results["own reward",]) if ("own reward",) in results else rows.reward
+        sums = device_rows.episode_sums(reward, valid, ended, quickest(self._sums))
+        checks = checks_of(rows, self._stepper, self.group, self._spans)
+        row, env = xp.where(ended)
         keys = [key[1] for key in results if key[0] == "info"]
-        wanted = [are_fine, valid.sum(), is_final[-1].any(), row, env, sums[row, :, env]]
-        wanted += [
-            *find_edges(fields["first"].clone(), valid),
-            *(results["info", key][row, env] for key in keys),
-        ]
-        are_fine, steps, any_is_final, rows, envs, totals, *rest = to_host(wanted)
+        are_fine, steps, any_is_final, row, env, totals, *rest = to_host(
+            [
+                xp.stack([is_fine.all() for _, is_fine in checks]),
+                valid.sum(),
+                quickest(self._is_final).any(),
+                *(row, env, sums[row, :, env]),
+                *find_edges(xp.asarray(rows.first, copy=True), valid),
+                *(quickest(results["info", key])[row, env] for key in keys),
+            ]
+        )
         if not are_fine.all():
             raise_first_fault(checks, self.group, self.horizon, self._stepper.calls - count)
-        self._any_is_final = bool(any_is_final)
-        info = {
-            key: _as_given(numbers, self.group.reader.info_dtypes[key])
-            for key, numbers in zip(keys, rest[4:], strict=True)
-        }
+        self._any_is_final, dtypes = bool(any_is_final), self.group.reader.info_dtypes
+        info = {key: _as_given(numbers, dtypes[key]) for key, numbers in zip(keys, rest[4:], strict=True)}
         episodes = EpisodeTable(
-            totals[:, 0].astype(np.float64), totals[:, 1].astype(np.int64), info, envs, rows
+            totals[:, 0].astype(np.float64), totals[:, 1].astype(np.int64), info, env, row
         )
-        batch = Batch(**fields, episodes=episodes)
+        batch = replace(batch, episodes=episodes)
         batch.note_steps(int(steps))
         batch.note_edges(rest[:4])
         return batch

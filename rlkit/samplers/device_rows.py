@@ -1,12 +1,12 @@
 """From a tensor env's steps to the rows of a batch, with no wait for the device."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlkit.system.arrays import running_sums, widened
+from rlkit.system.arrays import Values, namespace, running_sums, widened
 
 
 class Placement(NamedTuple):
@@ -34,16 +34,17 @@ def placement(truncated: Tensor, starts_final: Tensor, horizon: int) -> Placemen
     return Placement((rows - is_final.cumsum(0)).clamp(max=len(truncated)), is_final)
 
 
-def episode_sums(reward: Tensor, valid: Tensor, ended: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
-    """Each episode's return and length up to each row [T, 2, B], and [2, B] to carry on from."""
-    sums = widened(torch.stack([torch.where(valid, reward, 0), valid], 1))
-    sums[0] += before
+def episode_sums(reward: Values, valid: Values, ended: Values, so_far: Values) -> Values:
+    """Each episode's return and length up to each row, [T, 2, B]. It moves `so_far` [2, B] on past them."""
+    xp = namespace(reward)
+    sums = xp.stack([widened(xp.where(valid, reward, 0)), widened(valid)], 1)
+    sums[0] += so_far
     goes_on = ~ended[:, None]
-    sums = running_sums(sums, goes_on[:-1].to(sums.dtype))
-    return sums, sums[-1] * goes_on[-1]
+    so_far[...] = running_sums(sums, goes_on[:-1])[-1] * goes_on[-1]
+    return sums  # type: ignore[no-any-return]
 
 
-def has_legal(mask: Tensor, spans: Sequence[tuple[int, int]]) -> list[Tensor]:
+def has_legal(mask: Any, spans: Sequence[tuple[int, int]]) -> list[Any]:
     """For each part of masks [..., M]: whether any of its actions is legal."""
     return [mask[..., start:end].any(-1) for start, end in spans]
 

@@ -19,6 +19,11 @@ def namespace(values: NDArray[Any] | Tensor) -> Any:
     return torch if isinstance(values, Tensor) else np
 
 
+def quickest(tensor: Tensor) -> Any:
+    """The same memory, as an array if it is on the CPU."""
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
 def widened(values: Values) -> Values:
     """As floats to take long sums in: float64, except on MPS, which has none."""
     if isinstance(values, Tensor):
