@@ -42,9 +42,11 @@ class TensorCartPoleEnv(TensorEnv):
         super().__init__(num_envs, device, Box(-2 * limits, 2 * limits), Discrete(2), noise_size=4)
         self.max_episode_steps, self.render_mode = max_episode_steps, render_mode
         self._painter: Any = CartPoleEnv(render_mode=render_mode)
-        x, speed, angle, spin = torch.eye(4, device=self.device)[:, None]  # each is [1, 4]
+        x, speed, angle, spin = torch.eye(4, dtype=torch.float32, device=self.device)[
+            :, None
+        ]  # each is [1, 4]
         self._angle, self._spin, self._each_column = angle, spin, x + speed + angle + spin
-        self._pushes = torch.tensor([-FORCE / _MOMENT, FORCE / _MOMENT], device=self.device)
+        self._pushes = x.new_tensor([-FORCE / _MOMENT, FORCE / _MOMENT])
         # What a step adds to the observation, for each unit of the observation and of the terms in `_moved`.
         self._by_observation = SECONDS * (speed.T @ x + spin.T @ angle)
         self._by_terms = SECONDS * torch.cat([_MOMENT / TOTAL_MASS * speed, spin])
@@ -65,12 +67,6 @@ class TensorCartPoleEnv(TensorEnv):
         truncated = steps >= self.max_episode_steps
         state = observation, steps, (~(terminated | truncated)).float()
         return state, observation, goes_on, terminated, truncated, {}
-
-    def step(self, actions: Any) -> tuple[Any, Tensor, Tensor, Tensor, Info]:
-        result = super().step(actions)
-        if self.render_mode == "human":
-            self.render()
-        return result
 
     def render(self) -> tuple[Any, ...]:
         """gymnasium's picture, of the first env alone."""

@@ -63,10 +63,17 @@ class TensorEnv(VectorEnv[Any, Any, Any], ABC):
     def step(self, actions: Any) -> tuple[Any, Tensor, Tensor, Tensor, Info]:
         result = self.transition(self.state, self._on_device(actions), self._noise())
         self.state = result[0]
+        if self.render_mode == "human":
+            self.render()
         return result[1:]
 
+    # Tells a sampler that it may call `transition` itself. A `step` that overrides this one lacks the mark.
+    step.only_calls_transition = True  # type: ignore[attr-defined]
+
     def _noise(self) -> Tensor:
-        return torch.rand(self.num_envs, self.noise_size, generator=self.generator, device=self.device)
+        return torch.rand(
+            self.num_envs, self.noise_size, generator=self.generator, dtype=torch.float32, device=self.device
+        )
 
     def _on_device(self, actions: Any) -> Any:
         if isinstance(actions, dict):

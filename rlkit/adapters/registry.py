@@ -89,6 +89,18 @@ def factory_maker(factory: Callable[..., Any], env_args: Mapping[str, Any], name
     return update_wrapper(partial(_make_drawing, make, render_mode), make) if render_mode else make
 
 
+def for_device(make: Callable[..., Any], **offered: Any) -> Callable[..., Any]:
+    """A simulator may be registered as a single env. Its entry point gets those keywords that it takes."""
+    if not (isinstance(make, partial) and make.func is _make_single):
+        return make
+    spec, env_args = make.args
+    with _explaining(spec, env_args):
+        taken = inspect.signature(_creator(spec.entry_point)).parameters
+    return partial(
+        _make_single, spec, {key: offered[key] for key in offered if key in taken} | dict(env_args)
+    )
+
+
 def importable_name(factory: Callable[..., Any]) -> str | None:
     """What `env_maker` takes for this class or function. None if no other process could import it."""
     if not user_code.is_importable(factory):
@@ -138,10 +150,13 @@ def _import(module: str, env_id: str) -> None:
         raise UsageError(f"Cannot make {env_id!r}: there is no module {error.name!r}. {fix}") from None
 
 
+def _creator(entry_point: Any) -> Any:
+    return registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
 def _make_single(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Any:
     with _explaining(spec, env_args):
-        entry = spec.entry_point
-        creator: Any = registration.load_env_creator(entry) if isinstance(entry, str) else entry
+        creator = _creator(spec.entry_point)
         if isinstance(creator, type) and not is_current(creator):
             spec = dataclasses.replace(spec, entry_point=lambda **kwargs: as_gymnasium(creator(**kwargs)))
         # rlkit checks every step itself, and names the env and the field when it fails.
@@ -155,9 +170,7 @@ def _make_vector(
     is_ale = str(spec.vector_entry_point).startswith("ale_py.")
     defaults: dict[str, Any] = {"reward_clipping": False, "use_fire_reset": False} if is_ale else {}
     with _explaining(spec, env_args):
-        entry = spec.vector_entry_point
-        creator: Any = registration.load_env_creator(entry) if isinstance(entry, str) else entry
-        if device and "device" in inspect.signature(creator).parameters:
+        if device and "device" in inspect.signature(_creator(spec.vector_entry_point)).parameters:
             defaults["device"] = device
         return gymnasium.make_vec(spec, num_envs, "vector_entry_point", **defaults | dict(env_args))
 

@@ -1,17 +1,26 @@
 """Simulators that step many envs at once without being a gymnasium `VectorEnv`, as Isaac Lab's do."""
 
+from functools import partial
 from typing import Any
 
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from rlkit.adapters.layers import is_a
+from rlkit.errors import UsageError
+
+# Reading a flag waits for the device.
+_STEPS_BETWEEN_CHECKS = 64
 
 
-def is_simulator(env: Any) -> bool:
+def is_simulator(env: Any, is_batched: bool) -> bool:
+    """`is_batched` says that it was made with a number of envs. A wrapper may make one env of a simulator."""
     base = getattr(env, "unwrapped", env)
     names = "num_envs", "single_observation_space", "single_action_space"
-    return all(hasattr(base, name) for name in names) and not is_a(base, "VectorEnv")
+    if not all(hasattr(base, name) for name in names) or is_a(base, "VectorEnv"):
+        return False
+    is_single = getattr(env, "observation_space", None) == base.single_observation_space
+    return base.num_envs > 1 or (is_batched and (env is base or not is_single))
 
 
 class FromSimulator(VectorEnv[Any, Any, Any]):
@@ -21,8 +30,11 @@ class FromSimulator(VectorEnv[Any, Any, Any]):
         self._env, base = env, getattr(env, "unwrapped", env)
         self.num_envs, self.render_mode = base.num_envs, getattr(env, "render_mode", None)
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, **getattr(env, "metadata", {})}
-        self.single_observation_space = base.single_observation_space
-        self.single_action_space = base.single_action_space
+        self._is_trusted, self._steps = "autoreset_mode" in getattr(env, "metadata", {}), 0
+        self._stays_over: Any = True
+        outermost = getattr(env, "get_wrapper_attr", partial(getattr, env))
+        self.single_observation_space = outermost("single_observation_space")
+        self.single_action_space = outermost("single_action_space")
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
@@ -35,7 +47,21 @@ class FromSimulator(VectorEnv[Any, Any, Any]):
         return self._env.reset(**keywords)
 
     def step(self, actions: Any) -> Any:
-        return self._env.step(actions)
+        result = self._env.step(actions)
+        if not self._is_trusted:
+            self._check_for_resets(result[3])
+        return result
+
+    def _check_for_resets(self, truncated: Any) -> None:
+        self._stays_over, self._steps = self._stays_over & (truncated != 0), self._steps + 1
+        if self._steps % _STEPS_BETWEEN_CHECKS == 0:
+            if self._stays_over.any():
+                raise UsageError(
+                    f"an episode was truncated in {_STEPS_BETWEEN_CHECKS} steps running, so the simulator "
+                    "seems not to reset by itself. Use its vector wrapper, or if it does reset, say so with "
+                    'metadata["autoreset_mode"] = AutoresetMode.SAME_STEP'
+                )
+            self._stays_over = True
 
     def render(self) -> Any:
         return [self._env.render()]

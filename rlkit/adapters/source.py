@@ -15,7 +15,7 @@ from rlkit.adapters import spaces, values, wrappers
 from rlkit.adapters.layers import is_a
 from rlkit.adapters.masks import find_mask_source, refuse_ambiguous_mask
 from rlkit.adapters.old_gym import as_gymnasium
-from rlkit.adapters.registry import env_maker, factory_maker, importable_name
+from rlkit.adapters.registry import env_maker, factory_maker, for_device, importable_name
 from rlkit.adapters.sb3 import FromVecEnv, is_vec_env
 from rlkit.adapters.simulator import FromSimulator, is_simulator
 from rlkit.adapters.spec import EnvSpec, Unavailable
@@ -99,7 +99,8 @@ class EnvSource:
         )
         if "device" in self._parameters and (device or self._needs_device):
             offered["device"] = device or torch.device("cpu")
-        env = self._make(**{name: value for name, value in offered.items() if name in self._parameters})
+        make = for_device(self._make, num_envs=num_envs, device=device) if device else self._make
+        env = make(**{name: value for name, value in offered.items() if name in self._parameters})
         if isinstance(env, VectorEnv) and is_envpool(env) and not {"num_envs", "seed"} <= self._parameters:
             raise UsageError(
                 "envpool is seeded only as it is made. Give a factory such as "
@@ -133,7 +134,8 @@ class EnvSource:
 
     def _adapted(self, env: Any) -> Any:
         """As a gymnasium env, or a gymnasium vector env."""
-        env = FromVecEnv(env) if is_vec_env(env) else FromSimulator(env) if is_simulator(env) else env
+        env = FromVecEnv(env) if is_vec_env(env) else env
+        env = FromSimulator(env) if is_simulator(env, "num_envs" in self._parameters) else env
         if isinstance(env, VectorEnv):
             InfoBatcher.install(env)
             return FirstOfVector(env) if self._stands_for_one(env) else env

@@ -84,7 +84,9 @@ class TensorGroup:
         if self.is_pure:
             nested_state = map_nested(lambda place: state[place], self._state_nesting, int)
             after, *given = self.env.transition(nested_state, nested, noise)  # type: ignore[attr-defined]
-            return self._alike(tensors_in(after), state), self._results(*values.five_values(given))
+            return self._alike(_in_order_of(self._state_nesting, after), state), self._results(
+                *values.five_values(given)
+            )
         results = self._results(*vector.step(self.env, nested, self._own_rewards))
         if self._own_rewards:
             results["own reward",] = self.reader.fitted(self._own_rewards.latest, "the reward", torch.float32)
@@ -101,7 +103,12 @@ class TensorGroup:
         }
         results |= {("seen", i): leaf for i, leaf in enumerate(reader.seen(observation, info))}
         results |= {("info", key): numbers for key, numbers in reader.numbers(info).items()}
-        if self.resets_in_same_step and (finals := reader.finals(info)):
+        if finals := reader.finals(info):
+            if not self.resets_in_same_step:
+                raise UsageError(
+                    "it gives final observations, so it seems to reset in the same step. Say so with "
+                    'metadata["autoreset_mode"] = AutoresetMode.SAME_STEP'
+                )
             results |= {("final", i): leaf for i, leaf in enumerate(finals[0])} | {("has final",): finals[1]}
         return results
 
@@ -112,7 +119,7 @@ class TensorGroup:
         state = self.env.state if self.is_pure else ()  # type: ignore[attr-defined]
         places = itertools.count()
         self._state_nesting = map_nested(lambda _: next(places), state)
-        self.start = self.reader.seen(observation, info), tensors_in(state)
+        self.start = self.reader.seen(observation, info), _in_order_of(self._state_nesting, state)
         """What the agent sees after the last reset, and the state then."""
 
     def _prepare_actions(self, device: torch.device) -> None:
@@ -120,18 +127,18 @@ class TensorGroup:
         self._action_nesting = spaces.nest(space, itertools.count())
         self._action_forms: list[tuple[torch.dtype, Any]] = []
         for leaf in spaces.leaf_spaces(space):
-            bounds = (
-                [to_device(np.array(end, np.float32), self.device) for end in (leaf.low, leaf.high)]
-                if isinstance(leaf, Box)
-                else None
-            )
-            self._action_forms.append((to_device(np.zeros((), leaf.dtype), device).dtype, bounds))
+            ends = (leaf.low, leaf.high) if isinstance(leaf, Box) else ()
+            dtype = to_device(np.zeros((), leaf.dtype), device).dtype
+            # As floats, so that a whole number is clipped before it can overflow.
+            kind = dtype if dtype.is_floating_point else torch.float32
+            self._action_forms.append((dtype, [to_device(np.array(end), device).to(kind) for end in ends]))
 
     def _for_env(self, action: Tensor, dtype: torch.dtype, bounds: Any) -> Tensor:
         """A member of the space, which the env may keep or change."""
-        if bounds:
-            action = (action if dtype.is_floating_point else action.round()).clamp(*bounds)
-        return action.to(self._action_device, dtype, copy=not (bounds or self.is_pure))
+        if not bounds:
+            return action.to(self._action_device, dtype, copy=not self.is_pure)
+        action = action.to(self._action_device, bounds[0].dtype)
+        return (action if dtype.is_floating_point else action.round()).clamp(*bounds).to(dtype)
 
     def _alike(self, after: list[Tensor], before: Sequence[Tensor]) -> list[Tensor]:
         forms = [[(tuple(each.shape), each.dtype) for each in state] for state in (after, before)]
@@ -143,9 +150,19 @@ class TensorGroup:
 
 
 def _is_pure(env: Any) -> bool:
-    """Only if one class has both `step` and `transition`. A wrapper's or a subclass's own step must run."""
-    owner = next(layer for layer in (vars(env), *map(vars, type(env).__mro__)) if "step" in layer)
-    return "transition" in owner and hasattr(env, "state") and hasattr(env, "noise_size")
+    """Only with the `step` of `rlkit_envs.TensorEnv`. A wrapper's or a subclass's own must run."""
+    return getattr(env.step, "only_calls_transition", False) and not getattr(env, "render_mode", None)
+
+
+def _in_order_of(nesting: Any, state: Any) -> list[Tensor]:
+    """The tensors of `state`, whatever the order of its dicts' keys."""
+    if isinstance(nesting, dict) and isinstance(state, dict) and nesting.keys() == state.keys():
+        return [leaf for key in nesting for leaf in _in_order_of(nesting[key], state[key])]
+    if isinstance(nesting, tuple | list) and isinstance(state, tuple | list) and len(nesting) == len(state):
+        return [leaf for pair in zip(nesting, state, strict=True) for leaf in _in_order_of(*pair)]
+    if not (isinstance(nesting, int) and isinstance(state, Tensor)):
+        raise UsageError("the state must be tensors in plain tuples and dicts, nested alike at every step")
+    return [state]
 
 
 def _needs_tensors(problem: str) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlkit.adapters import spaces
 from rlkit.adapters.conversion import as_numbers
+from rlkit.adapters.masks import MaskReader
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.vector_info import FINAL_INFO, FINAL_OBSERVATION
 from rlkit.buffers import to_device
@@ -30,6 +31,7 @@ class TensorReader:
     ) -> None:
         self._n_envs, self._device, self._mask_method = n_envs, device, mask_method
         self._mask_source, self._mask_size = spec.mask_source, spec.mask_size
+        self._one_mask: Any = spec.mask_source and MaskReader(spec.action_space, spec.mask_source)
         self._paths, self._part_paths = _paths(spec.observation_space), _paths(spec.action_space)
         arrays = [
             np.zeros(leaf.shape or (), leaf.dtype) for leaf in spaces.leaf_spaces(spec.observation_space)
@@ -111,6 +113,9 @@ class TensorReader:
             return []
         if raw is None:
             return [torch.zeros((self._n_envs, self._mask_size), dtype=torch.bool, device=self._device)]
+        if isinstance(raw, list) and not isinstance(raw[0], Tensor):  # each env's own, from its method
+            nothing = np.zeros(self._mask_size, bool)
+            raw = np.array([self._one_mask.read(each, nothing) for each in raw], bool)
         if isinstance(raw, Mapping):
             raw = tuple(_at(raw, path, "the mask") for path in self._part_paths if path[0] in raw)
         parts = [self._tensor(part, "the mask") for part in (raw if isinstance(raw, tuple) else [raw])]

@@ -45,9 +45,10 @@ class InfoBatcher:
             elif key == FINAL_OBSERVATION:
                 value = copy_value(value)
             if (held := batched.get(key)) is None:
-                held = np.full(self._n_envs, None) if key == FINAL_OBSERVATION else self._empty_like(value)
+                # A list, since NumpyToTorch fails on an array of objects.
+                held = [None] * self._n_envs if key == FINAL_OBSERVATION else self._empty_like(value)
                 batched[f"_{key}"] = np.zeros(self._n_envs, bool)
-            elif not _can_hold(held, value):
+            elif key != FINAL_OBSERVATION and not _can_hold(held, value):
                 held = self._widened(held, value)
             if type(held) is dict:
                 self._add(held, value, i)

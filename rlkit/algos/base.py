@@ -67,6 +67,11 @@ class Algo(NotesArguments, ABC):
     takes_tensors: ClassVar[bool] = False
     """Whether `learn` takes a batch that lies on the agent's GPU as it is. Others come as numpy arrays."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "learn" in vars(cls):  # which may have been written for arrays
+            cls.takes_tensors = vars(cls).get("takes_tensors", False)
+
     @staticmethod
     def run_defaults(steps: int | None) -> dict[str, Any]:
         """The config of a run of this length, where it differs from the defaults in Python."""

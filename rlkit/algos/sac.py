@@ -43,6 +43,7 @@ class SAC(QPolicyGradient):
     """`SAC(ActorQAgent(spec))` takes any field of `SACSettings`."""
 
     name = "sac"
+    takes_tensors = True
     Settings = SACSettings
     _downloaded: Any = None
     """The temperature after this update's last step."""

@@ -1,6 +1,8 @@
 """Replaying a graph on CUDA, which saves launching its kernels one by one."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -25,6 +27,8 @@ class CudaEngine:
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
         if any(tensor.is_cpu for tensor in inputs):
             raise NotImplementedError("it reads a tensor on the CPU. Keep that on the agent's device")
+
+        self._graph.to(outputs[0].device)  # its constants, such as the list in x[:, [0, 2]]
 
         def run() -> None:
             if self._loop:
@@ -55,11 +59,23 @@ def _copy(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         output.copy_(result)
 
 
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """A recording that waits for the GPU fails in a way that leaves torch on the wrong stream."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+
 def _record(function: Callable[[], None]) -> torch.cuda.CUDAGraph:
     # cuDNN and cuBLAS set themselves up at their first calls, which a recording does not allow.
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream), _refusing_to_wait():
         function()
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()

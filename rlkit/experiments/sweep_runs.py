@@ -15,13 +15,15 @@ from typing import Any
 import psutil
 import torch
 
-from rlkit.evaluation import evaluate
+from rlkit.evaluation import Evaluation, evaluate
 from rlkit.runners import checkpoints
 from rlkit.runners.assembly import train_config
 from rlkit.runners.checkpoints import Checkpoint
 from rlkit.runners.config import RunConfig
 from rlkit.runners.pairs import parse_env_args
 from rlkit.runners.run_folder import CONFIG
+from rlkit.runners.runner import Runner
+from rlkit.samplers import DeviceSampler
 from rlkit.system import files
 from rlkit.system.processes import is_running, kill_tree, start_process
 from rlkit.system.resources import usable_cores
@@ -115,15 +117,27 @@ def _run(
     if config.max_seconds and checkpoints.listed(folder / checkpoints.FOLDER):
         spent = Checkpoint.read(folder).state["parts"]["tracker"]["seconds"]
         for_now["max_seconds"] = config.max_seconds - spent  # or it would have more time than the others
+    results: list[Evaluation] = []
+
+    def evaluate_on_its_env(runner: Runner) -> None:
+        """A simulator may allow no second instance. With stages, the sampler's may be an easier one."""
+        if isinstance(runner.sampler, DeviceSampler) and not config.stages:
+            results.append(
+                evaluate(runner.agent, runner.sampler, episodes, step_limit=config.eval_step_limit)
+            )
+
     if for_now.get("max_seconds", 1) > 0:
-        train_config(algorithm, config, folder, resume=(folder / CONFIG).exists(), **for_now)
-    assert config.env
-    options = {name: getattr(config, name) for name in ("vectorized", "preprocess", "timeout")}
-    policy, env_args = Checkpoint.read(folder).policy(), parse_env_args(config.env_args)
-    options["n_envs"] = config.eval_n_envs
-    result = evaluate(
-        policy, config.env, episodes, env_args=env_args, step_limit=config.eval_step_limit, **options
-    )
+        resume = (folder / CONFIG).exists()
+        train_config(algorithm, config, folder, resume=resume, afterwards=evaluate_on_its_env, **for_now)
+    result = results[0] if results else _evaluated(config, folder, episodes)
     files.replace_file(
         folder / RESULT, json.dumps({"return_mean": result.return_mean, "returns": result.returns}).encode()
     )
+
+
+def _evaluated(config: RunConfig, folder: Path, episodes: int) -> Evaluation:
+    assert config.env
+    options = {name: getattr(config, name) for name in ("vectorized", "preprocess", "timeout")}
+    options |= {"n_envs": config.eval_n_envs, "step_limit": config.eval_step_limit}
+    policy, env_args = Checkpoint.read(folder).policy(), parse_env_args(config.env_args)
+    return evaluate(policy, config.env, episodes, env_args=env_args, **options)

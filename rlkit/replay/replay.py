@@ -118,10 +118,14 @@ class Replay:
             seen, successor = storage.seen(items), storage.seen(items + ahead * storage.n_envs)
             return Sample(units, weight, taken.action[0], returns, discount, seen, successor)
         rows = self._starts.mirror(0, units) + storage.n_envs * np.arange(self._length + 1)[:, None]
-        sequences, items, weight = placed([units, rows, weight], self.gpu)
+        # Rows in which an env only waited for the others would mislead a memory, so they go last.
+        waits = ~storage.is_valid(rows[:-1]) & ~storage.is_first(rows[1:])
+        order = np.concatenate([waits, np.zeros((1, count), bool)]).argsort(0, kind="stable")
+        ends, rows = rows[-1], np.take_along_axis(rows, order, 0)
+        sequences, items, ends, weight = placed([units, rows, ends, weight], self.gpu)
         steps, xp = items[self._burn_in : -1], namespace(items)
-        taken, returns, discount, ahead = self._n_step(steps.ravel(), xp.tile(items[-1], (len(steps),)))
-        weight = xp.tile(weight, (len(steps),)) * taken.valid[0]
+        taken, returns, discount, ahead = self._n_step(steps.ravel(), xp.tile(ends, (len(steps),)))
+        weight = xp.tile(weight, (len(steps),)) * (ahead > 0)
         successor = xp.arange(len(ahead), device=ahead.device) + ahead * count
         history = self._starts.take(sequences)[1], storage.taken(items[:-1]), storage.is_first(rows)
         seen = storage.seen(items.ravel())

@@ -1,7 +1,7 @@
 """From a run's settings to its sampler, agent, algo and runner."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -64,9 +64,10 @@ def train_config(
     resume: bool = False,
     quiet: bool = False,
     trust_code: bool = False,
+    afterwards: Callable[[Runner], object] = bool,
     **only_this_time: Any,
 ) -> Path:
-    """`only_this_time` are limits that config.toml does not take up."""
+    """`only_this_time` are limits that config.toml does not take up. `afterwards` finds the envs open."""
     limits = {name: getattr(run, name) for name in LIMITS}
     if run.env and all(limit is None for limit in (limits | only_this_time).values()):
         raise UsageError(
@@ -76,6 +77,7 @@ def train_config(
     with assembled(algorithm, run, run_dir, resume, trust_code, quiet=quiet) as runner:
         runner.config_entries |= {name: limits[name] for name in only_this_time}
         runner.train(**limits | only_this_time)
+        afterwards(runner)
     assert runner.run_dir
     return runner.run_dir
 

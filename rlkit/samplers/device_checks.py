@@ -44,6 +44,10 @@ def checks_of(
         )
         ended = quickest(stepper.results["terminated",]) | quickest(stepper.results["truncated",])
         checks.append((fault, ~(ended[:-1] & ended[1:] & batch.valid[:-1] & batch.first[2:])))
+    if group.is_pure:
+        fault = "the step after an episode's end must only start the next one, and pay 0"
+        resets = ~batch.valid & batch.first[1:] & ~batch.first[:-1]
+        checks.append((fault, ~resets | (quickest(stepper.results["reward",]) == 0)))
     return checks
 
 

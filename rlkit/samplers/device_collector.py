@@ -84,7 +84,7 @@ class DeviceCollector:
         """It waits for the device twice, and with same-step resets about log2(horizon) times more."""
         started, lag = time.perf_counter(), int(bool(self._finish))
         threads = agent.useful_threads if self.group.is_pure else torch.get_num_threads()
-        with torch_threads(threads), torch.no_grad():
+        with torch_threads(threads), torch.inference_mode(False), torch.no_grad():
             finish, self._finish = self._finish or self._start(agent, stop), None
             count, inference = finish(), self._stepper.inference_seconds
             waiting = lag * (time.perf_counter() - started)

@@ -82,8 +82,9 @@ class DeviceStepper:
     def _scan(self, agent: NetworkAgent, noise: list[Tensor]) -> Callable[[], None] | None:
         carry = [*self.seen, *self.state, *self.memory]
         if not self._knows_results:
-            # A pure step changes nothing, so it can be tried for the keys of its info.
-            self._make_room(self._step(agent, partial(self._choose, agent), carry, [x[0] for x in noise])[1])
+            # A trial step, for the keys of its info.
+            copies = [each.clone() for each in carry]
+            self._make_room(self._step(agent, partial(self._choose, agent), copies, [x[0] for x in noise])[1])
             self._knows_results = True
         loop = Loop(carry, noise, list(self.results.values()))
         threads = 1 if self._beside else torch.get_num_threads()

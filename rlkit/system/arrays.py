@@ -72,7 +72,13 @@ def to_host(parts: Sequence[Any]) -> list[Any]:
         return [part.numpy(force=True) if isinstance(part, Tensor) else part for part in parts]
     # The widest come first, so that each is aligned.
     order = sorted(range(len(far)), key=lambda i: -far[i].itemsize)
-    joined = torch.cat([far[i].contiguous().reshape(-1).view(torch.uint8) for i in order]).cpu()
+    joined = torch.cat([_as_bytes(far[i]) for i in order]).cpu()
     pieces = dict(zip(order, joined.split([far[i].nbytes for i in order]), strict=True))
     near = (pieces[i].view(each.dtype).reshape(each.shape) for i, each in enumerate(far))
     return to_host([next(near) if isinstance(p, Tensor) and not p.is_cpu else p for p in parts])
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.reshape(-1)
+    # `contiguous` would leave any stride to a tensor of one value or none.
+    return (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)

@@ -2,6 +2,7 @@
 
 import csv
 import warnings
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -15,6 +16,7 @@ from rlkit import PPO, ActorCriticAgent, DeviceSampler, Runner, SerialSampler
 from rlkit.buffers import leaves
 from rlkit.errors import EnvError, NonFiniteError, NotEnoughMemoryError, RlkitWarning, UsageError
 from rlkit.runners.classes import ALGORITHMS
+from rlkit.system.arrays import to_host
 from rlkit_envs import TensorCartPoleEnv
 from tests.samplers.tensor_toys import Corridor, Simulator
 
@@ -428,3 +430,142 @@ def test_a_curriculum_never_has_two_instances_of_a_simulator():
     stages = [{"env_args": {"length": 2}, "steps": 1}]
     Runner(sampler, agent, PPO(agent), "run", quiet=True, stages=stages).train(iterations=2)
     assert lengths == [7, 2, 7]
+
+
+def test_a_state_may_come_back_with_its_keys_in_another_order():
+    class Reordered(Corridor):
+        def transition(self, state, action, noise):
+            state, *rest = super().transition(state, action, noise)
+            return dict(reversed(state.items())), *rest
+
+    ours, theirs = (arrays(sampler.collect(agent)) for sampler, agent in (parts(Reordered), parts(Corridor)))
+    for found, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_a_step_beside_a_transition_runs():
+    class Both(Corridor):
+        transition = Corridor.transition
+
+        def step(self, actions):
+            observation, reward, *rest = super().step(actions)
+            return observation, 0 * reward + 7, *rest
+
+    sampler, agent = parts(Both)
+    assert sampler.collect(agent).reward[0].tolist() == [7] * 4
+
+
+def test_resets_of_another_kind_than_was_declared_are_refused():
+    def undeclared(num_envs, device):
+        env = Simulator(num_envs, device, (5,), "final_obs")
+        env.metadata = {}
+        return env
+
+    def never_resetting(num_envs, device):
+        env = Simulator(num_envs, device, (999,), change=lambda calls, result: result[3].fill_(calls > 5))
+        names = "num_envs", "single_observation_space", "single_action_space", "reset", "step", "close"
+        return SimpleNamespace(**{name: getattr(env, name) for name in names})
+
+    for env, message in ((undeclared, "seems to reset in the same step"), (never_resetting, "not to reset")):
+        sampler, agent = parts(env, horizon=300)
+        with pytest.raises(EnvError, match=message):
+            sampler.collect(agent)
+
+
+def test_numpy_to_torch_over_same_step_resets_gives_the_final_observations():
+    def on_host(num_envs):
+        options = {"vector_kwargs": {"autoreset_mode": AutoresetMode.SAME_STEP}, "max_episode_steps": 3}
+        return gymnasium.make_vec("Pendulum-v1", num_envs, "sync", **options)
+
+    sampler, agent = parts(from_numpy("Pendulum-v1", AutoresetMode.SAME_STEP, max_episode_steps=3))
+    agent.distribution.log_std.data.fill_(-20)
+    expected = SerialSampler(on_host, 4, 8, seed=0).collect(agent)
+    np.testing.assert_allclose(sampler.collect(agent).observation, expected.observation, atol=1e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_sequence_leaves_out_the_rows_in_which_its_env_waited(device):
+    sampler = DeviceSampler(Simulator, 2, 12, env_args={"lengths": (5, 999)}, device=device)
+    agent = rlkit.QAgent(sampler.spec, recurrent="gru", device=device)
+    algo = rlkit.R2D1(agent, burn_in=4, learning_starts=10**6, replay_size=999, n_step=1)
+    for _ in range(3):
+        algo.update(sampler.collect(agent))
+    sample = algo.replay.sample(32, np.random.default_rng(0))
+    steps, weight = to_host([sample.seen.observation[0][:, 1], sample.weight])
+    steps, weight = steps.reshape(-1, 32), weight.reshape(-1, 32)
+    endless = np.flatnonzero(steps.max(0) > 5)
+    assert len(endless)
+    for column in endless:
+        rows = 4 + np.count_nonzero(weight[:, column]) + 1
+        assert 4 + 9 <= rows < len(steps)
+        assert np.diff(steps[:rows, column]).tolist() == [1] * (rows - 1)
+
+
+@pytest.mark.cuda
+def test_a_pure_step_that_indexes_with_a_list_is_captured_on_cuda():
+    class Mirrored(TensorCartPoleEnv):
+        def transition(self, state, action, noise):
+            return super().transition(state, action, noise[:, [3, 2, 1, 0]])
+
+    sampler, agent = parts(Mirrored, device="cuda")
+    agent.is_captured = True
+    assert sampler.collect(agent).steps
+    assert sampler._collector._stepper.captured.graphs == 1
+
+
+def test_a_transition_that_resets_at_once_is_refused():
+    class Hasty(Corridor):
+        def transition(self, state, action, noise):
+            state, observation, reward, *rest = super().transition(state, action, noise)
+            return state, observation, reward + 1, *rest
+
+    sampler, agent = parts(Hasty, horizon=12)
+    with pytest.raises(EnvError, match="must only start the next one"):
+        sampler.collect(agent)
+
+
+def test_a_simulator_s_id_gets_the_number_of_envs_and_its_wrapper_s_spaces_count():
+    class Registered(gymnasium.Env):
+        def __init__(self, num_envs=1, device=None):
+            self.inner = inner = Simulator(num_envs, device)
+            names = "num_envs", "single_observation_space", "single_action_space", "observation_space"
+            vars(self).update(
+                {name: getattr(inner, name) for name in (*names, "action_space", "step", "reset")}
+            )
+
+    def wrapped(num_envs, device):
+        env = gymnasium.Wrapper(Registered(num_envs, device))
+        env.single_observation_space = gymnasium.spaces.Box(0, 99, (2,))
+        return env
+
+    gymnasium.register("RegisteredSimulator-v0", Registered)
+    sampler, agent = parts("RegisteredSimulator-v0")
+    assert sampler.collect(agent).reward[0].tolist() == [1] * 4
+    assert DeviceSampler(wrapped, 4).spec.observation_space.high.tolist() == [99, 99]
+
+
+def test_it_collects_in_inference_mode_and_under_a_default_of_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        sampler, agent = parts(CART_POLE)
+        with torch.inference_mode():
+            batch = sampler.collect(agent)
+        assert PPO(agent).update(batch)["entropy"] == pytest.approx(np.log(2), abs=0.01)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_subclass_that_overrides_learn_gets_arrays_unless_it_asks():
+    class Counting(PPO):
+        def learn(self, batch):
+            return super().learn(batch)
+
+    class Asking(Counting):
+        takes_tensors, learn = True, Counting.learn
+
+    assert [kind.takes_tensors for kind in (rlkit.A2C, rlkit.SAC, Counting, Asking)] == [
+        True,
+        True,
+        False,
+        True,
+    ]

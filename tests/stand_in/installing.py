@@ -162,6 +162,8 @@ _CUDA = {
     "is_available": lambda: _state.is_shown,
     "device_count": lambda: int(_state.is_shown),
     "current_device": _giving(0),
+    "get_sync_debug_mode": _giving(0),
+    "set_sync_debug_mode": _giving(None),
     "set_device": _giving(None),
     "device": _giving(nullcontext()),
     "get_device_name": _giving(NAME),
