@@ -15,6 +15,7 @@ from rlkit.algos.optimizer import Optimizer
 from rlkit.capture import Captured
 from rlkit.errors import UsageError, warn
 from rlkit.system.arrays import to_host
+from rlkit.system.resources import torch_threads
 
 Loss = Callable[[Minibatch], tuple[Tensor, Mapping[str, Any]]]
 PRIORITY = "priority"
@@ -55,7 +56,11 @@ class Objective:
 
     def step(self, lr: float, rows: int = 1) -> None:
         """`rows` is this rank's weight among several."""
-        norm = self.optimizer.step(lr, rows)
+        if self._agent.useful_threads > 1 and self._may_capture and not self.captured.obstacle:
+            with torch_threads(1):  # or torch's threads would spin on, on the cores that the graph needs next
+                norm = self.optimizer.step(lr, rows)
+        else:
+            norm = self.optimizer.step(lr, rows)
         if type(norm) is float and not math.isfinite(norm) and self._may_capture:
             # The step was skipped. A graph can give NaN where torch drops an infinity, so torch is asked.
             del self._log[len(self._log) - len(self._minibatch) :]

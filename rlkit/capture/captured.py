@@ -21,7 +21,7 @@ from rlkit.system.resources import without_collecting
 # every so many preparations, is faster without.
 _MOST_GRAPHS, _PREPARATIONS_A_GRAPH = 6, 100
 # For the libraries that trace and translate.
-_TRACING_BYTES = 2**28
+_TRACING_BYTES = 300 * 2**20
 # Of an output's length. Sums in another order stay far below it.
 _TOLERANCE = 1e-2
 CHANGES_TOO_OFTEN = (
