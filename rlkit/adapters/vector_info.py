@@ -8,6 +8,7 @@ from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from rlkit.adapters.conversion import from_tensor
+from rlkit.adapters.layers import is_a, wrapper_chain
 from rlkit.adapters.values import copy_info, copy_value, read_info
 
 FINAL_OBSERVATION, FINAL_INFO = "final_obs", "final_info"
@@ -22,8 +23,8 @@ class InfoBatcher:
     and so turns a later 0.5 into 0. Here an array is widened to hold what it is given.
     """
 
-    def __init__(self, n_envs: int) -> None:
-        self._n_envs = n_envs
+    def __init__(self, n_envs: int, lists_finals: bool = False) -> None:
+        self._n_envs, self._lists_finals = n_envs, lists_finals
         self.latest: list[Mapping[Any, Any]] = [{}] * n_envs
         """Each env's last info. After a same-step reset that is the next episode's."""
 
@@ -31,7 +32,10 @@ class InfoBatcher:
     def install(cls, env: Any) -> None:
         base = env.unwrapped
         if getattr(type(base), "_add_info", None) is VectorEnv._add_info:
-            base._add_info = cls(base.num_envs)
+            # NumpyToTorch fails on the array of objects that final observations usually come in.
+            base._add_info = cls(
+                base.num_envs, any(is_a(each, "NumpyToTorch") for each in wrapper_chain(env))
+            )
 
     def __call__(self, batched: dict[Any, Any], info: Any, i: int) -> dict[Any, Any]:
         self.latest[i] = info = info if type(info) is dict else read_info(info)
@@ -45,8 +49,8 @@ class InfoBatcher:
             elif key == FINAL_OBSERVATION:
                 value = copy_value(value)
             if (held := batched.get(key)) is None:
-                # A list, since NumpyToTorch fails on an array of objects.
-                held = [None] * self._n_envs if key == FINAL_OBSERVATION else self._empty_like(value)
+                held = np.full(self._n_envs, None) if key == FINAL_OBSERVATION else self._empty_like(value)
+                held = held.tolist() if key == FINAL_OBSERVATION and self._lists_finals else held
                 batched[f"_{key}"] = np.zeros(self._n_envs, bool)
             elif key != FINAL_OBSERVATION and not _can_hold(held, value):
                 held = self._widened(held, value)
