@@ -1,8 +1,8 @@
-"""Operations that onnxruntime is slow at, written with those that it is fast at.
+"""Operations that onnxruntime is slow or wrong at, written with others.
 
-Each returns NotImplemented where the usual way is as good. In the gradient of a ReLU, a product stands in
-for a choice. So an infinite gradient that torch would have dropped becomes NaN there, and whoever finds a NaN
-in a gradient has to ask torch again.
+Each returns NotImplemented where the usual form is as good. ReLU's gradient multiplies by 0 or 1 instead of
+selecting, so an infinite gradient that torch would drop becomes NaN. A caller that finds a NaN in a gradient
+should work it out again eagerly.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,6 +46,11 @@ def _sum(x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, *, dtype:
     return total if keepdim else total.squeeze(dim)
 
 
+def _matrix_vector(matrix: Tensor, vector: Tensor) -> Tensor:
+    """onnxruntime 1.32 gives wrong numbers for a transposed matrix times a vector, but not times a column."""
+    return (matrix @ vector.unsqueeze(1)).squeeze(1)
+
+
 def _power(x: Tensor, exponent: float) -> Any:
     if not x.is_floating_point() or exponent not in (1, 2):
         return NotImplemented
@@ -57,7 +62,7 @@ def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
 
 
 def _has_many_short_rows(x: Tensor, dim: int) -> bool:
-    """onnxruntime's own forms of the two below spend long on each row."""
+    """onnxruntime's log_softmax and gather have a high cost for each row."""
     return (
         x.ndim == 2 and dim % 2 == 1 and x.dtype == torch.float32 and len(x) >= 1024 and 0 < x.shape[1] <= 8
     )
@@ -81,11 +86,13 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.tanh_backward.default: _tanh_backward,
     aten.embedding_dense_backward.default: _embedding_backward,
     aten.sum.dim_IntList: _sum,
+    aten.mv.default: _matrix_vector,
     aten.pow.Tensor_Scalar: _power,
     aten.split.Tensor: _split,
     aten.sigmoid.default: _sigmoid,
     aten._log_softmax.default: _log_softmax,
     aten.gather.default: _gather,
+    **get_decompositions([aten.addmv]),  # into mv
     # The exporter's forms of the first three overflow, and it has none of the others.
     **get_decompositions(
         [

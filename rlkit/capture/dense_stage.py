@@ -1,5 +1,6 @@
 """Products that the kernel runs together, as tasks of a few hundred rows each."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from rlkit.capture.products import Product
 from rlkit.capture.step import Kind, Step, host_lanes
+from rlkit.errors import describe
 
 # A task's activations stay in its core's cache.
 _MOST_ROWS = 256
@@ -17,12 +19,24 @@ _FLOATS_A_LINE = 16
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
+@functools.cache
+def kernel_obstacle() -> str | None:
+    """Why this system cannot run the kernel, if it cannot. Asking loads LLVM."""
+    try:
+        from rlkit.capture.kernel import kernel
+
+        kernel(host_lanes())
+    except (ImportError, OSError) as error:
+        return describe(error)
+    return None
+
+
 class DenseStage:
-    """Tasks follow from sizes alone, and their sums are added in order. So any threads give the same bits.
+    """Results are the same for any number of threads: sizes alone set the tasks, and sums have a fixed order.
 
     Args:
-        shared: the names of the values that other stages read. The rest lie in each thread's scratch space.
-        splits: whether the work is worth threads, should there be any.
+        shared: the names of the values that pass between stages. The rest lie in each thread's scratch space.
+        splits: whether there is enough work to share among threads.
     """
 
     def __init__(
@@ -32,22 +46,26 @@ class DenseStage:
         values = (value for each in products for value in (*each.operands, each.c))
         self._names = {value.name for value in values if value.name in shared}
         self._fills = {each: _ONE * each.fill for each in products if each.kind == Kind.MASK}
-        self._tensors: dict[str, Tensor] = {}
-        self._addresses: dict[str, int] = {}
+        self._addresses: dict[str, int] | None = None
 
     def bind(self, memory: Mapping[str, Tensor]) -> Callable[[], None]:
         addresses = {name: memory[name].data_ptr() for name in self._names}
         if addresses != self._addresses:
-            self._tensors, self._addresses = {name: memory[name].detach() for name in self._names}, addresses
-            self._calls = self._plan()
+            # Planning frees what the old steps point to, so they must be gone even if it is interrupted.
+            self._calls: list[Callable[[], None]] = []
+            self._addresses = None
+            self._tensors = {name: memory[name].detach() for name in self._names}
+            self._calls, self._addresses = self._plan(), addresses
         return self._run
 
     def _run(self) -> None:
+        if self._addresses is None:
+            raise RuntimeError("Preparing this graph was interrupted. Prepare it again.")
         for call in self._calls:
             call()
 
     def _plan(self) -> list[Callable[[], None]]:
-        from rlkit.capture.team import team  # which loads LLVM
+        from rlkit.capture.thread_pool import thread_pool  # which loads LLVM
 
         room = max(sum(map(_scratch_for, chain)) for chain in self._chains)
         self._scratch = _ONE.new_empty(self._threads, room)
@@ -62,14 +80,11 @@ class DenseStage:
             spans = enumerate(itertools.pairwise(bounds))
             tasks += [(start / rows, list(self._steps(chain, i, start, stop))) for i, (start, stop) in spans]
         in_order = [steps for _, steps in sorted(tasks, key=lambda task: task[0])]
-        return [
-            team(self._threads, host_lanes()).prepare(each, self._scratch)
-            for each in (in_order, sums)
-            if each
-        ]
+        pool = thread_pool(self._threads, host_lanes())
+        return [pool.prepare(each, self._scratch) for each in (in_order, sums) if each]
 
     def _sum(self, product: Product, count: int) -> Step:
-        """Makes room for each task's part of a sum. The step adds them up, as a product with ones."""
+        """Allocate each task's partial sum, and give the step that adds them up, as a product with ones."""
         size = product.m * product.n
         parts = self._parts[product] = _ONE.new_empty(count, _padded(size))
         return _multiplying(_ONE.expand(1, count), parts[:, :size], self._tensors[product.c.name].view(1, -1))
@@ -101,12 +116,13 @@ class DenseStage:
                 b = scratch(k, n) if each.transposes_b else whole(each.b, n)
                 if each.transposes_b:
                     yield _transposing(whole(each.b, k), b)
-                bias, y = each.bias and whole(each.bias, n).expand(m, n), each.y and rows(each.y, n)
+                bias = each.bias and whole(each.bias, n).expand(stop - start, n)
+                y = each.y and rows(each.y, n)
                 yield _multiplying(rows(each.a, k), b, rows(each.c, n), each.kind, bias, y)
                 continue
             a, b = rows(each.a, m), rows(each.b, n)
             c = self._parts[each][task, : m * n].view(m, n) if each in self._parts else whole(each.c, n)
-            if n < min(m, _FLOATS_A_LINE):  # vectors run along the result's rows, which would not fill them
+            if n < min(m, _FLOATS_A_LINE):  # rows too short to fill a vector, so work out the transpose
                 yield _multiplying(b.T, a, turned := scratch(n, m))
                 yield _transposing(turned, c)
             else:
@@ -114,7 +130,7 @@ class DenseStage:
 
 
 def _chains(products: Sequence[Product]) -> list[list[Product]]:
-    """Groups that need nothing of each other, such as two networks."""
+    """Groups of products that do not depend on each other, such as those of two networks."""
     chains: list[list[Product]] = []
     for product in products:
         needed = [chain for chain in chains if any(each.c in product.operands for each in chain)]
@@ -130,23 +146,46 @@ def _scratch_for(product: Product) -> int:
 
 
 def _padded(floats: int) -> int:
-    """To an odd number of cache lines, so that a matrix's rows do not compete for the same few."""
+    """Round up to an odd number of cache lines, so that a matrix's rows fall into different cache sets."""
     return (math.ceil(floats / _FLOATS_A_LINE) | 1) * _FLOATS_A_LINE
 
 
 def _multiplying(
     a: Tensor, b: Tensor, c: Tensor, kind: Kind = Kind.PLAIN, *bias_and_y: Tensor | None
 ) -> Step:
+    (m, k), n = a.shape, b.shape[1]
+    _require(a, m, k, any_strides=True)
+    _require(b, k, n)
+    for each in (c, *bias_and_y):
+        _require(each, m, n)
     others = (number for each in (c, b, *bias_and_y) for number in _place(each))
-    return Step(kind, *a.shape, b.shape[1], *_place(a), 4 * a.stride(1), *others)  # type: ignore[call-arg]
+    return Step(kind, m, k, n, *_place(a), 4 * a.stride(1), *others)  # type: ignore[call-arg]
 
 
 def _transposing(a: Tensor, c: Tensor) -> Step:
+    _require(a, *c.T.shape)
+    _require(c, *a.T.shape)
     return Step(Kind.TRANSPOSE, *a.shape, 0, *_place(a), 4, *_place(c))  # type: ignore[call-arg]
 
 
 def _masking(a: Tensor, mask: Tensor, fill: Tensor, c: Tensor) -> Step:
+    _require(a, *c.shape)
+    _require(c, *a.shape)
+    _require(mask, *a.shape, dtype=torch.bool)
     return Step(Kind.MASK, *a.shape, 0, *_place(a), 4, *_place(c), 0, 0, fill.data_ptr(), 0, *_place(mask))  # type: ignore[call-arg]
+
+
+def _require(
+    matrix: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32, any_strides: bool = False
+) -> None:
+    """The kernel checks nothing, so a mistake in planning must stop here, before it touches other memory."""
+    if matrix is None:
+        return
+    has_dense_rows = any_strides or matrix.stride(1) == 1 or shape[1] == 1
+    if matrix.shape != shape or matrix.dtype != dtype or not has_dense_rows:
+        raise NotImplementedError(
+            f"the kernel needs {dtype} {shape} with contiguous rows, not {matrix.dtype} {tuple(matrix.shape)}"
+        )
 
 
 def _place(matrix: Tensor | None) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Machine code for dense layers: a matrix product with its activation, a transposition and a mask.
 
-It runs tables of `Step`s, so it is compiled once for all sizes. Threads take the tasks of a table from a
-`Board`. No result depends on which thread took which.
+A task is a list of `Step`s, which hold all sizes and addresses, so the code is compiled only once. Threads
+take tasks from a `TaskQueue`. No result depends on which thread took which.
 """
 
 import functools
@@ -14,76 +14,87 @@ from llvmlite import ir
 from rlkit.capture.machine_code import Function, Value, Variable, compiled
 from rlkit.capture.step import Kind, Step
 
-# tanh(x) = x P(x^2) / Q(x^2), fitted to a relative error of 2e-8 up to 9. Beyond, it creeps past 1.
+# tanh(x) = x P(x^2) / Q(x^2), with a relative error of 2e-8 for |x| <= 9. Larger x need a clamp to 1.
 _TANH_P = 1.34198249e-08, 2.06612646e-05, 0.0034989962, 0.133839804, 1.0
 _TANH_Q = 7.80473057e-07, 0.000329103858, 0.0258902068, 0.467173019, 1.0
 _TANH_IS_ONE = 10.0
-# A helper looks for work so many times, about half a millisecond, and then leaves. Between looks it offers
-# its core to any other thread.
-_PATIENCE = 1000
+# An idle worker polls the queue this many times, for about half a millisecond, before it sleeps.
+_IDLE_POLLS = 1000
 
 
-class Board(NamedTuple):
-    """The addresses of what threads share."""
+class TaskQueue(NamedTuple):
+    """The addresses of the int64s that the threads share."""
 
     tasks: Any
-    """Of int64 [tasks, threads, 2]: where the steps of a task begin and end, if that thread runs it."""
-    untaken: Any
-    last: Any
+    """Points to int64 [tasks, threads, 2]: where each thread's copy of a task's steps begins and ends."""
+    unclaimed: Any
+    """A thread claims a task by lowering this count. If that makes it negative, none was left."""
+    back: Any
+    """The index of the last task that a worker took."""
     unfinished: Any
+    float_mode: Any
+    """The caller's. Workers adopt it, since `torch.set_flush_denormal` changes only one thread."""
 
 
 class Kernel(NamedTuple):
-    lead: Callable[..., None]
-    """(board, threads, pause, tasks, their count): returns when all are done. `pause` is a C function."""
-    assist: Callable[..., None]
-    """(board, threads, pause, this thread's number): returns when none have come for a while."""
+    """`pause` is the address of a C function that yields the core."""
+
+    run_tasks: Callable[..., None]
+    """(queue, threads, pause, tasks, their count): fills the queue, and returns when all tasks are done."""
+    worker_loop: Callable[..., None]
+    """(queue, threads, pause, this thread's number): returns when the queue has been empty for a while."""
 
 
 @functools.cache
 def kernel(lanes: int) -> Kernel:
     module = ir.Module()
-    run, lead, assist = (Function(module, *each, lanes) for each in (("run", 1), ("lead", 5), ("assist", 4)))
-    for function, write in ((run, _run), (lead, _lead), (assist, _assist)):
-        write(function, run)
+    run_task = Function(module, "run_task", 1, lanes)
+    run_tasks = Function(module, "run_tasks", 5, lanes)
+    worker_loop = Function(module, "worker_loop", 4, lanes)
+    _run_task(run_task)
+    _run_tasks(run_tasks, run_task)
+    _worker_loop(worker_loop, run_task)
+    for function in (run_task, run_tasks, worker_loop):
         function.finish()
-    return Kernel(*compiled(lead, assist))
+    return Kernel(*compiled(run_tasks, worker_loop))
 
 
-def _lead(f: Function, run: Function) -> None:
-    """It takes tasks from the front, and helpers from the back. So each tends to meet its own rows again."""
+def _run_tasks(f: Function, run_task: Function) -> None:
+    """The caller takes tasks from the front and workers from the back, so rows tend to stay in one cache."""
     address, threads, pause, tasks, count = f.arguments
-    board = _board(address)
-    f.write(board.tasks, tasks)
-    for counter in (board.last, board.unfinished, board.untaken):
+    queue = _queue_at(address)
+    f.write(queue.tasks, tasks)
+    f.save_float_mode(queue.float_mode)
+    for counter in (queue.back, queue.unfinished, queue.unclaimed):  # the last one lets the workers start
         f.write(counter, count)
     task = Variable(f.integer(0))
-    with f.repeat(lambda: f.count_down(board.untaken) > -1):
-        f.call(run, tasks + task.get() * threads * 16)
-        f.count_down(board.unfinished)
+    with f.repeat(lambda: f.count_down(queue.unclaimed) > -1):
+        f.call(run_task, tasks + task.get() * threads * 16)
+        f.count_down(queue.unfinished)
         task.set(task.get() + 1)
-    with f.repeat(lambda: f.read(board.unfinished) > 0):
+    with f.repeat(lambda: f.read(queue.unfinished) > 0):
         f.call(pause)
 
 
-def _assist(f: Function, run: Function) -> None:
+def _worker_loop(f: Function, run_task: Function) -> None:
     address, threads, pause, thread = f.arguments
-    board, looks = _board(address), Variable(f.integer(0))
-    with f.repeat(lambda: looks.get() < _PATIENCE):
-        with f.when(f.read(board.untaken) > 0), f.repeat(lambda: f.count_down(board.untaken) > -1):
-            task = f.count_down(board.last)
-            f.call(run, f.read(board.tasks) + (task * threads + thread) * 16)
-            f.count_down(board.unfinished)
-            looks.set(f.integer(0))
+    queue, polls = _queue_at(address), Variable(f.integer(0))
+    with f.repeat(lambda: polls.get() < _IDLE_POLLS):
+        with f.when(f.read(queue.unclaimed) > 0), f.repeat(lambda: f.count_down(queue.unclaimed) > -1):
+            task = f.count_down(queue.back)
+            f.load_float_mode(queue.float_mode)
+            f.call(run_task, f.read(queue.tasks) + (task * threads + thread) * 16)
+            f.count_down(queue.unfinished)
+            polls.set(f.integer(0))
         f.call(pause)
-        looks.set(looks.get() + 1)
+        polls.set(polls.get() + 1)
 
 
-def _board(address: Value) -> Board:
-    return Board(*(address + 8 * i for i in range(len(Board._fields))))
+def _queue_at(address: Value) -> TaskQueue:
+    return TaskQueue(*(address + 8 * i for i in range(len(TaskQueue._fields))))
 
 
-def _run(f: Function, _: Function) -> None:
+def _run_task(f: Function) -> None:
     (task,) = f.arguments
     with f.loop(f.read(task), f.read(task + 8), 8 * len(Step._fields)) as address:
         step = Step(*(f.read(address + 8 * i) for i in range(len(Step._fields))))
@@ -96,7 +107,7 @@ def _run(f: Function, _: Function) -> None:
 
 
 def _multiply(f: Function, step: Step) -> None:
-    # A tile's sums fill half of the registers or more, of which AVX-512 has 32 and AVX2 has 16.
+    # A tile's sums stay in registers: 16 of AVX-512's 32, or 12 of AVX2's 16.
     height, width = (4, 4) if f.lanes == 16 else (6, 2)
     rows, columns = step.m / height * height, step.n / (width * f.lanes) * (width * f.lanes)
     with f.loop(0, columns, width * f.lanes) as column:
@@ -105,7 +116,7 @@ def _multiply(f: Function, step: Step) -> None:
         with f.loop(rows, step.m) as row:
             _tile(f, step, [row], column, width)
     with f.loop(columns, step.n, f.lanes) as column, f.loop(0, step.m, 8) as row:
-        # Past the end, the last row is worked out again.
+        # Rows past the end repeat the last row, so they stay in bounds and store the same values.
         repeating = [(row + i).at_most(step.m - 1) for i in range(8)]
         _tile(f, step, repeating, column, 1, f.first_lanes(step.n - column))
 
@@ -163,7 +174,7 @@ def _mask(f: Function, step: Step) -> None:
 
 
 def _transpose(f: Function, step: Step) -> None:
-    """In squares. Each round interleaves the upper half of a square's rows with the lower half."""
+    """One square of lanes x lanes at a time. Interleaving its two halves log2(lanes) times transposes it."""
     lanes, half = f.lanes, f.lanes // 2
     orders = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, half)]
     with f.loop(0, step.m, lanes) as row, f.loop(0, step.k, lanes) as column:

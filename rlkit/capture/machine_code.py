@@ -40,7 +40,7 @@ class Value:
         return Value(self.code, self.code.select(condition.raw, self.like(other), self.raw))
 
     def at_most(self, bound: Any) -> "Value":
-        """A NaN stays, here and below."""
+        """Like `at_least`, this keeps a NaN."""
         return self.unless(self > bound, bound)
 
     def at_least(self, bound: Any) -> "Value":
@@ -48,7 +48,7 @@ class Value:
 
 
 class Function:
-    """One that takes integers and returns nothing. Addresses are integers too, and count bytes."""
+    """A function being written. It takes integers and returns nothing. Addresses are integers, in bytes."""
 
     def __init__(self, module: Any, name: str, arguments: int, lanes: int) -> None:
         self.raw = ir.Function(module, ir.FunctionType(ir.VoidType(), [INT] * arguments), name)
@@ -84,21 +84,28 @@ class Function:
             self._code.branch(top)
 
     def call(self, function: "Function | Value", *arguments: Value) -> None:
-        """Of another such function, or of the C function at an address."""
+        """Call another `Function`, or the C function at an address."""
         kind = ir.FunctionType(ir.VoidType(), [INT] * len(arguments)).as_pointer()
         target = function.raw if isinstance(function, Function) else self._code.inttoptr(function.raw, kind)
         self._code.call(target, [each.raw for each in arguments])
 
     def read(self, address: Value) -> Value:
-        """An integer. This and the next two are atomic, and order memory between threads."""
+        """Read an integer. Like `write` and `count_down`, this is atomic and orders memory across threads."""
         return self._value(self._code.load_atomic(self._pointer(address), "acquire", 8, typ=INT))
 
     def write(self, address: Value, number: "int | Value") -> None:
         self._code.atomic_rmw("xchg", self._pointer(address), self.integer(number).raw, "acq_rel")
 
     def count_down(self, address: Value) -> Value:
-        """Gives what is left."""
+        """Subtract 1, and give the new value."""
         return self._value(self._code.atomic_rmw("sub", self._pointer(address), INT(1), "acq_rel")) - 1
+
+    def save_float_mode(self, address: Value) -> None:
+        """Store this thread's MXCSR register, which says how floats round and whether denormals flush."""
+        self._intrinsic("x86.sse.stmxcsr", ir.VoidType(), self._pointer(address))
+
+    def load_float_mode(self, address: Value) -> None:
+        self._intrinsic("x86.sse.ldmxcsr", ir.VoidType(), self._pointer(address))
 
     def first_lanes(self, count: Value) -> Value:
         """A mask, for `load` and `store`."""
@@ -169,11 +176,14 @@ class Variable:
 
 
 def compiled(*functions: Function) -> list[Any]:
-    """Of one module. Calls let go of the interpreter lock."""
+    """Compile functions of one module. Calling them releases the GIL."""
+    binding.check_jit_execution()  # where executable memory is forbidden, LLVM would go on and crash
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    # Code for 8 lanes is plain AVX2 on every CPU, so a machine with AVX-512 tests what others run.
+    features = binding.get_host_cpu_features().flatten() + ",-avx512f" * (functions[0].lanes == 8)
     machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), jit=True
+        binding.get_host_cpu_name(), features, jit=True
     )
     module = binding.parse_assembly(str(functions[0].raw.module))
     module.verify()

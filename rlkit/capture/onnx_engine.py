@@ -3,8 +3,8 @@
 Dense layers over many rows are cut out of it, and go to rlkit's kernel.
 """
 
-import importlib
 import math
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -18,17 +18,20 @@ from onnxscript import ir, optimizer
 from torch import Tensor
 from torch.fx import GraphModule
 
-from rlkit.capture.dense_stage import DenseStage
+from rlkit.capture.dense_stage import DenseStage, kernel_obstacle
 from rlkit.capture.loop import LoopShape
 from rlkit.capture.rewrites import rewrite
 from rlkit.capture.stages import cut
 from rlkit.capture.values import has_fixed_shape
+from rlkit.errors import warn
 from rlkit.system.onnx_runtime import import_onnxruntime
 
-# With less, waking another thread costs more than it saves: the multiplications of all the kernel's stages,
-# and the work of one of onnxruntime's operations.
+# The least work that repays waking other threads. For the kernel: the multiplications in all of its stages.
 _WORTH_SPLITTING = 2**22
+# For onnxruntime: the size of one operation.
 _MANY_NUMBERS, _MANY_MULTIPLICATIONS = 2**19, 2**23
+_EXPORTERS_LIBRARY = "torch.onnx._internal.exporter._registration:onnxscript_apis"
+_warn_once = cache(warn)
 
 
 class OnnxEngine:
@@ -42,6 +45,9 @@ class OnnxEngine:
         self._outputs = [each.name for each in model.graph.outputs]
         self._stages: list[_Session | DenseStage] = []
         stages, shared = ([model.graph], []) if loop else cut(model.graph)
+        self._obstacle = kernel_obstacle() if any(isinstance(stage, list) for stage in stages) else None
+        if self._obstacle:
+            stages, shared = [model.graph], []
         self._between = {
             each.name: _tensor_for(each) for each in shared if each.name not in self._inputs + self._outputs
         }
@@ -61,6 +67,8 @@ class OnnxEngine:
             self._outputs = [f"whole_{name}" for name in self._outputs]
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+        if self._obstacle:  # said here, since warnings are off while a graph is built
+            _warn_once(f"Dense layers run on onnxruntime, which is slower. llvmlite failed: {self._obstacle}")
         given = dict(zip(self._inputs + self._outputs, (*inputs, *outputs), strict=True))
         if not all(tensor.is_contiguous() for tensor in given.values()):
             raise NotImplementedError("one of its tensors is not contiguous")
@@ -104,7 +112,7 @@ def _exported(graph: GraphModule, examples: Sequence[Tensor], names: Sequence[st
         program: Any = torch.onnx.export(
             graph.eval(), tuple(examples), input_names=names, dynamo=True, optimize=False, verbose=False
         )
-    # Only this part of onnxscript's optimiser. The rest takes x + 1e-9 for x.
+    # Not onnxscript's whole optimiser, which would simplify x + 1e-9 to x.
     optimizer.fold_constants(program.model, onnx_shape_inference=True)
     rewrite(program.model.graph)
     optimizer.remove_unused_nodes(program.model)
@@ -112,17 +120,20 @@ def _exported(graph: GraphModule, examples: Sequence[Tensor], names: Sequence[st
 
 
 def _listing_operations_once() -> AbstractContextManager[Any]:
-    """Each export would spend 0.2 s on the same list, which is a third of its time."""
-    exporter = importlib.import_module("torch.onnx._internal.exporter._registration")
-    library: Any = getattr(exporter, "onnxscript_apis", None)
-    if not hasattr(library, "get_torchlib_ops"):
+    """Cache the exporter's list of operations during an export. Building it takes 0.2 s, a third of the time.
+
+    This patches a private name. Where a version of torch lacks it, exports are only slower.
+    """
+    try:
+        library = pkgutil.resolve_name(_EXPORTERS_LIBRARY)
+        return mock.patch.object(library, "get_torchlib_ops", partial(_cached_call, library.get_torchlib_ops))
+    except (ImportError, AttributeError):
         return nullcontext()
-    return mock.patch.object(library, "get_torchlib_ops", partial(_first_result, library.get_torchlib_ops))
 
 
 @cache
-def _first_result(function: Callable[[], Any]) -> Any:
-    return function()
+def _cached_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _tensor_for(value: Any) -> Tensor:
@@ -150,7 +161,7 @@ def _is_large(node: Any) -> bool:
 
 
 def _as_scan(model: Any, loop: LoopShape) -> Any:
-    """With its graph as the body of a Scan, whose inputs keep their names."""
+    """Wrap the model's graph in a Scan. The inputs keep their names."""
     body = model.graph
 
     def outside(value: Any, name: str, has_rows: bool) -> Any:
@@ -161,7 +172,7 @@ def _as_scan(model: Any, loop: LoopShape) -> Any:
     end = loop.carried + loop.sliced
     inputs = [outside(x, x.name, loop.carried <= i < end) for i, x in enumerate(body.input)]
     outputs = [outside(x, f"whole_{x.name}", i >= loop.carried) for i, x in enumerate(body.output)]
-    # The body reads the other inputs from the scope around it. Its own may not have the names of any there.
+    # The body reads the other inputs from the outer graph. Its own inputs need names that differ from those.
     del body.input[end:]
     own = {each.name: f"row_{each.name}" for each in body.input}
     for each in body.input:

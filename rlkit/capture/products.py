@@ -8,8 +8,8 @@ from onnxscript import ir
 from rlkit.capture.step import Kind
 from rlkit.capture.values import RESHAPES, has_fixed_shape, inputs_of, number, only_user
 
-# The kernel transposes weights at each call, which few rows do not repay. And it counts on their fitting
-# the cache.
+# The kernel transposes the weights at each call, which pays off only over enough rows. It is also fast only
+# while the weights fit in the cache.
 _LEAST_ROWS, _WEIGHTS_A_ROW, _MOST_WEIGHTS = 32, 2**11, 2**19
 
 
@@ -24,7 +24,7 @@ class Product:
     b: Any
     c: Any
     sums_rows: bool
-    """As a weight's gradient does. Then a is stored as [k, m], and k counts the minibatch's rows."""
+    """Whether it sums over k rows of the minibatch, as a weight's gradient does. Then a is stored [k, m]."""
     transposes_b: bool
     bias: Any = None
     kind: Kind = Kind.PLAIN
@@ -46,9 +46,9 @@ class Product:
 
 
 def find_products(graph: Any) -> dict[Any, Product]:
-    """Those that the kernel is faster at, by the value that each gives."""
+    """The products and masks that the kernel runs faster than onnxruntime, keyed by their results."""
     products = {each.c: each for each in map(_extended, filter(None, map(_product, graph)))}
-    # onnxruntime is very slow at masking. It costs no further stage next to a product.
+    # onnxruntime is very slow at masking. A mask next to a product can join that product's stage.
     rows = {each.a for each in products.values()}
     masks = [each for each in map(_masking, graph) if each and (each.a in products or each.c in rows)]
     return products | {each.c: each for each in masks}
@@ -94,7 +94,7 @@ def _stored(value: Any) -> tuple[Any, bool]:
 
 
 def _extended(product: Product) -> Product:
-    """With all that follows it and that the kernel can do on the way."""
+    """Fuse the reshapes and the activation that follow a product into it."""
     if not (node := only_user(product.c)) or not has_fixed_shape(result := node.outputs[0]):
         return product
     if node.op_type in RESHAPES:
@@ -108,7 +108,7 @@ def _extended(product: Product) -> Product:
 
 
 def _activation(node: Any, z: Any) -> tuple[Kind, Any]:
-    """The gradients have the forms that `decompositions` gives them."""
+    """What `node` does to z, and a gradient's y. Gradients match as `decompositions` writes them."""
     if node.op_type in ("Tanh", "Relu"):
         return Kind[node.op_type.upper()], None
     slope = node.inputs[1] if node.op_type == "Mul" else z

@@ -40,7 +40,7 @@ def _skip_needless_reshapes(result: Any) -> None:
 
 
 def _scatter_instead(node: Any, shape: tuple[int, ...]) -> None:
-    """A gather's gradient is scattered into zeros. Where it is then added to another, it can go there."""
+    """Turn x + scatter_add(zeros, ...), as in a gather's gradient, into scatter_add(x, ...)."""
     for scattered, other in (node.inputs, node.inputs[::-1]):
         if not ((inputs := inputs_of(scattered, "ScatterElements")) and only_user(scattered)):
             continue
@@ -62,13 +62,13 @@ def _is_zero(value: Any) -> bool:
 
 
 def _choose_broadcasts(node: Any, shape: tuple[int, ...]) -> None:
-    """A broadcast spends as long on each row as on some fifty numbers. So only long rows should have one."""
+    """Broadcast long rows and expand short ones. Broadcasting costs as much for each row as 50 additions."""
     for place, value in enumerate(node.inputs):
         expanded = inputs_of(value, "Expand")
         is_repeated = expanded and has_fixed_shape(expanded[0])
         if is_repeated and any(each.shape == shape for each in node.inputs if each is not value):
             node.replace_input_with(place, value := expanded[0])
-        # One number is quick as it is, except beside a single column.
+        # Broadcasting a scalar is fast, unless the result has a single column.
         is_quick = value.shape == shape or (np.prod(value.shape) == 1 and shape[-1] > 1)
         if len(shape) == 2 and shape[1] <= _SHORT_ROW and not is_quick:
             node.replace_input_with(place, _in_full(value, shape, node, place))

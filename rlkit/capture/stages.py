@@ -9,13 +9,14 @@ from rlkit.capture.products import Product, find_products
 from rlkit.capture.step import host_lanes
 from rlkit.capture.values import constant, has_fixed_shape
 
-# With fewer multiplications for each of the kernel's stages, the cuts cost more than it saves.
+# In multiplications. If the kernel's stages average fewer, switching stages costs more than the kernel saves.
 _LEAST_FOR_A_STAGE = 2**19
-_AT_HAND = -1
+# The level of inputs and weights, which no stage has to compute.
+_GIVEN = -1
 
 
 def cut(graph: Any) -> tuple[list[Any], list[Any]]:
-    """The stages, each a graph or a list of products, and the values that they leave for each other."""
+    """The stages in order, each a graph or a list of products, and the values that pass between them."""
     products = find_products(graph) if host_lanes() else {}
     has_branches = any(
         each.type == ir.AttributeType.GRAPH for node in graph for each in node.attributes.values()
@@ -23,7 +24,7 @@ def cut(graph: Any) -> tuple[list[Any], list[Any]]:
     if not products or has_branches:
         return [graph], []
     levels = _levels(graph, products)
-    # Backwards, so that what nothing needs is dropped, and the rest is put off until something does.
+    # Going backwards drops unused nodes, and moves each of onnxruntime's to the latest stage that is in time.
     readers: dict[Any, set[int]] = defaultdict(set, {value: {levels[value]} for value in graph.outputs})
     kept: dict[int, list[Product]] = defaultdict(list)
     for node in reversed(graph):
@@ -41,7 +42,7 @@ def cut(graph: Any) -> tuple[list[Any], list[Any]]:
         x for x in shared if constant(x) is None or x.is_graph_output() or not readers[x].isdisjoint(kept)
     ]
     stages: list[Any] = []
-    for level in sorted({levels[value] for value in shared} - {_AT_HAND}):
+    for level in sorted({levels[value] for value in shared} - {_GIVEN}):
         reads = [x for x in shared if level in readers[x] and levels[x] != level and constant(x) is None]
         writes = [x for x in shared if levels[x] == level]
         stages.append(kept.get(level) or ir.convenience.extract(graph, reads, writes))
@@ -52,11 +53,12 @@ def cut(graph: Any) -> tuple[list[Any], list[Any]]:
 
 
 def _levels(graph: Any, products: dict[Any, Product]) -> dict[Any, int]:
-    """The earliest stage for each value. Even ones are onnxruntime's.
+    """The earliest stage for each value. Even levels are onnxruntime's, and odd ones the kernel's.
 
-    In the kernel's stages each row of the minibatch depends on itself alone, so rows can be split at will.
+    A kernel stage is split into tasks by rows. So a product that needs more than the same rows of an earlier
+    product has to wait for a later stage.
     """
-    levels: dict[Any, int] = defaultdict(lambda: _AT_HAND, dict.fromkeys(graph.outputs, 0))
+    levels: dict[Any, int] = defaultdict(lambda: _GIVEN, dict.fromkeys(graph.outputs, 0))
     for node in graph:
         if not (product := products.get(node.outputs[0])):
             level = max([0, *(levels[value] for value in node.inputs)])

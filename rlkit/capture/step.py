@@ -1,4 +1,4 @@
-"""What the kernel can be asked to do. This needs no LLVM, which a process that only acts is spared."""
+"""The steps that the kernel can run. They are apart from it so that planning a graph does not load LLVM."""
 
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -44,5 +44,5 @@ class Step(NamedTuple):
 
 
 def host_lanes() -> int:
-    """The floats in a vector, or 0 on a CPU that the kernel is not tuned for, such as Arm's."""
+    """The floats in one of this CPU's vectors, or 0 if the kernel does not support it, as on Arm."""
     return {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 0)

@@ -5,6 +5,7 @@ then adds the backward pass.
 """
 
 import logging
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +35,8 @@ _STRICT = {
     "rewrite_assert_with_torch_assert": False,
     "suppress_errors": False,
 }
+# torch's tracers patch global state. Two threads tracing at once would fail, and leave it patched.
+_TRACING = threading.RLock()
 
 
 class Engine(Protocol):
@@ -101,7 +104,7 @@ class Tracer:
             raise NotImplementedError("there is a hook on all modules")
         self._request, has_loss = request, request.parameters is not None
         self._answer: tuple[_Program, Sequence[Tensor], bool] | None = None
-        with torch.set_grad_enabled(has_loss):
+        with _TRACING, torch.set_grad_enabled(has_loss):
             results = self._cached(function, args, has_loss) if self._has_graphs else None
             if self._answer is None:
                 with _quietly(), torch._dynamo.config.patch(_STRICT):

@@ -13,7 +13,7 @@ def has_fixed_shape(value: Any) -> bool:
 
 
 def inputs_of(value: Any, *operations: str) -> tuple[Any, ...]:
-    """None at all, unless one of those operations gives the value."""
+    """The inputs of the node that gives `value`, if that node is one of `operations`. Otherwise empty."""
     node = value.producer()
     return tuple(node.inputs) if node is not None and node.op_type in operations else ()
 

@@ -1,6 +1,9 @@
 """Dense layers on the kernel, against torch in float64."""
 
 import copy
+import ctypes
+import multiprocessing
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +15,7 @@ from torch import nn
 
 from rlkit.capture import Captured, dense_stage, onnx_engine, stages
 from rlkit.capture.step import Kind, Step, host_lanes
-from rlkit.capture.team import team
+from rlkit.capture.thread_pool import thread_pool
 
 pytestmark = [
     pytest.mark.filterwarnings("error::rlkit.errors.RlkitWarning"),
@@ -29,7 +32,7 @@ EXPECTED = {
 
 
 def run(step: Step, lanes):
-    team(1, lanes).prepare([[step]], torch.empty(1, 1))()
+    thread_pool(1, lanes).prepare([[step]], torch.empty(1, 1))()
 
 
 def multiplied(lanes, a, b, kind, bias=None, y=None):
@@ -185,15 +188,13 @@ def test_a_mask_of_any_size_drops_even_nan(lanes):
         torch.testing.assert_close(around, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_any_threads_give_the_same_bits_also_with_two_callers_at_once(cuts):
+def test_any_threads_give_the_same_bits_also_with_callers_that_trace_and_run_at_once(cuts):
     torch.manual_seed(0)
     model, inputs = Plain(), np.random.default_rng(0).standard_normal((30, 1500, 5), np.float32)
     calls = [prepared(copy.deepcopy(model), threads) for threads in (1, 3, 3)]
-    for call in calls:
-        call(inputs[0])
     with ThreadPoolExecutor(3) as pool:
         alone, *shared = pool.map(lambda call: [call(x) for x in inputs], calls)
-    assert team(3, host_lanes())._helpers
+    assert thread_pool(3, host_lanes())._workers
     torch.testing.assert_close(shared, [alone, alone], rtol=0, atol=0)
 
 
@@ -220,7 +221,88 @@ for rows in 8, 64:
     call(numpy.ones((rows, 256), "f"))
     print(captured.graphs, "llvmlite" in sys.modules)
 """
-    printed = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, check=True
-    ).stdout
-    assert printed.split() == ["1", "False", "2", "True"]
+    assert printed_by(program).split() == ["1", "False", "2", "True"]
+
+
+def printed_by(program):
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or ctypes.CDLL(None).prctl(66, 0, 0, 0, 0) < 0, reason="needs Linux 6.3"
+)
+def test_where_executable_memory_is_forbidden_onnxruntime_runs_the_whole_graph():
+    program = """
+import ctypes, warnings, torch
+from rlkit.capture import Captured
+assert ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) == 0  # as systemd's MemoryDenyWriteExecute does
+layer, captured = torch.nn.Linear(256, 256), Captured("f")
+with warnings.catch_warnings(record=True) as notices:
+    captured.prepare(lambda x: layer(x).tanh(), device=torch.device("cpu"), enabled=True)(torch.ones(64, 256))
+print(captured.graphs, *(each.message for each in notices))
+"""
+    printed = printed_by(program)
+    assert printed.startswith("1 Dense layers run on onnxruntime")
+    assert "executable memory" in printed
+
+
+def test_an_interrupted_binding_leaves_no_steps_that_point_to_old_weights(monkeypatch):
+    torch.manual_seed(0)
+    call, x = prepared(layer := nn.Linear(128, 128)), torch.randn(128, 128)
+    call(x)
+    layer.weight.data = layer.weight.data * 2
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(dense_stage, "_multiplying", interrupt)
+        call(x)
+    torch.testing.assert_close(call(x)[0], layer(x))
+
+
+@pytest.mark.parametrize(
+    "c", [torch.empty(3, 5), torch.empty(4, 5, dtype=torch.float16), torch.empty(5, 4).T], ids=range(3)
+)
+def test_a_step_refuses_a_tensor_that_the_kernel_would_misread(c):
+    with pytest.raises(NotImplementedError, match=r"needs torch.float32 \(4, 5\)"):
+        dense_stage._multiplying(torch.ones(4, 2), torch.ones(2, 5), c)
+
+
+def many_tasks(pool, number):
+    """A function that fills the result with 256 number^2, and the tensors that it needs."""
+    a, c = torch.full((256, 256), number), torch.empty(32, 256, 256)
+    tasks = [[dense_stage._multiplying(a, a, each)] for each in c]
+    return pool.prepare(tasks, torch.empty(2, 1)), c, a
+
+
+def test_workers_flush_denormals_when_the_caller_does():
+    run, result, _ = many_tasks(thread_pool(2, host_lanes()), 2.0**-70)
+    for flushes in (False, True, False):
+        try:
+            torch.set_flush_denormal(flushes)
+            run()
+        finally:
+            torch.set_flush_denormal(False)
+        assert (result.numpy() == (0 if flushes else 2.0**-132)).all()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_was_forked_while_the_pool_was_in_use_can_use_it():
+    run, result, _ = many_tasks(pool := thread_pool(2, host_lanes()), 1.0)
+    run()
+    result.numpy()[:] = 0
+
+    def child():
+        run()
+        os._exit(int((result.numpy() != 256).any()))
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    with pool._lock:
+        process.start()
+    process.join(20)
+    process.kill()
+    assert process.exitcode == 0

@@ -1,0 +1,86 @@
+"""The threads that run the kernel's tasks."""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from rlkit.capture.kernel import TaskQueue, kernel
+from rlkit.capture.step import Step
+
+
+class ThreadPool:
+    """Thread 0 is the caller, and the rest are workers.
+
+    The caller runs tasks too, and waits only for those that a worker has begun. So a worker that gets no core
+    delays nothing.
+    """
+
+    def __init__(self, threads: int, lanes: int) -> None:
+        self._threads, self._kernel = threads, kernel(lanes)
+        self._queue = np.zeros(len(TaskQueue._fields), np.int64)
+        self._arguments = self._queue.ctypes.data, threads, _sched_yield()
+        self.reset()
+
+    def reset(self) -> None:
+        """Start with no workers and no tasks. A forked child has lost the threads, and maybe a held lock."""
+        self._queue[:], self._lock = 0, threading.Lock()
+        # One executor for each worker, so that two threads can never use the same scratch space.
+        self._executors = {i: ThreadPoolExecutor(1, "rlkit kernel") for i in range(1, self._threads)}
+        self._workers: dict[int, Future[None]] = {}
+
+    def prepare(self, tasks: Sequence[Sequence[Step]], scratch: Tensor) -> Callable[[], None]:
+        """A function that runs `tasks`. The caller must keep alive the tensors that their steps point to.
+
+        `scratch` has a row for each thread. Steps point into the first, and each thread gets a copy of the
+        steps that points into its own.
+        """
+        steps = np.array([step for task in tasks for step in task], np.int64)
+        start, size = scratch.data_ptr(), scratch[0].nbytes
+        is_scratch = np.isin(Step._fields, ("a", "b", "c", "y")) & (start <= steps) & (steps < start + size)
+        tables = [steps + is_scratch * thread * size for thread in range(self._threads)]
+        offsets = np.cumsum([0, *map(len, tasks)]) * steps[0].nbytes
+        bounds = np.add.outer(offsets, [table.ctypes.data for table in tables])
+        spans = np.stack([bounds[:-1], bounds[1:]], -1)
+        run_tasks = functools.partial(self._kernel.run_tasks, *self._arguments, spans.ctypes.data, len(tasks))
+        workers = range(1, min(self._threads, len(tasks)))
+        return functools.partial(self._run, run_tasks, workers, (tables, spans))
+
+    def _run(self, run_tasks: Callable[[], None], workers: range, _kept_alive: Any) -> None:
+        with self._lock:
+            for number in workers:
+                if number not in self._workers or self._workers[number].done():
+                    self._wake(number)
+            run_tasks()
+
+    def _wake(self, number: int) -> None:
+        with suppress(RuntimeError):  # at interpreter exit, executors refuse work, so the caller does it all
+            self._workers[number] = self._executors[number].submit(
+                self._kernel.worker_loop, *self._arguments, number
+            )
+
+
+def thread_pool(threads: int, lanes: int) -> ThreadPool:
+    """Graphs share their workers. With a pool each, idle workers would compete for the same cores."""
+    return _shared_pool(threads, lanes) if threads > 1 else ThreadPool(threads, lanes)
+
+
+@functools.cache
+def _shared_pool(threads: int, lanes: int) -> ThreadPool:
+    pool = ThreadPool(threads, lanes)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=pool.reset)
+    return pool
+
+
+def _sched_yield() -> int | None:
+    """The address of the C function that offers this core to another thread."""
+    function = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value
