@@ -5,8 +5,8 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ class ThreadPool:
     """Thread 0 is the caller, and the rest are workers.
 
     The caller runs tasks too, and waits only for those that a worker has begun. So a worker that gets no core
-    delays nothing.
+    delays nothing. This is not a `ThreadPoolExecutor`, because Ctrl-C inside one can leave its locks held.
     """
 
     def __init__(self, threads: int, lanes: int) -> None:
@@ -32,9 +32,8 @@ class ThreadPool:
     def reset(self) -> None:
         """Start with no workers and no tasks. A forked child has lost the threads, and maybe a held lock."""
         self._queue[:], self._lock = 0, threading.Lock()
-        # One executor for each worker, so that two threads can never use the same scratch space.
-        self._executors = {i: ThreadPoolExecutor(1, "rlkit kernel") for i in range(1, self._threads)}
-        self._workers: dict[int, Future[None]] = {}
+        self._wakeups: dict[int, SimpleQueue[None]] = {}
+        self._polling: set[int] = set()
 
     def prepare(self, tasks: Sequence[Sequence[Step]], scratch: Tensor) -> Callable[[], None]:
         """A function that runs `tasks`. The caller must keep alive the tensors that their steps point to.
@@ -56,15 +55,24 @@ class ThreadPool:
     def _run(self, run_tasks: Callable[[], None], workers: range, _kept_alive: Any) -> None:
         with self._lock:
             for number in workers:
-                if number not in self._workers or self._workers[number].done():
+                if number not in self._polling:
                     self._wake(number)
             run_tasks()
 
     def _wake(self, number: int) -> None:
-        with suppress(RuntimeError):  # at interpreter exit, executors refuse work, so the caller does it all
-            self._workers[number] = self._executors[number].submit(
-                self._kernel.worker_loop, *self._arguments, number
-            )
+        if number not in self._wakeups:
+            self._wakeups[number] = SimpleQueue()
+            with suppress(RuntimeError):  # if the system refuses a thread, the others do its share
+                threading.Thread(target=self._work, args=(number,), name="rlkit kernel", daemon=True).start()
+        if self._wakeups[number].empty():
+            self._wakeups[number].put(None)
+
+    def _work(self, number: int) -> None:
+        while True:
+            self._wakeups[number].get()
+            self._polling.add(number)
+            self._kernel.worker_loop(*self._arguments, number)
+            self._polling.remove(number)
 
 
 def thread_pool(threads: int, lanes: int) -> ThreadPool:

@@ -194,7 +194,7 @@ def test_any_threads_give_the_same_bits_also_with_callers_that_trace_and_run_at_
     calls = [prepared(copy.deepcopy(model), threads) for threads in (1, 3, 3)]
     with ThreadPoolExecutor(3) as pool:
         alone, *shared = pool.map(lambda call: [call(x) for x in inputs], calls)
-    assert thread_pool(3, host_lanes())._workers
+    assert thread_pool(3, host_lanes())._wakeups
     torch.testing.assert_close(shared, [alone, alone], rtol=0, atol=0)
 
 
