@@ -289,6 +289,31 @@ def test_workers_flush_denormals_when_the_caller_does():
         assert (result.numpy() == (0 if flushes else 2.0**-132)).all()
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs a timer's signal")
+def test_ctrl_c_at_any_moment_leaves_a_pool_that_works_and_lets_python_exit():
+    program = """
+import signal, time, torch
+from rlkit.capture import dense_stage, thread_pool
+a, c, scratch = torch.ones(8, 8), torch.empty(2, 8, 8), torch.empty(2, 1)
+run = thread_pool.thread_pool(2, 8).prepare([[dense_stage._multiplying(a, a, each)] for each in c], scratch)
+run()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for attempt in range(4000):
+    time.sleep(attempt % 2 / 1000)  # for the worker to fall asleep
+    try:
+        signal.setitimer(signal.ITIMER_REAL, (1 + attempt % 31) / 1e6)
+        for _ in range(1000):
+            run()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        pass
+c.zero_()
+run()
+print(c.unique().tolist())
+"""
+    assert printed_by(program).strip() == "[8.0]"
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_that_was_forked_while_the_pool_was_in_use_can_use_it():
