@@ -159,7 +159,7 @@ def _multiplying(
     for each in (c, *bias_and_y):
         _require(each, m, n)
     others = (number for each in (c, b, *bias_and_y) for number in _place(each))
-    return Step(kind, m, k, n, *_place(a), 4 * a.stride(1), *others)  # type: ignore[call-arg]
+    return Step(kind, m, k, n, *_place(a), 4 * a.stride(1), *others)
 
 
 def _transposing(a: Tensor, c: Tensor) -> Step:
