@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rlkit.agents import NetworkAgent
+from rlkit.agents.probes import bytes_a_row
 from rlkit.algos import memory
 from rlkit.algos.minibatch import Draw, Minibatch, Source
 from rlkit.buffers import Array, Batch, Tree, leaves, require_memory, to_device
@@ -20,6 +21,8 @@ from rlkit.system.arrays import Values, namespace, placed_like, true_places
 from rlkit.system.resources import usable_cores
 
 _LAYOUT = {"rows": 0, "weight": 1}
+# Rows are scored a minibatch at a time, or as many as have this much in activations, to save calls.
+_SCORED_BYTES = 2**22
 
 
 class Rollout:
@@ -140,7 +143,10 @@ class Rollout:
             self._size = _part_size(size, self._wanted)
             self._at_once = _part_size(self._size, at_once)
             self._ones: Any = placed_like(np.ones(self._at_once, np.float32), batch.valid)
-            total, count = len(self._every_row), math.ceil(size / self._at_once)
+            total, count = (
+                len(self._every_row),
+                math.ceil(size / max(self._at_once, _SCORED_BYTES // bytes_a_row(agent))),
+            )
             scored = np.arange(count * math.ceil(total / count)) % total
             self._scored_parts = list(placed_like(scored.reshape(count, -1), batch.valid))
 
