@@ -1,7 +1,6 @@
 """What the built-in agents share: their inputs, features, memory and device."""
 
 import itertools
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,13 +14,13 @@ from torch import Tensor, nn
 from rlkit import checks, seeding, unused
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.adapters.mask_forms import part_sizes
+from rlkit.agents.acting import actor_of
 from rlkit.agents.base import Actor, Agent
 from rlkit.agents.settings import MemorySettings, NetworkSettings
 from rlkit.buffers import Array, leaves, to_device
 from rlkit.buffers.nests import tensors_in
 from rlkit.capture import map_nested, uploaded
-from rlkit.distributions import Distribution
-from rlkit.errors import NonFiniteError, UsageError
+from rlkit.errors import UsageError
 from rlkit.models import Encoded, Features, Input, Memory, Past, input_for, train_mode
 from rlkit.models.init import require_room_for
 from rlkit.models.inputs import CandidateInput, IndexInput, NormalizedInput
@@ -139,31 +138,7 @@ class NetworkAgent(NotesArguments, Agent):
         return super().__call__(_as_leaves(observation), *args, **options)
 
     def actor(self, capture: bool = False, quiet: bool = False) -> Actor:
-        device, space = self.device, self.spec.action_space
-        calls: dict[tuple[bool, ...], Callable[..., Any]] = {}
-
-        def act(
-            observation: Sequence[Array], mask: Array | None, noise: Array | None, state: Array | None = None
-        ) -> tuple[Any, Array, Array | None]:
-            if (given := (mask is not None, noise is not None, state is not None)) not in calls:
-                calls[given] = self.acting.prepare(
-                    self._act_on, given, device=device, enabled=capture, as_arrays=True, quiet=quiet
-                )
-            further = [each for each in (mask, noise, state) if each is not None]
-            if self._critic_leaves:  # which need not travel to the device
-                observation = [leaf for leaf in self.for_policy(observation) if leaf is not None]
-            action, outputs, hidden = calls[given](*observation, *further)
-            if not math.isfinite(np.vdot(outputs, outputs)):  # one quick call, for the rare case below
-                self._refuse_unless_finite(action, outputs, mask)
-            return spaces.tree(space, action) if type(action) is list else action, outputs, hidden
-
-        return act
-
-    def _act_on(self, given: tuple[bool, ...], *tensors: Tensor) -> Any:
-        n_leaves = len(tensors) - sum(given)
-        observation, further = self.for_policy(tensors[:n_leaves]), list(tensors[n_leaves:])
-        mask, noise, state = [further.pop(0) if is_given else None for is_given in given]
-        return self.act(observation, mask, noise, self.past_of(state))
+        return actor_of(self, capture, quiet)
 
     def for_policy(self, observation: Sequence[Any]) -> list[Any]:
         """From all leaves, or the policy's alone: all, with None for each that only the critic sees."""
@@ -173,14 +148,6 @@ class NetworkAgent(NotesArguments, Agent):
             observation = [observation[i] for i in self._policy_leaves]
         seen = dict(zip(self._policy_leaves, observation, strict=True))
         return [seen.get(i) for i in range(len(self.inputs))]
-
-    def _refuse_unless_finite(self, action: Any, outputs: Array, mask: Array | None) -> None:
-        """A model may rule an action out with -inf, and what it gives for an illegal one does not matter."""
-        counted = outputs[mask.astype(bool)] if mask is not None and mask.shape == outputs.shape else outputs
-        parts = action if type(action) is list else [action]
-        if not (counted.max() < np.inf and all(np.isfinite(part).all() for part in parts)):
-            kind = "action" if spaces.boxes(self.spec.action_space) else "logit"
-            raise NonFiniteError(f"The policy gave a NaN or infinite {kind}. Check the model's outputs.")
 
     @property
     def captures_learning(self) -> bool:
@@ -268,16 +235,6 @@ class NetworkAgent(NotesArguments, Agent):
     def next_state(self, hidden: Any, action: Any, reward: Any) -> Any:
         parts = action if type(action) is list else leaves(action)
         return namespace(hidden).concatenate([hidden, self.memory.previous.pack(parts, reward)], 1)
-
-    def batch_noise(self, generator: seeding.TensorGenerator, rows: int, n_envs: int) -> Tensor:
-        """[rows, n_envs, noise_size] on the generator's device. A user's own noise is drawn on the host."""
-        parts: list[Any] = [self, *(each for each in self.modules() if isinstance(each, Distribution))]
-        if all(getattr(part.noise, "__module__", "").startswith("rlkit.") for part in parts):
-            columns = torch.arange(n_envs, device=generator.device).repeat(rows)
-            noise: Any = self.noise(generator, rows * n_envs, columns)  # type: ignore[arg-type]
-            return noise.reshape(rows, n_envs, self.noise_size)  # type: ignore[no-any-return]
-        each_envs = [self.noise(generator.on_host, rows, column) for column in range(n_envs)]
-        return to_device(np.stack(each_envs, 1), generator.device)
 
     def observe(self, observation: Sequence[Any], rows: Any, mask: Any = None) -> None:
         """Add these `rows` of raw observations, and other ranks', to the statistics of Box vectors."""

@@ -176,7 +176,11 @@ class Captured:
             fill()
             expected = [each.clone() for each in _effects(_run(function, args, parameters), parameters)]
             run()
-            return all(map(_agree, _effects(results, parameters), expected))
+            found = _effects(results, parameters)
+            sizes = [each.numel() for each in parameters or ()]
+            return all(map(_agree, found, expected)) and (
+                not sizes or _each_agrees(found[-1], expected[-1], sizes)
+            )
 
         return self._checked(lambda tracer: tracer.bind(function, args, parameters, threads), agrees)
 
@@ -195,11 +199,12 @@ class Captured:
             raise NotImplementedError(CHANGES_TOO_OFTEN)
         # Again now and then, since the guards miss a few changes, such as a new method on a class.
         if is_new or self._preparations % _PREPARATIONS_A_GRAPH == 0:
+            tracer, self._tracer = self._tracer, None  # so that an interrupt leaves no graph unchecked
             if not agrees(run, results):
                 if is_new:
                     raise ArithmeticError("its graph gave other results than torch does")
-                self._tracer = None
                 return self._checked(bind, agrees)
+            self._tracer = tracer
             self._allowance, self.graphs = self._allowance - is_new, self.graphs + is_new
         return run, results
 
@@ -255,6 +260,16 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     difference = (found[is_finite] - expected[is_finite]).norm()
     is_close = difference <= _TOLERANCE * expected[is_finite].norm() + 1e-6
     return bool(is_close) and torch.equal(found.isfinite(), is_finite)
+
+
+def _each_agrees(found: Tensor, expected: Tensor, sizes: list[int]) -> bool:
+    """A small parameter's gradient could be wrong within the tolerance of the whole.
+
+    The bound is wider, as one ReLU that rounds to the other side of 0 counts for more here.
+    """
+    pairs = zip((found - expected).split(sizes), expected.split(sizes), strict=True)
+    errors, norms = torch.stack([torch.stack([error.norm(), own.norm()]) for error, own in pairs]).unbind(1)
+    return not (errors > 5 * _TOLERANCE * norms + 1e-3 * norms.norm() + 1e-6).any()
 
 
 def _reason(error: BaseException) -> str:

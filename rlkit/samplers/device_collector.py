@@ -18,6 +18,7 @@ from rlkit.adapters.masks import mask_shapes, mask_spans
 from rlkit.adapters.pulse import Pulse
 from rlkit.adapters.tensor_group import Results, TensorGroup
 from rlkit.agents import NetworkAgent
+from rlkit.agents.acting import batch_noise
 from rlkit.buffers import Batch, EpisodeTable, require_memory, to_device
 from rlkit.buffers.edges import find_edges
 from rlkit.samplers import device_rows
@@ -163,7 +164,7 @@ class DeviceCollector:
             require_memory("a batch's random numbers", needs, _ADVICE, device=group.device)
             self._noise = [torch.empty(shape, dtype=torch.float32, device=group.device) for shape in shapes]
         generator = seeding.TensorGenerator(stream, group.device)
-        self._noise[0].copy_(agent.batch_noise(generator, self.horizon, group.n_envs))
+        self._noise[0].copy_(batch_noise(agent, generator, self.horizon, group.n_envs))
         self._noise[1].copy_(generator.random(shapes[1]))
 
     def _batch(self, count: int, lag: int) -> Batch:

@@ -287,3 +287,14 @@ def test_a_scan_that_cannot_be_captured_changes_nothing():
         assert not Captured("It").scan(branching, loop=loop)
     assert not loop.carry[0].any()
     assert not loop.outputs[0].any()
+
+
+def test_a_wrong_gradient_of_a_small_parameter_is_noticed():
+    def loss(x):
+        return (large * x).sum() + (small * (2 if torch.compiler.is_compiling() else 1)).sum(), {}
+
+    large, small = (torch.ones(1, requires_grad=True) for _ in range(2))
+    large.grad, small.grad = torch.zeros(1), torch.zeros(1)
+    with pytest.warns(RlkitWarning, match="other results"):
+        prepared(Captured("f"), loss, [large, small])(np.float32([100, 200]))
+    assert (large.grad, small.grad) == (300, 1)
