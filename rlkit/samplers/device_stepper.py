@@ -178,7 +178,7 @@ class DeviceStepper:
     def _choose(
         self, agent: NetworkAgent, noise: Tensor, *inputs: Tensor
     ) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
-        n_leaves = len(self.seen) - bool(self._group.spec.mask_source)
+        n_leaves = len(self.seen) - (1 if self._group.spec.mask_source else 0)
         observation = list(inputs[:n_leaves])
         for i, bounds in self.index_bounds.items():
             # A value outside its space is reported after the batch. Looking it up now would crash a GPU.
