@@ -37,6 +37,7 @@ bench: .venv/.bench
 	$(BIN)/python -m tests.offline $(BIN)/python benchmarks/ray_scaling.py
 
 learning: .venv/.bench
+	$(BIN)/python benchmarks/defaults.py
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/cloning.py
 

@@ -70,6 +70,22 @@ def children(space: Space[Any]) -> list[tuple[Any, Space[Any]]] | None:
     return list(enumerate(space.spaces)) if isinstance(space, Tuple) else None
 
 
+def without_text(space: Any, path: str = "") -> tuple[Any, list[str]]:
+    """A Dict less its fields of text, at any depth, and their names. No network here can read them."""
+    if not isinstance(space, Dict):
+        return space, []
+    kept, left_out = [], []
+    for key, part in space.items():
+        if part.dtype is not None and part.dtype.kind in "US":
+            left_out.append(f"{path}{key}")
+            continue
+        part, inner = without_text(part, f"{path}{key}.")
+        left_out += inner
+        if not inner or part.spaces:
+            kept.append((key, part))
+    return (Dict(kept) if left_out else space), left_out
+
+
 def leaf_spaces(space: Space[Any]) -> Iterator[Space[Any]]:
     """In the order of the leaves of an observation's tree."""
     parts = children(space)

@@ -46,6 +46,8 @@ class EnvSpec:
     """The name of what wrapped the env, which evaluation follows."""
     ignored_keys: tuple[str, ...] = ()
     """Keys that have been left out of a Dict observation. An env may have them or not."""
+    text_fields: tuple[str, ...] = field(default=(), compare=False)
+    """Those of the env's observation, which have been left out."""
 
     @classmethod
     def of(cls, env: Any, mask_source: MaskSource | None, **options: Any) -> "EnvSpec":
@@ -54,6 +56,7 @@ class EnvSpec:
             observation_space = Dict(
                 [item for item in observation_space.items() if item[0] != mask_source.key]
             )
+        observation_space, text_fields = spaces.without_text(observation_space)
         tags = checks.tags("the env's metadata['tags']", env.metadata.get("tags", {}))
         # The round trip refuses what we cannot take, and leaves plain spaces that can be pickled.
         spec = cls.from_json(
@@ -61,8 +64,9 @@ class EnvSpec:
         )
         for name, space in (("observation", spec.observation_space), ("action", spec.action_space)):
             if not any(np.prod(leaf.shape or ()) for leaf in spaces.leaf_spaces(space)):
-                raise UsageError(f"The {name} space {space} holds no values.")
-        return replace(spec, preprocess=options.get("preprocess"))
+                but = " but text, which no network here reads" * bool(text_fields and name == "observation")
+                raise UsageError(f"The {name} space {space} holds no values{but}.")
+        return replace(spec, preprocess=options.get("preprocess"), text_fields=tuple(text_fields))
 
     @property
     def mask_size(self) -> int:
@@ -110,6 +114,8 @@ class EnvSpec:
 
     def summary(self) -> dict[str, str]:
         observations = spaces.outline(self.observation_space)
+        if self.text_fields:
+            observations += f", leaving out the text in {', '.join(self.text_fields)}"
         masks = f"from {self.mask_source}" if self.mask_source else "none"
         if pairs := [f"part {i} given {list(parts)}" for i, parts in enumerate(self.mask_given) if parts]:
             masks += f", with {' and '.join(pairs)}"

@@ -210,7 +210,7 @@ class ActorCriticAgent(NetworkAgent):
     def _build_heads(self, hidden: Sequence[int]) -> None:
         scored = self._candidates.logits if self._candidates else None
         size, unseen = self.distribution.size, [self.inputs[i] for i in self._critic_leaves]
-        for_critic = Features(unseen, self.settings.cnn) if unseen else None
+        for_critic = Features(unseen, self.settings.cnn, self.settings.grid_cnn) if unseen else None
         self.model = ActorCriticModel(
             self.features, size, hidden, self.settings.activation, scored, for_critic
         )

@@ -37,6 +37,9 @@ OwnModule = nn.Module | Callable[[EnvSpec], nn.Module]
 # Below this many weights in its dense layers, a model loses more to threads than it gains.
 _SMALL_MODEL = 250_000
 _MOST_CAPTURED_WEIGHTS = 2**22
+# Statistics are taken in pieces of so many values, which bounds the float64 copy.
+_OBSERVED_AT_ONCE = 2**20
+_IMAGES_OBSERVED = 32
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
@@ -55,6 +58,8 @@ class NetworkAgent(NotesArguments, Agent):
     default_hidden: ClassVar[tuple[int, ...]]
     own_module: str | None = None
     """The keyword by which it got a module of the user's."""
+    is_untrained = True
+    """Until it learns, or takes other weights."""
     features: Features
 
     def __init__(
@@ -85,7 +90,7 @@ class NetworkAgent(NotesArguments, Agent):
             self.encoder = None if encoder is None else self._built(encoder)
             self._build()
         self.eval()
-        self.useful_threads = self.settings.threads or (usable_cores() if self._is_large() else 1)
+        self.useful_threads = self.settings.threads or (usable_cores() if self.is_large else 1)
         self.place(device)
 
     def _split_leaves(self) -> tuple[list[int], list[int]]:
@@ -97,8 +102,12 @@ class NetworkAgent(NotesArguments, Agent):
         self.device_reason = None
         """Why "auto" chose as it did."""
         if device == "auto":
-            device, self.device_reason = auto_device(worth_a_gpu=self._is_large())
+            device, self.device_reason = auto_device(worth_a_gpu=self.is_large)
         self.to(resolve_device(device))
+
+    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
+        self.is_untrained = False
+        super()._load_from_state_dict(*args, **options)
 
     def settle(self) -> None:
         """Bring the layers that a subclass added after this constructor in line with the rest."""
@@ -117,9 +126,12 @@ class NetworkAgent(NotesArguments, Agent):
         has_cnn = any(leaf.is_image for leaf in built_in)
         reason = "with a module of your own" if self.own_module else "without an image of 36 x 36 or more"
         own = unused.unless(has_cnn, f"{reason}. Use it for images and the built-in encoder", "cnn")
+        has_grid = any(leaf.is_grid for leaf in built_in)
+        own |= unused.unless(has_grid, "without a grid for the built-in encoder. Use it for one", "grid_cnn")
         return self.settings.unused() | own  # type: ignore[no-any-return]
 
-    def _is_large(self) -> bool:
+    @property
+    def is_large(self) -> bool:
         dense_weights = sum(p.numel() for name, p in self.named_parameters() if not name.endswith(".table"))
         return dense_weights > _SMALL_MODEL or any(leaf.is_image for leaf in self.inputs)
 
@@ -173,6 +185,10 @@ class NetworkAgent(NotesArguments, Agent):
         train_mode.note_modes(self)
         train_mode.keep_rnns_learning(super().train(False))
         return self
+
+    @property
+    def has_convolutions(self) -> bool:
+        return any(isinstance(layer, nn.Conv2d) for layer in self.modules())
 
     @property
     def has_users_layers(self) -> bool:
@@ -236,16 +252,21 @@ class NetworkAgent(NotesArguments, Agent):
         parts = action if type(action) is list else leaves(action)
         return namespace(hidden).concatenate([hidden, self.memory.previous.pack(parts, reward)], 1)
 
+    def normalizers(self) -> list[NormalizedInput]:
+        remembered = [self.memory.previous.normalizer] if self.state_size else []
+        return [leaf for leaf in (*self.inputs, *remembered) if isinstance(leaf, NormalizedInput)]
+
     def observe(self, observation: Sequence[Any], rows: Any, mask: Any = None) -> None:
-        """Add these `rows` of raw observations, and other ranks', to the statistics of Box vectors."""
+        """Add these `rows` of raw observations, and other ranks', to the statistics of the Boxes."""
         for leaf, raw in zip(self.inputs, observation, strict=True):
             if isinstance(leaf, NormalizedInput):
-                # In pieces, which bounds the float64 copy.
-                piece = max(1, 2**20 // max(1, leaf.size))
+                piece = max(1, _OBSERVED_AT_ONCE // max(1, leaf.size))
+                # Images are much alike, and taking all of them would cost a tenth of the update.
+                used = rows[:: 1 + len(rows) // _IMAGES_OBSERVED] if leaf.is_image else rows
                 legal = mask if isinstance(leaf, CandidateInput) else None
                 own = [
                     Moments.of(self._counted(leaf, raw[some], None if legal is None else legal[some]))
-                    for some in (rows[start : start + piece] for start in range(0, len(rows), piece))
+                    for some in (used[start : start + piece] for start in range(0, len(used), piece))
                 ]
                 leaf.observe(itertools.chain(*ranks.gathered(own)))
 
@@ -255,7 +276,7 @@ class NetworkAgent(NotesArguments, Agent):
 
     def _make_inputs(self) -> list[Input]:
         leaf_spaces = spaces.leaf_spaces(self.spec.observation_space)
-        return [input_for(space, channels_last=not self.own_module) for space in leaf_spaces]
+        return [input_for(space, is_built_in=not self.own_module) for space in leaf_spaces]
 
     def _build(self) -> None:
         inputs = [self.inputs[i] for i in self._policy_leaves]
@@ -265,7 +286,9 @@ class NetworkAgent(NotesArguments, Agent):
         if self.settings.hidden is None:
             only_cnns = all(leaf.is_image for leaf in inputs) and self._may_lack_hidden_layers()
             self.settings = replace(self.settings, hidden=() if only_cnns else self.default_hidden)
-        self.features = Features(inputs, self.settings.cnn, self._make_memory if recurrent else None)
+        self.features = Features(
+            inputs, self.settings.cnn, self.settings.grid_cnn, self._make_memory if recurrent else None
+        )
         self.state_size = self.memory.hidden_size + self.memory.previous.size if recurrent else 0
         self._build_heads(self.settings.hidden)
 

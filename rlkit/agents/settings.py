@@ -18,6 +18,8 @@ class NetworkSettings:
     """Activation of the hidden layers."""
     cnn: Literal["nature", "small"] = "nature"
     """The encoder of images. small suits sides of 36 to 64 pixels."""
+    grid_cnn: bool = True
+    """Encode small grids, such as a board's planes, with convolutions. Otherwise they are flattened."""
     bfloat16: bool = False
     """Run the layers before the outputs in bfloat16. The weights stay float32."""
     threads: int | None = None
@@ -30,7 +32,7 @@ class NetworkSettings:
         checks.choice("cnn", self.cnn, CNNS)
         checks.fields(self, checks.seed, "seed")
         checks.fields(self, checks.count, "threads")
-        checks.fields(self, checks.flag, "bfloat16")
+        checks.fields(self, checks.flag, "grid_cnn", "bfloat16")
         if self.hidden is not None:
             if not isinstance(self.hidden, list | tuple):
                 raise UsageError(f"hidden must be a list of widths, such as (64, 64), not {self.hidden!r}")

@@ -11,7 +11,14 @@ from rlkit.agents.base import Agent
 
 _PLAIN = {bool, int, float, str, type(None), types.FunctionType, types.MethodType}
 # torch's own bookkeeping, and what is fixed as the agent is made.
-_PASSED_OVER = {*vars(nn.Module()), "arguments", "_nesting", "_policy_leaves", "_critic_leaves"}
+_PASSED_OVER = {
+    *vars(nn.Module()),
+    "arguments",
+    "is_untrained",
+    "_nesting",
+    "_policy_leaves",
+    "_critic_leaves",
+}
 
 
 def structure_of(agent: Agent) -> list[Any]:

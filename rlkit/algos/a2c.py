@@ -4,16 +4,21 @@ import sys
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from rlkit.algos.base import UNPLANNED_STEPS
 from rlkit.algos.ppo import PPO, PPOSettings
 from rlkit.algos.schedules import Linear, Schedule
+from rlkit.buffers import Batch
+
+# A2C takes so few steps that, at the others' rate, a Gaussian's spread would hardly narrow.
+_SPREAD_SPEED = 5.0
 
 
 @dataclass(frozen=True)
 class A2CSettings(PPOSettings):
     """A2C. A schedule is a number, or linear:START:END:STEPS."""
 
-    lr: Schedule = 1e-3
-    """Adam's learning rate. With --steps, the command line's default falls from 2e-3 to 1e-4 over them."""
+    lr: Schedule | None = None  # type: ignore[assignment]
+    """Adam's learning rate. Default: a line that falls over planned_steps, from 2e-3 for a small network."""
     # These are what makes it A2C, and so are not settings.
     epochs: ClassVar[int] = 1  # type: ignore[misc]
     minibatch_size: ClassVar[int] = sys.maxsize  # type: ignore[misc]
@@ -26,7 +31,24 @@ class A2C(PPO):
 
     name = "a2c"
     Settings = A2CSettings
+    takes_tensors = True
 
     @staticmethod
     def run_defaults(steps: int | None) -> dict[str, Any]:
-        return {"n_envs": 16, "horizon": 8, "algo": {"lr": Linear(2e-3, 1e-4, steps)} if steps else {}}
+        return {"n_envs": 16, "horizon": 8}
+
+    def learn(self, batch: Batch) -> dict[str, float]:
+        is_hastened = self.settings.scale_actions and not self.make_optimizer
+        spreads = [
+            p.detach()
+            for name, p in self.agent.distribution.named_parameters()
+            if is_hastened and name.endswith("log_std")
+        ]
+        before = [spread.clone() for spread in spreads]
+        stats = super().learn(batch)
+        for spread, old in zip(spreads, before, strict=True):
+            spread.lerp_(old, 1 - _SPREAD_SPEED)
+        return stats
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"lr": Linear(2e-3, 1e-4, self.settings.planned_steps or UNPLANNED_STEPS)}

@@ -14,20 +14,25 @@ from torch import Tensor
 from rlkit import checks, seeding, unused
 from rlkit.agents import NetworkAgent
 from rlkit.algos import memory
+from rlkit.algos.action_range import ActionRange
 from rlkit.algos.minibatch import Draw, Minibatch
 from rlkit.algos.objective import Objective
+from rlkit.algos.observing import observe
 from rlkit.algos.optimizer import MakeOptimizer, NamedWeights, Optimizer
 from rlkit.algos.rollout import Rollout
-from rlkit.algos.schedules import Schedule, as_schedule, learning_rate
+from rlkit.algos.schedules import Schedule, as_plain, as_schedule, learning_rate
 from rlkit.buffers import Batch
 from rlkit.capture import Captured
+from rlkit.distributions.box import Bounds
 from rlkit.errors import NonFiniteError, UsageError
 from rlkit.system import ranks
-from rlkit.system.resources import float32_by_default, torch_threads, usable_cores
+from rlkit.system.resources import float32_by_default, reuse_freed_memory, torch_threads, usable_cores
 from rlkit.system.user_code import NotesArguments
 
 # A run that has come this far is likely to earn back the seconds that capture takes.
 CAPTURE_AFTER_STEPS, CAPTURE_AFTER_UPDATES = 2**15, 2**9
+# What default schedules are fitted to if the run's length is not known.
+UNPLANNED_STEPS = 300_000
 
 
 @dataclass(frozen=True)
@@ -40,12 +45,15 @@ class AlgoSettings:
     """Run acting and learning as graphs. Default: after 32,768 steps or 512 gradient steps."""
     seed: int | None = None
     """Seed of the minibatches. Default: the agent's."""
+    planned_steps: int | None = None
+    """The run's length, which default schedules are fitted to. The command line gives its --steps."""
 
     def __post_init__(self) -> None:
         checks.fields(self, as_schedule, "lr")
         checks.fields(self, checks.limit, "max_grad_norm")
         checks.fields(self, checks.flag, "compile")
         checks.fields(self, checks.seed, "seed")
+        checks.fields(self, checks.count, "planned_steps")
 
     def unused(self) -> dict[str, str]:
         return {}
@@ -77,6 +85,10 @@ class Algo(NotesArguments, ABC):
         """The config of a run of this length, where it differs from the defaults in Python."""
         return {}
 
+    def defaults(self) -> dict[str, Any]:
+        """For the settings that are left at None. They may depend on `agent` and on the other settings."""
+        return {}
+
     def __init__(self, agent: Any, *, optimizer: MakeOptimizer | None = None, **settings: Any) -> None:
         title = type(self).__name__
         if not isinstance(agent, self.Agent):
@@ -87,12 +99,23 @@ class Algo(NotesArguments, ABC):
         given = self.Settings(**settings)
         unused.refuse(given, given.unused())
         agent.settle()
+        if agent.has_convolutions:
+            reuse_freed_memory()
         memory.require_room_to_learn(agent, has_target=False)
         ranks.copy_from_first(agent)
         self.agent: Any = agent
         self.settings: Any = replace(
             given, seed=ranks.from_first(agent.seed if given.seed is None else given.seed)
         )
+        chosen = {name: value for name, value in self.defaults().items() if getattr(given, name) is None}
+        self.settings, self._left_open = replace(self.settings, **chosen), set(chosen)
+        for normalizer in agent.normalizers() if self._normalizes else ():
+            if agent.is_untrained:
+                normalizer.blank()
+            elif "normalize_observations" in self._left_open:
+                normalizer.freeze_if_raw()
+        bounds = [layer for layer in agent.modules() if isinstance(layer, Bounds)]
+        self._action_range = ActionRange(agent, bounds[0]) if bounds else None
         self.steps = 0
         """The env steps learned from, which is the clock of the schedules."""
         self.updates = 0
@@ -101,7 +124,8 @@ class Algo(NotesArguments, ABC):
         self.objectives: dict[str, Objective] = {}
         """By the name of the method that gives the loss."""
         self._add_objectives()
-        if optimizer and "lr" not in settings:
+        if optimizer and settings.get("lr") is None:
+            self._left_open.discard("lr")
             self.settings = replace(self.settings, lr=next(iter(self.objectives.values())).optimizer.own_lr)
         self._capture_chosen_for: tuple[bool, torch.device] | None = None
         self._choose_capture()
@@ -125,7 +149,7 @@ class Algo(NotesArguments, ABC):
         self._rank_steps = ranks.gathered(batch.steps)
         self.lr = learning_rate(self.settings.lr, self._clock())
         with self._learning(batch):
-            own = self.learn(batch) or {}
+            own = self._learn_in_range(batch)
         for objective in self.objectives.values():
             own = objective.means() | own
         stats = checked_stats(own, self.steps)
@@ -158,19 +182,67 @@ class Algo(NotesArguments, ABC):
             "steps": self.steps,
             "updates": self.updates,
             "seed": self.settings.seed,
+            "settings": {name: as_plain(getattr(self.settings, name)) for name in self.defaults()},
             "optimizers": {name: each.optimizer.state_dict() for name, each in objectives},
             "capture": {name: each.state_dict() for name, each in self._captures().items()},
+            "action_range": self._action_range and self._action_range.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Settings that were left to `defaults` take the values that the run was trained with."""
+        kept = {name: value for name, value in state["settings"].items() if name in self._left_open}
+        self.settings = replace(self.settings, seed=state["seed"], **kept)
+        self._follow_settings()
         for name, objective in self.objectives.items():
             objective.optimizer.load_state_dict(state["optimizers"][name])
         for name, captured in self._captures().items():
             if name in state["capture"]:
                 captured.load_state_dict(state["capture"][name])
+        if self._action_range and state["action_range"]:
+            self._action_range.load_state_dict(state["action_range"])
         self.steps, self.updates = state["steps"], state["updates"]
-        self.settings = replace(self.settings, seed=state["seed"])
         self._choose_capture()
+
+    @property
+    def _normalizes(self) -> bool:
+        return bool(getattr(self.settings, "normalize_observations", False))
+
+    def _follow_settings(self) -> None:
+        """Bring whatever was built from the settings in line with them."""
+
+    def _start_again(self) -> None:
+        """Forget the steps so far."""
+
+    def _acts_at_random(self) -> bool:
+        return False
+
+    def _learn_in_range(self, batch: Batch) -> dict[str, float]:
+        scope = self._action_range
+        if not (scope and getattr(self.settings, "scale_actions", False)):
+            return self._learn_normalized(batch)
+        if not self.steps:
+            scope.start_from(self.agent)  # which may have been given weights since the algo was made
+        stats: dict[str, float] = {}
+        if scope.rejects(batch):
+            self._start_again()
+            self._forget_observations()
+        else:
+            stats = self._learn_normalized(batch)
+            if not self._acts_at_random():
+                scope.follow_policy(batch)
+        return stats | {"action_range": float(scope.reach.mean())}
+
+    def _learn_normalized(self, batch: Batch) -> dict[str, float]:
+        if self._normalizes and not self.updates and any(each.is_blank for each in self.agent.normalizers()):
+            # It has acted on zeros so far. With its first weights, it would act much the same on these.
+            observe(self.agent, batch)
+            self._forget_observations()  # the batch is counted later, as any other is
+        self.agent.is_untrained = False
+        return self.learn(batch) or {}
+
+    def _forget_observations(self) -> None:
+        for normalizer in self.agent.normalizers() if self._normalizes else ():
+            normalizer.forget()
 
     def _stays_on_device(self, batch: Batch) -> bool:
         """On the CPU numpy is quicker, and several ranks exchange their figures through the host."""

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from rlkit import checks, unused
 from rlkit.agents import QAgent
+from rlkit.agents.q_agent import QSettings
 from rlkit.algos import losses
+from rlkit.algos.base import UNPLANNED_STEPS
 from rlkit.algos.minibatch import Draw, Minibatch
 from rlkit.algos.objective import PRIORITY, Objective
 from rlkit.algos.off_policy import OffPolicy, OffPolicySettings
@@ -17,15 +19,13 @@ from rlkit.algos.schedules import Linear, Schedule, as_fraction_schedule, value_
 from rlkit.buffers import Batch
 from rlkit.errors import UsageError
 
-_EPSILON = Linear(1.0, 0.05, 50_000)
-
 
 @dataclass(frozen=True)
 class DQNSettings(OffPolicySettings):
     """DQN. A schedule is a number, or linear:START:END:STEPS. Dueling and categorical are the agent's."""
 
-    lr: Schedule = 5e-4
-    """Adam's learning rate. With --steps, the command line's default falls from 1e-3 to 5e-5 over them."""
+    lr: Schedule | None = None  # type: ignore[assignment]
+    """Adam's learning rate. Default: a line that falls over planned_steps, from 1e-3 without images."""
     minibatch_size: int = 128
     """Steps in one gradient step."""
     replay_ratio: float = 16.0
@@ -34,8 +34,8 @@ class DQNSettings(OffPolicySettings):
     """Let the learning network choose the next action, and the target network value it."""
     target_every: int = 100
     """Gradient steps between copies to the target network."""
-    epsilon: Schedule = _EPSILON
-    """The chance of a random legal action. With --steps, the command line's falls over the first 25%."""
+    epsilon: Schedule | None = None
+    """The chance of a random legal action. Default: from 1 to 0.05 in the first quarter of planned_steps."""
     epsilon_spread: float = 0.0
     """Give each env its own, from epsilon down to epsilon ** (1 + this)."""
     huber_delta: float = 1.0
@@ -62,10 +62,14 @@ class DQN(OffPolicy):
 
     @staticmethod
     def run_defaults(steps: int | None) -> dict[str, Any]:
-        schedules = (
-            {"lr": Linear(1e-3, 5e-5, steps), "epsilon": Linear(1, 0.05, -(-steps // 4))} if steps else {}
-        )
-        return {"horizon": 16, "algo": schedules}
+        return {"horizon": 16}
+
+    def defaults(self) -> dict[str, Any]:
+        steps = self.settings.planned_steps or UNPLANNED_STEPS
+        return super().defaults() | {
+            "lr": Linear(1e-3, 5e-5, steps),
+            "epsilon": Linear(1, 0.05, -(-steps // 4)),
+        }
 
     def __init__(self, agent: QAgent, **settings: Any) -> None:
         super().__init__(agent, **settings)
@@ -91,11 +95,14 @@ class DQN(OffPolicy):
             slope = errors.detach().clamp(-self.settings.huber_delta, self.settings.huber_delta)
             each = slope * (errors - slope / 2)  # Huber's loss
         loss = (minibatch.weight * each).mean()
-        return loss, {"loss": loss, "q_mean": agent.values(taken).mean(), PRIORITY: errors}
+        value = (
+            losses.unrescaled(agent.values(taken)) if self.settings.value_rescaling else agent.values(taken)
+        )
+        return loss, {"loss": loss, "q_mean": value.mean(), PRIORITY: errors}
 
     def explore(self) -> dict[str, float]:
         settings = self.settings
-        epsilon = value_at(settings.epsilon, self.steps) if self.steps >= settings.learning_starts else 1.0
+        epsilon = 1.0 if self._acts_at_random() else value_at(settings.epsilon, self.steps)
         self.agent.explore(epsilon, settings.epsilon_spread)
         return {"epsilon": epsilon}
 
@@ -110,15 +117,18 @@ class DQN(OffPolicy):
         super()._store(batch)
         if self.agent.settings.categorical:
             seen, settings = self._return_range, self.settings
-            seen.add(
-                batch, batch.reward.clip(-1, 1) if settings.clip_rewards else batch.reward, settings.gamma
-            )
+            seen.add(batch, self._rewards_of(batch) / self.reward_scale, settings.gamma)
             # Reading the atoms waits for a GPU, so that is left until they or the returns have changed.
             if self._covered != self._coverage():
                 ends = torch.tensor([seen.low, seen.high], dtype=torch.float32)
                 for network in (self.agent, self.target):
                     network.cover(*(losses.rescaled(ends) if settings.value_rescaling else ends).tolist())
                 self._covered = self._coverage()
+
+    def _counts_on_raw_rewards(self) -> bool:
+        is_given = self.settings.huber_delta != DQNSettings.huber_delta
+        is_given |= self.agent.settings.value_range != QSettings.value_range
+        return is_given or super()._counts_on_raw_rewards()
 
     def _coverage(self) -> tuple[Any, ...]:
         atoms = [(id(network.support), network.support._version) for network in (self.agent, self.target)]

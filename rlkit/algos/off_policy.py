@@ -20,15 +20,16 @@ from rlkit.algos import memory
 from rlkit.algos.base import Algo, AlgoSettings
 from rlkit.algos.minibatch import Draw, Source
 from rlkit.algos.objective import PRIORITY, Objective
-from rlkit.algos.rollout import flat
+from rlkit.algos.observing import observe
+from rlkit.algos.reward_scale import RewardSize
 from rlkit.algos.schedules import Schedule, as_fraction_schedule, value_at
-from rlkit.buffers import Array, Batch, leaves
+from rlkit.buffers import Array, Batch
 from rlkit.capture import map_nested
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.replay import Replay, ReplaySettings, Sample
 from rlkit.replay.placing import placed
 from rlkit.system import ranks
-from rlkit.system.arrays import to_host, true_places
+from rlkit.system.arrays import to_host
 
 # Small minibatches are drawn many at a time, up to this many bytes; and from a replay on a GPU, this many.
 _BLOCK_BYTES, _GPU_BLOCK_BYTES = 2**22, 2**26
@@ -52,8 +53,10 @@ class OffPolicySettings(ReplaySettings, AlgoSettings):
     """How much of the bias of priorities to undo, from 0 to 1."""
     max_grad_norm: float = 10.0
     """Gradients are scaled down to this norm. inf turns that off."""
-    normalize_observations: bool = False
-    """Standardise Box vectors."""
+    normalize_observations: bool | None = None
+    """Standardise Box observations. Default: on, unless the agent has a module of your own."""
+    normalize_rewards: bool | None = None
+    """Divide rewards by their mean size. Default: on, unless you give a setting in the reward's units."""
 
     def __post_init__(self) -> None:
         ReplaySettings.__post_init__(self)
@@ -62,7 +65,7 @@ class OffPolicySettings(ReplaySettings, AlgoSettings):
         checks.fields(self, checks.count, "minibatch_size")
         checks.fields(self, checks.positive, "replay_ratio")
         checks.fields(self, checks.count_or_zero, "learning_starts")
-        checks.fields(self, checks.flag, "normalize_observations")
+        checks.fields(self, checks.flag, "normalize_observations", "normalize_rewards")
 
     def unused(self) -> dict[str, str]:
         reason = "unless prioritized is on. Turn that on"
@@ -86,18 +89,34 @@ class OffPolicy(Algo):
 
     def __init__(self, agent: Any, **settings: Any) -> None:
         super().__init__(agent, **settings)
+        self._first_step = 0
+        """Where the warm-up began. It begins again if the actions' range narrows."""
         self._credit = 0.0
         """Steps that have been earned and not yet learned from."""
         memory.require_room_to_learn(agent, has_target=True)
         self._require_room_for_step(self.settings.minibatch_size)
         self._checked_rows, self._has_warned = 0, False
+        self._reward_size = RewardSize()
         self.replay = self._new_replay()
         self.checkpoint_bytes = self.replay.least_bytes
         self._copy_target()
         self.explore()
 
     def update(self, batch: Batch) -> dict[str, float]:
-        return super().update(batch) | {"updates": self.updates}
+        stats = super().update(batch) | {"updates": self.updates}
+        if "q_mean" in stats:
+            stats["q_mean"] *= self.reward_scale
+        return stats
+
+    def defaults(self) -> dict[str, Any]:
+        # A user's module may count on raw values, such as the zeros that mark padding.
+        own = not self.agent.own_module
+        return {"normalize_observations": own, "normalize_rewards": not self._counts_on_raw_rewards()}
+
+    @property
+    def reward_scale(self) -> float:
+        """What a reward or a value of 1 in a minibatch is worth in the env's units."""
+        return self._reward_size.mean if self.settings.normalize_rewards else 1.0
 
     def learn(self, batch: Batch) -> dict[str, float]:
         settings, own = self.settings, batch
@@ -106,10 +125,9 @@ class OffPolicy(Algo):
         if batch.steps:
             self._store(batch)
         if batch.steps and settings.normalize_observations:
-            rows = true_places(flat(own.valid), own.steps)
-            self.agent.observe([flat(leaf) for leaf in leaves(own.observation)], rows)
+            observe(self.agent, own)
         self._credit += settings.replay_ratio * min(
-            batch.steps, max(0, self._clock() - settings.learning_starts)
+            batch.steps, max(0, self._clock() - self._first_step - settings.learning_starts)
         )
         n_units, steps_a_unit, n_rows = self._minibatch_shape(batch)
         cost = n_units * steps_a_unit * ranks.count()
@@ -140,11 +158,13 @@ class OffPolicy(Algo):
 
     def state_dict(self) -> dict[str, Any]:
         own = {"credit": self._credit, "target": self.target.state_dict(), "replay": self.replay.state_dict()}
+        own |= {"reward_size": self._reward_size.state_dict(), "first_step": self._first_step}
         return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._credit = state["credit"]
+        self._credit, self._first_step = state["credit"], state["first_step"]
+        self._reward_size.load_state_dict(state["reward_size"])
         self.target.load_state_dict(state["target"])
         try:
             self.replay.load_state_dict(state["replay"])
@@ -162,6 +182,19 @@ class OffPolicy(Algo):
         """Of all that the log needs from a GPU, so that an update waits for it once."""
         Objective.download(self.objectives.values())
 
+    def _counts_on_raw_rewards(self) -> bool:
+        """Whether a setting has been given that is in the reward's units."""
+        return bool(self.settings.clip_rewards)
+
+    def _start_again(self) -> None:
+        self._reward_size, self._first_step = RewardSize(), self._clock()
+        if len(self.replay):
+            del self.replay  # so that the memory check does not count it
+            self.replay = self._new_replay()
+
+    def _acts_at_random(self) -> bool:
+        return bool(self.steps - self._first_step < self.settings.learning_starts)
+
     def _burn_in(self) -> int | None:
         return None
 
@@ -170,6 +203,11 @@ class OffPolicy(Algo):
 
     def _store(self, batch: Batch) -> None:
         self.replay.append(batch, lambda: self._learning_bytes(batch))
+        if self.settings.normalize_rewards:
+            self._reward_size.add(self._rewards_of(batch), batch.valid)
+
+    def _rewards_of(self, batch: Batch) -> Any:
+        return batch.reward.clip(-1, 1) if self.settings.clip_rewards else batch.reward
 
     def _learning_bytes(self, batch: Batch) -> int:
         # Each loss's graph keeps its activations, and so does torch's cache from before the capture.
@@ -234,7 +272,7 @@ class OffPolicy(Algo):
             "observation": self.agent.nested(sample.seen.observation),
             "mask": sample.seen.mask,
             "action": sample.action,
-            "reward": sample.returns,
+            "reward": sample.returns / self.reward_scale,
             "discount": sample.discount,
             "next_observation": self.agent.nested(sample.successor.observation),
             "next_mask": sample.successor.mask,

@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017), with action masks."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from rlkit import checks
 from rlkit.adapters import spaces
 from rlkit.agents import ActorCriticAgent
 from rlkit.agents.probes import training_effects
-from rlkit.algos.base import Algo, AlgoSettings, checked_stats
+from rlkit.algos.base import UNPLANNED_STEPS, Algo, AlgoSettings, checked_stats
 from rlkit.algos.minibatch import Minibatch
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
@@ -19,6 +19,7 @@ from rlkit.algos.rollout import Rollout
 from rlkit.algos.schedules import Linear, Schedule, as_schedule, value_at
 from rlkit.buffers import Batch
 from rlkit.errors import UsageError
+from rlkit.models.inputs import IndexInput
 from rlkit.system import ranks
 from rlkit.system.arrays import as_float32, namespace
 from rlkit.system.moments import Moments
@@ -31,20 +32,22 @@ _MOST_WEIGHT = 2.0
 class PPOSettings(AlgoSettings):
     """PPO. A schedule is a number, or linear:START:END:STEPS."""
 
-    lr: Schedule = 3e-4
-    """Adam's learning rate. With --steps, the command line's default falls from 4e-4 to 4e-5 over them."""
-    epochs: int = 4
-    """Passes over each batch."""
-    minibatch_size: int = 256
-    """The most rows in one gradient step. A recurrent agent takes whole columns, and at least one."""
-    gamma: float = 0.99
-    """Discount for a step, or for a unit of time if the env gives durations."""
+    lr: Schedule | None = None  # type: ignore[assignment]
+    """Adam's learning rate. Default: from 1e-3 or less, by the network, to a tenth over planned_steps."""
+    epochs: int | None = None
+    """Passes over each batch. Default: 10, or 4 for a table or a large, recurrent or convolutional agent."""
+    minibatch_size: int | None = None
+    """The most rows in one gradient step. A recurrent agent takes whole columns, and at least one.
+    Default: 128, or 256 where 4 epochs are."""
+    gamma: float | None = None
+    """Discount for a step, or for a unit of time if the env gives durations. Default: 0.995, or 0.99 where 4
+    epochs are."""
     gae_lambda: float = 0.95
     """0 trusts the value function, 1 trusts the sampled returns."""
     clip_range: Schedule = 0.2
     """How far the probability ratio may leave 1 and still be rewarded."""
     entropy_coef: Schedule | None = None
-    """Weight of the entropy bonus. Default: 0.02, or 0 with Box actions, whose entropy has no ceiling."""
+    """Weight of the entropy bonus. Default: 0.01, or 0.02 where 4 epochs are; 0 with Box actions."""
     value_coef: float = 0.5
     """Weight of the value's squared error."""
     target_kl: float | None = None
@@ -54,7 +57,9 @@ class PPOSettings(AlgoSettings):
     normalize_rewards: bool = True
     """Divide rewards by the running size of the discounted return. Logs keep the env's own."""
     normalize_observations: bool | None = None
-    """Standardise Box vectors. Default: on, unless the agent has a module of your own."""
+    """Standardise Box observations. Default: on, unless the agent has a module of your own."""
+    scale_actions: bool | None = None
+    """Find the useful size of Box actions, however loose their bounds. Default: on, unless with model=."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,9 +68,8 @@ class PPOSettings(AlgoSettings):
         checks.fields(self, checks.fraction, "gamma", "gae_lambda")
         checks.fields(self, checks.number, "value_coef")
         checks.fields(self, checks.limit, "target_kl")
-        checks.fields(
-            self, checks.flag, "normalize_advantages", "normalize_rewards", "normalize_observations"
-        )
+        checks.fields(self, checks.flag, "normalize_advantages", "normalize_rewards")
+        checks.fields(self, checks.flag, "normalize_observations", "scale_actions")
 
 
 class PPO(Algo):
@@ -83,9 +87,28 @@ class PPO(Algo):
 
     @staticmethod
     def run_defaults(steps: int | None) -> dict[str, Any]:
-        # At a constant rate, a rare state's best action keeps flipping, and a few final policies in a
-        # hundred walk in a circle. The rate ends above 0, so that a run can be extended.
-        return {"algo": {"lr": Linear(4e-4, 4e-5, steps)}} if steps else {}
+        return {"horizon": 256}
+
+    def defaults(self) -> dict[str, Any]:
+        agent: Any = self.agent
+        # A table's rows share little, so more passes would only fit them to noise.
+        is_table = all(isinstance(leaf, IndexInput) for leaf in agent.inputs)
+        is_gentle = is_table or agent.is_large or agent.state_size
+        lr, entropy_coef = (4e-4, 0.02) if is_gentle else (1e-3, 0.01)
+        if not is_gentle:  # Adam moves every weight alike, so a step changes a wider network more
+            lr = 4e-4 if agent.own_module else lr * (64 / max([64, *agent.settings.hidden])) ** 0.5
+        return {
+            # At a constant rate, a rare state's best action keeps flipping, and a few final policies in a
+            # hundred walk in a circle. The rate ends above 0, so that a run can be extended.
+            "lr": Linear(lr, lr / 10, self.settings.planned_steps or UNPLANNED_STEPS),
+            "epochs": 4 if is_gentle else 10,
+            "minibatch_size": 256 if is_gentle else 128,
+            "gamma": 0.99 if is_gentle else 0.995,
+            "entropy_coef": 0.0 if spaces.boxes(agent.spec.action_space) else entropy_coef,
+            # A user's module may count on raw values, such as the zeros that mark padding.
+            "normalize_observations": not agent.own_module,
+            "scale_actions": agent.own_module != "model",
+        }
 
     def __init__(self, agent: ActorCriticAgent, **settings: Any) -> None:
         super().__init__(agent, **settings)
@@ -96,14 +119,7 @@ class PPO(Algo):
                 "that chose them. Set its rate to 0, or call .eval() on a new module before passing it in. "
                 "DQN, R2D1, DDPG, TD3, SAC and cloning can use dropout."
             )
-        if self.settings.normalize_observations is None:
-            # A user's module may count on raw values, such as the zeros that mark padding.
-            self.settings = replace(self.settings, normalize_observations=not agent.own_module)
-        if self.settings.entropy_coef is None:
-            has_boxes = spaces.boxes(agent.spec.action_space)
-            self.settings = replace(self.settings, entropy_coef=0.0 if has_boxes else 0.02)
-        self.rollout = Rollout(agent, self.settings.minibatch_size)
-        self._reward_scale = RewardScale(self.settings.gamma)
+        self._follow_settings()
         # The schedules' present values. As tensors they can change without a new graph.
         self.clip_range, self.entropy_coef = (torch.zeros((), dtype=torch.float32) for _ in range(2))
 
@@ -160,6 +176,13 @@ class PPO(Algo):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._reward_scale.load_state_dict(state["reward_scale"])
+
+    def _follow_settings(self) -> None:
+        self.rollout = Rollout(self.agent, self.settings.minibatch_size)
+        self._reward_scale = RewardScale(self.settings.gamma)
+
+    def _start_again(self) -> None:
+        self._reward_scale = RewardScale(self.settings.gamma)
 
     def _optimize(self) -> None:
         """Nothing here waits for a GPU, unless there is a target KL to compare with."""

@@ -23,11 +23,14 @@ class QPolicyGradientSettings(OffPolicySettings):
     """How far the target networks move towards the learning ones with each step of the policy."""
     max_grad_norm: float = float("inf")
     """Gradients are scaled down to this norm."""
+    scale_actions: bool | None = None
+    """Find the useful size of the actions, however loose their bounds. Default: on."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.fields(self, checks.fraction, "tau")
         checks.fields(self, checks.positive, "tau")
+        checks.fields(self, checks.flag, "scale_actions")
 
 
 class QPolicyGradient(OffPolicy):
@@ -40,6 +43,9 @@ class QPolicyGradient(OffPolicy):
     @staticmethod
     def run_defaults(steps: int | None) -> dict[str, Any]:
         return {"n_envs": 2, "horizon": 16}
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"scale_actions": True}
 
     def critic_loss(self, minibatch: Minibatch) -> tuple[Tensor, dict[str, Any]]:
         """Descended by the critics and any encoder."""

@@ -13,7 +13,7 @@ from rlkit.agents import QAgent
 from rlkit.algos.dqn import DQN, DQNSettings
 from rlkit.algos.minibatch import Draw, Minibatch, Source
 from rlkit.algos.off_policy import laid_out
-from rlkit.algos.schedules import Linear, Schedule
+from rlkit.algos.schedules import Schedule
 from rlkit.buffers import Array, to_device
 from rlkit.capture import map_nested
 from rlkit.errors import UsageError
@@ -71,8 +71,7 @@ class R2D1(DQN):
 
     @staticmethod
     def run_defaults(steps: int | None) -> dict[str, Any]:
-        schedules = {"lr": Linear(1e-3, 5e-5, steps)} if steps else {}
-        return {"horizon": 32, "agent": {"recurrent": "lstm", "dueling": True}, "algo": schedules}
+        return {"horizon": 32, "agent": {"recurrent": "lstm", "dueling": True}}
 
     def _burn_in(self) -> int | None:
         if not self.agent.state_size:
@@ -93,7 +92,11 @@ class R2D1(DQN):
         for sample, _ in self._samples(count, size):
             assert sample.history
             (state, taken, first), seen = sample.history, sample.seen
-            fields = {"weight": sample.weight, "action": sample.action, "reward": sample.returns}
+            fields = {
+                "weight": sample.weight,
+                "action": sample.action,
+                "reward": sample.returns / self.reward_scale,
+            }
             fields |= {"discount": sample.discount, "rows": sample.successor}
             inputs = {"observation": agent.nested(seen.observation), "mask": seen.mask}
             done = state, seen.first.reshape(-1, size), taken.action, taken.reward

@@ -11,6 +11,31 @@ from rlkit.system import ranks
 from rlkit.system.arrays import as_float32, namespace, placed_like, to_host, widened
 
 
+class RewardSize:
+    """The mean size of the rewards that are not 0, for algorithms with a replay.
+
+    It moves less than a return's size does as the policy improves, so old values stay nearly right.
+    """
+
+    def __init__(self) -> None:
+        self._total, self._count = 0.0, 0
+
+    @property
+    def mean(self) -> float:
+        return self._total / self._count if self._count else 1.0
+
+    def add(self, reward: Any, valid: Any) -> None:
+        sizes = abs(widened(reward)) * valid
+        total, count = to_host([sizes.sum(), (sizes > 0).sum()])
+        self._total, self._count = self._total + float(total), self._count + int(count)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"total": self._total, "count": self._count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._total, self._count = state["total"], state["count"]
+
+
 class RewardScale:
     """Divides rewards by the root mean square of the discounted return, so that values stay near 1.
 

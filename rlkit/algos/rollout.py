@@ -14,10 +14,11 @@ from rlkit.agents import NetworkAgent
 from rlkit.agents.probes import bytes_a_row
 from rlkit.algos import memory
 from rlkit.algos.minibatch import Draw, Minibatch, Source
+from rlkit.algos.observing import observe
 from rlkit.buffers import Array, Batch, Tree, leaves, require_memory, to_device
 from rlkit.capture import Captured, uploaded
 from rlkit.seeding import TensorGenerator
-from rlkit.system.arrays import Values, namespace, placed_like, true_places
+from rlkit.system.arrays import Values, flat, namespace, placed_like, true_places
 from rlkit.system.resources import usable_cores
 
 _LAYOUT = {"rows": 0, "weight": 1}
@@ -121,9 +122,7 @@ class Rollout:
 
     def observe(self) -> None:
         """Add the batch to the agent's observation statistics."""
-        batch = self._batch
-        mask = None if batch.mask is None else flat(batch.mask)
-        self._agent.observe([flat(leaf) for leaf in leaves(batch.observation)], self._valid, mask)
+        observe(self._agent, self._batch)
 
     def _choose_sizes(self) -> None:
         """Of a minibatch and of its parts, in rows or for a recurrent agent in columns."""
@@ -203,11 +202,6 @@ class Rollout:
         first = batch.first[:length, columns]
         past = self._agent.past_along(batch.state[columns], first, batch.action[before], batch.reward[before])
         return (np.arange(length)[:, None] * self._n_envs + columns).ravel(), past
-
-
-def flat(array: Values) -> Values:
-    """[T, B, ...] as [T * B, ...]."""
-    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
 
 
 def _applied(function: Callable[[Minibatch], Any], source: Source, rows: Tensor) -> list[Tensor]:

@@ -70,7 +70,7 @@ class SAC(QPolicyGradient):
         return super().learn(batch)
 
     def explore(self) -> dict[str, float]:
-        self.agent.explore(uniform=self.steps < self.settings.learning_starts, by_policy=True)
+        self.agent.explore(uniform=self._acts_at_random(), by_policy=True)
         downloaded, self._downloaded = self._downloaded, None
         return {"temperature": (self.temperature if downloaded is None else downloaded).item()}
 
@@ -82,6 +82,9 @@ class SAC(QPolicyGradient):
         super().load_state_dict(state)
         self._log_temperature.load_state_dict(state["log_temperature"])
         self._tuner.load_state_dict(state["tuner"])
+
+    def _counts_on_raw_rewards(self) -> bool:
+        return super()._counts_on_raw_rewards() or not self.settings.tune_temperature
 
     def _add_objectives(self) -> None:
         super()._add_objectives()

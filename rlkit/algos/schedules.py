@@ -45,6 +45,11 @@ def as_schedule(name: str, value: Any) -> Schedule:
     raise UsageError(f"{name} must be a number of at least 0 or linear:START:END:STEPS, not {value!r}")
 
 
+def as_plain(setting: Any) -> Any:
+    """As a file holds it: a schedule as its text."""
+    return str(setting) if isinstance(setting, Linear) else setting
+
+
 def as_fraction_schedule(name: str, value: Any) -> Schedule:
     schedule = as_schedule(name, value)
     for steps in (0, 2**63):

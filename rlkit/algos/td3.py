@@ -52,7 +52,7 @@ class TD3(QPolicyGradient):
 
     def explore(self) -> dict[str, float]:
         std = value_at(self.settings.action_noise, self.steps)
-        self.agent.explore(uniform=self.steps < self.settings.learning_starts, std=std)
+        self.agent.explore(uniform=self._acts_at_random(), std=std)
         return {"action_noise": std}
 
     def _is_the_actors_turn(self) -> bool:

@@ -76,6 +76,7 @@ def _fit(agent: ActorCriticAgent, steps: Tree, given: CloneSettings) -> dict[str
     needs = {"returns and indices": len(steps.valid) * _BYTES_A_ROW}
     require_memory("cloning", needs, "Record fewer episodes: {:.0%} of these would fit.".format)
     agent.settle()
+    agent.is_untrained = False
     memory.require_room_to_learn(agent, has_target=False)
     rows = DemonstrationRows(steps, agent)
     optimizer, generator = (

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlkit.models.candidates import CandidateEncoder
 from rlkit.models.cnn import CNNS, Cnn
+from rlkit.models.grid import GridEncoder
 from rlkit.models.inputs import CandidateInput, IndexInput, Input
 from rlkit.models.memory import Memory, Past
 from rlkit.models.mlp import Mlp
@@ -34,13 +35,18 @@ class Features(nn.Module):
     offsets: Tensor
 
     def __init__(
-        self, inputs: Sequence[Input], cnn: str, memory: Callable[[int, list[int]], Memory] | None = None
+        self,
+        inputs: Sequence[Input],
+        cnn: str,
+        grid_cnn: bool,
+        memory: Callable[[int, list[int]], Memory] | None = None,
     ) -> None:
         super().__init__()
         self._images = [i for i, leaf in enumerate(inputs) if leaf.is_image]
         self.index_leaves = [i for i, leaf in enumerate(inputs) if isinstance(leaf, IndexInput)]
         self._list = next((i for i, leaf in enumerate(inputs) if isinstance(leaf, CandidateInput)), None)
-        taken = [*self._images, *self.index_leaves, self._list]
+        self._grids = [i for i, leaf in enumerate(inputs) if grid_cnn and leaf.is_grid]
+        taken = [*self._images, *self._grids, *self.index_leaves, self._list]
         self.vector_leaves = [i for i, leaf in enumerate(inputs) if leaf.size and i not in taken]
         self.categories = [size for leaf in inputs if isinstance(leaf, IndexInput) for size in leaf.sizes]
         # All discrete inputs share one table, each in rows of its own.
@@ -48,6 +54,8 @@ class Features(nn.Module):
         self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
         self.cnns = nn.ModuleList(Cnn(inputs[i].shape, cnn) for i in self._images)
         self.n_dense = sum(inputs[i].size for i in self.vector_leaves) + CNNS[cnn][1] * len(self._images)
+        self.grids = nn.ModuleList(GridEncoder(inputs[i].shape) for i in self._grids)
+        self.n_dense += sum(grid.n_features for grid in self.grids)
         self.candidates = None if self._list is None else CandidateEncoder(inputs[self._list].shape)
         self.n_dense += self.candidates.n_pooled if self.candidates else 0
         self.memory = memory(self.n_dense, self.categories) if memory else None
@@ -57,6 +65,7 @@ class Features(nn.Module):
         """From each `Input`'s output. `legal` says which candidates count."""
         parts = [leaves[i] for i in self.vector_leaves]
         parts += [cnn(leaves[i]) for cnn, i in zip(self.cnns, self._images, strict=True)]
+        parts += [grid(leaves[i]) for grid, i in zip(self.grids, self._grids, strict=True)]
         candidates = hidden = None
         if self.candidates and self._list is not None:
             candidates, pooled = self.candidates(leaves[self._list], legal)

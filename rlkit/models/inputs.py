@@ -9,6 +9,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 from torch import Tensor, nn
 
+from rlkit.models.grid import grid_layout
 from rlkit.system.arrays import namespace, to_host, widened
 from rlkit.system.moments import Moments
 
@@ -24,6 +25,10 @@ class Input(nn.Module):
         self.shape, self.is_image = shape, is_image
         self.size = math.prod(shape)
 
+    @property
+    def is_grid(self) -> bool:
+        return not self.is_image and grid_layout(self.shape) is not None
+
     def forward(self, raw: Tensor) -> Tensor:
         return raw.float()
 
@@ -31,6 +36,7 @@ class Input(nn.Module):
 class IndexInput(Input):
     """Discrete values as int64, counted from 0."""
 
+    is_grid = False
     start: Tensor
 
     def __init__(self, sizes: Any, start: Any) -> None:
@@ -42,36 +48,28 @@ class IndexInput(Input):
         return raw.long() - self.start
 
 
-class ImageInput(Input):
-    """Pixels divided by their largest bound. They are stored, and travel, in their own dtype."""
-
-    scale: Tensor
-
-    def __init__(self, shape: tuple[int, ...], bound: float, channels_last: bool) -> None:
-        super().__init__(shape, is_image=True)
-        self.interleave = channels_last and image_layout(shape) == (*shape, False)
-        self.register_buffer("scale", torch.tensor(1 / bound))
-
-    def forward(self, raw: Tensor) -> Tensor:
-        if self.interleave and raw.is_cpu:
-            # Only the order in memory changes. Done to the bytes, it takes a fifth of the time.
-            raw = torch.stack(raw.unbind(1), -1).permute(0, 3, 1, 2)
-        return raw.to(torch.float32, copy=True).mul_(self.scale)
-
-
 class NormalizedInput(Input):
-    """Values less their running mean, over their running spread. Unchanged until `observe` is called."""
+    """Values less their running mean, over their running spread. Unchanged until `observe` is called.
 
-    CLIP = 10.0
-    LEAST_STD = 1e-6
+    Each value has a mean of its own. Along `shared_axes` they have one spread, as an image's pixels do.
+    """
+
+    # A spread below this share of the mean is float32's rounding. No floor is in the env's units.
+    _LEAST_RELATIVE_STD, _TINY = 1e-6, 1e-30
+    _FROZEN = -1
 
     mean: Tensor
     std: Tensor
     count: Tensor
     limit: Tensor
 
-    def __init__(self, shape: tuple[int, ...], is_image: bool = False) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], is_image: bool = False, shared_axes: tuple[int, ...] = ()
+    ) -> None:
         super().__init__(shape, is_image)
+        self._shared_axes = shared_axes
+        # One bright pixel on a dark ground comes to the second of these.
+        self._clip = max(10.0, math.prod(shape[axis] for axis in shared_axes) ** 0.5)
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("std", torch.ones(shape))
         self.register_buffer("count", torch.tensor(0))
@@ -80,6 +78,24 @@ class NormalizedInput(Input):
     def forward(self, raw: Tensor) -> Tensor:
         return ((raw.float() - self.mean) / self.std).clamp(-self.limit, self.limit)
 
+    def blank(self) -> None:
+        """Give zeros until there are statistics, since raw values may be of any size."""
+        if not self.count:
+            self.limit.zero_()
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.limit
+
+    def forget(self) -> None:
+        """Let the next observations replace the statistics."""
+        self.count.clamp_(max=0)
+
+    def freeze_if_raw(self) -> None:
+        """For trained weights: if they have had the values as they are, they go on having them."""
+        if self.limit.isinf():
+            self.count.fill_(self._FROZEN)
+
     def observe(self, seen: Iterable[Moments]) -> None:
         """Merge these into the statistics."""
         seen = list(seen)
@@ -87,12 +103,41 @@ class NormalizedInput(Input):
         on_host = not (seen and isinstance(seen[0].mean, Tensor))
         # On the CPU these are views, on which numpy is quicker.
         count, mean, std, limit = arrays = to_host(own) if on_host else own
-        total = Moments.joined([Moments(count, widened(mean), widened(std) ** 2), *seen])
-        mean[...], std[...] = total.mean, (total.variance**0.5).clip(self.LEAST_STD)
-        count[...], limit[...] = total.n, namespace(limit).full_like(limit, self.CLIP)
+        total = Moments.joined([Moments(count.clip(0), widened(mean), widened(std) ** 2), *seen])
+        xp, is_frozen = namespace(count), count == self._FROZEN
+        variance = total.variance.clip((self._LEAST_RELATIVE_STD * total.mean) ** 2)
+        if self._shared_axes:
+            variance = variance.mean(self._shared_axes, keepdims=True)
+        spread = (variance**0.5).clip(self._TINY)
+        for old, new in ((mean, total.mean), (std, spread), (limit, self._clip), (count, total.n)):
+            old[...] = xp.where(is_frozen, old, new)
         if on_host and not self.mean.is_cpu:
             for buffer, array in zip(own, arrays, strict=True):
                 buffer.copy_(torch.from_numpy(array), non_blocking=buffer.is_cuda)
+
+
+class ImageInput(NormalizedInput):
+    """Pixels. Taking off each one's mean removes a still background, and leaves what moves.
+
+    Until there are statistics they are divided by their largest bound, and for a user's module they always
+    are. They are stored, and travel, in their own dtype.
+    """
+
+    def __init__(self, space: Box, bound: float, is_built_in: bool) -> None:
+        layout = image_layout(space.shape)
+        assert layout is not None
+        super().__init__(space.shape, True, (-3, -2) if layout[3] else (-2, -1))
+        self.interleave = is_built_in and layout == (*space.shape, False)
+        self.std.fill_(bound)
+        if not is_built_in:
+            self.freeze_if_raw()
+
+    def forward(self, raw: Tensor) -> Tensor:
+        mean, std = self.mean, self.std
+        if self.interleave and raw.is_cpu:
+            # Only the order in memory changes. Done to the bytes, it takes a fifth of the time.
+            raw, mean, std = (torch.stack(each.unbind(-3), -1).movedim(-1, -3) for each in (raw, mean, std))
+        return raw.to(torch.float32, copy=True).sub_(mean).div_(std).clamp_(-self.limit, self.limit)
 
 
 class CandidateInput(NormalizedInput):
@@ -103,8 +148,8 @@ class CandidateInput(NormalizedInput):
         self.shape, self.size = shape, math.prod(shape)
 
 
-def input_for(space: Space[Any], channels_last: bool = False) -> Input:
-    """`channels_last` is for the built-in CNN. A user's module may count on contiguous memory."""
+def input_for(space: Space[Any], is_built_in: bool = False) -> Input:
+    """A user's module may count on contiguous memory, and on pixels within 1. The built-in CNN does not."""
     if isinstance(space, Discrete):
         return IndexInput(space.n, space.start)
     if isinstance(space, MultiDiscrete):
@@ -115,11 +160,10 @@ def input_for(space: Space[Any], channels_last: bool = False) -> Input:
     is_picture = len(space.shape) > 2 or space.dtype == np.uint8
     layout = image_layout(space.shape) if is_picture else None
     bound = max(abs(float(space.low.min())), abs(float(space.high.max()))) if layout else 0
-    return (
-        ImageInput(space.shape, bound, channels_last)
-        if 0 < bound < 2**16
-        else NormalizedInput(space.shape, bool(layout))
-    )
+    if 0 < bound < 2**16:
+        return ImageInput(space, bound, is_built_in)
+    grid = None if layout else grid_layout(space.shape)
+    return NormalizedInput(space.shape, bool(layout), () if not grid else (0, 1) if grid[3] else (1, 2))
 
 
 def image_layout(shape: tuple[int, ...]) -> tuple[int, int, int, bool] | None:

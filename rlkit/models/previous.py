@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlkit.models.inputs import NormalizedInput
 from rlkit.system.arrays import Values, as_float32, namespace
 
 
@@ -34,18 +35,24 @@ class PreviousStep(nn.Module):
             ("real_columns", real),
         ):
             self.register_buffer(name, torch.tensor(entries, dtype=torch.int64), persistent=False)
+        self._real_columns, self.normalizer = real, NormalizedInput((len(real),)) if real else None
 
     def forward(self, packed: Tensor) -> Tensor:
-        """Discrete values become one-hot, and the rest are squeezed by a signed logarithm."""
+        """Discrete values become one-hot, and the rest are normalised, and squeezed by a signed logarithm."""
         features = []
         if len(self.one_hot_columns):
             features.append(
                 (packed.index_select(1, self.one_hot_columns) == self.one_hot_values) * packed[:, :1]
             )
-        if len(self.real_columns):
-            real = packed.index_select(1, self.real_columns)
+        if self.normalizer:
+            real = self.normalizer(packed.index_select(1, self.real_columns))
             features.append(real.sign() * real.abs().log1p())
         return torch.cat(features, 1)
+
+    def real_values(self, action: Sequence[Values], reward: Values) -> Values:
+        """What the normaliser takes of some steps [N]."""
+        packed = self.pack(action, reward)
+        return namespace(packed).stack([packed[:, i] for i in self._real_columns], 1)  # type: ignore[no-any-return]
 
     def pack(self, action: Sequence[Values], reward: Values) -> Values:
         """[..., size], from the leaves of some actions and their rewards [...]."""

@@ -19,7 +19,7 @@ from rlkit.buffers import Array, Piece
 from rlkit.errors import DamagedCheckpoint, NotEnoughMemoryError, UsageError
 from rlkit.system import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 TENSORS, META = "state.safetensors", "meta.json"
 _LEAST_MAPPED_BYTES = 2**20
 

@@ -11,7 +11,7 @@ from rlkit import checks
 from rlkit.adapters import EnvSource
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo, Linear
-from rlkit.algos.schedules import as_schedule
+from rlkit.algos.schedules import as_plain, as_schedule
 from rlkit.errors import UsageError
 from rlkit.runners import classes
 from rlkit.runners.config import RunConfig
@@ -125,7 +125,7 @@ def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
         table = merged(_preset(presets(kind.name)[preset], table.get("steps")), table)
     own_defaults = {"agent": classes.own_defaults(agent_kind), "algo": classes.own_defaults(kind)}
     steps = None if table.get("steps") is None else checks.count("steps", table["steps"])
-    table = merged(kind.run_defaults(steps), own_defaults, table)
+    table = merged({"algo": {"planned_steps": steps}}, kind.run_defaults(steps), own_defaults, table)
     env_args = table.get("env_args", [])
     if not isinstance(env_args, list | tuple | dict):
         raise UsageError(f'env_args must be a table, or a list such as ["KEY=VALUE"], not {env_args!r}')
@@ -188,8 +188,7 @@ def as_keywords(settings: Any) -> dict[str, Any]:
 
 
 def _as_table(settings: Any) -> dict[str, Any]:
-    given = ((key, value) for key, value in as_keywords(settings).items() if value is not None)
-    return {key: str(value) if isinstance(value, Linear) else value for key, value in given}
+    return {key: as_plain(value) for key, value in as_keywords(settings).items() if value is not None}
 
 
 def _from_table(kind: Any, table: Any, what: str) -> Any:

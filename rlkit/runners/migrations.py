@@ -1,5 +1,6 @@
 """Bringing a checkpoint of an earlier format up to the present one, in memory. Its files stay as they are."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,10 +8,12 @@ from typing import Any
 
 import torch
 
-from rlkit.adapters import EnvSource, EnvSpec
+from rlkit.adapters import EnvSource, EnvSpec, spaces
 from rlkit.adapters.registry import is_atari
 from rlkit.algos.return_range import ReturnRange
+from rlkit.algos.reward_scale import RewardSize
 from rlkit.errors import UsageError
+from rlkit.models.inputs import ImageInput, NormalizedInput
 from rlkit.runners.config import RunConfig
 from rlkit.runners.pairs import parse_env_args, parse_tags
 
@@ -18,6 +21,8 @@ from rlkit.runners.pairs import parse_env_args, parse_tags
 def migrate(meta: dict[str, Any], state: dict[str, Any]) -> None:
     if meta["format_version"] < 2:
         _from_format_1(meta, state)
+    if meta["format_version"] < 3:
+        _from_format_2(meta, state)
 
 
 def _from_format_1(meta: dict[str, Any], state: dict[str, Any]) -> None:
@@ -54,8 +59,40 @@ def _split_optimizers(algo: dict[str, Any], agent_kind: str) -> None:
     algo |= {"tuner": adam["temperature"]} if "temperature" in adam else {}
 
 
+def _from_format_2(meta: dict[str, Any], state: dict[str, Any]) -> None:
+    """It flattened grids, and took pixels, replayed rewards and actions' bounds at the env's word."""
+    meta["agent"]["grid_cnn"], spec = False, EnvSpec.from_json(meta["spec"])
+    algo = state.get("algo", {})
+    for weights in (state["agent"], algo.get("target", {})):
+        _add_weights(weights, spec, meta["agent"])
+    if "optimizers" in algo:
+        algo["settings"] = meta["config"]["algo"] | {"scale_actions": False}
+        algo["action_range"] = None
+    if "replay" in algo:
+        algo["settings"]["normalize_rewards"] = False
+        algo |= {"reward_size": RewardSize().state_dict(), "first_step": 0}
+
+
+def _add_weights(weights: dict[str, Any], spec: EnvSpec, settings: Mapping[str, Any]) -> None:
+    """Those that format 3 added, with values that change nothing."""
+
+    def add(prefix: str, layer: NormalizedInput) -> None:
+        layer.freeze_if_raw()
+        weights.update(layer.state_dict(prefix=prefix))
+
+    for i, space in enumerate(spaces.leaf_spaces(spec.observation_space)):
+        if (scale := weights.pop(f"inputs.{i}.scale", None)) is not None:
+            add(f"inputs.{i}.", ImageInput(space, 1 / float(scale), True))  # type: ignore[arg-type]
+    n_real = sum(math.prod(box.shape) for box in spaces.boxes(spec.action_space))
+    n_real = n_real * settings.get("previous_action", False) + settings.get("previous_reward", False)
+    if n_real and weights:
+        add("features.memory.previous.normalizer.", NormalizedInput((n_real,)))
+
+
 def as_trained(run: RunConfig, meta: Mapping[str, Any]) -> RunConfig:
-    """The settings of config.toml, changed so that a run of format 1 goes on with the task that it had."""
+    """The settings of config.toml, changed so that an older run keeps its task and its layers."""
+    if meta["format_version"] < 3:
+        run = replace(run, agent=replace(run.agent, grid_cnn=False))
     if meta["format_version"] > 1 or not run.env:
         return run
     run = replace(run, env_args=tuple(_env_args_as_trained(vars(run))))

@@ -19,6 +19,11 @@ def namespace(values: NDArray[Any] | Tensor) -> Any:
     return torch if isinstance(values, Tensor) else np
 
 
+def flat(values: Values) -> Values:
+    """[T, B, ...] as [T * B, ...]."""
+    return values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
+
+
 def quickest(tensor: Tensor) -> Any:
     """The same memory, as an array if it is on the CPU."""
     return tensor.numpy() if tensor.is_cpu else tensor

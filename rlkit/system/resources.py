@@ -47,6 +47,14 @@ def is_in_memory(folder: Path) -> bool:
     return next(kinds, None) == "tmpfs"
 
 
+def reuse_freed_memory() -> None:
+    """Have glibc keep the blocks that a CNN's gradient step frees, or a fifth of each step is page faults.
+
+    It hands back to the system what is larger than any block freed so far, up to a limit of 32 MiB.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8)
+
+
 @contextmanager
 def torch_threads(most: int) -> Iterator[None]:
     """Hold torch to at most this many threads, and put the caller's setting back afterwards."""

@@ -1,0 +1,104 @@
+"""Finding how much of a Box's declared range is of use."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from rlkit.adapters import spaces
+from rlkit.agents import NetworkAgent
+from rlkit.buffers import Array, Batch, leaves
+from rlkit.distributions.box import Bounds
+from rlkit.system import ranks
+from rlkit.system.arrays import to_host
+from rlkit.system.moments import Moments
+
+# Bounds count as loose while the size of the actions alone explains this share of the reward's variance.
+_LOOSE = 0.65
+_NARROWING, _LEAST_REACH = 3.0, 1e-6
+# A range widens by this factor at each look that finds too many of the actions at its edge.
+_WIDENING, _EDGE = 1.05, 0.95
+_STEPS_A_LOOK, _STEPS_A_DIMENSION = 256, 32
+
+
+class _Look(NamedTuple):
+    sizes: Array
+    """[N, size], of the actions."""
+    reward: Array
+
+
+class ActionRange:
+    """Narrows an untrained agent's `Bounds` towards 0 while its random actions drown all else in the reward.
+
+    If nothing else shows at any size, as with a sparse reward and a cost of acting, the whole range comes
+    back. A narrowed range widens again whenever the policy crowds its edge.
+    """
+
+    def __init__(self, agent: NetworkAgent, bounds: Bounds) -> None:
+        self._bounds = bounds
+        self._is_box = [isinstance(leaf, Box) for leaf in spaces.leaf_spaces(agent.spec.action_space)]
+        self._batches_since = math.inf
+        """Since it narrowed. Batches with as much lag were taken before that."""
+        self.start_from(agent)
+        self._seen = np.zeros((0, bounds.size + 1))
+        """Since the last look, each step's sizes and then its reward."""
+
+    def start_from(self, agent: NetworkAgent) -> None:
+        """Trained weights keep the range that they have."""
+        self.is_searching = agent.is_untrained
+        self.reach = self._bounds.reach()
+        """Each dimension's share of its declared range."""
+
+    def rejects(self, batch: Batch) -> bool:
+        """Before learning from a batch: whether the steps so far were taken in a range that is now gone."""
+        self._batches_since += 1
+        if self._batches_since < math.inf and self._batches_since <= max(ranks.gathered(batch.lag)):
+            return True
+        if not (self.is_searching and (look := self._look(batch))):
+            return False
+        blame = share_explained(look.sizes, -look.reward)
+        if blame.sum() < _LOOSE:
+            self.is_searching = False
+            return False
+        reach = self.reach / np.where(blame > blame.max() / _NARROWING**2, _NARROWING, 1)
+        self.is_searching, self._batches_since = bool(reach.min() > _LEAST_REACH), 0
+        self._set_reach(reach if self.is_searching else np.ones_like(reach))
+        return True
+
+    def follow_policy(self, batch: Batch) -> None:
+        """After learning from a batch of the policy's own actions."""
+        if not self.is_searching and self.reach.min() < 1 and (look := self._look(batch)):
+            # A plain Gaussian can leave the range, and a third of its first actions do.
+            is_crowded = (look.sizes > _EDGE * self.reach).mean(0) > (0.05 if self._bounds.confines else 0.5)
+            self._set_reach((self.reach * np.where(is_crowded, _WIDENING, 1)).clip(max=1))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"is_searching": self.is_searching, "reach": self.reach, "seen": self._seen}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.is_searching, self.reach, self._seen = state["is_searching"], state["reach"], state["seen"]
+
+    def _look(self, batch: Batch) -> _Look | None:
+        """The steps since the last look, once there are enough."""
+        boxes = [leaf for leaf, is_box in zip(leaves(batch.action), self._is_box, strict=True) if is_box]
+        valid, *columns = to_host([batch.valid, *boxes, batch.reward])
+        steps = np.hstack([each.reshape(valid.size, -1)[valid.ravel()] for each in columns], dtype=float)
+        steps[:, :-1] = self._bounds.sizes(steps[:, :-1])
+        self._seen = seen = np.concatenate([self._seen, *ranks.gathered(steps)])
+        if len(seen) < max(_STEPS_A_LOOK, _STEPS_A_DIMENSION * self._bounds.size):
+            return None
+        self._seen = seen[:0]
+        return _Look(seen[:, :-1], seen[:, -1])
+
+    def _set_reach(self, reach: Array) -> None:
+        self.reach = reach
+        self._bounds.narrow_to(reach)
+
+
+def share_explained(causes: Array, effect: Array) -> Array:
+    """Of the variance of `effect` [N], by each of the independent `causes` [N, n] that raises it."""
+    own, theirs = Moments.of(effect), Moments.of(causes)
+    covariance = (effect - own.mean) @ (causes - theirs.mean) / len(effect)
+    spread = own.variance * theirs.variance
+    return np.divide(covariance.clip(0) ** 2, spread, np.zeros_like(spread), where=spread > 0)
