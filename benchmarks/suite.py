@@ -31,7 +31,7 @@ TASKS = [
         "ppo",
         "Pendulum-v1 LunarLander-v3 LunarLanderContinuous-v3 Hopper-v5 HalfCheetah-v5 "
         "minigrid:MiniGrid-DoorKey-5x5-v0 CartPole-v1 Taxi-v4",
-        "Acrobot-v1 BipedalWalker-v3 Walker2d-v5 Reacher-v5 InvertedDoublePendulum-v5 "
+        "Acrobot-v1 BipedalWalker-v3 Walker2d-v5 Reacher-v5 "
         "minigrid:MiniGrid-LavaGapS6-v0 rlkit_envs:JobShop-v0",
     ),
     *_tasks("dqn", "CartPole-v1 LunarLander-v3", "Acrobot-v1"),

@@ -18,7 +18,7 @@ class A2CSettings(PPOSettings):
     """A2C. A schedule is a number, or linear:START:END:STEPS."""
 
     lr: Schedule | None = None  # type: ignore[assignment]
-    """Adam's learning rate. Default: a line that falls over planned_steps, from 2e-3 for a small network."""
+    """Adam's learning rate. Default: from 2e-3 to 1e-4 over planned_steps."""
     # These are what makes it A2C, and so are not settings.
     epochs: ClassVar[int] = 1  # type: ignore[misc]
     minibatch_size: ClassVar[int] = sys.maxsize  # type: ignore[misc]

@@ -25,11 +25,13 @@ class DQNSettings(OffPolicySettings):
     """DQN. A schedule is a number, or linear:START:END:STEPS. Dueling and categorical are the agent's."""
 
     lr: Schedule | None = None  # type: ignore[assignment]
-    """Adam's learning rate. Default: a line that falls over planned_steps, from 1e-3 without images."""
+    """Adam's learning rate. Default: from 1e-3, or 4e-4 if large, to a twentieth over planned_steps."""
     minibatch_size: int = 128
     """Steps in one gradient step."""
     replay_ratio: float = 16.0
     """Steps learned from for each step sampled. Over minibatch_size, it is the gradient steps for each."""
+    n_step: int | None = None  # type: ignore[assignment]
+    """Rewards to sum before bootstrapping. Default: 3."""
     double: bool = True
     """Let the learning network choose the next action, and the target network value it."""
     target_every: int = 100
@@ -66,10 +68,9 @@ class DQN(OffPolicy):
 
     def defaults(self) -> dict[str, Any]:
         steps = self.settings.planned_steps or UNPLANNED_STEPS
-        return super().defaults() | {
-            "lr": Linear(1e-3, 5e-5, steps),
-            "epsilon": Linear(1, 0.05, -(-steps // 4)),
-        }
+        lr = 4e-4 if self.agent.is_large else 1e-3
+        own = {"lr": Linear(lr, lr / 20, steps), "epsilon": Linear(1, 0.05, -(-steps // 4)), "n_step": 3}
+        return super().defaults() | own
 
     def __init__(self, agent: QAgent, **settings: Any) -> None:
         super().__init__(agent, **settings)

@@ -186,6 +186,9 @@ class OffPolicy(Algo):
         """Whether a setting has been given that is in the reward's units."""
         return bool(self.settings.clip_rewards)
 
+    def _follow_settings(self) -> None:
+        self.replay.settings = self.settings
+
     def _start_again(self) -> None:
         self._reward_size, self._first_step = RewardSize(), self._clock()
         if len(self.replay):

@@ -65,7 +65,7 @@ class Replay:
         self._spare_gpu = gpu if self._may_leave_host else None
         self.least_bytes = Storage.check_memory(spec, settings, self._spare_gpu)
         self._is_whole = True
-        self._spec, self._settings, self._burn_in = spec, settings, burn_in
+        self._spec, self.settings, self._burn_in = spec, settings, burn_in
         self.has_sequences = burn_in is not None
         self._shape: dict[str, Any] | None = None
         self._drawable, self._top_priority = range(0), 1.0
@@ -135,7 +135,7 @@ class Replay:
         """Set the priorities of the last sample's units. One that is not finite is left as it was."""
         if self._tree and (is_finite := np.isfinite(errors)).any():
             sizes = abs(errors[is_finite]).astype(np.float64) + _LEAST_ERROR
-            priorities = sizes**self._settings.priority_alpha
+            priorities = sizes**self.settings.priority_alpha
             self._tree[units[is_finite] % self._n_units] = priorities
             self._top_priority = max(self._top_priority, float(priorities.max()))
 
@@ -184,7 +184,7 @@ class Replay:
         some = slice(_ENVS_TO_LOOK_AT if gpu_of(batch.valid) else None)
         fields = batch.valid & ~batch.terminated, *leaves(batch.observation)
         goes_on, *observation = to_host([field[:, some] for field in fields])
-        layouts = [frames.layout_of(leaf, goes_on, self._settings.compress) for leaf in observation]
+        layouts = [frames.layout_of(leaf, goes_on, self.settings.compress) for leaf in observation]
         state_size = 0 if batch.state is None else batch.state.shape[1]
         return {"n_envs": n_envs, "horizon": horizon, "layouts": layouts, "state_size": state_size}
 
@@ -201,7 +201,7 @@ class Replay:
             warn(f"The replay stays in host memory, which is slower than on {gpu}. {error}")
 
     def _allocate(self, shape: dict[str, Any], gpu: torch.device | None, reserve: int = 0) -> None:
-        settings, n_envs, horizon = self._settings, shape["n_envs"], shape["horizon"]
+        settings, n_envs, horizon = self.settings, shape["n_envs"], shape["horizon"]
         self._length = horizon + (self._burn_in or 0)
         if settings.replay_size < (least := n_envs * (self._length + horizon + 1)):
             raise UsageError(
@@ -252,7 +252,7 @@ class Replay:
 
     def _n_step(self, items: Any, end: Any) -> tuple[Taken, Any, Any, Any]:
         """The rows [n, N] from these items on, and `n_step_returns` over those before the item `end`."""
-        settings, xp = self._settings, namespace(items)
+        settings, xp = self.settings, namespace(items)
         window = items + self._storage.n_envs * xp.arange(settings.n_step, device=items.device)[:, None]
         taken = self._storage.taken(window)
         reward = taken.reward.clip(-1, 1) if settings.clip_rewards else taken.reward

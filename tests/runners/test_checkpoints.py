@@ -57,7 +57,7 @@ def test_a_checkpoint_is_strict_json_and_safetensors_only():
     path = RunFolder(*parts("CartPole-v1"), "run").save_checkpoint()
     assert sorted(file.name for file in path.iterdir()) == ["meta.json", "state.safetensors"]
     meta = json.loads((path / "meta.json").read_text(), parse_constant=pytest.fail)
-    assert meta["format_version"] == 2
+    assert meta["format_version"] == 3
     assert np.isinf(load_policy(path).spec.observation_space.high[1])
 
 
@@ -69,7 +69,7 @@ def test_a_checkpoint_is_strict_json_and_safetensors_only():
         ("meta.json", lambda data: data.replace(b'"spec"', b'"spek"'), "does not match its SHA-256"),
         (
             "meta.json",
-            lambda data: data.replace(b'"format_version": 2', b'"format_version": 9'),
+            lambda data: data.replace(b'"format_version": 3', b'"format_version": 9'),
             "Upgrade rlkit",
         ),
     ],
