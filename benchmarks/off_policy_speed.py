@@ -45,7 +45,7 @@ def run_rlkit(work: Work, mode: str, clock: Clock, seed: int) -> None:
 
     kind, (sampler_kind, options, network) = getattr(rlkit, work.algorithm), mode_options(mode)
     settings = {"lr": LR, "minibatch_size": work.minibatch, "learning_starts": LEARNING_STARTS}
-    settings |= {"double": False} if kind is rlkit.DQN else {}
+    settings |= {"double": False, "n_step": 1} if kind is rlkit.DQN else {}
     with sampler_kind(work.env, 1, work.horizon, seed=seed, **options) as sampler:
         agent = kind.Agent(sampler.spec, hidden=work.hidden, seed=seed, **network)
         algo = kind(agent, replay_ratio=work.minibatch * work.updates / work.horizon, **settings)

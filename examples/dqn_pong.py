@@ -1,7 +1,7 @@
 """DQN on Pong, in serial or async mode. Needs the `pixels` and `compress` extras.
 
-With no arguments it takes 4,000 steps in each mode, to show their speed. Learning the game takes millions,
-and a GPU: python examples/dqn_pong.py async 5e6
+With no arguments it takes 4,000 steps in each mode, to show their speed. These settings need millions, and a
+GPU: python examples/dqn_pong.py async 5e6. On a CPU, use: rlkit train dqn --preset pong-cpu
 """
 
 import sys

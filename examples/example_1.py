@@ -15,7 +15,7 @@ def main() -> None:
     # Taxi gives its masks in info["action_mask"], and the sampler finds them there.
     sampler = SerialSampler("Taxi-v4", n_envs=8, horizon=128, seed=0)
     agent = ActorCriticAgent(sampler.spec, seed=0)
-    algo = PPO(agent)
+    algo = PPO(agent, planned_steps=STEPS)  # the learning rate falls over these
     runner = Runner(sampler, agent, algo)  # writes to a fresh folder under runs/
     runner.train(steps=STEPS)
 

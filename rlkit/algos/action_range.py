@@ -40,15 +40,15 @@ class ActionRange:
         self._is_box = [isinstance(leaf, Box) for leaf in spaces.leaf_spaces(agent.spec.action_space)]
         self._batches_since = math.inf
         """Since it narrowed. Batches with as much lag were taken before that."""
-        self.start_from(agent)
+        self.is_searching = False
+        self.reach = np.ones(bounds.size)
+        """Each dimension's share of its declared range."""
         self._seen = np.zeros((0, bounds.size + 1))
         """Since the last look, each step's sizes and then its reward."""
 
     def start_from(self, agent: NetworkAgent) -> None:
-        """Trained weights keep the range that they have."""
-        self.is_searching = agent.is_untrained
-        self.reach = self._bounds.reach()
-        """Each dimension's share of its declared range."""
+        """Before the first update. Trained weights keep the range that they have."""
+        self.is_searching, self.reach = agent.is_untrained, self._bounds.reach()
 
     def rejects(self, batch: Batch) -> bool:
         """Before learning from a batch: whether the steps so far were taken in a range that is now gone."""
@@ -72,6 +72,9 @@ class ActionRange:
             # A plain Gaussian can leave the range, and a third of its first actions do.
             is_crowded = (look.sizes > _EDGE * self.reach).mean(0) > (0.05 if self._bounds.confines else 0.5)
             self._set_reach((self.reach * np.where(is_crowded, _WIDENING, 1)).clip(max=1))
+
+    def figures(self) -> dict[str, float]:
+        return {"action_range": float(self.reach.mean())}
 
     def state_dict(self) -> dict[str, Any]:
         return {"is_searching": self.is_searching, "reach": self.reach, "seen": self._seen}

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from rlkit import checks, seeding, unused
 from rlkit.agents import NetworkAgent
-from rlkit.algos import memory
+from rlkit.algos import memory, observing
 from rlkit.algos.action_range import ActionRange
 from rlkit.algos.minibatch import Draw, Minibatch
 from rlkit.algos.objective import Objective
-from rlkit.algos.observing import observe
 from rlkit.algos.optimizer import MakeOptimizer, NamedWeights, Optimizer
 from rlkit.algos.rollout import Rollout
 from rlkit.algos.schedules import Schedule, as_plain, as_schedule, learning_rate
@@ -109,11 +108,7 @@ class Algo(NotesArguments, ABC):
         )
         chosen = {name: value for name, value in self.defaults().items() if getattr(given, name) is None}
         self.settings, self._left_open = replace(self.settings, **chosen), set(chosen)
-        for normalizer in agent.normalizers() if self._normalizes else ():
-            if agent.is_untrained:
-                normalizer.blank()
-            elif "normalize_observations" in self._left_open:
-                normalizer.freeze_if_raw()
+        observing.prepare(agent, getattr(self.settings, "normalize_observations", False))
         bounds = [layer for layer in agent.modules() if isinstance(layer, Bounds)]
         self._action_range = ActionRange(agent, bounds[0]) if bounds else None
         self.steps = 0
@@ -203,10 +198,6 @@ class Algo(NotesArguments, ABC):
         self.steps, self.updates = state["steps"], state["updates"]
         self._choose_capture()
 
-    @property
-    def _normalizes(self) -> bool:
-        return bool(getattr(self.settings, "normalize_observations", False))
-
     def _follow_settings(self) -> None:
         """Bring whatever was built from the settings in line with them."""
 
@@ -217,32 +208,23 @@ class Algo(NotesArguments, ABC):
         return False
 
     def _learn_in_range(self, batch: Batch) -> dict[str, float]:
-        scope = self._action_range
-        if not (scope and getattr(self.settings, "scale_actions", False)):
-            return self._learn_normalized(batch)
-        if not self.steps:
+        """`learn`, unless the batch shows that the actions' bounds are far too loose."""
+        if not any(self._rank_steps):
+            return self.learn(batch) or {}
+        scope = self._action_range if getattr(self.settings, "scale_actions", False) else None
+        if scope and not self.steps:
             scope.start_from(self.agent)  # which may have been given weights since the algo was made
-        stats: dict[str, float] = {}
-        if scope.rejects(batch):
+        if scope and scope.rejects(batch):
             self._start_again()
-            self._forget_observations()
-        else:
-            stats = self._learn_normalized(batch)
-            if not self._acts_at_random():
-                scope.follow_policy(batch)
-        return stats | {"action_range": float(scope.reach.mean())}
-
-    def _learn_normalized(self, batch: Batch) -> dict[str, float]:
-        if self._normalizes and not self.updates and any(each.is_blank for each in self.agent.normalizers()):
-            # It has acted on zeros so far. With its first weights, it would act much the same on these.
-            observe(self.agent, batch)
-            self._forget_observations()  # the batch is counted later, as any other is
+            observing.forget(self.agent)
+            return scope.figures()
+        if not self.updates:
+            observing.begin(self.agent, batch)
         self.agent.is_untrained = False
-        return self.learn(batch) or {}
-
-    def _forget_observations(self) -> None:
-        for normalizer in self.agent.normalizers() if self._normalizes else ():
-            normalizer.forget()
+        stats = self.learn(batch) or {}
+        if scope and not self._acts_at_random():
+            scope.follow_policy(batch)
+        return stats | scope.figures() if scope else stats
 
     def _stays_on_device(self, batch: Batch) -> bool:
         """On the CPU numpy is quicker, and several ranks exchange their figures through the host."""

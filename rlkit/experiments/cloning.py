@@ -8,7 +8,7 @@ import torch
 
 from rlkit import checks, seeding
 from rlkit.agents import ActorCriticAgent
-from rlkit.algos import memory
+from rlkit.algos import memory, observing
 from rlkit.algos.base import checked_stats
 from rlkit.algos.optimizer import Optimizer
 from rlkit.algos.returns import gae
@@ -76,6 +76,7 @@ def _fit(agent: ActorCriticAgent, steps: Tree, given: CloneSettings) -> dict[str
     needs = {"returns and indices": len(steps.valid) * _BYTES_A_ROW}
     require_memory("cloning", needs, "Record fewer episodes: {:.0%} of these would fit.".format)
     agent.settle()
+    observing.prepare(agent, normalizes=not agent.own_module)
     agent.is_untrained = False
     memory.require_room_to_learn(agent, has_target=False)
     rows = DemonstrationRows(steps, agent)

@@ -19,7 +19,9 @@ from rlkit.runners.stopping import LIMITS
 
 _SEEDS = ("seed", "agent.seed", "algo.seed")
 # Runs that differ only in these are repeats of one experiment.
-_INCIDENTAL = {*_SEEDS, *LIMITS, "timeout", *checks.field_names(RunnerSettings)} - {"stages"}
+_INCIDENTAL = {*_SEEDS, *LIMITS, "algo.planned_steps", "timeout", *checks.field_names(RunnerSettings)} - {
+    "stages"
+}
 _POINTS = 500
 
 

@@ -49,14 +49,13 @@ class IndexInput(Input):
 
 
 class NormalizedInput(Input):
-    """Values less their running mean, over their running spread. Unchanged until `observe` is called.
+    """Values less their running mean, over their running spread. Unchanged unless `reset` turns that on.
 
     Each value has a mean of its own. Along `shared_axes` they have one spread, as an image's pixels do.
     """
 
     # A spread below this share of the mean is float32's rounding. No floor is in the env's units.
     _LEAST_RELATIVE_STD, _TINY = 1e-6, 1e-30
-    _FROZEN = -1
 
     mean: Tensor
     std: Tensor
@@ -78,10 +77,9 @@ class NormalizedInput(Input):
     def forward(self, raw: Tensor) -> Tensor:
         return ((raw.float() - self.mean) / self.std).clamp(-self.limit, self.limit)
 
-    def blank(self) -> None:
-        """Give zeros until there are statistics, since raw values may be of any size."""
-        if not self.count:
-            self.limit.zero_()
+    def reset(self, normalizes: bool) -> None:
+        """For untrained weights: give zeros until there are statistics, or the values as they are."""
+        self.limit.fill_(0 if normalizes else math.inf)
 
     @property
     def is_blank(self) -> bool:
@@ -89,28 +87,24 @@ class NormalizedInput(Input):
 
     def forget(self) -> None:
         """Let the next observations replace the statistics."""
-        self.count.clamp_(max=0)
-
-    def freeze_if_raw(self) -> None:
-        """For trained weights: if they have had the values as they are, they go on having them."""
-        if self.limit.isinf():
-            self.count.fill_(self._FROZEN)
+        self.count.zero_()
 
     def observe(self, seen: Iterable[Moments]) -> None:
-        """Merge these into the statistics."""
+        """Merge these into the statistics, unless it gives the values as they are."""
         seen = list(seen)
         own: Any = self.count, self.mean, self.std, self.limit
         on_host = not (seen and isinstance(seen[0].mean, Tensor))
         # On the CPU these are views, on which numpy is quicker.
         count, mean, std, limit = arrays = to_host(own) if on_host else own
-        total = Moments.joined([Moments(count.clip(0), widened(mean), widened(std) ** 2), *seen])
-        xp, is_frozen = namespace(count), count == self._FROZEN
+        total = Moments.joined([Moments(count, widened(mean), widened(std) ** 2), *seen])
+        xp = namespace(count)
+        is_raw = xp.isinf(limit)
         variance = total.variance.clip((self._LEAST_RELATIVE_STD * total.mean) ** 2)
         if self._shared_axes:
             variance = variance.mean(self._shared_axes, keepdims=True)
         spread = (variance**0.5).clip(self._TINY)
         for old, new in ((mean, total.mean), (std, spread), (limit, self._clip), (count, total.n)):
-            old[...] = xp.where(is_frozen, old, new)
+            old[...] = xp.where(is_raw, old, new)
         if on_host and not self.mean.is_cpu:
             for buffer, array in zip(own, arrays, strict=True):
                 buffer.copy_(torch.from_numpy(array), non_blocking=buffer.is_cuda)
@@ -119,8 +113,8 @@ class NormalizedInput(Input):
 class ImageInput(NormalizedInput):
     """Pixels. Taking off each one's mean removes a still background, and leaves what moves.
 
-    Until there are statistics they are divided by their largest bound, and for a user's module they always
-    are. They are stored, and travel, in their own dtype.
+    Without normalising, and always for a user's module, they are only divided by their largest bound.
+    They are stored, and travel, in their own dtype.
     """
 
     def __init__(self, space: Box, bound: float, is_built_in: bool) -> None:
@@ -129,8 +123,10 @@ class ImageInput(NormalizedInput):
         super().__init__(space.shape, True, (-3, -2) if layout[3] else (-2, -1))
         self.interleave = is_built_in and layout == (*space.shape, False)
         self.std.fill_(bound)
-        if not is_built_in:
-            self.freeze_if_raw()
+        self._is_built_in = is_built_in
+
+    def reset(self, normalizes: bool) -> None:
+        super().reset(normalizes and self._is_built_in)
 
     def forward(self, raw: Tensor) -> Tensor:
         mean, std = self.mean, self.std

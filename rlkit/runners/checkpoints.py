@@ -215,8 +215,6 @@ class Checkpoint:
         if found := [difference for difference in differences if difference]:
             raise UsageError(f"The weights in {self.path} do not fit: {'; '.join(found[:6])}.")
         agent.load_state_dict(self.state["agent"])
-        for normalizer in agent.normalizers():
-            normalizer.freeze_if_raw()
 
 
 @checks.keywords

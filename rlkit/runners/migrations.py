@@ -75,18 +75,13 @@ def _from_format_2(meta: dict[str, Any], state: dict[str, Any]) -> None:
 
 def _add_weights(weights: dict[str, Any], spec: EnvSpec, settings: Mapping[str, Any]) -> None:
     """Those that format 3 added, with values that change nothing."""
-
-    def add(prefix: str, layer: NormalizedInput) -> None:
-        layer.freeze_if_raw()
-        weights.update(layer.state_dict(prefix=prefix))
-
     for i, space in enumerate(spaces.leaf_spaces(spec.observation_space)):
         if (scale := weights.pop(f"inputs.{i}.scale", None)) is not None:
-            add(f"inputs.{i}.", ImageInput(space, 1 / float(scale), True))  # type: ignore[arg-type]
+            weights |= ImageInput(space, 1 / float(scale), True).state_dict(prefix=f"inputs.{i}.")  # type: ignore[arg-type]
     n_real = sum(math.prod(box.shape) for box in spaces.boxes(spec.action_space))
     n_real = n_real * settings.get("previous_action", False) + settings.get("previous_reward", False)
     if n_real and weights:
-        add("features.memory.previous.normalizer.", NormalizedInput((n_real,)))
+        weights |= NormalizedInput((n_real,)).state_dict(prefix="features.memory.previous.normalizer.")
 
 
 def as_trained(run: RunConfig, meta: Mapping[str, Any]) -> RunConfig:

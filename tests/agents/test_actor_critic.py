@@ -4,7 +4,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import nn
 
-from rlkit import ActorCriticAgent, EnvSpec, NotEnoughMemoryError, UsageError
+from rlkit import PPO, ActorCriticAgent, EnvSpec, NotEnoughMemoryError, UsageError
 from rlkit.models.cnn import Cnn
 from rlkit.models.inputs import NormalizedInput, image_layout
 from rlkit.system.moments import Moments
@@ -90,6 +90,7 @@ def test_a_subclass_that_changes_forward_is_obeyed():
 def test_the_normaliser_by_hand():
     normalizer = NormalizedInput((2,))
     assert normalizer(torch.tensor([[50.0, -3.0]])).tolist() == [[50, -3]]
+    normalizer.reset(normalizes=True)
     normalizer.observe([Moments.of(np.array([[1, 7]]))])
     normalizer.observe([Moments.of(np.array([[1, 7], [5, 7], [5, 7]]))])  # mean 3 and std 2; a constant
     assert normalizer(torch.tensor([[7.0, 7], [-99, 8]])).tolist() == [[2, 0], [-10, 10]]
@@ -110,9 +111,19 @@ def test_image_layouts(shape, channels):
 
 def test_pixels_are_scaled_to_one():
     agent = ActorCriticAgent(EnvSpec(Box(0, 255, (36, 36), np.uint8), Discrete(2)))
-    assert agent.inputs[0](torch.tensor([0, 51, 255], dtype=torch.uint8)).tolist() == pytest.approx(
-        [0, 0.2, 1]
-    )
+    images = torch.tensor([0, 51, 255], dtype=torch.uint8)[:, None, None].expand(3, 36, 36)
+    assert agent.inputs[0](images)[:, 0, 0].tolist() == pytest.approx([0, 0.2, 1])
+
+
+def test_pixels_lose_their_background_and_share_their_spread():
+    images = np.full((2, 36, 36), 100, np.uint8)
+    images[:, 5, 5], images[:, 0, 0] = 255, [0, 72]  # a still pixel, and one whose variance is 36 x 36
+    for options, expected in (({}, [36, 0]), ({"encoder": torch.nn.Flatten()}, [72 / 255, 1])):
+        agent = ActorCriticAgent(EnvSpec(Box(0, 255, (36, 36), np.uint8), Discrete(2)), **options)
+        PPO(agent, normalize_observations=True)
+        agent.observe([images], np.arange(2))
+        seen = agent.inputs[0](torch.tensor(images))[1]
+        assert [seen[0, 0], seen[5, 5]] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("threads", [None, 1, 2])

@@ -47,7 +47,7 @@ def onednn_on_any_cpu(monkeypatch):
 
 @pytest.mark.usefixtures("onednn_on_any_cpu")
 def test_channels_last_and_onednn_equal_plain_layers():
-    agent = parts(lambda: Sampled(IMAGE))[1]
+    agent = parts(lambda: Sampled(IMAGE), algo={"normalize_observations": False})[1]
     cnn, images = agent.features.cnns[0], torch.randint(256, (5, *IMAGE.shape), dtype=torch.uint8)
     prepared = agent.inputs[0](images)
     assert prepared.is_contiguous(memory_format=torch.channels_last)
@@ -91,7 +91,7 @@ def test_bfloat16_is_really_used_but_not_for_the_outputs():
 def test_the_minibatch_loop_never_reads_from_the_device(env):
     """A meta tensor has no values, so reading one raises, as does mixing in one from the CPU."""
     sampler, agent, _ = parts(ENVS[env])
-    batch, algo = sampler.collect(agent), PPO(copy.deepcopy(agent).to("meta"), minibatch_size=24)
+    batch, algo = sampler.collect(agent), PPO(copy.deepcopy(agent).to("meta"), minibatch_size=24, epochs=4)
     algo.rollout.load(batch)
     algo.rollout.add(old_log_prob=batch.reward, advantage=batch.reward, target=batch.reward)
     algo.lr = 1e-3

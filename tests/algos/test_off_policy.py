@@ -54,7 +54,7 @@ def test_projection_by_hand():
 
 @pytest.mark.parametrize(("double", "ahead"), [(True, 10), (False, 20)])
 def test_dqn_targets_by_hand(double, ahead):
-    sampler, agent, algo = make(DQN, lambda: Counter(2), gamma=0.5, double=double)
+    sampler, agent, algo = make(DQN, lambda: Counter(2), gamma=0.5, double=double, n_step=1)
     algo.replay.append(sampler.collect(agent))
     set_outputs(agent.actions, [3, 1])
     set_outputs(algo.target.actions, [10, 20])

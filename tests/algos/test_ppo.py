@@ -31,17 +31,18 @@ def test_the_ratio_is_one_before_the_first_step(env, agent):
 
 def test_an_update_scores_actions_with_the_normaliser_that_acted():
     sampler, agent, algo = parts(lambda: Counter(50), algo={"epochs": 1, "lr": 0})
+    algo.update(sampler.collect(agent))  # until which it acts on zeros
     agent.model.policy.layers[-1].weight.data *= 200
     batch = sampler.collect(agent)
     observation = torch.tensor(batch.observation[:-1]).flatten(0, 1)
     entropy = agent.score([observation], None, torch.tensor(batch.action).flatten())[1].mean().item()
     assert algo.update(batch)["entropy"] == pytest.approx(entropy, rel=1e-4)
-    assert agent.inputs[0].mean.tolist() == [1, 7.5]
+    assert agent.inputs[0].mean.tolist() == [1, 15.5]
 
 
 @pytest.mark.parametrize("truncate", [False, True])
 def test_the_value_target_at_an_episodes_end(truncate):
-    settings = {"epochs": 1, "gamma": 0.5, "normalize_rewards": False}
+    settings = {"epochs": 1, "gamma": 0.5, "normalize_rewards": False, "normalize_observations": False}
     sampler, agent, algo = parts(lambda: Counter(1, truncate), 1, 1, algo=settings)
     start, final = agent([torch.tensor([[1.0, 0], [1, 1]])])[1].tolist()
     target = 1 + 0.5 * final * truncate
@@ -97,7 +98,9 @@ def test_schedules_follow_the_steps():
 
 @pytest.mark.parametrize("options", [{}, {"model": lambda spec: Own(n_actions=3)}])
 def test_an_infinite_loss_is_an_error_that_spares_the_weights(options):
-    sampler, agent, algo = parts(Sampled, agent=options, algo={"normalize_rewards": False})
+    sampler, agent, algo = parts(
+        Sampled, agent=options, algo={"normalize_rewards": False, "normalize_observations": False}
+    )
     batch, before = sampler.collect(agent), weights(agent)
     batch.reward[:] = 3e38
     with pytest.raises(NonFiniteError, match=r"value_loss.*after step 0"):
@@ -131,7 +134,7 @@ def test_a_lagging_batch_without_its_log_probabilities_is_refused():
         ({"gamma": 1.5}, "gamma must be a finite number from 0 to 1"),
         ({"lr": -1}, "lr must be"),
         ({"lr": float("nan")}, "lr must be"),
-        ({"epochs": None}, "epochs must be"),
+        ({"gae_lambda": None}, "gae_lambda must be"),
         ({"normalize_rewards": "no"}, "true or false"),
     ],
 )

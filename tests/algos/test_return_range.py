@@ -33,7 +33,7 @@ class Prizes(gymnasium.Env):
 def test_categorical_dqn_learns_returns_far_outside_its_first_range():
     sampler = rlkit.SerialSampler(Prizes, 4, 16, seed=0)
     agent = rlkit.QAgent(sampler.spec, categorical=True, hidden=[32], seed=0)
-    algo = rlkit.DQN(agent, lr=0.01, learning_starts=64, replay_size=999)
+    algo = rlkit.DQN(agent, lr=0.01, learning_starts=64, normalize_rewards=False, replay_size=999)
     rlkit.Runner(sampler, agent, algo, "run", quiet=True).train(steps=2000)
     loaded = rlkit.load_policy("run").agent
     values = loaded.values(loaded([torch.zeros(1).long()])[0])[0]

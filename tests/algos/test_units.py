@@ -211,6 +211,15 @@ def test_trained_weights_keep_their_range_and_their_raw_inputs(tmp_path):
     assert agent.inputs[0](torch.tensor([[50.0, 3.0]])).tolist() == [[50, 3]]
 
 
+def test_an_algo_that_does_not_normalize_takes_over_an_untrained_agent():
+    with rlkit.SerialSampler(Signal) as sampler:
+        agent, raw = rlkit.ActorCriticAgent(sampler.spec), torch.tensor([[50.0, 3.0]])
+    rlkit.PPO(agent)
+    assert agent.inputs[0](raw).tolist() == [[0, 0]]
+    rlkit.PPO(agent, normalize_observations=False)
+    assert agent.inputs[0](raw).tolist() == [[50, 3]]
+
+
 def test_values_are_logged_in_the_envs_units():
     stats = [trained("dqn", 1_100, pay=pay)[1] for pay in (1, 2.0**20)]
     assert stats[1]["q_mean"] == 2.0**20 * stats[0]["q_mean"] != 0

@@ -60,7 +60,7 @@ def test_mistakes_are_explained(path, out, y, message):
 
 
 def test_two_algorithms_are_named_by_that_alone():
-    for name, flags in (("a", "ppo"), ("b", "dqn"), ("c", "dqn --algo.lr 0.01234567")):
+    for name, flags in (("a", "ppo"), ("b", "dqn --algo.lr 5e-4"), ("c", "dqn --algo.lr 0.01234567")):
         assert main(f"train {flags} --env CartPole-v1 --iterations 1 --run-dir runs/{name}".split()) == 0
     labels = [
         [curve.label for curve in curves(map(Path, runs), y="episodes")]

@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import signal
+import tomllib
 import warnings
 from pathlib import Path
 
@@ -91,7 +92,7 @@ def test_a_run_killed_between_checkpoints_ends_as_an_unbroken_one(tmp_path):
         file.write("9,5")  # half a row
     options = {"eval_every_steps": 999, "quiet": True}
     resumed = Runner(*parts("CartPole-v1"), "broken", resume=True, **options)
-    assert (resumed.sampler.steps, resumed.algo.updates) == (5 * 64, 5 * 4)
+    assert (resumed.sampler.steps, resumed.algo.updates) == (5 * 64, 5 * 10)
     whole = Runner(*parts("CartPole-v1"), "whole", **options)
     for runner in (resumed, whole):
         runner.train(steps=1100)
@@ -300,6 +301,12 @@ def test_a_run_of_each_format_version_loads_and_resumes(fixture):
     with warnings.catch_warnings(action="ignore"):  # library versions may have moved on
         runner = Runner(*parts("Pendulum-v1", 2, agent={"hidden": [4]}), "run", resume=True)
     assert (runner.sampler.steps, runner.algo.updates) == (64, 8)
+    trained_with = tomllib.loads((fixture / "config.toml").read_text())["algo"]
+    settings = runner.algo.settings
+    for name in ("epochs", "minibatch_size", "gamma"):
+        assert getattr(settings, name) == trained_with[name]
+    assert str(settings.lr) == str(trained_with["lr"])
+    assert settings.scale_actions == trained_with.get("scale_actions", False)
     assert runner.train(steps=96)["iteration"] == 3
 
 
