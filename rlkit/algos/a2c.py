@@ -17,7 +17,7 @@ _SPREAD_SPEED = 5.0
 class A2CSettings(PPOSettings):
     """A2C. A schedule is a number, or linear:START:END:STEPS."""
 
-    lr: Schedule | None = None  # type: ignore[assignment]
+    lr: Schedule | None = None
     """Adam's learning rate. Default: from 2e-3 to 1e-4 over planned_steps."""
     # These are what makes it A2C, and so are not settings.
     epochs: ClassVar[int] = 1  # type: ignore[misc]

@@ -104,4 +104,5 @@ def share_explained(causes: Array, effect: Array) -> Array:
     own, theirs = Moments.of(effect), Moments.of(causes)
     covariance = (effect - own.mean) @ (causes - theirs.mean) / len(effect)
     spread = own.variance * theirs.variance
-    return np.divide(covariance.clip(0) ** 2, spread, np.zeros_like(spread), where=spread > 0)
+    shares: Array = np.divide(covariance.clip(0) ** 2, spread, np.zeros_like(spread), where=spread > 0)
+    return shares

@@ -62,7 +62,7 @@ class Bounds(torch.nn.Module):
 
     def sizes(self, actions: Floats) -> Floats:
         """Of flat actions as the env gets them: 0 for that nearest to 0, and 1 at the farther bound."""
-        return abs(actions.clip(*self._limits) - self._zero) / self._extent
+        return abs(actions.clip(*self._limits) - self._zero) / self._extent  # type: ignore[no-any-return]
 
     def scaled(self, action: Tensor) -> Tensor:
         return (action.reshape(len(action), self.size) - self.center) / self.radius
