@@ -42,9 +42,8 @@ TASKS = [
 class Run(NamedTuple):
     score: float
     """The last greedy policy's mean return."""
-    episodes: list[tuple[int, float, float]]
-    """For each of training: the steps and the seconds so far at its end, and its return."""
-    seconds: float
+    episodes: list[tuple[int, float]]
+    """For each of training: the steps so far at its end, and its return."""
 
 
 def score(env: gymnasium.Env, act: Callable) -> float:

@@ -4,6 +4,7 @@ import time
 
 import gymnasium
 import stable_baselines3
+import torch
 from gymnasium.wrappers import FilterObservation, FlattenObservation
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.callbacks import BaseCallback
@@ -35,24 +36,41 @@ def make_env(env_id: str) -> gymnasium.Env:
 class Episodes(BaseCallback):
     def __init__(self) -> None:
         super().__init__()
-        self.seen, self.started = [], time.process_time()
+        self.seen = []
 
     def _on_step(self) -> bool:
         if episode := self.locals["infos"][0].get("episode"):
-            self.seen.append((self.num_timesteps, time.process_time() - self.started, float(episode["r"])))
+            self.seen.append((self.num_timesteps, float(episode["r"])))
         return True
 
 
+def make_model(task: Task, seed: int):
+    torch.set_num_threads(1)  # its fastest, for networks this small
+    env = make_env(task.env)
+    kind = (
+        MaskablePPO
+        if env.has_wrapper_attr("action_masks")
+        else getattr(stable_baselines3, task.algorithm.upper())
+    )
+    return kind("MlpPolicy", env, seed=seed, device="cpu"), env
+
+
 def train(task: Task, seed: int) -> Run:
-    episodes, env = Episodes(), make_env(task.env)
-    has_masks = env.has_wrapper_attr("action_masks")
-    kind = MaskablePPO if has_masks else getattr(stable_baselines3, task.algorithm.upper())
-    policy = "MultiInputPolicy" if isinstance(env.observation_space, gymnasium.spaces.Dict) else "MlpPolicy"
-    model = kind(policy, env, seed=seed, device="cpu").learn(STEPS[task.algorithm], episodes)
-    seconds = time.process_time() - episodes.started
+    (model, env), episodes = make_model(task, seed), Episodes()
+    model.learn(STEPS[task.algorithm], episodes)
 
     def act(observation, _):
-        masks = {"action_masks": env.get_wrapper_attr("action_masks")()} if has_masks else {}
+        masks = (
+            {"action_masks": env.get_wrapper_attr("action_masks")()} if isinstance(model, MaskablePPO) else {}
+        )
         return model.predict(observation, deterministic=True, **masks)[0][()]
 
-    return Run(score(env, act), episodes.seen, seconds)
+    return Run(score(env, act), episodes.seen)
+
+
+def seconds_for(task: Task, seed: int, steps: int) -> float:
+    """From its rate over four batches, as it has nothing to compile. The first is left out."""
+    model = make_model(task, seed)[0].learn(1)
+    started = time.perf_counter()
+    model.learn(4 * model.n_steps, reset_num_timesteps=False)
+    return (time.perf_counter() - started) * steps / (4 * model.n_steps)

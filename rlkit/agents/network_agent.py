@@ -256,6 +256,17 @@ class NetworkAgent(NotesArguments, Agent):
         remembered = [self.memory.previous.normalizer] if self.state_size else []
         return [leaf for leaf in (*self.inputs, *remembered) if isinstance(leaf, NormalizedInput)]
 
+    @property
+    def takes_raw_values(self) -> bool:
+        """Whether its weights were trained on observations that were not normalised."""
+        is_raw = [] if self.is_untrained else [normalizer.is_raw for normalizer in self.normalizers()]
+        return bool(is_raw) and all(is_raw)
+
+    @property
+    def normalizes_by_default(self) -> bool:
+        """A user's module may count on raw values, such as the zeros that mark padding."""
+        return not (self.own_module or self.takes_raw_values)
+
     def observe(self, observation: Sequence[Any], rows: Any, mask: Any = None) -> None:
         """Add these `rows` of raw observations, and other ranks', to the statistics of the Boxes."""
         for leaf, raw in zip(self.inputs, observation, strict=True):

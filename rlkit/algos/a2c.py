@@ -4,7 +4,6 @@ import sys
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from rlkit.algos.base import UNPLANNED_STEPS
 from rlkit.algos.ppo import PPO, PPOSettings
 from rlkit.algos.schedules import Linear, Schedule
 from rlkit.buffers import Batch
@@ -51,4 +50,4 @@ class A2C(PPO):
         return stats
 
     def defaults(self) -> dict[str, Any]:
-        return super().defaults() | {"lr": Linear(2e-3, 1e-4, self.settings.planned_steps or UNPLANNED_STEPS)}
+        return super().defaults() | {"lr": Linear(2e-3, 1e-4, self.planned_steps)}

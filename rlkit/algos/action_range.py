@@ -17,6 +17,8 @@ from rlkit.system.moments import Moments
 # Bounds count as loose while the size of the actions alone explains this share of the reward's variance.
 _LOOSE = 0.65
 _NARROWING, _LEAST_REACH = 3.0, 1e-6
+# Rewards that differ by less than this share are equal, but for float32's rounding.
+_ROUNDING = 1e-5
 # A range widens by this factor at each look that finds too many of the actions at its edge.
 _WIDENING, _EDGE = 1.05, 0.95
 _STEPS_A_LOOK, _STEPS_A_DIMENSION = 256, 32
@@ -38,6 +40,7 @@ class ActionRange:
     def __init__(self, agent: NetworkAgent, bounds: Bounds) -> None:
         self._bounds = bounds
         self._is_box = [isinstance(leaf, Box) for leaf in spaces.leaf_spaces(agent.spec.action_space)]
+        self._least_reach = _least_reach(spaces.boxes(agent.spec.bounded_action_space))
         self._batches_since = math.inf
         """Since it narrowed. Batches with as much lag were taken before that."""
         self.is_searching = False
@@ -57,13 +60,18 @@ class ActionRange:
             return True
         if not (self.is_searching and (look := self._look(batch))):
             return False
-        blame = share_explained(look.sizes, -look.reward)
-        if blame.sum() < _LOOSE:
+        narrower = self.reach / _NARROWING
+        blame = share_explained(look.sizes, -look.reward) * (narrower >= self._least_reach)
+        is_loose, is_flat = blame.sum() >= _LOOSE, look.reward.std() <= _ROUNDING * abs(look.reward.mean())
+        if (is_loose and narrower.min() < _LEAST_REACH) or (is_flat and self.reach.min() < 1):
+            self.is_searching, reach = False, np.ones_like(narrower)
+        elif is_loose:
+            reach = np.where(blame > blame.max() / _NARROWING**2, narrower, self.reach)
+        else:
             self.is_searching = False
             return False
-        reach = self.reach / np.where(blame > blame.max() / _NARROWING**2, _NARROWING, 1)
-        self.is_searching, self._batches_since = bool(reach.min() > _LEAST_REACH), 0
-        self._set_reach(reach if self.is_searching else np.ones_like(reach))
+        self._batches_since = 0
+        self._set_reach(reach)
         return True
 
     def follow_policy(self, batch: Batch) -> None:
@@ -97,6 +105,16 @@ class ActionRange:
     def _set_reach(self, reach: Array) -> None:
         self.reach = reach
         self._bounds.narrow_to(reach)
+
+
+def _least_reach(boxes: list[Box]) -> Array:
+    """Whole numbers keep a range of 2, or they would nearly all round to 0."""
+    spans = [
+        np.maximum(box.high.astype(float) - box.low, 1) if box.dtype.kind in "iu" else np.inf for box in boxes
+    ]
+    return np.concatenate(
+        [np.broadcast_to(2 / span, box.shape).ravel() for span, box in zip(spans, boxes, strict=True)]
+    )
 
 
 def share_explained(causes: Array, effect: Array) -> Array:

@@ -31,7 +31,7 @@ from rlkit.system.user_code import NotesArguments
 # A run that has come this far is likely to earn back the seconds that capture takes.
 CAPTURE_AFTER_STEPS, CAPTURE_AFTER_UPDATES = 2**15, 2**9
 # What default schedules are fitted to if the run's length is not known.
-UNPLANNED_STEPS = 300_000
+_UNPLANNED_STEPS = 300_000
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,11 @@ class Algo(NotesArguments, ABC):
     def defaults(self) -> dict[str, Any]:
         """For the settings that are left at None. They may depend on `agent` and on the other settings."""
         return {}
+
+    @property
+    def planned_steps(self) -> int:
+        """The length to fit default schedules to."""
+        return self.settings.planned_steps or _UNPLANNED_STEPS
 
     def __init__(self, agent: Any, *, optimizer: MakeOptimizer | None = None, **settings: Any) -> None:
         title = type(self).__name__

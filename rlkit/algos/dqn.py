@@ -10,7 +10,6 @@ from rlkit import checks, unused
 from rlkit.agents import QAgent
 from rlkit.agents.q_agent import QSettings
 from rlkit.algos import losses
-from rlkit.algos.base import UNPLANNED_STEPS
 from rlkit.algos.minibatch import Draw, Minibatch
 from rlkit.algos.objective import PRIORITY, Objective
 from rlkit.algos.off_policy import OffPolicy, OffPolicySettings
@@ -67,7 +66,7 @@ class DQN(OffPolicy):
         return {"horizon": 16}
 
     def defaults(self) -> dict[str, Any]:
-        steps = self.settings.planned_steps or UNPLANNED_STEPS
+        steps = self.planned_steps
         lr = 4e-4 if self.agent.is_large else 1e-3
         own = {"lr": Linear(lr, lr / 20, steps), "epsilon": Linear(1, 0.05, -(-steps // 4)), "n_step": 3}
         return super().defaults() | own

@@ -109,9 +109,10 @@ class OffPolicy(Algo):
         return stats
 
     def defaults(self) -> dict[str, Any]:
-        # A user's module may count on raw values, such as the zeros that mark padding.
-        own = not self.agent.own_module
-        return {"normalize_observations": own, "normalize_rewards": not self._counts_on_raw_rewards()}
+        return {
+            "normalize_observations": self.agent.normalizes_by_default,
+            "normalize_rewards": not self._counts_on_raw_rewards(),
+        }
 
     @property
     def reward_scale(self) -> float:
@@ -234,6 +235,8 @@ class OffPolicy(Algo):
         # Moving it, even to where it is, lays an RNN's weights out again as cuDNN needs them.
         self.target = copy.deepcopy(self.agent).requires_grad_(False).to(self.agent.device)
         self.target.inputs = self.agent.inputs  # so that both see the same normalised values
+        if self.agent.state_size:
+            self.target.memory.previous = self.agent.memory.previous
         self._copied = structure_of(self.agent)
 
     def _follow_agent(self) -> None:

@@ -11,7 +11,7 @@ from rlkit import checks
 from rlkit.adapters import spaces
 from rlkit.agents import ActorCriticAgent
 from rlkit.agents.probes import training_effects
-from rlkit.algos.base import UNPLANNED_STEPS, Algo, AlgoSettings, checked_stats
+from rlkit.algos.base import Algo, AlgoSettings, checked_stats
 from rlkit.algos.minibatch import Minibatch
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_scale import RewardScale
@@ -100,13 +100,12 @@ class PPO(Algo):
         return {
             # At a constant rate, a rare state's best action keeps flipping, and a few final policies in a
             # hundred walk in a circle. The rate ends above 0, so that a run can be extended.
-            "lr": Linear(lr, lr / 10, self.settings.planned_steps or UNPLANNED_STEPS),
+            "lr": Linear(lr, lr / 10, self.planned_steps),
             "epochs": 4 if is_gentle else 10,
             "minibatch_size": 256 if is_gentle else 128,
             "gamma": 0.99 if is_gentle else 0.995,
             "entropy_coef": 0.0 if spaces.boxes(agent.spec.action_space) else entropy_coef,
-            # A user's module may count on raw values, such as the zeros that mark padding.
-            "normalize_observations": not agent.own_module,
+            "normalize_observations": agent.normalizes_by_default,
             "scale_actions": agent.own_module != "model",
         }
 

@@ -6,8 +6,9 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import tyro
 
@@ -49,14 +50,20 @@ def main(args: Sequence[str]) -> None:
     train_config(algorithm, run, run.run_dir, trust_code=run.trust_code)
 
 
-def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
-    named, args = (args[0], args[1:]) if args and not args[0].startswith("-") else (None, args)
-    # tyro makes no pair of flags for a switch that has a third, automatic, state.
-    switches = {"--algo.compile": "--algo.compile=True", "--algo.no-compile": "--algo.compile=False"}
-    args = [
+def _with_switches(args: Sequence[str], settings: Any) -> list[str]:
+    """tyro makes no pair of flags for a switch that has a third, automatic, state."""
+    names = [field.name.replace("_", "-") for field in fields(settings) if field.type == bool | None]
+    switches = {
+        f"--algo.{'no-' * (not on)}{name}": f"--algo.{name}={on}" for name in names for on in (True, False)
+    }
+    return [
         arg if after in ("True", "False", "None") else switches.get(arg, arg)
         for arg, after in itertools.pairwise([*args, ""])
     ]
+
+
+def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
+    named, args = (args[0], args[1:]) if args and not args[0].startswith("-") else (None, args)
     args, typed_env_args = flags.take_pairs(args, "--env-args")
     args, typed_tags = flags.take_pairs(args, "--tags")
     # These give the other flags their defaults, so they are read first.
@@ -81,6 +88,7 @@ def _parse(args: Sequence[str]) -> tuple[str, TrainFlags]:
         algorithm, base = read_config(found.config, typed, trust_code=is_trusted, replaced=replaced)
     else:
         algorithm, base = resolve(typed)
+    args = _with_switches(args, base.algo)
     kind = flags.with_tables(TrainFlags, agent=base.agent, algo=base.algo)
     run: TrainFlags = flags.parse(kind, args, "rlkit train ALGO", default=kind(**as_keywords(base)))
     run = run.without_unused(base)

@@ -13,7 +13,7 @@ from rlkit.algos.base import checked_stats
 from rlkit.algos.optimizer import Optimizer
 from rlkit.algos.returns import gae
 from rlkit.algos.reward_scale import RewardScale
-from rlkit.buffers import Array, Batch, Tree, require_memory, to_device
+from rlkit.buffers import Array, Batch, Tree, leaves, require_memory, to_device
 from rlkit.errors import UsageError
 from rlkit.experiments.demonstration_rows import DemonstrationRows
 from rlkit.experiments.demonstrations import Demonstrations
@@ -76,7 +76,7 @@ def _fit(agent: ActorCriticAgent, steps: Tree, given: CloneSettings) -> dict[str
     needs = {"returns and indices": len(steps.valid) * _BYTES_A_ROW}
     require_memory("cloning", needs, "Record fewer episodes: {:.0%} of these would fit.".format)
     agent.settle()
-    observing.prepare(agent, normalizes=not agent.own_module)
+    observing.prepare(agent, agent.normalizes_by_default)
     agent.is_untrained = False
     memory.require_room_to_learn(agent, has_target=False)
     rows = DemonstrationRows(steps, agent)
@@ -89,6 +89,7 @@ def _fit(agent: ActorCriticAgent, steps: Tree, given: CloneSettings) -> dict[str
     if not agent.own_module:
         for part in rows.parts(rows.valid, at_once):
             agent.observe(rows.observation, part, rows.mask)
+        observing.observe_previous(agent, leaves(steps.action), steps.reward, rows.valid)
     rewards_to_come, final_discount = _returns(steps, given.gamma)
     finals = np.flatnonzero(~steps.valid)
 

@@ -61,6 +61,7 @@ class NormalizedInput(Input):
     std: Tensor
     count: Tensor
     limit: Tensor
+    """What it clips to: infinity if it gives raw values, and 0 while it waits for its first statistics."""
 
     def __init__(
         self, shape: tuple[int, ...], is_image: bool = False, shared_axes: tuple[int, ...] = ()
@@ -84,6 +85,10 @@ class NormalizedInput(Input):
     @property
     def is_blank(self) -> bool:
         return not self.limit
+
+    @property
+    def is_raw(self) -> bool:
+        return bool(self.limit.isinf())
 
     def forget(self) -> None:
         """Let the next observations replace the statistics."""
@@ -120,7 +125,8 @@ class ImageInput(NormalizedInput):
     def __init__(self, space: Box, bound: float, is_built_in: bool) -> None:
         layout = image_layout(space.shape)
         assert layout is not None
-        super().__init__(space.shape, True, (-3, -2) if layout[3] else (-2, -1))
+        *_, colours_last = layout
+        super().__init__(space.shape, True, (-3, -2) if colours_last else (-2, -1))
         self.interleave = is_built_in and layout == (*space.shape, False)
         self.std.fill_(bound)
         self._is_built_in = is_built_in
@@ -158,8 +164,7 @@ def input_for(space: Space[Any], is_built_in: bool = False) -> Input:
     bound = max(abs(float(space.low.min())), abs(float(space.high.max()))) if layout else 0
     if 0 < bound < 2**16:
         return ImageInput(space, bound, is_built_in)
-    grid = None if layout else grid_layout(space.shape)
-    return NormalizedInput(space.shape, bool(layout), () if not grid else (0, 1) if grid[3] else (1, 2))
+    return NormalizedInput(space.shape, bool(layout))
 
 
 def image_layout(shape: tuple[int, ...]) -> tuple[int, int, int, bool] | None:

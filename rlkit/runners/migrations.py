@@ -65,9 +65,9 @@ def _from_format_2(meta: dict[str, Any], state: dict[str, Any]) -> None:
     algo = state.get("algo", {})
     for weights in (state["agent"], algo.get("target", {})):
         _add_weights(weights, spec, meta["agent"])
-    if "optimizers" in algo:
-        algo["settings"] = meta["config"]["algo"] | {"scale_actions": False}
-        algo["action_range"] = None
+    if "optimizers" not in algo:  # weights alone, or an algo of the user's with a state of its own making
+        return
+    algo |= {"settings": meta["config"]["algo"] | {"scale_actions": False}, "action_range": None}
     if "replay" in algo:
         algo["settings"]["normalize_rewards"] = False
         algo |= {"reward_size": RewardSize().state_dict(), "first_step": 0}

@@ -1,5 +1,8 @@
 """Default settings learn one task, whatever the units of its observations, rewards and actions."""
 
+import tomllib
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import rlkit
 from rlkit.algos import ALGORITHMS
 from rlkit.algos.action_range import share_explained
 from rlkit.algos.reward_scale import RewardSize
+from rlkit.cli.main import main
 
 SIDE = 36
 
@@ -143,7 +147,7 @@ class CostlySearch(Signal):
 
     def step(self, action):
         observation, _, *rest = super().step(action)
-        return observation, -(float(action[0]) ** 2), *rest
+        return observation, self.pay - 1 - float(action[0]) ** 2, *rest
 
 
 def reaches(env, updates, **env_args):
@@ -159,6 +163,45 @@ def test_tight_bounds_stay():
 
 def test_the_range_comes_back_if_only_a_cost_shows():
     assert reaches(CostlySearch, 15, useful=(-1, 1)) == pytest.approx([*3.0 ** -np.arange(1, 13), 1, 1, 1])
+
+
+def test_the_range_comes_back_if_a_time_penalty_rounds_the_cost_away():
+    seen = reaches(CostlySearch, 10, useful=(-1, 1), pay=0)
+    assert min(seen) < 0.01
+    assert seen[-1] == 1
+
+
+def test_whole_numbers_keep_some_to_choose_from():
+    class Whole(CostlySearch):
+        def __init__(self, bound):
+            super().__init__(useful=(-1, 1))
+            self.action_space = Box(-bound, bound, (1,), np.int64)
+
+    assert reaches(Whole, 2, bound=2) == [1, 1]
+    assert reaches(Whole, 5, bound=20)[-1] == pytest.approx(1 / 9)
+
+
+def test_the_target_network_sees_the_same_previous_reward():
+    with rlkit.SerialSampler(Signal, 2, 16, seed=0) as sampler:
+        agent = rlkit.QAgent(sampler.spec, recurrent="gru", previous_reward=True)
+        algo = rlkit.R2D1(agent, learning_starts=0, burn_in=0)
+        for _ in range(3):
+            algo.update(sampler.collect(agent))
+    ours, theirs = (network.memory.previous.normalizer for network in (agent, algo.target))
+    assert (theirs.count, theirs.mean) == (96, ours.mean)
+
+
+def test_a_clone_learns_from_the_previous_reward():
+    demonstrations = rlkit.record(lambda observation, mask=None: 1, Signal, 8)
+    agent = rlkit.ActorCriticAgent(demonstrations.spec, recurrent="gru", previous_reward=True)
+    rlkit.clone(agent, demonstrations, epochs=1)
+    assert [each.count for each in agent.normalizers()] == [32, 32]
+
+
+@pytest.mark.parametrize(("flag", "value"), [("normalize-rewards", True), ("no-normalize-rewards", False)])
+def test_an_automatic_switch_has_a_pair_of_flags(flag, value):
+    assert main(f"train dqn --env CartPole-v1 --steps 1 --algo.{flag} --run-dir run".split()) == 0
+    assert tomllib.loads(Path("run/config.toml").read_text())["algo"]["normalize_rewards"] is value
 
 
 def test_a_narrowed_range_widens_when_the_policy_needs_more():
