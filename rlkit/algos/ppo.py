@@ -53,7 +53,7 @@ class PPOSettings(AlgoSettings):
     target_kl: float | None = None
     """An update ends at the first minibatch whose approximate KL is above this."""
     normalize_advantages: bool = True
-    """Give each batch's advantages mean 0 and spread 1."""
+    """Give each batch's advantages mean 0 and spread 1. Without a reward in it, they are not enlarged."""
     normalize_rewards: bool = True
     """Divide rewards by the running size of the discounted return. Logs keep the env's own."""
     normalize_observations: bool | None = None
@@ -228,7 +228,17 @@ class PPO(Algo):
         advantage = gae(reward, value, *flags, batch.discount(settings.gamma), settings.gae_lambda, trust)
         target = value[:-1] + (advantage if trust is None else trust * advantage)
         if settings.normalize_advantages:
-            used = Moments.joined(ranks.gathered(Moments.of(self.rollout.of_valid_rows(advantage))))
-            if used.n > 1:
-                advantage = (advantage - as_float32(used.mean)) / as_float32(used.variance**0.5 + 1e-8)
+            advantage = self._normalized(advantage, reward)
         return advantage if weight is None else weight * advantage, target
+
+    def _normalized(self, advantage: Any, reward: Any) -> Any:
+        """Without any reward, small advantages are the value's own noise. Blown up, that would settle the
+        policy on a few actions before it has found a sparse reward."""
+        used = Moments.joined(ranks.gathered(Moments.of(self.rollout.of_valid_rows(advantage))))
+        if used.n < 2:
+            return advantage
+        spread = used.variance**0.5 + 1e-8
+        if self.settings.normalize_rewards:  # which gives "small" a meaning
+            is_paid = sum(ranks.gathered(self.rollout.of_valid_rows(reward).any()))
+            spread = namespace(advantage).where(is_paid > 0, spread, spread.clip(1))
+        return (advantage - as_float32(used.mean)) / as_float32(spread)

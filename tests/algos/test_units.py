@@ -263,6 +263,10 @@ def test_an_algo_that_does_not_normalize_takes_over_an_untrained_agent():
     assert agent.inputs[0](raw).tolist() == [[50, 3]]
 
 
+def test_the_policy_stays_open_until_it_finds_a_reward():
+    assert trained("ppo", 20_000, pay=0.0)[1]["entropy"] > 0.68  # the most is 0.693
+
+
 def test_values_are_logged_in_the_envs_units():
     stats = [trained("dqn", 1_100, pay=pay)[1] for pay in (1, 2.0**20)]
     assert stats[1]["q_mean"] == 2.0**20 * stats[0]["q_mean"] != 0
