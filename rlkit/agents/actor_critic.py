@@ -12,7 +12,8 @@ from torch import Tensor
 from rlkit import checks, unused
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.agents.actions import BOX_DISTRIBUTIONS, CandidateSet, distribution_for
-from rlkit.agents.network_agent import NetworkAgent, OwnModule
+from rlkit.agents.network_agent import NetworkAgent
+from rlkit.agents.own_module import OwnModule
 from rlkit.agents.settings import MemorySettings
 from rlkit.buffers import Array, Tree, leaves, to_device
 from rlkit.capture import map_nested

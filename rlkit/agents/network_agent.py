@@ -2,7 +2,7 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -16,6 +16,7 @@ from rlkit.adapters import EnvSpec, spaces
 from rlkit.adapters.mask_forms import part_sizes
 from rlkit.agents.acting import actor_of
 from rlkit.agents.base import Actor, Agent
+from rlkit.agents.own_module import OwnModule, built, in_float32, shapes_of
 from rlkit.agents.settings import MemorySettings, NetworkSettings
 from rlkit.buffers import Array, leaves, to_device
 from rlkit.buffers.nests import tensors_in
@@ -31,8 +32,6 @@ from rlkit.system.devices import auto_device, resolve_device
 from rlkit.system.moments import Moments
 from rlkit.system.resources import float32_by_default, torch_threads, usable_cores
 from rlkit.system.user_code import NotesArguments
-
-OwnModule = nn.Module | Callable[[EnvSpec], nn.Module]
 
 # Below this many weights in its dense layers, a model loses more to threads than it gains.
 _SMALL_MODEL = 250_000
@@ -112,7 +111,7 @@ class NetworkAgent(NotesArguments, Agent):
     def settle(self) -> None:
         """Bring the layers that a subclass added after this constructor in line with the rest."""
         self.eval().to(self.device)
-        _in_float32(self)
+        in_float32(self)
         for name, layer in self.named_modules():
             if isinstance(layer, _BATCH_NORMS) and not layer.track_running_stats:
                 raise UsageError(
@@ -339,18 +338,7 @@ class NetworkAgent(NotesArguments, Agent):
         return map_nested(lambda place: leaves[place], self._nesting, int)
 
     def _built(self, module: OwnModule) -> nn.Module:
-        spec = self.spec.without(critic_keys(self))
-        built = module(spec) if callable(module) and not isinstance(module, nn.Module) else module
-        if not isinstance(built, nn.Module):
-            raise UsageError(
-                f"{self.own_module} must be an nn.Module, or a function of the spec for one, not {built!r}"
-            )
-        if not all(isinstance(value, Tensor) for value in built.state_dict().values()):
-            raise UsageError(
-                f"The {self.own_module}'s state_dict must hold only tensors, or it cannot be saved."
-            )
-        train_mode.note_modes(built)
-        return _in_float32(built)
+        return built(module, self.spec.without(critic_keys(self)), self.own_module)
 
     @torch.no_grad()
     def _shapes_from(self, module: nn.Module) -> Any:
@@ -361,7 +349,7 @@ class NetworkAgent(NotesArguments, Agent):
             )
             for leaf in self.inputs
         ]
-        return _shapes(module.cpu().eval()(self._for_own_module(blank)))
+        return shapes_of(module.cpu().eval()(self._for_own_module(blank)))
 
     def _encoder_width(self, encoder: nn.Module) -> int:
         match self._shapes_from(encoder):
@@ -378,14 +366,3 @@ def critic_keys(agent: Agent) -> tuple[str, ...]:
 
 def _as_leaves(observation: Any) -> list[Tensor]:
     return observation if type(observation) is list else tensors_in(observation)
-
-
-def _in_float32(module: nn.Module) -> nn.Module:
-    """Layers that were made while float64 was torch's default dtype."""
-    return module.float() if any(p.dtype == torch.float64 for p in module.parameters()) else module
-
-
-def _shapes(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_shapes(part) for part in value]
-    return list(value.shape) if isinstance(value, Tensor) else type(value).__name__

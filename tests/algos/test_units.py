@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 import rlkit
 from rlkit.algos import ALGORITHMS
@@ -169,6 +169,24 @@ def test_the_range_comes_back_if_a_time_penalty_rounds_the_cost_away():
     seen = reaches(CostlySearch, 10, useful=(-1, 1), pay=0)
     assert min(seen) < 0.01
     assert seen[-1] == 1
+
+
+def test_only_the_loose_part_of_a_mixed_action_narrows_and_workers_follow():
+    class Several(Signal):
+        def __init__(self):
+            super().__init__(useful=(-1, 1))
+            self.action_space = Dict(a=Box(-1, 1, (2,)), b=Discrete(3), c=Box(-90, 90, (1,)))
+
+        def step(self, action):
+            return super().step(action["c"])
+
+    with rlkit.CpuSampler(Several, workers=1, seed=0) as sampler:
+        agent = rlkit.ActorCriticAgent(sampler.spec, seed=0)
+        algo = rlkit.PPO(agent, epochs=1)
+        for _ in range(6):
+            algo.update(batch := sampler.collect(agent))
+        assert batch.action["c"].std() < 4
+    assert agent.distribution.continuous.bounds.radius[:2].tolist() == [1, 1]
 
 
 def test_whole_numbers_keep_some_to_choose_from():
