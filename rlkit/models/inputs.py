@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 from torch import Tensor, nn
 
 from rlkit.models.grid import grid_layout
-from rlkit.system.arrays import namespace, to_host, widened
+from rlkit.system.arrays import namespace, placed_like, to_host, widened
 from rlkit.system.moments import Moments
 
 # The least height and width that the Nature CNN can take.
@@ -96,11 +96,15 @@ class NormalizedInput(Input):
 
     def observe(self, seen: Iterable[Moments]) -> None:
         """Merge these into the statistics, unless it gives the values as they are."""
-        seen = list(seen)
-        own: Any = self.count, self.mean, self.std, self.limit
-        on_host = not (seen and isinstance(seen[0].mean, Tensor))
-        # On the CPU these are views, on which numpy is quicker.
-        count, mean, std, limit = arrays = to_host(own) if on_host else own
+        seen, own = list(seen), [self.count, self.mean, self.std, self.limit]
+        if self.mean.is_cpu and not (seen and isinstance(seen[0].mean, Tensor)):
+            own = to_host(own)  # views, on which numpy is quicker
+        elif seen and not isinstance(
+            seen[0].mean, Tensor
+        ):  # an upload waits for nothing, as a download would
+            n, *arrays = Moments.joined(seen)
+            seen = [Moments(n, *(placed_like(np.asarray(array), self.mean) for array in arrays))]
+        count, mean, std, limit = cast(Any, own)
         total = Moments.joined([Moments(count, widened(mean), widened(std) ** 2), *seen])
         xp = namespace(count)
         is_raw = xp.isinf(limit)
@@ -110,9 +114,6 @@ class NormalizedInput(Input):
         spread = (variance**0.5).clip(self._TINY)
         for old, new in ((mean, total.mean), (std, spread), (limit, self._clip), (count, total.n)):
             old[...] = xp.where(is_raw, old, new)
-        if on_host and not self.mean.is_cpu:
-            for buffer, array in zip(own, arrays, strict=True):
-                buffer.copy_(torch.from_numpy(array), non_blocking=buffer.is_cuda)
 
 
 class ImageInput(NormalizedInput):

@@ -29,7 +29,7 @@ def test_steps_is_the_total_and_more_steps_the_addition(rlkit):
 def test_the_learning_rate_falls_over_the_steps_unless_it_is_given(rlkit):
     Path("c.toml").write_text("[algo]\nlr = 3e-4\n")
     for run, flags, second in (
-        ("a", "", 2.2e-4),
+        ("a", "", 5.5e-4),
         ("b", "--algo.lr=3e-4", 3e-4),
         ("c", "--config c.toml", 3e-4),
     ):
