@@ -10,12 +10,14 @@ from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from rlkit import checks, unused
+from rlkit.adapters import spaces
 from rlkit.agents.actions import distribution_for
 from rlkit.agents.network_agent import NetworkAgent
 from rlkit.agents.settings import MemorySettings
 from rlkit.buffers import Array
 from rlkit.errors import UsageError
-from rlkit.models import Past
+from rlkit.models import Input, Past
+from rlkit.models.inputs import BoundedInput, NormalizedInput
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 # A greedy policy is worth more than the exploring one has been paid, so the atoms reach further.
@@ -122,6 +124,13 @@ class QAgent(NetworkAgent):
         # The env's place in the spread. Any number of columns covers 0 to 1 evenly.
         noise[:, 1] = column * _GOLDEN_RATIO % 1
         return noise
+
+    def _make_inputs(self) -> list[Input]:
+        pairs: Any = zip(super()._make_inputs(), spaces.leaf_spaces(self.spec.observation_space), strict=True)
+        return [
+            BoundedInput(space) if type(leaf) is NormalizedInput and not leaf.is_image else leaf
+            for leaf, space in pairs
+        ]
 
     def _build_heads(self, hidden: Sequence[int]) -> None:
         settings, space = self.settings, self.spec.action_space

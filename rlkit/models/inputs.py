@@ -108,12 +108,33 @@ class NormalizedInput(Input):
         total = Moments.joined([Moments(count, widened(mean), widened(std) ** 2), *seen])
         xp = namespace(count)
         is_raw = xp.isinf(limit)
-        variance = total.variance.clip((self._LEAST_RELATIVE_STD * total.mean) ** 2)
+        variance = total.variance.clip(self._least_std(total.mean) ** 2)
         if self._shared_axes:
             variance = variance.mean(self._shared_axes, keepdims=True)
         spread = (variance**0.5).clip(self._TINY)
         for old, new in ((mean, total.mean), (std, spread), (limit, self._clip), (count, total.n)):
             old[...] = xp.where(is_raw, old, new)
+
+    def _least_std(self, mean: Any) -> Any:
+        return self._LEAST_RELATIVE_STD * abs(mean)
+
+
+class BoundedInput(NormalizedInput):
+    """A value that rests near a bound and may change its sign, as a cosine does, keeps a wide spread.
+
+    Its first wobbles would otherwise outweigh all other inputs, and a greedy policy would explore by them.
+    """
+
+    inverse_bound: Tensor
+
+    def __init__(self, space: Box) -> None:
+        super().__init__(space.shape)
+        bound = np.where((space.low < 0) & (space.high > 0), np.maximum(-1.0 * space.low, space.high), np.inf)
+        self.register_buffer("inverse_bound", torch.tensor(np.array(1 / bound), dtype=torch.float32))
+
+    def _least_std(self, mean: Any) -> Any:
+        inverse = self.inverse_bound if isinstance(mean, Tensor) else self.inverse_bound.numpy()
+        return abs(mean) * (abs(mean) * inverse).clip(self._LEAST_RELATIVE_STD, 1)
 
 
 class ImageInput(NormalizedInput):

@@ -13,7 +13,7 @@ from rlkit.adapters.registry import is_atari
 from rlkit.algos.return_range import ReturnRange
 from rlkit.algos.reward_scale import RewardSize
 from rlkit.errors import UsageError
-from rlkit.models.inputs import ImageInput, NormalizedInput
+from rlkit.models.inputs import ImageInput, NormalizedInput, input_for
 from rlkit.runners.config import RunConfig
 from rlkit.runners.pairs import parse_env_args, parse_tags
 
@@ -64,7 +64,7 @@ def _from_format_2(meta: dict[str, Any], state: dict[str, Any]) -> None:
     meta["agent"]["grid_cnn"], spec = False, EnvSpec.from_json(meta["spec"])
     algo = state.get("algo", {})
     for weights in (state["agent"], algo.get("target", {})):
-        _add_weights(weights, spec, meta["agent"])
+        _add_weights(weights, spec, meta["agent"], meta["agent_kind"])
     if "optimizers" not in algo:  # weights alone, or an algo of the user's with a state of its own making
         return
     algo |= {"settings": meta["config"]["algo"] | {"scale_actions": False}, "action_range": None}
@@ -73,11 +73,13 @@ def _from_format_2(meta: dict[str, Any], state: dict[str, Any]) -> None:
         algo |= {"reward_size": RewardSize().state_dict(), "first_step": 0}
 
 
-def _add_weights(weights: dict[str, Any], spec: EnvSpec, settings: Mapping[str, Any]) -> None:
+def _add_weights(weights: dict[str, Any], spec: EnvSpec, settings: Mapping[str, Any], kind: str) -> None:
     """Those that format 3 added, with values that change nothing."""
     for i, space in enumerate(spaces.leaf_spaces(spec.observation_space)):
         if (scale := weights.pop(f"inputs.{i}.scale", None)) is not None:
             weights |= ImageInput(space, 1 / float(scale), True).state_dict(prefix=f"inputs.{i}.")  # type: ignore[arg-type]
+        elif kind == "q" and f"inputs.{i}.mean" in weights and not input_for(space).is_image:
+            weights[f"inputs.{i}.inverse_bound"] = torch.zeros_like(weights[f"inputs.{i}.mean"])
     n_real = sum(math.prod(box.shape) for box in spaces.boxes(spec.action_space))
     n_real = n_real * settings.get("previous_action", False) + settings.get("previous_reward", False)
     if n_real and weights:

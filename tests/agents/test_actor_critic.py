@@ -6,7 +6,7 @@ from torch import nn
 
 from rlkit import PPO, ActorCriticAgent, EnvSpec, NotEnoughMemoryError, UsageError
 from rlkit.models.cnn import Cnn
-from rlkit.models.inputs import NormalizedInput, image_layout
+from rlkit.models.inputs import BoundedInput, NormalizedInput, image_layout
 from rlkit.system.moments import Moments
 from tests.toys import NESTED, VECTOR, Sampled, first_batch, parts, weights
 
@@ -94,6 +94,14 @@ def test_the_normaliser_by_hand():
     normalizer.observe([Moments.of(np.array([[1, 7]]))])
     normalizer.observe([Moments.of(np.array([[1, 7], [5, 7], [5, 7]]))])  # mean 3 and std 2; a constant
     assert normalizer(torch.tensor([[7.0, 7], [-99, 8]])).tolist() == [[2, 0], [-10, 10]]
+
+
+def test_a_value_near_its_bound_keeps_a_wide_spread():
+    low, high = np.float32([-2, -1e6, 0, -np.inf]), np.float32([2, 1e6, 2, np.inf])
+    normalizer = BoundedInput(Box(low, high))
+    normalizer.reset(normalizes=True)
+    normalizer.observe([Moments.of(np.array([[0.99] * 4, [1.01] * 4]))])
+    assert normalizer.std.tolist() == pytest.approx([1 * 1 / 2, 0.01, 0.01, 0.01])
 
 
 def test_both_channel_orders_give_the_same_features():

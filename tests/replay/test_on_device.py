@@ -204,8 +204,8 @@ def test_more_gradient_steps_cost_no_more_syncs_or_uploads(name, is_on_device):
     )
     assert steps > 4 * few_steps > 0
     assert many.uploads == few.uploads
-    # One for the log. On the device, one more for the batch's flags, and one for the range of returns.
-    # On the device also the rewards' size, and the atoms' range or, in a run's first steps, the actions'.
+    # One for the log. On the device, one more for the batch's flags and one for the rewards' size,
+    # and one for the range of returns or, in a run's first steps, of actions.
     assert many.syncs == few.syncs == 1 + is_on_device * (2 + (name != "dqn"))
 
 
