@@ -20,6 +20,7 @@ from rlkit.experiments.plots import curves
 from rlkit.runners.assembly import train_config
 from rlkit.runners.config_tables import resolve
 from rlkit.system.resources import usable_cores
+from suite import FIRST_EPISODE, SEEDS
 
 EPISODES = 100
 
@@ -28,7 +29,6 @@ class Task(NamedTuple):
     settings: dict
     reference: str = ""
     """RL Baselines3 Zoo's published result, in part on earlier versions of the env."""
-    seeds: int = 3
 
 
 RECALL = {"env": "rlkit_envs:Recall-v0", "steps": 40_000}
@@ -37,8 +37,8 @@ TASKS = {
     "ppo-acrobot": Task({"preset": "acrobot"}, "-73.5"),
     "ppo-pendulum": Task({"preset": "pendulum"}, "-172"),
     "ppo-lunar-lander": Task({"preset": "lunar-lander"}, "242"),
-    "ppo-half-cheetah": Task({"preset": "half-cheetah"}, "5,819", seeds=1),
-    "ppo-car-racing": Task({"preset": "car-racing"}, "154", seeds=1),
+    "ppo-half-cheetah": Task({"preset": "half-cheetah"}, "5,819"),
+    "ppo-car-racing": Task({"preset": "car-racing"}, "154"),
     "ppo-recall": Task({"preset": "recall"}),
     "ppo-recall-no-memory": Task(RECALL),
     "ppo-acrobot-defaults": Task({"env": "Acrobot-v1", "steps": 300_000}),
@@ -71,7 +71,9 @@ def result_of(name: str, seed: int, out: Path) -> dict:
             illegal.append(step["mask"] is not None and not step["mask"][step["action"]])
 
         policy = rlkit.load_policy(folder)
-        played = rlkit.evaluate(policy, config.env, EPISODES, preprocess=config.preprocess, on_step=check)
+        played = rlkit.evaluate(
+            policy, config.env, EPISODES, seed=FIRST_EPISODE, preprocess=config.preprocess, on_step=check
+        )
         figures = {key: statistics.fmean(played.metric(key)) for key in config.info_keys}
         saved.write_text(json.dumps({"return": played.return_mean, "illegal": sum(illegal), "info": figures}))
     return json.loads(saved.read_text()) | json.loads((folder / "summary.json").read_text())
@@ -81,7 +83,7 @@ def draw(names: list[str], out: Path) -> None:
     n_rows = -(-len(names) // 4)
     figure = Figure((12, 2.2 * n_rows), dpi=90, layout="constrained")
     for number, name in enumerate(names, 1):
-        (curve,) = curves(out / f"{name}-{seed}" for seed in range(TASKS[name].seeds))
+        (curve,) = curves(out / f"{name}-{seed}" for seed in SEEDS)
         axes = figure.add_subplot(n_rows, 4, number)
         axes.plot(curve.x, curve.mean)
         axes.fill_between(curve.x, curve.least, curve.most, alpha=0.25, linewidth=0)
@@ -95,7 +97,7 @@ def draw(names: list[str], out: Path) -> None:
 
 def main(tasks: tuple[str, ...] = tuple(TASKS), out: Path = Path("runs/learning"), at_once: int = 0) -> None:
     """`at_once` serial runs share the machine (default: one a core). A run with workers has it alone."""
-    jobs = [(name, seed, out) for name in tasks for seed in range(TASKS[name].seeds)]
+    jobs = [(name, seed, out) for name in tasks for seed in SEEDS]
     results = {job: result_of(*job) for job in jobs if config_of(job[0])[1].mode != "serial"}
     with ProcessPoolExecutor(at_once or usable_cores(), get_context("spawn")) as pool:
         started = {job: pool.submit(result_of, *job) for job in jobs if job not in results}

@@ -34,7 +34,7 @@ TASKS = [
         "Acrobot-v1 BipedalWalker-v3 Walker2d-v5 Reacher-v5 "
         "minigrid:MiniGrid-LavaGapS6-v0 rlkit_envs:JobShop-v0",
     ),
-    *_tasks("dqn", "CartPole-v1 LunarLander-v3", "Acrobot-v1"),
+    *_tasks("dqn", "CartPole-v1 LunarLander-v3 Acrobot-v1", ""),
     *_tasks("sac", "Pendulum-v1 LunarLanderContinuous-v3", "Reacher-v5"),
 ]
 
