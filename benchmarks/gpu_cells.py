@@ -82,7 +82,14 @@ def _cells_in(work: WorkName, mode: str, sizes: Sizes) -> Iterator[Cell]:
     match work:
         case "tensor-ppo":
             for n in sizes.tensor_envs:
-                yield Cell("PPO, TensorCartPole", "ppo", TENSOR_CARTPOLE, n, 32, {"minibatch_size": 4 * n})
+                yield Cell(
+                    "PPO, TensorCartPole",
+                    "ppo",
+                    TENSOR_CARTPOLE,
+                    n,
+                    32,
+                    {"epochs": 4, "minibatch_size": 4 * n},
+                )
         case "tensor-dqn":
             for n in sizes.tensor_envs:
                 replay = {"minibatch_size": 4 * n, "replay_ratio": 1, "replay_size": 4 * 32 * n}
@@ -90,7 +97,9 @@ def _cells_in(work: WorkName, mode: str, sizes: Sizes) -> Iterator[Cell]:
         case "pong":
             horizon, usual = sizes.pong_horizon, sizes.pong_envs or [8 * (sizes.workers or _async_workers())]
             for n in [8] if mode == "serial" else usual:
-                yield Cell("PPO, Pong", "ppo", PONG, n, horizon, {"minibatch_size": n * horizon // 4})
+                yield Cell(
+                    "PPO, Pong", "ppo", PONG, n, horizon, {"epochs": 4, "minibatch_size": n * horizon // 4}
+                )
         case "dqn":
             replay = {"minibatch_size": 32, "replay_ratio": 8, "replay_size": 20_000, "learning_starts": 256}
             yield Cell("DQN, Pong", "dqn", PONG, 8, 16, replay)
@@ -99,7 +108,13 @@ def _cells_in(work: WorkName, mode: str, sizes: Sizes) -> Iterator[Cell]:
         case "cartpole":
             n, options = sizes.cartpole_envs, {"vectorized": True}
             yield Cell(
-                "PPO, vectorised CartPole", "ppo", "CartPole-v1", n, 32, {"minibatch_size": 8 * n}, options
+                "PPO, vectorised CartPole",
+                "ppo",
+                "CartPole-v1",
+                n,
+                32,
+                {"epochs": 4, "minibatch_size": 8 * n},
+                options,
             )
 
 

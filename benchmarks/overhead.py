@@ -9,12 +9,13 @@ import time
 
 from rlkit import PPO, ActorCriticAgent, Runner, SerialSampler
 from timing import SETTLING_BATCHES
+from works import PASSES
 
 
 def main(seconds: float = 65) -> None:
     sampler = SerialSampler("CartPole-v1", seed=0)
     agent = ActorCriticAgent(sampler.spec, seed=0)
-    algo, working = PPO(agent, compile=True), []
+    algo, working = PPO(agent, compile=True, **PASSES), []
     for _ in range(SETTLING_BATCHES):  # building the graphs would count as work, and hide some overhead
         algo.update(sampler.collect(agent))
 

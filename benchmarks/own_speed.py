@@ -16,6 +16,7 @@ import tyro
 import rlkit
 from timing import Clock, in_a_fresh_process, print_header, print_row, rates
 from trainers import train_rlkit
+from works import PASSES
 
 CAPTURE_HAS_BEGUN, EPISODES = 2**15, 1_000
 
@@ -23,7 +24,7 @@ CAPTURE_HAS_BEGUN, EPISODES = 2**15, 1_000
 def candidates(rounds: int, seconds: float) -> list[float]:
     def train(clock: Clock, seed: int) -> None:
         with rlkit.SerialSampler("rlkit_envs:SearchAndClear-v0", 8, 128, seed=seed) as sampler:
-            algo = rlkit.PPO(rlkit.ActorCriticAgent(sampler.spec, candidates="sites", seed=seed))
+            algo = rlkit.PPO(rlkit.ActorCriticAgent(sampler.spec, candidates="sites", seed=seed), **PASSES)
             train_rlkit(clock, sampler, algo, lambda: sampler.steps >= CAPTURE_HAS_BEGUN, quiet=True)
 
     return rates(train, rounds, seconds)

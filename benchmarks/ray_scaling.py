@@ -12,7 +12,7 @@ from pathlib import Path
 from rlkit import PPO, ActorCriticAgent, CpuSampler, RaySampler
 from rlkit.buffers import leaves
 from timing import SETTLING_BATCHES
-from works import WORKS, Burn, make_env
+from works import PASSES, WORKS, Burn, make_env
 
 
 def seconds_a_batch(sampler, agent) -> float:
@@ -42,7 +42,7 @@ def main() -> None:
         ("Pong", partial(make_env, WORKS["pong"]), 5),
     ):
         with RaySampler(env, workers=1, seed=0) as sampler:
-            algo, rows = PPO(agent := ActorCriticAgent(sampler.spec, seed=0), compile=True), []
+            algo, rows = PPO(agent := ActorCriticAgent(sampler.spec, seed=0), compile=True, **PASSES), []
             for _ in range(SETTLING_BATCHES + batches):
                 started = time.perf_counter()
                 batch = sampler.collect(agent)

@@ -11,7 +11,7 @@ import psutil
 from rlkit import PPO, ActorCriticAgent, DeviceSampler, Runner
 from rlkit.samplers import SAMPLERS
 from timing import SETTLING_BATCHES
-from works import LOCAL_MODES, Burn
+from works import EPOCHS, LOCAL_MODES, PASSES, Burn
 
 
 def sampling_rate(mode: str, **options: int) -> float:
@@ -40,7 +40,7 @@ def train(mode: str, n_envs: int, stages: list[int]) -> list[tuple[float, float]
         tempfile.TemporaryDirectory() as folder,
     ):
         agent = ActorCriticAgent(sampler.spec, seed=0)
-        runner = Runner(sampler, agent, PPO(agent, compile=True), folder, quiet=True)
+        runner = Runner(sampler, agent, PPO(agent, compile=True, **PASSES), folder, quiet=True)
         before, results = runner.train(iterations=SETTLING_BATCHES), []
         for steps in stages:
             after = runner.train(steps)
@@ -57,7 +57,9 @@ def device_micros(n_envs: int) -> float:
         tempfile.TemporaryDirectory() as folder,
     ):
         agent = ActorCriticAgent(sampler.spec, seed=0)
-        runner = Runner(sampler, agent, PPO(agent, compile=True, minibatch_size=4096), folder, quiet=True)
+        runner = Runner(
+            sampler, agent, PPO(agent, compile=True, epochs=EPOCHS, minibatch_size=4096), folder, quiet=True
+        )
         before = runner.train(iterations=SETTLING_BATCHES)
         after = runner.train(before["steps"] + 10**6)
         return 1e6 * (after["seconds"] - before["seconds"]) / (after["steps"] - before["steps"])

@@ -10,6 +10,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
 EPOCHS = 4
+PASSES = {"epochs": EPOCHS, "minibatch_size": 256}
+"""The work that PPO is timed on, whatever its defaults are."""
 LOCAL_MODES = ("serial", "cpu", "gpu", "async")
 
 
