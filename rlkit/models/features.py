@@ -54,8 +54,9 @@ class Features(nn.Module):
         self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
         self.cnns = nn.ModuleList(Cnn(inputs[i].shape, cnn) for i in self._images)
         self.n_dense = sum(inputs[i].size for i in self.vector_leaves) + CNNS[cnn][1] * len(self._images)
-        self.grids: Any = nn.ModuleList(GridEncoder(inputs[i].shape) for i in self._grids)
-        self.n_dense += sum(grid.n_features for grid in self.grids)
+        grids = [GridEncoder(inputs[i].shape) for i in self._grids]
+        self.grids = nn.ModuleList(grids)
+        self.n_dense += sum(grid.n_features for grid in grids)
         self.candidates = None if self._list is None else CandidateEncoder(inputs[self._list].shape)
         self.n_dense += self.candidates.n_pooled if self.candidates else 0
         self.memory = memory(self.n_dense, self.categories) if memory else None

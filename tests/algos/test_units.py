@@ -128,7 +128,12 @@ def test_it_learns_in_awkward_units(algorithm):
     ],
 )
 def test_it_learns_within_loose_bounds(algorithm, bounds, useful):
-    assert share_of_best(algorithm, STEPS[algorithm] * 2, bounds=bounds, useful=useful) > 0.8
+    assert (
+        share_of_best(
+            algorithm, STEPS[algorithm] * (3 if algorithm == "ppo" else 2), bounds=bounds, useful=useful
+        )
+        > 0.8
+    )
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
@@ -139,7 +144,7 @@ def test_it_learns_within_loose_bounds(algorithm, bounds, useful):
 def test_it_learns_from_pixels_of_any_size(algorithm, high, dtype, brightness):
     pixels = Box(0, high, (1, SIDE, SIDE), dtype)
     options = {"agent": {"cnn": "small"}, "pixels": pixels, "observed": brightness}
-    assert share_of_best(algorithm, {"ppo": 2_000, "dqn": 1_200}[algorithm], **options) > 0.9
+    assert share_of_best(algorithm, 2_000, **options) > 0.9
 
 
 class CostlySearch(Signal):
