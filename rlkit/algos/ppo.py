@@ -87,7 +87,8 @@ class PPO(Algo):
 
     @staticmethod
     def run_defaults(steps: int | None) -> dict[str, Any]:
-        return {"horizon": 256}
+        """A larger batch steadies the policy, but would leave a short run too few updates."""
+        return {"horizon": 256} if steps and steps >= 100_000 else {}
 
     def defaults(self) -> dict[str, Any]:
         agent: Any = self.agent

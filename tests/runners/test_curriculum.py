@@ -43,7 +43,6 @@ def test_success_moves_on_and_an_easy_stage_meets_no_target():
         env = "rlkit_envs:Recall-v0"
         env_args = {length = 3}
         target_return = 0.1
-        horizon = 128
         [[stages]]
         env_args = {length = 1}
         success_rate = 0.2
