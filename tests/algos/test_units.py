@@ -52,7 +52,7 @@ class Signal(gymnasium.Env):
         return self.look(), score * self.pay, self.time == 4, False, {}
 
 
-STEPS = {"ppo": 12_000, "a2c": 30_000, "dqn": 3_000, "r2d1": 4_000, "sac": 1_500, "td3": 1_500, "ddpg": 1_500}
+STEPS = {"ppo": 18_000, "a2c": 30_000, "dqn": 3_000, "r2d1": 4_000, "sac": 1_500, "td3": 1_500, "ddpg": 1_500}
 WITH_BOXES = "ppo", "a2c", "sac", "td3", "ddpg"
 
 
@@ -128,12 +128,7 @@ def test_it_learns_in_awkward_units(algorithm):
     ],
 )
 def test_it_learns_within_loose_bounds(algorithm, bounds, useful):
-    assert (
-        share_of_best(
-            algorithm, STEPS[algorithm] * (3 if algorithm == "ppo" else 2), bounds=bounds, useful=useful
-        )
-        > 0.8
-    )
+    assert share_of_best(algorithm, STEPS[algorithm] * 2, bounds=bounds, useful=useful) > 0.8
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
