@@ -35,7 +35,7 @@ class PPOSettings(AlgoSettings):
     lr: Schedule | None = None  # type: ignore[assignment]
     """Adam's learning rate. Default: from 1e-3 or less, by the network, to a tenth over planned_steps."""
     epochs: int | None = None
-    """Passes over each batch. Default: 10, or 4 for a table or a large, recurrent or convolutional agent."""
+    """Passes over each batch. Default: 10, or 4 for a table, a memory, images or a large network."""
     minibatch_size: int | None = None
     """The most rows in one gradient step. A recurrent agent takes whole columns, and at least one.
     Default: 128, or 256 where 4 epochs are."""
