@@ -7,8 +7,8 @@ from multiprocessing import get_context
 import torch
 
 import rlkit
+from rlkit.config.tables import resolve
 from rlkit.runners.assembly import assembled
-from rlkit.runners.config_tables import resolve
 from rlkit_envs.search_and_clear import greedy
 
 TASK, EPISODES, EVERY = "rlkit_envs:SearchAndClear-v0", 500, 2048

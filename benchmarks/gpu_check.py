@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS_VARIABLE = "RLKIT_TEST_RESULTS"
 MARKS_CUDA = re.compile(r"mark\.cuda|\"cuda\"")
 # Each has a CUDA context of its own.
-MOST_TEST_PROCESSES = 12
+MAX_TEST_PROCESSES = 12
 DESCRIBE_MACHINE = """
 import os, platform, sys, torch
 gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no CUDA device"
@@ -77,7 +77,7 @@ def missing_among(requirements: Iterable[str]) -> list[str]:
 def test_command(expression: str) -> list[str]:
     # Other files may import packages that a GPU machine lacks.
     files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if MARKS_CUDA.search(path.read_text())]
-    processes = min(MOST_TEST_PROCESSES, os.cpu_count() or 1)
+    processes = min(MAX_TEST_PROCESSES, os.cpu_count() or 1)
     return [
         *("-m", "pytest", "-m", "cuda", "-k", expression, "-q", "--tb=short", "--show-capture=stderr"),
         *("--continue-on-collection-errors", "--durations=5"),

@@ -16,9 +16,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 import rlkit
+from rlkit.config.tables import resolve
 from rlkit.experiments.plots import curves
 from rlkit.runners.assembly import train_config
-from rlkit.runners.config_tables import resolve
 from rlkit.system.resources import usable_cores
 from suite import FIRST_EPISODE, SEEDS
 

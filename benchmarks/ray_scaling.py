@@ -50,7 +50,10 @@ def main() -> None:
                 algo.update(batch)
                 sampling = batch.seconds["env"] + batch.seconds["inference"]
                 rows.append((sampling, collected - started - sampling, time.perf_counter() - collected))
-            sizes = sum(leaf.nbytes for leaf in leaves(sampler._buffers[0])), len(sampler._weights[0])
+            sizes = [
+                sum(x.nbytes for x in leaves(tree))
+                for tree in (sampler._buffers[0], sampler._stored_weights[0])
+            ]
         times = [statistics.median(each) for each in zip(*rows[SETTLING_BATCHES:], strict=True)]
         cells = [size / 1e3 for size in sizes] + [1e3 * seconds for seconds in times]
         print(f"| {label} |", " | ".join(f"{cell:,.0f}" for cell in cells), "|")

@@ -6,8 +6,8 @@ import time
 import gymnasium
 
 import rlkit
+from rlkit.config.tables import resolve
 from rlkit.runners.assembly import assembled
-from rlkit.runners.config_tables import resolve
 from suite import STEPS, Run, Task, score
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 # Graphs are built in these, after capture has begun. An async worker hears of it two batches late.
 SETTLING_BATCHES = 3
 # Before this, a few lucky episodes can reach a target.
-LEAST_STEPS_TO_TARGET = 5_000
+MIN_STEPS_TO_TARGET = 5_000
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Clock:
         """Call it after each batch. True when training should stop."""
         now = self._now = Reading(time.perf_counter() - self._zero, steps, self._now.batches + 1)
         self._first = self._first or now
-        if steps >= LEAST_STEPS_TO_TARGET and mean_return >= self._target:
+        if steps >= MIN_STEPS_TO_TARGET and mean_return >= self._target:
             self._reached = min(self._reached, now.seconds)
         if not self._warm:
             if self._ready and now.batches == self._ready.batches + SETTLING_BATCHES:

@@ -46,7 +46,7 @@ class PQN(rlkit.Algo):
     Agent = LayerNormAgent
 
     @staticmethod
-    def run_defaults(steps: int | None) -> dict[str, Any]:
+    def run_defaults(steps: int | None) -> dict[str, object]:
         """For the command line. At a constant rate, the greedy policy keeps a few loops in rare states."""
         return {"n_envs": 32, "horizon": 32, "algo": {"lr": rlkit.Linear(3e-3, 1e-4, steps or STEPS)}}
 

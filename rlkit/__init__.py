@@ -15,6 +15,7 @@ from rlkit.adapters import EnvSpec
 from rlkit.agents import ActorCriticAgent, ActorQAgent, QAgent
 from rlkit.algos import A2C, DDPG, DQN, PPO, R2D1, SAC, TD3, Algo, AlgoSettings, Linear, Minibatch, Rollout
 from rlkit.buffers import Batch, Episode, Tree, allocate
+from rlkit.distributed import join_ranks
 from rlkit.distributions import Distribution
 from rlkit.errors import (
     EnvError,
@@ -44,9 +45,8 @@ from rlkit.runners import (
     train,
 )
 from rlkit.samplers import AsyncSampler, CpuSampler, DeviceSampler, GpuSampler, RaySampler, SerialSampler
-from rlkit.system.ranks import join_ranks
-from rlkit.system.ray_start import start_ray
 from rlkit.version import __version__
+from rlkit.workers.ray_start import start_ray
 
 __all__ = [
     "A2C",

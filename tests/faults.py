@@ -20,7 +20,7 @@ import psutil
 import torch
 import tyro
 
-from rlkit.runners import checkpoints
+from rlkit.checkpoints import contents, store
 from rlkit.system import signals
 from tests.toys import is_running, wait_until
 
@@ -35,7 +35,7 @@ MODES = [
 
 
 def latest(run):
-    return max((path.name for path in checkpoints.listed(run / "checkpoints")), default="")
+    return max((path.name for path in store.listed(run / "checkpoints")), default="")
 
 
 def kill_once(command, run, rng, in_a_save):
@@ -83,7 +83,7 @@ def storm(mode, seed, folder):
             process.kill()
     summary = json.loads((run / "summary.json").read_text())
     assert summary["stop_reason"].startswith("SIG")
-    assert checkpoints.Checkpoint.read(run).meta["steps"] == summary["steps"]
+    assert contents.Checkpoint.read(run).meta["steps"] == summary["steps"]
     print(f"{mode}: saved through {sent} signals", flush=True)
 
 
@@ -92,7 +92,7 @@ def outcome(run):
         rows = [
             {key: value for key, value in row.items() if "second" not in key} for row in csv.DictReader(file)
         ]
-    return checkpoints.Checkpoint.read(run).state["agent"], rows
+    return contents.Checkpoint.read(run).state["agent"], rows
 
 
 def torment(mode, kills, seed, folder):

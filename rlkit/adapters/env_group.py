@@ -5,21 +5,66 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from rlkit import seeding
 from rlkit.adapters import spaces, values
-from rlkit.adapters.episode_record import EpisodeRecord
 from rlkit.adapters.group import Group
+from rlkit.adapters.heartbeat import Heartbeat, Phase
 from rlkit.adapters.masks import KEY, METHOD, refuse_late_masks
 from rlkit.adapters.old_gym import innermost
-from rlkit.adapters.own_rewards import OwnRewards, step_for_scoring
-from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import reset_with_seed
 from rlkit.adapters.spec import EnvSpec
-from rlkit.buffers import Episode, leaves
+from rlkit.adapters.wrappers import OwnRewards, step_for_scoring
+from rlkit.buffers import Array, Episode, leaves
 from rlkit.errors import Terminated, UsageError
 
+# An episode longer than this is not recorded, which bounds the memory and the time to resume.
+MAX_STEPS = 100_000
 _Seeded = tuple[EnvSpec, Any, Any]
 """An env's spec, and its first observation and info."""
+
+
+class EpisodeRecord:
+    """The env's seed, its generators as they were before its last reset, and its actions since."""
+
+    __slots__ = ("_chunks", "_owners", "_steps", "generators", "seed")
+
+    def __init__(self, env: Any, seed: int) -> None:
+        self.seed = seed
+        self._owners = [
+            env.unwrapped,
+            *spaces.leaf_spaces(env.action_space),
+            *spaces.leaf_spaces(env.observation_space),
+        ]
+        self.generators: list[Any] | None = None
+        """None in the first episode, which follows from the seed."""
+        self._chunks: list[list[Array]] = []
+        self._steps = 0
+
+    def before_reset(self) -> None:
+        self.generators, self._chunks, self._steps = self.generator_states(), [], 0
+
+    def add(self, actions: Any) -> None:
+        self._steps += len(leaves(actions)[0])
+        if self._steps <= MAX_STEPS:
+            self._chunks.append(leaves(actions))
+        else:
+            self._chunks = []
+
+    def actions(self) -> list[Array]:
+        """Their leaves, or none if there is no whole record."""
+        return [np.concatenate(chunks) for chunks in zip(*self._chunks, strict=True)]
+
+    def generator_states(self) -> list[Any]:
+        return [
+            getattr(getattr(owner.np_random, "bit_generator", None), "state", None) for owner in self._owners
+        ]
+
+    def set_generators(self, states: list[Any]) -> None:
+        for owner, state in zip(self._owners, states, strict=True):
+            if state is not None:
+                owner.np_random.bit_generator.state = state
 
 
 class _Slot:
@@ -49,11 +94,11 @@ class EnvGroup(Group):
             self._enter(0, i, self._make(i, self._seed) if i else self._probed)
 
     def _step(self, row: int, stop: Callable[[], object] | None) -> None:
-        pulse, rewards, write = self._pulse.cells, self._reward[row], self._write
+        heartbeat, rewards, write = self._heartbeat.cells, self._reward[row], self._write
         actions = values.one_by_one(self._actions_for_env(self._action[row]), self.spec.action_space)
         duration_key = self.spec.duration_key
         for i, slot in enumerate(self._slots):
-            pulse[Pulse.ENV] = slot.column
+            heartbeat[Heartbeat.ENV] = slot.column
             if stop and stop():
                 self.hold(slice(row, row + 1), slice(i, None))
                 return
@@ -120,7 +165,7 @@ class EnvGroup(Group):
     def _restore(self, state: Mapping[str, Any]) -> list[int]:
         begun_anew = []
         for i, slot in enumerate(self._slots):
-            self._pulse.enter(slot.column, Phase.RESET)
+            self._heartbeat.enter(slot.column, Phase.RESET)
             # An env that does not replay may well refuse an action on the way.
             with suppress(Exception):
                 if (saved := state.get(f"env {slot.column}")) and self._replays(i, slot, saved):
@@ -142,7 +187,7 @@ class EnvGroup(Group):
             actions, length = spaces.tree(self.spec.action_space, saved["actions"]), len(saved["actions"][0])
             step = step_for_scoring(slot.env)
             for action in values.one_by_one(self._actions_for_env(actions), self.spec.action_space):
-                self._pulse.cells[Pulse.ROWS] += 1
+                self._heartbeat.cells[Heartbeat.BEATS] += 1
                 observation, reward, terminated, truncated, info = values.read_step(step(action))
                 slot.length += 1
                 if terminated or (truncated and slot.length < length):
@@ -164,7 +209,7 @@ class EnvGroup(Group):
         return digest.hexdigest()[:16]
 
     def _place(self) -> tuple[int, str]:
-        column, phase = self._pulse.place
+        column, phase = self._heartbeat.env, self._heartbeat.phase
         slot = self._slots[column - self.columns.start]
         steps = slot.earlier_steps + slot.length
         if phase is not Phase.STEP:
@@ -172,7 +217,7 @@ class EnvGroup(Group):
         return column, f"in step {steps} (step {slot.length} of its episode)"
 
     def _make(self, i: int, seed: int) -> _Seeded:
-        self._pulse.enter(self.columns[i], Phase.CONSTRUCTOR)
+        self._heartbeat.enter(self.columns[i], Phase.CONSTRUCTOR)
         return self._open(i, self.source.make(), seed)
 
     def _open(self, i: int, env: Any, seed: int) -> _Seeded:
@@ -185,7 +230,7 @@ class EnvGroup(Group):
     def _seed_anew(self, i: int, env: Any, seed: int) -> _Seeded:
         """Put `env` in slot i, at the start of the episodes that follow from the group's `seed`."""
         column = self.columns[i]
-        self._pulse.enter(column, Phase.RESET)
+        self._heartbeat.enter(column, Phase.RESET)
         (own_seed,) = seeding.derive_seeds(seed, seeding.Stream.ENV, column)
         observation, info = reset_with_seed(env, own_seed)
         spec, slot = self.source.spec_of(env, observation, info), _Slot(column, env, own_seed)
@@ -196,7 +241,7 @@ class EnvGroup(Group):
 
     def _enter(self, row: int, i: int, seeded: _Seeded) -> None:
         spec, observation, info = seeded
-        self._pulse.enter(self.columns[i], Phase.RESET)
+        self._heartbeat.enter(self.columns[i], Phase.RESET)
         self._require_alike(spec)
         self._slots[i].first_row, self._first[row, i] = row, True
         self._write(row, i, self._slots[i], observation, info)
@@ -205,14 +250,14 @@ class EnvGroup(Group):
         """Make a failed env anew, and drop what this batch holds of the episode that it broke off."""
         old = self._slots[i]
         self._note_failure(error)
-        if self._pulse.place[1] is Phase.STEP:
+        if self._heartbeat.phase is Phase.STEP:
             self._valid[old.first_row : row + 1, i] = False
             self._reward[old.first_row : row + 1, i] = 0
         self._identities.discard(id(innermost(old.env)))
         self._close_one(old.column)
         self._seed = seeding.next_seed(self._seed)
         self._enter(row + 1, i, self._make(i, self._seed))
-        self._pulse.cells[Pulse.PHASE] = Phase.STEP
+        self._heartbeat.cells[Heartbeat.PHASE] = Phase.STEP
 
     def _end_episode(self, row: int, slot: _Slot, info: Any) -> None:
         self._episodes.append(
@@ -220,14 +265,14 @@ class EnvGroup(Group):
         )
 
     def _reset(self, row: int, i: int, slot: _Slot) -> None:
-        self._pulse.cells[Pulse.PHASE] = Phase.RESET
+        self._heartbeat.cells[Heartbeat.PHASE] = Phase.RESET
         slot.earlier_steps += slot.length
         slot.length, slot.total_reward, slot.needs_reset, slot.first_row = 0, 0.0, False, row
         self._first[row, i] = True
         slot.record.before_reset()
         observation, info = values.read_reset(slot.env.reset())
         self._write(row, i, slot, observation, info)
-        self._pulse.cells[Pulse.PHASE] = Phase.STEP
+        self._heartbeat.cells[Heartbeat.PHASE] = Phase.STEP
 
     def _write(self, row: int, i: int, slot: _Slot, observation: Any, info: Any) -> None:
         self._observation[row, i] = self._read_observation(observation)

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from rlkit.adapters import spaces, values
+from rlkit.adapters.heartbeat import Heartbeat, Phase
 from rlkit.adapters.masks import MaskReader
-from rlkit.adapters.pulse import Phase, Pulse
 from rlkit.adapters.source import EnvSource
 from rlkit.adapters.spec import EnvSpec
 from rlkit.buffers import Episode, Tree, allocate
 from rlkit.errors import EnvError, OutOfRestarts, RlkitError, Terminated, UsageError, describe, warn
 
 
-def row_example(spec: EnvSpec) -> dict[str, Any]:
+def step_example(spec: EnvSpec) -> dict[str, Any]:
     """What one env has in one row."""
     return {
         **_state_example(spec),
@@ -46,8 +46,8 @@ class Group(ABC):
     the time goes into making the rest. A batch is `begin`, a `step` for each row or a `hold`, and `finish`.
     """
 
-    def __init__(self, source: EnvSource, columns: range, seed: int, pulse: Pulse) -> None:
-        self.source, self.columns, self._seed, self._pulse = source, columns, seed, pulse
+    def __init__(self, source: EnvSource, columns: range, seed: int, heartbeat: Heartbeat) -> None:
+        self.source, self.columns, self._seed, self._heartbeat = source, columns, seed, heartbeat
         self._unclosed: dict[int, Any] = {}
 
     @abstractmethod
@@ -62,12 +62,12 @@ class Group(ABC):
             MaskReader(spec.action_space, spec.mask_source).read if spec.mask_source else None
         )
         self._actions_for_env = values.actions_for_env(spec.action_space)
-        takes_masks = self.source.masks and spaces.choices(spec.action_space) is not None
+        takes_masks = self.source.settings.masks and spaces.choices(spec.action_space) is not None
         self._watch_for_masks = takes_masks and not spec.mask_source
         # Kept apart from the buffers, so that nothing a user does to a batch reaches the next one.
         self._carried: Tree = allocate(_state_example(spec), (1, len(self.columns)))
         self._point_at(self._carried)
-        with naming_the_env(self.source, self._pulse):
+        with naming_the_env(self.source, self._heartbeat):
             self._start()
 
     def begin(self, buffer: Tree, restarts_left: int) -> None:
@@ -87,9 +87,9 @@ class Group(ABC):
 
     def step(self, row: int, stop: Callable[[], object] | None) -> None:
         """Take the actions of `row`, and write their results and the next row's observations."""
-        pulse = self._pulse.cells
-        pulse[Pulse.ROWS] += 1
-        pulse[Pulse.PHASE] = Phase.STEP
+        heartbeat = self._heartbeat.cells
+        heartbeat[Heartbeat.BEATS] += 1
+        heartbeat[Heartbeat.PHASE] = Phase.STEP
         try:
             self._step(row, stop)
         except Terminated:
@@ -99,7 +99,7 @@ class Group(ABC):
             raise _named(
                 error, OutOfRestarts if used_up else EnvError, self.source, *self._place()
             ) from error
-        pulse[Pulse.PHASE] = Phase.IDLE
+        heartbeat[Heartbeat.PHASE] = Phase.IDLE
 
     def hold(self, rows: slice, envs: slice = slice(None)) -> None:
         """Leave these rows invalid, with the envs where they are."""
@@ -120,7 +120,7 @@ class Group(ABC):
         """Bring back the envs that can be. The others start anew from `seed`, and their columns are given."""
         self._seed = seed
         self._point_at(self._carried)
-        with naming_the_env(self.source, self._pulse):
+        with naming_the_env(self.source, self._heartbeat):
             return self._restore(state)
 
     def close(self) -> None:
@@ -143,7 +143,7 @@ class Group(ABC):
         """The env that a step failed in, and in words how far it had come."""
 
     def _close_one(self, column: int) -> None:
-        self._pulse.enter(column, Phase.CLOSE)
+        self._heartbeat.enter(column, Phase.CLOSE)
         try:
             self._unclosed.pop(column).close()
         except Exception as error:
@@ -166,17 +166,17 @@ class Group(ABC):
 
 
 @contextmanager
-def naming_the_env(source: EnvSource, pulse: Pulse) -> Iterator[None]:
+def naming_the_env(source: EnvSource, heartbeat: Heartbeat) -> Iterator[None]:
     """For errors while starting. There, what rlkit's own checks refuse is the user's mistake."""
     try:
         yield
     except (Exception, SystemExit) as error:
-        column, phase = pulse.place
+        column, phase = heartbeat.env, heartbeat.phase
         if isinstance(error, UsageError) and phase is Phase.CONSTRUCTOR:
             raise
         kind = UsageError if isinstance(error, UsageError) else EnvError
         raise _named(error, kind, source, column, f"in {phase!s}") from error
-    pulse.cells[Pulse.PHASE] = Phase.IDLE
+    heartbeat.cells[Heartbeat.PHASE] = Phase.IDLE
 
 
 def _named(

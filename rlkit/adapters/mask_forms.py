@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict, Discrete, Space
+from gymnasium.spaces import Dict, Discrete
 
 from rlkit.adapters import spaces
 from rlkit.adapters.conversion import as_numbers, entries_of
+from rlkit.adapters.spaces import Space
 from rlkit.buffers import Array
 from rlkit.errors import UsageError
 
@@ -15,13 +16,13 @@ Given = tuple[tuple[int, ...], ...]
 """For each discrete part, the parts whose choices index its mask. Empty if no mask depends on another."""
 
 
-def part_sizes(space: Space[Any]) -> list[int]:
+def part_sizes(space: Space) -> list[int]:
     """The number of values of each discrete part."""
     choices = spaces.choices(space)
     return choices[0].ravel().tolist() if choices else []
 
 
-def by_part(raw: Any, space: Space[Any], name: str) -> dict[int, Any]:
+def by_part(raw: Any, space: Space, name: str) -> dict[int, Any]:
     """The mask of each part that `raw` names, or None, by the part's number and in the order of `raw`."""
     return _by_part(_plain(raw, name), space, name, 0)
 
@@ -47,7 +48,7 @@ def _plain(raw: Any, name: str) -> Any:
         raise not_binary(raw, name) from None
 
 
-def _by_part(raw: Any, space: Space[Any], name: str, first: int) -> dict[int, Any]:
+def _by_part(raw: Any, space: Space, name: str, first: int) -> dict[int, Any]:
     sizes, children = part_sizes(space), spaces.children(space)
     if raw is None or not sizes:
         return dict.fromkeys(range(first, first + len(sizes)))
@@ -80,7 +81,7 @@ def _by_part(raw: Any, space: Space[Any], name: str, first: int) -> dict[int, An
     raise UsageError(f"{name} has {shape}, but {space} needs shape {(sum(sizes),)}{split}")
 
 
-def find_given(raw: Any, space: Space[Any], name: str) -> Given:
+def find_given(raw: Any, space: Space, name: str) -> Given:
     """A table's leading axes stand for the parts just before it, and an axis of size 1 for none."""
     sizes, masks = part_sizes(space), by_part(raw, space, name)
     order = [part for part in range(len(sizes)) if part not in masks] + list(masks)

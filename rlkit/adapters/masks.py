@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-from gymnasium.spaces import Space
 
 from rlkit.adapters import spaces
 from rlkit.adapters.mask_forms import Given, by_part, find_given, not_binary, part_sizes
+from rlkit.adapters.spaces import Space
 from rlkit.buffers import Array
 from rlkit.errors import UsageError
 
@@ -129,7 +129,7 @@ def _entries(whole: Any, depth: int = 4) -> Iterator[tuple[tuple[Any, ...], Any]
         yield from (((key, *keys), inner) for keys, inner in _entries(value, depth - 1))
 
 
-def _is_mask(raw: Any, action_space: Space[Any]) -> bool:
+def _is_mask(raw: Any, action_space: Space) -> bool:
     try:
         source = MaskSource("info", KEY, find_given(raw, action_space, "it"))
         MaskReader(action_space, source).read(raw)
@@ -148,7 +148,7 @@ def refuse_late_masks(info: Mapping[Any, Any]) -> None:
             )
 
 
-def mask_shapes(action_space: Space[Any], source: MaskSource | None = None) -> list[tuple[int, ...]]:
+def mask_shapes(action_space: Space, source: MaskSource | None = None) -> list[tuple[int, ...]]:
     """The shape of each part's mask. A flat mask is all of them, side by side."""
     if not (sizes := part_sizes(action_space)):
         raise UsageError(f"Masks do not apply to {action_space}.")
@@ -164,7 +164,7 @@ def mask_spans(shapes: list[tuple[int, ...]]) -> list[tuple[int, int]]:
 class MaskReader:
     """Checks a raw mask and flattens it to 0s and 1s of one byte each."""
 
-    def __init__(self, action_space: Space[Any], source: MaskSource | None = None) -> None:
+    def __init__(self, action_space: Space, source: MaskSource | None = None) -> None:
         self._name = f"the mask from {source}" if source else "the mask"
         self._space, self._given = action_space, source.given if source else ()
         self._shapes = mask_shapes(action_space, source)

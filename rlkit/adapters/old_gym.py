@@ -7,8 +7,8 @@ import gymnasium
 from gymnasium.spaces import Dict, Tuple
 
 from rlkit.adapters import spaces, values
-from rlkit.adapters.layers import wrapper_chain
 from rlkit.adapters.vector import FirstOfVector
+from rlkit.adapters.wrappers import wrapper_chain
 
 
 def is_current(env_class: type) -> bool:

@@ -13,9 +13,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
+from rlkit import user_code
 from rlkit.adapters.old_gym import as_gymnasium, is_current
 from rlkit.errors import UsageError
-from rlkit.system import user_code
 
 _ATARI_ID = re.compile(r"ALE/.*|.*(NoFrameskip|Deterministic)-v\d")
 

@@ -9,8 +9,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from rlkit.adapters import values
-from rlkit.adapters.layers import is_a
 from rlkit.adapters.vector_info import FINAL_INFO, FINAL_OBSERVATION, InfoBatcher
+from rlkit.adapters.wrappers import is_a
 
 
 def is_vec_env(env: Any) -> bool:

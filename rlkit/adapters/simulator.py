@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from rlkit.adapters.layers import is_a
+from rlkit.adapters.wrappers import is_a
 from rlkit.errors import UsageError
 
 # Reading a flag waits for the device.

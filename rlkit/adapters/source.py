@@ -4,15 +4,15 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
 
 import gymnasium
 import torch
 from gymnasium.vector import VectorEnv
 
-from rlkit import checks, seeding
+from rlkit import checks, seeding, user_code
 from rlkit.adapters import spaces, values, wrappers
-from rlkit.adapters.layers import is_a
 from rlkit.adapters.masks import find_mask_source, refuse_ambiguous_mask
 from rlkit.adapters.old_gym import as_gymnasium
 from rlkit.adapters.registry import env_maker, factory_maker, for_device, importable_name
@@ -21,8 +21,13 @@ from rlkit.adapters.simulator import FromSimulator, is_simulator
 from rlkit.adapters.spec import EnvSpec, Unavailable
 from rlkit.adapters.vector import FirstOfVector, is_envpool
 from rlkit.adapters.vector_info import InfoBatcher
+from rlkit.adapters.wrappers import is_a
 from rlkit.errors import UsageError
-from rlkit.system import user_code
+from rlkit.key_values import EnvArgs
+from rlkit.settings import (
+    OnlyIf,
+    Settings,
+)
 from rlkit.system.working_folder import WorkingFolder
 
 EnvLike = str | Callable[..., Any]
@@ -30,42 +35,47 @@ EnvLike = str | Callable[..., Any]
 _PREPROCESSING = {"atari": "rlkit_envs.pixels:atari", "car-racing": "rlkit_envs.pixels:car_racing"}
 
 
-class EnvSource:
-    """An id or a factory, the keywords to call it with, and the sampler's options for it."""
+@dataclass(frozen=True)
+class EnvSettings(Settings):
+    """How to make an env and read it, in training and in evaluation alike."""
 
-    def __init__(
-        self,
-        env: EnvLike,
-        env_args: Mapping[str, Any] | None = None,
-        masks: bool = True,
-        mask_key: str | None = None,
-        vectorized: bool = False,
-        preprocess: EnvLike | None = None,
-        duration_key: str | None = None,
-        training: bool = True,
-    ) -> None:
-        self.env_args = dict(env_args or {})
-        self.masks = checks.flag("masks", masks)
-        if training and mask_key and not masks:
-            raise UsageError(
-                f"mask_key={mask_key!r} does nothing with masks off. Turn them on, or leave it out."
-            )
-        self.mask_key, self.duration_key, self.preprocess = mask_key, duration_key, preprocess
+    section = "environment"
+
+    env_args: EnvArgs = field(default_factory=dict)
+    """Keywords for making each env."""
+    preprocess: EnvLike | None = None
+    """What wraps each env: atari, car-racing, or your function as module:function."""
+    vectorized: bool = False
+    """Use the id's own vector env, as CartPole-v1 and the ALE games have."""
+    masks: bool = True
+    """Apply the env's action masks."""
+    mask_key: Annotated[
+        str | None, OnlyIf(lambda settings: settings.masks, "with masks off. Turn them on")
+    ] = None
+    """The mask's key in the observation or info, if it is not action_mask."""
+    duration_key: str | None = None
+    """The key of info with each step's duration, if the env's metadata does not name it."""
+
+
+class EnvSource:
+    """Makes envs from an id or a factory."""
+
+    def __init__(self, env: EnvLike, settings: EnvSettings | None = None, training: bool = True) -> None:
+        self.env, self.settings, self._training = env, settings or EnvSettings(), training
+        env_args, preprocess = self.settings.env_args, self.settings.preprocess
         self._wrap = _wrapper_for(preprocess, training) if preprocess else lambda env: env
         self._preprocess_name = _name_of(preprocess) if callable(preprocess) else preprocess or None
-        self.vectorized = checks.flag("vectorized", vectorized)
-        self.env, self._training = env, training
         if isinstance(env, str):
-            self.name, self._make = env, env_maker(env, self.env_args, vectorized)
+            self.name, self._make = env, env_maker(env, env_args, self.settings.vectorized)
         elif callable(env):
             self.name = getattr(env, "__name__", "env")
-            self._make = factory_maker(env, self.env_args, self.name)
+            self._make = factory_maker(env, env_args, self.name)
         else:
             raise UsageError(
                 f"env must be an id or a function that makes a new env, like `lambda: MyEnv()`, not {env!r}"
             )
         parameters = inspect.signature(self._make).parameters
-        self._parameters = set(parameters) - set(self.env_args)
+        self._parameters = set(parameters) - set(env_args)
         self._needs_device = (
             "device" in parameters and parameters["device"].default is inspect.Parameter.empty
         )
@@ -73,15 +83,15 @@ class EnvSource:
     def names(self) -> dict[str, str | None] | None:
         """The env and the preprocessing as another process can import them. None if it cannot."""
         env = self.env if isinstance(self.env, str) else importable_name(self.env)
-        if not callable(self.preprocess):
-            return {"env": env, "preprocess": self.preprocess} if env else None
-        is_named = env and user_code.is_importable(self.preprocess)
-        return {"env": env, "preprocess": user_code.name_of(self.preprocess)} if is_named else None
+        if not callable(self.settings.preprocess):
+            return {"env": env, "preprocess": self.settings.preprocess} if env else None
+        is_named = env and user_code.is_importable(self.settings.preprocess)
+        return {"env": env, "preprocess": user_code.name_of(self.settings.preprocess)} if is_named else None
 
     def with_args(self, env_args: Mapping[str, Any]) -> "EnvSource":
         """The same, with these keywords over its own."""
-        options = self.masks, self.mask_key, self.vectorized, self.preprocess, self.duration_key
-        return EnvSource(self.env, self.env_args | dict(env_args), *options)
+        env_args = {**self.settings.env_args, **env_args}
+        return EnvSource(self.env, replace(self.settings, env_args=env_args))
 
     def probe(self) -> EnvSpec:
         """The spec, from one env that is made and closed here."""
@@ -109,7 +119,9 @@ class EnvSource:
         # A VecEnv of several is preprocessed as it is, so that its own library's wrappers fit.
         is_kept = is_vec_env(env) and not self._stands_for_one(env)
         if (wrapped := self._wrap(env if is_kept else self._adapted(env))) is None:
-            raise UsageError(f"The preprocessing {self.preprocess} must return the env that it wraps.")
+            raise UsageError(
+                f"The preprocessing {self.settings.preprocess} must return the env that it wraps."
+            )
         return self._adapted(wrapped) if is_vec_env(wrapped) or isinstance(wrapped, VectorEnv) else wrapped
 
     def spec_of(self, env: Any, observation: Any, info: Any) -> EnvSpec:
@@ -117,15 +129,17 @@ class EnvSource:
         normalizer = wrappers.running_observation_normalizer(env)
         if self._training:
             wrappers.refuse_observation_normalizer(normalizer)
-        mask_source = find_mask_source(env, observation, info, self.mask_key) if self.masks else None
-        if self._training and self.masks and not mask_source:
+        mask_source = (
+            find_mask_source(env, observation, info, self.settings.mask_key) if self.settings.masks else None
+        )
+        if self._training and self.settings.masks and not mask_source:
             refuse_ambiguous_mask(env, observation, info)
         return EnvSpec.of(
             env,
             mask_source,
-            masks=self.masks,
-            mask_key=self.mask_key,
-            duration_key=self.duration_key or env.metadata.get("duration_key"),
+            masks=self.settings.masks,
+            mask_key=self.settings.mask_key,
+            duration_key=self.settings.duration_key or env.metadata.get("duration_key"),
             clipped_to=wrappers.hidden_action_bounds(env, env.action_space),
             normalizer=normalizer,
             normalizes_rewards=wrappers.normalizes_rewards(env),

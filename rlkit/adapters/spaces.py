@@ -1,14 +1,22 @@
 """The spaces that rlkit takes: checking them, walking them and storing them as JSON."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from rlkit import seeding
 from rlkit.buffers import Tree
 from rlkit.errors import UsageError
+
+# gymnasium's classes are generic in what they hold, which is the user's choice.
+Space = gymnasium.Space[Any]
+Env = gymnasium.Env[Any, Any]
+VectorEnv = gymnasium.vector.VectorEnv[Any, Any, Any]
+Info = Mapping[Any, object]
+"""An env's info, whose keys need not be strings."""
 
 _KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Box", "Dict", "Tuple")
 
@@ -39,7 +47,7 @@ def to_json(space: Any, path: str) -> dict[str, Any]:
     return data | {"sizes": np.asarray(sizes).tolist(), "start": start.tolist()}
 
 
-def from_json(data: dict[str, Any]) -> Space[Any]:
+def from_json(data: dict[str, Any]) -> Space:
     kind = data["kind"]
     if kind == "Dict":
         return Dict([(key, from_json(part)) for key, part in data["fields"]])
@@ -63,7 +71,7 @@ def _bound_to_json(bound: Any) -> list[Any]:
     return [value if np.isfinite(value) else str(value) for value in values.tolist()]
 
 
-def children(space: Space[Any]) -> list[tuple[Any, Space[Any]]] | None:
+def children(space: Space) -> list[tuple[Any, Space]] | None:
     """The keys and parts of a Dict or Tuple. None for any other space."""
     if isinstance(space, Dict):
         return list(space.spaces.items())
@@ -86,7 +94,7 @@ def without_text(space: Any, path: str = "") -> tuple[Any, list[str]]:
     return (Dict(kept) if left_out else space), left_out
 
 
-def leaf_spaces(space: Space[Any]) -> Iterator[Space[Any]]:
+def leaf_spaces(space: Space) -> Iterator[Space]:
     """In the order of the leaves of an observation's tree."""
     parts = children(space)
     if parts is None:
@@ -95,7 +103,7 @@ def leaf_spaces(space: Space[Any]) -> Iterator[Space[Any]]:
         yield from leaf_spaces(part)
 
 
-def nest(space: Space[Any], leaves: Iterator[Any]) -> Any:
+def nest(space: Space, leaves: Iterator[Any]) -> Any:
     """`leaves` in plain dicts and tuples, nested as `space` is."""
     parts = children(space)
     if parts is None:
@@ -104,18 +112,18 @@ def nest(space: Space[Any], leaves: Iterator[Any]) -> Any:
     return values if isinstance(space, Dict) else tuple(values.values())
 
 
-def tree(space: Space[Any], leaves: Iterable[Any]) -> Any:
+def tree(space: Space, leaves: Iterable[Any]) -> Any:
     """`leaves` as a buffer holds them: a `Tree`, or the only one if the space has no parts."""
     nested = nest(space, iter(leaves))
     return nested if children(space) is None else Tree(nested)
 
 
-def example(space: Space[Any]) -> Any:
+def example(space: Space) -> Any:
     """Zeros with the shapes and dtypes of `space`."""
     return nest(space, (np.zeros(leaf.shape or (), leaf.dtype) for leaf in leaf_spaces(space)))
 
 
-def choices(space: Space[Any]) -> tuple[Any, Any] | None:
+def choices(space: Space) -> tuple[Any, Any] | None:
     """The number of values and the first value of each discrete part of a space. None if it has none.
 
     The parts of a Dict or Tuple are those of its leaves, side by side.
@@ -133,7 +141,7 @@ def choices(space: Space[Any]) -> tuple[Any, Any] | None:
     return None
 
 
-def boxes(space: Space[Any]) -> list[Box]:
+def boxes(space: Space) -> list[Box]:
     return [leaf for leaf in leaf_spaces(space) if isinstance(leaf, Box)]
 
 
@@ -144,7 +152,7 @@ def seed_spaces(env: Any, seed: int) -> None:
         space.seed(own_seed)
 
 
-def outline(space: Space[Any]) -> str:
+def outline(space: Space) -> str:
     """The space in brief, without a Box's bounds. Spaces with one outline fit the same model."""
     if isinstance(space, Dict):
         return f"Dict({', '.join(f'{key}: {outline(part)}' for key, part in space.spaces.items())})"

@@ -5,12 +5,13 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict, Space
+from gymnasium.spaces import Dict
 
 from rlkit import checks
 from rlkit.adapters import spaces
 from rlkit.adapters.mask_forms import Given
 from rlkit.adapters.masks import MaskSource, mask_shapes, mask_spans
+from rlkit.adapters.spaces import Space
 from rlkit.adapters.wrappers import refuse_observation_normalizer
 from rlkit.errors import UsageError
 
@@ -24,9 +25,9 @@ class Unavailable:
 
 @dataclass(frozen=True)
 class EnvSpec:
-    observation_space: Space[Any]
+    observation_space: Space
     """What the agent sees: the env's own space, less the key that holds the mask."""
-    action_space: Space[Any]
+    action_space: Space
     mask_source: MaskSource | None = None
     """Where the env gives its masks. None if it has none."""
     masks: bool = True
@@ -36,7 +37,7 @@ class EnvSpec:
     """What the env declares in `metadata["tags"]`, such as the version of its features."""
     duration_key: str | None = None
     """The key of `info` that says how long each step took, if steps differ."""
-    clipped_to: Space[Any] | None = None
+    clipped_to: Space | None = None
     """The bounds that a ClipAction hides behind an action space without any."""
     normalizer: str | None = None
     """The name of a wrapper that is still learning how to scale observations."""
@@ -74,7 +75,7 @@ class EnvSpec:
         return mask_spans(mask_shapes(self.action_space, self.mask_source))[-1][1] if self.mask_source else 0
 
     @property
-    def bounded_action_space(self) -> Space[Any]:
+    def bounded_action_space(self) -> Space:
         """The action space, with any bounds that a ClipAction hides."""
         return self.action_space if self.clipped_to is None else self.clipped_to
 

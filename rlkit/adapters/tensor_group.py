@@ -12,12 +12,12 @@ from torch import Tensor
 
 from rlkit.adapters import spaces, values, vector
 from rlkit.adapters.masks import MaskReader, refuse_late_masks
-from rlkit.adapters.own_rewards import OwnRewards
 from rlkit.adapters.source import EnvSource
 from rlkit.adapters.tensor_reader import TensorReader
 from rlkit.adapters.vector_info import batched_info, info_of
+from rlkit.adapters.wrappers import OwnRewards
 from rlkit.buffers import to_device
-from rlkit.buffers.nests import map_nested, tensors_in
+from rlkit.buffers.tree import map_nested, tensors_in
 from rlkit.errors import UsageError
 
 Results = dict[tuple[Any, ...], Tensor]
@@ -56,7 +56,9 @@ class TensorGroup:
         method = vector.mask_method(env, masks.key) if masks and masks.place == "method" else None
         self.reader = TensorReader(spec, n_envs, device, method)
         self._own_rewards = OwnRewards.of(env)
-        self._watch_for_masks = source.masks and not masks and spaces.choices(spec.action_space) is not None
+        self._watch_for_masks = (
+            source.settings.masks and not masks and spaces.choices(spec.action_space) is not None
+        )
         self._prepare_actions(given[0].device)
         self.is_pure = (
             _is_pure(env) and not (self.resets_in_same_step or method) and given[0].device.type == device.type

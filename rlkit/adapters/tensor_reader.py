@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Space
 from torch import Tensor
 
 from rlkit.adapters import spaces
 from rlkit.adapters.conversion import as_numbers
 from rlkit.adapters.masks import MaskReader
+from rlkit.adapters.spaces import Space
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.vector_info import FINAL_INFO, FINAL_OBSERVATION
 from rlkit.buffers import to_device
+from rlkit.buffers.arrays import widened
 from rlkit.errors import UsageError
-from rlkit.system.arrays import widened
 
 # The second is ManiSkill's.
 _FINAL_KEYS = FINAL_OBSERVATION, "final_observation"
@@ -129,7 +129,7 @@ class TensorReader:
         return to_device(np.array(as_numbers(value, name)), self._device)
 
 
-def _paths(space: Space[Any]) -> list[tuple[Any, ...]]:
+def _paths(space: Space) -> list[tuple[Any, ...]]:
     """The keys that lead to each leaf."""
     if (parts := spaces.children(space)) is None:
         return [()]

@@ -11,11 +11,12 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from gymnasium.spaces import Box, Discrete, Space
+from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from rlkit.adapters import spaces
 from rlkit.adapters.conversion import from_tensor, with_shape
+from rlkit.adapters.spaces import Space
 from rlkit.buffers import Array, leaves
 from rlkit.errors import UsageError
 
@@ -26,7 +27,7 @@ _PLAIN_NUMBERS = frozenset({float, int, bool, np.float64, np.float32, np.int64, 
 
 
 def observation_reader(
-    space: Space[Any], path: str = "observation", batch: tuple[int, ...] = ()
+    space: Space, path: str = "observation", batch: tuple[int, ...] = ()
 ) -> Callable[[Any], Any]:
     """A function that checks a raw observation, or a `batch` of them, and gives what a buffer takes."""
     parts = spaces.children(space)
@@ -51,7 +52,7 @@ def _field(value: Any, key: str | int, path: str) -> Any:
         raise UsageError(f"{path} has no part {key!r}, which its space declares: {value!r:.200}") from None
 
 
-def _leaf_reader(space: Space[Any], path: str, batch: tuple[int, ...]) -> Callable[[Any], Any]:
+def _leaf_reader(space: Space, path: str, batch: tuple[int, ...]) -> Callable[[Any], Any]:
     shape, dtype = batch + (space.shape or ()), np.dtype(space.dtype)
     choices = spaces.choices(space)
 
@@ -186,7 +187,7 @@ def copy_value(value: Any) -> Any:
         return repr(value)
 
 
-def stored_action(space: Space[Any]) -> Any:
+def stored_action(space: Space) -> Any:
     """Zeros in the form that a buffer holds one action in."""
     parts = spaces.leaf_spaces(space)
     return spaces.nest(
@@ -194,7 +195,7 @@ def stored_action(space: Space[Any]) -> Any:
     )
 
 
-def actions_for_env(space: Space[Any]) -> Callable[[Any], Any]:
+def actions_for_env(space: Space) -> Callable[[Any], Any]:
     """From N stored actions to new arrays of members of `space`, which envs may keep or change."""
     if spaces.children(space) is not None:
         for_leaves = [actions_for_env(leaf) for leaf in spaces.leaf_spaces(space)]
@@ -211,7 +212,7 @@ def actions_for_env(space: Space[Any]) -> Callable[[Any], Any]:
     return clip
 
 
-def one_by_one(actions: Any, space: Space[Any]) -> list[Any]:
+def one_by_one(actions: Any, space: Space) -> list[Any]:
     """What `actions_for_env` gave, as a list of N actions."""
     if not isinstance(actions, np.ndarray):
         parts = {key: one_by_one(actions[key], part) for key, part in spaces.children(space) or ()}

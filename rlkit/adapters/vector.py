@@ -1,5 +1,6 @@
 """The quirks of vector envs: gymnasium's own, ALE's, envpool's, and simulators in torch."""
 
+import traceback
 from collections.abc import Callable, Mapping, Sized
 from functools import partial
 from typing import Any
@@ -7,19 +8,18 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.spaces import Space, Tuple
+from gymnasium.spaces import Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rlkit import seeding
 from rlkit.adapters import masks, spaces, values
-from rlkit.adapters.layers import is_a, local_envs, wrapper_chain
-from rlkit.adapters.own_rewards import OwnRewards
+from rlkit.adapters.conversion import as_arrays, as_tensors, device_of
 from rlkit.adapters.sb3 import FromVecEnv
-from rlkit.adapters.stacking import name_the_field
+from rlkit.adapters.spaces import Space
 from rlkit.adapters.vector_info import batched_info, info_of, split_at_reset
-from rlkit.adapters.vector_tensors import as_arrays, as_tensors, device_of
-from rlkit.errors import UsageError
+from rlkit.adapters.wrappers import OwnRewards, is_a, local_envs, wrapper_chain
+from rlkit.errors import UsageError, describe
 
 
 def is_envpool(env: Any) -> bool:
@@ -123,7 +123,7 @@ def observation_of(batch: Any, i: int, n_envs: int, space: Any, name: str = "obs
     return own if isinstance(batch, Mapping) else tuple(own.values())
 
 
-def mask_of(batch: Any, i: int, n_envs: int, space: Space[Any]) -> Any:
+def mask_of(batch: Any, i: int, n_envs: int, space: Space) -> Any:
     """One env's raw mask. A Dict or Tuple action's may be batched part by part."""
     parts = dict(spaces.children(space) or ())
     if isinstance(batch, Mapping):
@@ -230,3 +230,30 @@ def tensor_env_in(env: Any) -> Any:
     """The vector env in torch that this single env stands for, or None. It must have been reset."""
     layers = (layer for layer in wrapper_chain(env) if isinstance(layer, FirstOfVector))
     return next((layer.env for layer in layers if layer.tensor_device), None)
+
+
+def name_the_field(error: Exception, env: Any) -> None:
+    """Raise a clearer error if `error`, from the step or reset of this vector env, arose in stacking."""
+    base, inner = wrapper_chain(env)[-1], local_envs(env)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own = [frame for frame in frames if frame.f_locals.get("self") is base]
+    if not (inner and own) or any(frame.f_locals.get("self") is one for frame in frames for one in inner):
+        return
+    names = {frame.f_code.co_name for frame in frames[frames.index(own[-1]) :]}
+    variables, kind = own[-1].f_locals, type(base).__name__
+    if names & {"concatenate", "_concatenate_base", "_save_obs"}:
+        given = {variables["env_idx"]: variables["obs"]} if "_save_obs" in names else base._env_obs
+        for i, observation in given.items() if isinstance(given, dict) else enumerate(given):
+            try:
+                values.observation_reader(inner[i].observation_space)(observation)
+            except UsageError as reason:
+                raise UsageError(f"in env {i} of the {kind}, {reason}") from error
+        raise UsageError(
+            f"a {kind} needs each observation in the shape and dtype of {inner[0].observation_space} "
+            f"({describe(error)})"
+        ) from error
+    if names <= {"step", "step_wait"} and (i := variables.get("env_idx", variables.get("i"))) is not None:
+        raise UsageError(
+            f"in env {i} of the {kind}, step must return five values, with the reward, terminated and "
+            f"truncated each a plain number, and info a dict ({describe(error)})"
+        ) from error

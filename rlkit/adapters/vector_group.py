@@ -12,14 +12,13 @@ from torch import Tensor
 
 from rlkit import seeding
 from rlkit.adapters import values, vector
-from rlkit.adapters.conversion import as_numbers, with_shape
+from rlkit.adapters.conversion import as_arrays, as_numbers, device_of, with_shape
 from rlkit.adapters.group import Group
+from rlkit.adapters.heartbeat import Phase
 from rlkit.adapters.masks import mask_shapes, mask_spans, refuse_late_masks
-from rlkit.adapters.own_rewards import OwnRewards
-from rlkit.adapters.pulse import Phase
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.vector_info import FINAL_INFO, FINAL_OBSERVATION, batched_info, info_of, split_at_reset
-from rlkit.adapters.vector_tensors import as_arrays, device_of
+from rlkit.adapters.wrappers import OwnRewards
 from rlkit.buffers import Array, Episode, Tree
 from rlkit.errors import UsageError
 
@@ -49,7 +48,7 @@ class VectorGroup(Group):
                 "This vector env never resets by itself. Give it the autoreset mode NextStep or SameStep."
             )
         self._same_step = mode is AutoresetMode.SAME_STEP
-        self._pulse.enter(self.columns[0], Phase.RESET)
+        self._heartbeat.enter(self.columns[0], Phase.RESET)
         observation, info = self._probed = vector.reset_with_seeds(first_env, self._seed, self.columns)
         self._device = device_of(observation)
         own = self._observation_of(observation, 0), info_of(info, 0, size)
@@ -58,7 +57,7 @@ class VectorGroup(Group):
 
     def _start(self) -> None:
         size = len(self.columns)
-        self._pulse.enter(self.columns[0], Phase.RESET)
+        self._heartbeat.enter(self.columns[0], Phase.RESET)
         self._require_alike(self._own_spec)
         self._read_observations = values.observation_reader(self.spec.observation_space, batch=(size,))
         if source := self.spec.mask_source:
@@ -85,7 +84,7 @@ class VectorGroup(Group):
             self.hold(slice(row, row + 1))
             return
         self._calls += 1
-        self._pulse.enter(self.columns[0], Phase.STEP)
+        self._heartbeat.enter(self.columns[0], Phase.STEP)
         actions, own, size = self._actions_for_env(self._action[row]), self._own_rewards, len(self.columns)
         observation, reward, terminated, truncated, info = vector.step(self._env, actions, own, self._device)
         terminated = values.read_flags(terminated, "terminated", size)
@@ -138,7 +137,7 @@ class VectorGroup(Group):
         return list(self.columns)
 
     def _place(self) -> tuple[int | str, str]:
-        column, span = self._pulse.place[0], f"{self.columns[0]} to {self.columns[-1]}"
+        column, span = self._heartbeat.env, f"{self.columns[0]} to {self.columns[-1]}"
         return column if self._is_narrowed_down else span, f"in step {self._calls} of a vector env"
 
     def _end_episode(self, row: int, i: int, info: Any) -> None:
@@ -249,7 +248,7 @@ class VectorGroup(Group):
         return [self._naming(i, read) for i in range(len(self.columns))]
 
     def _naming(self, i: int, read: Callable[[int], Any]) -> Any:
-        self._pulse.enter(self.columns[i], self._pulse.place[1])
+        self._heartbeat.enter(self.columns[i], self._heartbeat.phase)
         self._is_narrowed_down = True
         result, self._is_narrowed_down = read(i), False
         return result

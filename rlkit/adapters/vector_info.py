@@ -8,8 +8,8 @@ from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from rlkit.adapters.conversion import from_tensor
-from rlkit.adapters.layers import is_a, wrapper_chain
 from rlkit.adapters.values import copy_info, copy_value, read_info
+from rlkit.adapters.wrappers import is_a, wrapper_chain
 
 FINAL_OBSERVATION, FINAL_INFO = "final_obs", "final_info"
 FORMER_FINAL_OBSERVATION = "final_observation"
@@ -43,7 +43,7 @@ class InfoBatcher:
 
     def _add(self, batched: dict[Any, Any], info: Mapping[Any, Any], i: int) -> dict[Any, Any]:
         for key, value in info.items():
-            # Copies, because the reset that comes next may write over them.
+            # EnvPool, because the reset that comes next may write over them.
             if key == FINAL_INFO:
                 value = copy_info(read_info(value))
             elif key == FINAL_OBSERVATION:

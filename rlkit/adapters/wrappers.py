@@ -1,18 +1,64 @@
-"""Wrappers that rlkit must see through: those that normalise as they go, and one that hides bounds."""
+"""Looking inside an env's wrappers: for normalisers, the rewards beneath them, and hidden action bounds."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
+from gymnasium.vector import AsyncVectorEnv
 
-from rlkit.adapters.layers import all_layers, is_a, local_envs, remote_caller, wrapper_chain
+from rlkit.adapters import values
+from rlkit.adapters.conversion import as_numbers
+from rlkit.buffers import Array
 from rlkit.errors import UsageError
 
+# Where the wrappers of gymnasium and gym, of Stable-Baselines3, and `OldGymEnv` keep what they wrap.
+_INNER = ("env", "venv", "old")
 _OBSERVATIONS, _REWARDS = "NormalizeObservation", "NormalizeReward"
 _STATISTICS = {_OBSERVATIONS: "obs_rms", _REWARDS: "return_rms"}
 _VEC_NORMALIZE = {_OBSERVATIONS: "norm_obs", _REWARDS: "norm_reward"}
+
+
+def is_a(env: Any, class_name: str) -> bool:
+    """By name, so that the class's library need not be imported."""
+    return class_name in [base.__name__ for base in type(env).__mro__]
+
+
+def wrapper_chain(env: Any) -> list[Any]:
+    """`env` and all that it wraps, from the outside in. It ends at the envs of a vector env."""
+    chain: dict[int, Any] = {}
+    while id(env) not in chain:
+        chain[id(env)] = env
+        own = getattr(
+            env, "__dict__", {}
+        )  # not its attributes, which many wrappers pass on to the env inside
+        for name in _INNER:
+            if name in own and hasattr(own[name], "step"):
+                env = own[name]
+                break
+    return list(chain.values())
+
+
+def local_envs(env: Any) -> list[Any]:
+    """The single envs of a vector env, if they are in this process."""
+    base = wrapper_chain(env)[-1]
+    return list(base.envs) if is_a(base, "SyncVectorEnv") or is_a(base, "DummyVecEnv") else []
+
+
+def remote_caller(env: Any) -> Callable[..., Any] | None:
+    """If a vector env has its envs in other processes: what calls a method of each, by name."""
+    base = wrapper_chain(env)[-1]
+    if isinstance(base, AsyncVectorEnv):
+        return base.call
+    return base.env_method if is_a(base, "SubprocVecEnv") else None
+
+
+def all_layers(env: Any) -> Iterator[Any]:
+    """Every wrapper and env in this process."""
+    yield from wrapper_chain(env)
+    for inner in local_envs(env):
+        yield from wrapper_chain(inner)
 
 
 def running_observation_normalizer(env: Any) -> str | None:
@@ -100,3 +146,63 @@ def _outermost(call: Any, names: str) -> str | None:
 
 def _how_to_freeze(name: str) -> str:
     return "training=False" if name.startswith("VecNormalize") else "update_running_mean = False"
+
+
+class _Tap:
+    """Stands in for a step method, and adds up its rewards, as an action repeat calls it several times."""
+
+    def __init__(self, step: Callable[..., Any]) -> None:
+        self._step, self.total = step, np.zeros(1)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._step(*args, **kwargs)
+        self.total = self.total + as_numbers(result[1], "the reward").ravel()
+        return result
+
+
+class OwnRewards:
+    """Steps a single or vector env, and notes the rewards that its innermost reward normaliser was given."""
+
+    def __init__(self, env: Any, taps: list[_Tap]) -> None:
+        self._env, self._taps = env, taps
+
+    @classmethod
+    def of(cls, env: Any) -> "OwnRewards | None":
+        """None for an env without a normaliser that still updates."""
+        inner = local_envs(env)
+        if any(reward_normalizers(wrapper_chain(one)) for one in inner):
+            return cls(env, [_tap(one) for one in inner])
+        return cls(env, [_tap(env)]) if reward_normalizers(wrapper_chain(env)) else None
+
+    def step(self, action: Any) -> Any:
+        for tap in self._taps:
+            tap.total = np.zeros(1)
+        return self._env.step(action)
+
+    @property
+    def latest(self) -> Array:
+        """One for each env."""
+        return np.concatenate([tap.total for tap in self._taps])
+
+
+def step_for_scoring(env: Any) -> Callable[[Any], Any]:
+    """A single env's `step`, with the reward from beneath any normaliser."""
+    if not (own := OwnRewards.of(env)):
+        return env.step  # type: ignore[no-any-return]
+
+    def step(action: Any) -> tuple[Any, ...]:
+        observation, _, *rest = values.five_values(own.step(action))
+        return observation, own.latest, *rest
+
+    return step
+
+
+def _tap(env: Any) -> _Tap:
+    """Beneath the innermost normaliser, or on `env` itself if it has none."""
+    name = "step"
+    if normalizers := reward_normalizers(wrapper_chain(env)):
+        normalizer, env, *_ = wrapper_chain(normalizers[-1])
+        name = "step_wait" if is_a(normalizer, "VecNormalize") else "step"
+    if not isinstance(tap := getattr(env, name), _Tap):
+        setattr(env, name, tap := _Tap(tap))
+    return tap

@@ -2,9 +2,8 @@
 
 from rlkit.agents.actor_critic import ActorCriticAgent
 from rlkit.agents.actor_q import ActorQAgent
-from rlkit.agents.base import Actor, Agent
-from rlkit.agents.network_agent import NetworkAgent
-from rlkit.agents.own_module import OwnModule
+from rlkit.agents.base import ActFunction, Agent
+from rlkit.agents.network_agent import NetworkAgent, OwnModule
 from rlkit.agents.q_agent import QAgent
 
 AGENTS: dict[str, type[NetworkAgent]] = {
@@ -13,7 +12,7 @@ AGENTS: dict[str, type[NetworkAgent]] = {
 
 __all__ = [
     "AGENTS",
-    "Actor",
+    "ActFunction",
     "ActorCriticAgent",
     "ActorQAgent",
     "Agent",

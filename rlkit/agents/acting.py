@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlkit import seeding
 from rlkit.adapters import spaces
-from rlkit.agents.base import Actor
+from rlkit.agents.base import ActFunction
 from rlkit.buffers import Array, to_device
 from rlkit.distributions import Distribution
 from rlkit.errors import NonFiniteError
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rlkit.agents.network_agent import NetworkAgent
 
 
-def actor_of(agent: "NetworkAgent", capture: bool, quiet: bool) -> Actor:
+def actor_of(agent: "NetworkAgent", capture: bool, quiet: bool) -> ActFunction:
     device, space = agent.device, agent.spec.action_space
     hides_leaves = bool(getattr(agent.settings, "critic_only", ()))
     calls: dict[tuple[bool, ...], Callable[..., Any]] = {}

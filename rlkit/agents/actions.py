@@ -13,8 +13,6 @@ from rlkit.buffers.tree import named_leaves
 from rlkit.distributions import Beta, Categorical, Distribution, Gaussian, Mixed, SquashedGaussian
 from rlkit.errors import UsageError
 
-BOX_DISTRIBUTIONS = ("gaussian", "squashed", "beta")
-
 
 def distribution_for(spec: EnvSpec, kind: str = "gaussian", log_std: float = 0.0) -> Distribution:
     def over(low: Any, high: Any) -> Distribution:

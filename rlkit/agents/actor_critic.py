@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from gymnasium.spaces import Dict
 from torch import Tensor
 
-from rlkit import checks, unused
+from rlkit import checks
 from rlkit.adapters import EnvSpec, spaces
-from rlkit.agents.actions import BOX_DISTRIBUTIONS, CandidateSet, distribution_for
-from rlkit.agents.network_agent import NetworkAgent
-from rlkit.agents.own_module import OwnModule
+from rlkit.agents.actions import CandidateSet, distribution_for
+from rlkit.agents.network_agent import NetworkAgent, OwnModule
 from rlkit.agents.settings import MemorySettings
 from rlkit.buffers import Array, Tree, leaves, to_device
 from rlkit.capture import map_nested
@@ -21,37 +21,36 @@ from rlkit.distributions import Distribution
 from rlkit.errors import UsageError
 from rlkit.models import ActorCriticModel, Features, Input, Past
 from rlkit.models.inputs import CandidateInput
+from rlkit.settings import (
+    OnlyIf,
+    unused_unless,
+)
+
+_WITH_A_GAUSSIAN = OnlyIf(lambda settings: settings.distribution != "beta", "in a Beta. Choose a Gaussian")
+
+
+def _sorted_keys(name: str, keys: object) -> tuple[str, ...]:
+    return tuple(sorted(set(checks.texts(name, keys))))
 
 
 @dataclass(frozen=True)
 class ActorCriticSettings(MemorySettings):
-    """The agent."""
-
     activation: Literal["tanh", "relu"] = "tanh"
-    """Activation of the hidden layers."""
     distribution: Literal["gaussian", "squashed", "beta"] = "gaussian"
     """For Box actions: a clipped Gaussian, the tanh of one, or a Beta."""
-    log_std: float = 0.0
+    log_std: Annotated[float, partial(checks.number, low=-20, high=20), _WITH_A_GAUSSIAN] = 0.0
     """A Gaussian's first log spread, in units where the bounds are -1 and 1."""
     candidates: str | None = None
     """The key of a list of candidates in the observation, or "observation", to score with shared weights."""
-    critic_only: tuple[str, ...] = ()
+    critic_only: Annotated[tuple[str, ...], _sorted_keys] = ()
     """Keys of a Dict observation that reach the value function alone. The policy acts without them."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.choice("distribution", self.distribution, BOX_DISTRIBUTIONS)
-        checks.fields(self, lambda name, value: checks.number(name, value, -20, 20), "log_std")
-        checks.fields(self, checks.text, "candidates")
-        checks.fields(self, lambda name, keys: tuple(sorted({*checks.texts(name, keys)})), "critic_only")
         if self.candidates and self.previous_action:
             raise UsageError(
                 "A previous action is a place in a list whose order must not matter. Leave it out."
             )
-
-    def unused(self) -> dict[str, str]:
-        own = unused.unless(self.distribution != "beta", "in a Beta. Choose a Gaussian", "log_std")
-        return super().unused() | own
 
 
 class ActorCriticAgent(NetworkAgent):
@@ -137,8 +136,8 @@ class ActorCriticAgent(NetworkAgent):
         has_box, has_heads = spaces.boxes(self.spec.action_space), self.own_module != "model"
         return (
             super().unused_settings()
-            | unused.unless(has_box, "for discrete actions. Use it for a Box", "distribution", "log_std")
-            | unused.unless(has_heads, "with a model of your own. Pass that as encoder=", "activation")
+            | unused_unless(has_box, "for discrete actions. Use it for a Box", "distribution", "log_std")
+            | unused_unless(has_heads, "with a model of your own. Pass that as encoder=", "activation")
         )
 
     def noise(self, generator: np.random.Generator, rows: int, column: int = 0) -> Array:
@@ -190,7 +189,7 @@ class ActorCriticAgent(NetworkAgent):
             inputs[self._candidates.leaf] = CandidateInput(inputs[self._candidates.leaf].shape)
         return inputs
 
-    def _counted(self, leaf: Input, raw: Array, mask: Array | None) -> Array:
+    def values_to_observe(self, leaf: Input, raw: Array, mask: Array | None) -> Array:
         if not (self._candidates and isinstance(leaf, CandidateInput)):
             return raw
         return raw.reshape(-1, raw.shape[2]) if mask is None else raw[self._candidates.legal(mask)]

@@ -1,7 +1,6 @@
 """An agent for a Box, with a policy and critics that value its actions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,11 +18,6 @@ from rlkit.models import Encoded, Past
 LOG_STD_RANGE = -20.0, 2.0
 
 
-@dataclass(frozen=True)
-class ActorQSettings(NetworkSettings):
-    """The agent."""
-
-
 class ActorQAgent(NetworkAgent):
     """For DDPG, TD3 and SAC. See `NetworkAgent` for the arguments.
 
@@ -32,7 +26,7 @@ class ActorQAgent(NetworkAgent):
     """
 
     kind = "actor-q"
-    Settings = ActorQSettings
+    Settings = NetworkSettings
     default_hidden = (256, 256)
     exploration: Tensor
 

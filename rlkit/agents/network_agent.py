@@ -2,7 +2,7 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -11,35 +11,33 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit import checks, seeding, unused
+from rlkit import seeding
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.adapters.mask_forms import part_sizes
 from rlkit.agents.acting import actor_of
-from rlkit.agents.base import Actor, Agent
-from rlkit.agents.own_module import OwnModule, built, in_float32, shapes_of
+from rlkit.agents.base import ActFunction, Agent
 from rlkit.agents.settings import MemorySettings, NetworkSettings
 from rlkit.buffers import Array, leaves, to_device
-from rlkit.buffers.nests import tensors_in
+from rlkit.buffers.arrays import namespace, placed_like, to_host
+from rlkit.buffers.tree import tensors_in
 from rlkit.capture import map_nested, uploaded
 from rlkit.errors import UsageError
-from rlkit.models import Encoded, Features, Input, Memory, Past, input_for, train_mode
-from rlkit.models.init import require_room_for
-from rlkit.models.inputs import CandidateInput, IndexInput, NormalizedInput
-from rlkit.models.previous import PreviousStep
-from rlkit.system import ranks
-from rlkit.system.arrays import namespace, placed_like, to_host
+from rlkit.models import Encoded, Features, Input, Memory, Past, input_for, user_modules
+from rlkit.models.inputs import IndexInput, NormalizedInput
+from rlkit.models.layers import require_room_for
+from rlkit.models.recurrent import PreviousStep
+from rlkit.settings import (
+    unused_unless,
+)
 from rlkit.system.devices import auto_device, resolve_device
-from rlkit.system.moments import Moments
 from rlkit.system.resources import float32_by_default, torch_threads, usable_cores
-from rlkit.system.user_code import NotesArguments
+from rlkit.user_code import NotesArguments
 
 # Below this many weights in its dense layers, a model loses more to threads than it gains.
 _SMALL_MODEL = 250_000
-_MOST_CAPTURED_WEIGHTS = 2**22
-# Statistics are taken in pieces of so many values, which bounds the float64 copy.
-_OBSERVED_AT_ONCE = 2**20
-_IMAGES_OBSERVED = 32
+_MAX_CAPTURED_WEIGHTS = 2**22
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+OwnModule = nn.Module | Callable[[EnvSpec], nn.Module]
 
 
 class NetworkAgent(NotesArguments, Agent):
@@ -74,9 +72,9 @@ class NetworkAgent(NotesArguments, Agent):
             raise UsageError(
                 f"An agent is built from a sampler's spec, as in Agent(sampler.spec), not {spec!r}"
             )
-        checks.known("setting", settings, [*checks.field_names(self.Settings), "encoder", "device"])
-        self.spec, self.seed = spec, seeding.resolve_seed(settings.get("seed"))
-        self.settings = replace(self.Settings(**settings), seed=self.seed)
+        given = self.Settings.from_keywords(settings, also=("encoder", "device"))
+        self.spec, self.seed = spec, seeding.resolve_seed(given.seed)
+        self.settings = replace(given, seed=self.seed)
         self.own_module = self.own_module or (None if encoder is None else "encoder")
         self._nesting = spaces.nest(spec.observation_space, itertools.count())
         self._policy_leaves, self._critic_leaves = self._split_leaves()
@@ -85,7 +83,7 @@ class NetworkAgent(NotesArguments, Agent):
         streams = seeding.GlobalStreams(self.seed, seeding.Stream.WEIGHTS)
         with streams.active(), torch_threads(1), float32_by_default():
             self.inputs: Any = nn.ModuleList(self._make_inputs())
-            unused.refuse(self.settings, self.unused_settings())
+            self.settings.refuse_unused(self.unused_settings())
             self.encoder = None if encoder is None else self._built(encoder)
             self._build()
         self.eval()
@@ -124,9 +122,9 @@ class NetworkAgent(NotesArguments, Agent):
         built_in = [self.inputs[i] for i in self._critic_leaves] if self.own_module else self.inputs
         has_cnn = any(leaf.is_image for leaf in built_in)
         reason = "with a module of your own" if self.own_module else "without an image of 36 x 36 or more"
-        own = unused.unless(has_cnn, f"{reason}. Use it for images and the built-in encoder", "cnn")
+        own = unused_unless(has_cnn, f"{reason}. Use it for images and the built-in encoder", "cnn")
         has_grid = any(leaf.is_grid for leaf in built_in)
-        own |= unused.unless(has_grid, "without a grid for the built-in encoder. Use it for one", "grid_cnn")
+        own |= unused_unless(has_grid, "without a grid for the built-in encoder. Use it for one", "grid_cnn")
         return self.settings.unused() | own  # type: ignore[no-any-return]
 
     @property
@@ -148,7 +146,7 @@ class NetworkAgent(NotesArguments, Agent):
         """Takes observations nested as the space is, too. `forward` gets the list of their leaves."""
         return super().__call__(_as_leaves(observation), *args, **options)
 
-    def actor(self, capture: bool = False, quiet: bool = False) -> Actor:
+    def actor(self, capture: bool = False, quiet: bool = False) -> ActFunction:
         return actor_of(self, capture, quiet)
 
     def for_policy(self, observation: Sequence[Any]) -> list[Any]:
@@ -170,7 +168,7 @@ class NetworkAgent(NotesArguments, Agent):
         """On a CPU, convolutions and very large layers are arithmetic, at which torch is as fast."""
         if self.device.type != "cpu":
             return self.device.type == "cuda"
-        is_light = sum(p.numel() for p in self.parameters()) <= _MOST_CAPTURED_WEIGHTS
+        is_light = sum(p.numel() for p in self.parameters()) <= _MAX_CAPTURED_WEIGHTS
         return is_light and not (self.settings.bfloat16 or any(leaf.is_image for leaf in self.inputs))
 
     @abstractmethod
@@ -181,8 +179,8 @@ class NetworkAgent(NotesArguments, Agent):
 
     def train(self, mode: bool = True) -> Self:
         """Stays in eval mode."""
-        train_mode.note_modes(self)
-        train_mode.keep_rnns_learning(super().train(False))
+        user_modules.note_modes(self)
+        user_modules.keep_rnns_learning(super().train(False))
         return self
 
     @property
@@ -194,13 +192,15 @@ class NetworkAgent(NotesArguments, Agent):
         return bool(self.own_module) or not type(self).__module__.startswith("rlkit.")
 
     def layers_that_train(self) -> list[nn.Module]:
-        return train_mode.layers_that_train(self) if self.has_users_layers else []
+        return user_modules.layers_that_train(self) if self.has_users_layers else []
 
     def training_layers(
         self, seed: int, layers: Sequence[nn.Module] | None = None
     ) -> AbstractContextManager[None]:
         """In this block the user's dropout is on, drawing from `seed`, and their batch norm learns."""
-        return train_mode.training(self.layers_that_train() if layers is None else layers, seed, self.device)
+        return user_modules.training(
+            self.layers_that_train() if layers is None else layers, seed, self.device
+        )
 
     @property
     def memory(self) -> Memory:
@@ -266,21 +266,7 @@ class NetworkAgent(NotesArguments, Agent):
         """A user's module may count on raw values, such as the zeros that mark padding."""
         return not (self.own_module or self.takes_raw_values)
 
-    def observe(self, observation: Sequence[Any], rows: Any, mask: Any = None) -> None:
-        """Add these `rows` of raw observations, and other ranks', to the statistics of the Boxes."""
-        for leaf, raw in zip(self.inputs, observation, strict=True):
-            if isinstance(leaf, NormalizedInput):
-                piece = max(1, _OBSERVED_AT_ONCE // max(1, leaf.size))
-                # Images are much alike, and taking all of them would cost a tenth of the update.
-                used = rows[:: 1 + len(rows) // _IMAGES_OBSERVED] if leaf.is_image else rows
-                legal = mask if isinstance(leaf, CandidateInput) else None
-                own = [
-                    Moments.of(self._counted(leaf, raw[some], None if legal is None else legal[some]))
-                    for some in (used[start : start + piece] for start in range(0, len(used), piece))
-                ]
-                leaf.observe(itertools.chain(*ranks.gathered(own)))
-
-    def _counted(self, leaf: Input, raw: Array, mask: Array | None) -> Array:
+    def values_to_observe(self, leaf: Input, raw: Array, mask: Array | None) -> Array:
         """The part of these rows that the statistics take."""
         return raw
 
@@ -366,3 +352,25 @@ def critic_keys(agent: Agent) -> tuple[str, ...]:
 
 def _as_leaves(observation: Any) -> list[Tensor]:
     return observation if type(observation) is list else tensors_in(observation)
+
+
+def built(module: OwnModule, spec: EnvSpec, role: str | None) -> nn.Module:
+    """`role` is the keyword by which it was given."""
+    made = module(spec) if callable(module) and not isinstance(module, nn.Module) else module
+    if not isinstance(made, nn.Module):
+        raise UsageError(f"{role} must be an nn.Module, or a function of the spec for one, not {made!r}")
+    if not all(isinstance(value, Tensor) for value in made.state_dict().values()):
+        raise UsageError(f"The {role}'s state_dict must hold only tensors, or it cannot be saved.")
+    user_modules.note_modes(made)
+    return in_float32(made)
+
+
+def in_float32(module: nn.Module) -> nn.Module:
+    """Layers that were made while float64 was torch's default dtype."""
+    return module.float() if any(p.dtype == torch.float64 for p in module.parameters()) else module
+
+
+def shapes_of(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [shapes_of(part) for part in value]
+    return list(value.shape) if isinstance(value, Tensor) else type(value).__name__

@@ -9,12 +9,12 @@ from torch import Tensor
 from rlkit.adapters import spaces
 from rlkit.agents.network_agent import NetworkAgent
 from rlkit.buffers import to_device
-from rlkit.models.train_mode import has_rnn_dropout
+from rlkit.models.user_modules import has_rnn_dropout
 from rlkit.system.resources import torch_threads
 
 # On the way back, the widest layer has a gradient coming in, one going out, and one being worked out.
 _COPIES_OF_THE_WIDEST = 3
-_BYTES_A_STATE_VALUE = 64
+_BYTES_PER_STATE_VALUE = 64
 
 
 class TrainingEffects(NamedTuple):
@@ -24,14 +24,14 @@ class TrainingEffects(NamedTuple):
     keeps_statistics: bool
 
 
-def bytes_a_row(agent: NetworkAgent) -> int:
+def bytes_per_sample(agent: NetworkAgent) -> int:
     """About the most memory that one row takes in a forward and backward pass."""
     # The difference leaves out what does not grow with the rows, such as the weights.
     sizes = [
         abs(more - fewer) for fewer, more in zip(_held_bytes(agent, 2), _held_bytes(agent, 3), strict=False)
     ]
     # An RNN keeps far more for a sequence, padding included, than for the single step that was tried.
-    return _BYTES_A_STATE_VALUE * agent.state_size + max(1, sum(sizes) + _COPIES_OF_THE_WIDEST * max(sizes))
+    return _BYTES_PER_STATE_VALUE * agent.state_size + max(1, sum(sizes) + _COPIES_OF_THE_WIDEST * max(sizes))
 
 
 @torch_threads(1)

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from rlkit import checks, unused
+from rlkit import checks
 from rlkit.adapters import spaces
 from rlkit.agents.actions import distribution_for
 from rlkit.agents.network_agent import NetworkAgent
@@ -18,44 +19,34 @@ from rlkit.buffers import Array
 from rlkit.errors import UsageError
 from rlkit.models import Input, Past
 from rlkit.models.inputs import BoundedInput, NormalizedInput
+from rlkit.settings import (
+    OnlyIf,
+)
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 # A greedy policy is worth more than the exploring one has been paid, so the atoms reach further.
 _ROOM, _STRIDE = 1.1, 1.5
+_IF_CATEGORICAL = OnlyIf(lambda settings: settings.categorical, "unless categorical is on. Turn that on")
+
+
+def _checked_range(name: str, value: object) -> tuple[float, float]:
+    if isinstance(value, list | tuple) and len(value) == 2:
+        low, high = (checks.finite(f"each end of {name}", end) for end in value)
+        if low < high:
+            return low, high
+    raise UsageError(f"{name} must be a low and a higher number, not {value!r}")
 
 
 @dataclass(frozen=True)
 class QSettings(MemorySettings):
-    """The agent."""
-
     dueling: bool = False
     """Learn a state's value apart from the actions' advantages."""
     categorical: bool = False
     """Learn the distribution of the return, and not only its mean."""
-    atoms: int = 51
+    atoms: Annotated[int, partial(checks.count, least=2), _IF_CATEGORICAL] = 51
     """The values that a categorical return takes."""
-    value_range: tuple[float, float] = (-10.0, 10.0)
+    value_range: Annotated[tuple[float, float], _checked_range, _IF_CATEGORICAL] = (-10.0, 10.0)
     """The least and the most of them at the start. The range grows to cover the returns that are seen."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.fields(self, checks.flag, "dueling", "categorical")
-        checks.fields(self, lambda name, value: checks.count(name, value, least=2), "atoms")
-        is_pair = isinstance(self.value_range, list | tuple) and len(self.value_range) == 2
-        ends = (
-            tuple(checks.finite("each end of value_range", end) for end in self.value_range)
-            if is_pair
-            else ()
-        )
-        if not ends or ends[0] >= ends[1]:
-            raise UsageError(f"value_range must be a low and a higher number, not {self.value_range!r}")
-        object.__setattr__(self, "value_range", ends)
-
-    def unused(self) -> dict[str, str]:
-        own = unused.unless(
-            self.categorical, "unless categorical is on. Turn that on", "atoms", "value_range"
-        )
-        return super().unused() | own
 
 
 class QAgent(NetworkAgent):

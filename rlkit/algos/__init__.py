@@ -1,7 +1,5 @@
 """Algorithms, one to a file, and the pure functions that they are made of."""
 
-from typing import Any
-
 from rlkit.algos.a2c import A2C
 from rlkit.algos.base import Algo, AlgoSettings
 from rlkit.algos.ddpg import DDPG
@@ -14,8 +12,8 @@ from rlkit.algos.sac import SAC
 from rlkit.algos.schedules import Linear
 from rlkit.algos.td3 import TD3
 
-ALGORITHMS: dict[str, Any] = {kind.name: kind for kind in (PPO, A2C, DQN, R2D1, DDPG, TD3, SAC)}
-"""Each also names its `Settings` and its `Agent`, and has `run_defaults`."""
+ALGORITHMS: dict[str, type[Algo]] = {kind.name: kind for kind in (PPO, A2C, DQN, R2D1, DDPG, TD3, SAC)}
+"""Those that the command line knows by name. It takes any other as module:Class."""
 
 __all__ = [
     "A2C",

@@ -1,53 +1,59 @@
-"""Advantage actor-critic (Mnih et al., 2016)."""
+"""Advantage actor-critic (Mnih et al., 2016): one gradient step on each whole batch."""
 
 import sys
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
-from rlkit.algos.ppo import PPO, PPOSettings
+from rlkit.algos.minibatch import Minibatch
+from rlkit.algos.objective import LossAndStats
+from rlkit.algos.on_policy import OnPolicy, OnPolicySettings
 from rlkit.algos.schedules import Linear, Schedule
-from rlkit.buffers import Batch
+from rlkit.settings import AUTO
 
-# A2C takes so few steps that, at the others' rate, a Gaussian's spread would hardly narrow.
-_SPREAD_SPEED = 5.0
+# A2C takes so few steps that a Gaussian would hardly narrow, so its log spread moves this many times as far.
+_LOG_STD_SPEED = 5.0
 
 
 @dataclass(frozen=True)
-class A2CSettings(PPOSettings):
-    """A2C. A schedule is a number, or linear:START:END:STEPS."""
-
-    lr: Schedule | None = None
+class A2CSettings(OnPolicySettings):
+    lr: Schedule = AUTO
     """Adam's learning rate. Default: from 2e-3 to 1e-4 over planned_steps."""
-    # These are what makes it A2C, and so are not settings.
-    epochs: ClassVar[int] = 1  # type: ignore[misc]
-    minibatch_size: ClassVar[int] = sys.maxsize  # type: ignore[misc]
-    clip_range: ClassVar[float] = 0.2  # type: ignore[misc]
-    target_kl: ClassVar[None] = None  # type: ignore[misc]
 
 
-class A2C(PPO):
-    """One gradient step on each whole batch. The ratio is 1 there, so PPO's gradient is the plain one."""
+class A2C(OnPolicy):
+    """`A2C(agent, lr=1e-3)` takes any field of `A2CSettings` as a keyword."""
 
     name = "a2c"
     Settings = A2CSettings
-    takes_tensors = True
 
     @staticmethod
-    def run_defaults(steps: int | None) -> dict[str, Any]:
+    def run_defaults(steps: int | None) -> dict[str, object]:
         return {"n_envs": 16, "horizon": 8}
 
-    def learn(self, batch: Batch) -> dict[str, float]:
-        is_hastened = self.settings.scale_actions and not self.make_optimizer
-        spreads = [
-            p.detach()
-            for name, p in self.agent.distribution.named_parameters()
-            if is_hastened and name.endswith("log_std")
-        ]
-        before = [spread.clone() for spread in spreads]
-        stats = super().learn(batch)
-        for spread, old in zip(spreads, before, strict=True):
-            spread.lerp_(old, 1 - _SPREAD_SPEED)
-        return stats
-
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, object]:
         return super().defaults() | {"lr": Linear(2e-3, 1e-4, self.planned_steps)}
+
+    def loss(self, minibatch: Minibatch) -> LossAndStats:
+        log_prob, entropy, value = self.agent.score(
+            minibatch.observation, minibatch.mask, minibatch.action, minibatch.past
+        )
+        weight = minibatch.weight
+        policy_loss = -(weight * minibatch.advantage * log_prob).mean()
+        value_loss = (weight * (value - minibatch.target).square()).mean()
+        entropy = (weight * entropy).mean()
+        loss = policy_loss + self.settings.value_coef * value_loss - self.entropy_coef * entropy
+        return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+
+    def _optimize(self) -> None:
+        objective, parameters = self.objectives["loss"], self.agent.distribution.named_parameters()
+        speeds_up = self.settings.scale_actions and not self.make_optimizer
+        log_stds = [p.detach() for name, p in parameters if speeds_up and name.endswith("log_std")]
+        before = [log_std.clone() for log_std in log_stds]
+        (whole_batch,) = self.rollout.minibatches(self.generator())
+        objective.backward(whole_batch)
+        objective.step(self.lr)
+        self.updates += 1
+        for log_std, old in zip(log_stds, before, strict=True):
+            log_std.lerp_(old, 1 - _LOG_STD_SPEED)
+
+    def _minibatch_size(self) -> int:
+        return sys.maxsize

@@ -6,22 +6,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Box
 
+from rlkit import distributed
 from rlkit.adapters import spaces
 from rlkit.agents import NetworkAgent
 from rlkit.buffers import Array, Batch, leaves
+from rlkit.buffers.arrays import Moments, to_host
 from rlkit.distributions.box import Bounds
-from rlkit.system import ranks
-from rlkit.system.arrays import to_host
-from rlkit.system.moments import Moments
 
 # Bounds count as loose while the size of the actions alone explains this share of the reward's variance.
 _LOOSE = 0.65
-_NARROWING, _LEAST_REACH = 3.0, 1e-6
+_NARROWING, _MIN_REACH = 3.0, 1e-6
 # Rewards that differ by less than this share are equal, but for float32's rounding.
 _ROUNDING = 1e-5
 # A range widens by this factor at each look that finds too many of the actions at its edge.
 _WIDENING, _EDGE = 1.05, 0.95
-_STEPS_A_LOOK, _STEPS_A_DIMENSION = 256, 32
+_STEPS_PER_LOOK, _STEPS_PER_DIMENSION = 256, 32
 
 
 class _Look(NamedTuple):
@@ -56,14 +55,14 @@ class ActionRange:
     def rejects(self, batch: Batch) -> bool:
         """Before learning from a batch: whether the steps so far were taken in a range that is now gone."""
         self._batches_since += 1
-        if self._batches_since < math.inf and self._batches_since <= max(ranks.gathered(batch.lag)):
+        if self._batches_since < math.inf and self._batches_since <= max(distributed.all_gather(batch.lag)):
             return True
         if not (self.is_searching and (look := self._look(batch))):
             return False
         narrower = self.reach / _NARROWING
         blame = share_explained(look.sizes, -look.reward) * (narrower >= self._least_reach)
         is_loose, is_flat = blame.sum() >= _LOOSE, look.reward.std() <= _ROUNDING * abs(look.reward.mean())
-        if (is_loose and narrower.min() < _LEAST_REACH) or (is_flat and self.reach.min() < 1):
+        if (is_loose and narrower.min() < _MIN_REACH) or (is_flat and self.reach.min() < 1):
             self.is_searching, reach = False, np.ones_like(narrower)
         elif is_loose:
             reach = np.where(blame > blame.max() / _NARROWING**2, narrower, self.reach)
@@ -96,8 +95,8 @@ class ActionRange:
         valid, *columns = to_host([batch.valid, *boxes, batch.reward])
         steps = np.hstack([each.reshape(valid.size, -1)[valid.ravel()] for each in columns], dtype=float)
         steps[:, :-1] = self._bounds.sizes(steps[:, :-1])
-        self._seen = seen = np.concatenate([self._seen, *ranks.gathered(steps)])
-        if len(seen) < max(_STEPS_A_LOOK, _STEPS_A_DIMENSION * self._bounds.size):
+        self._seen = seen = np.concatenate([self._seen, *distributed.all_gather(steps)])
+        if len(seen) < max(_STEPS_PER_LOOK, _STEPS_PER_DIMENSION * self._bounds.size):
             return None
         self._seen = seen[:0]
         return _Look(seen[:, :-1], seen[:, -1])

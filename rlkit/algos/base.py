@@ -3,30 +3,35 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from rlkit import checks, seeding, unused
+from rlkit import distributed, seeding
 from rlkit.agents import NetworkAgent
-from rlkit.algos import memory, observing
+from rlkit.algos import memory, normalization
 from rlkit.algos.action_range import ActionRange
-from rlkit.algos.minibatch import Draw, Minibatch
-from rlkit.algos.objective import Objective
+from rlkit.algos.minibatch import Microbatch, Minibatch
+from rlkit.algos.objective import LossAndStats, Objective
 from rlkit.algos.optimizer import MakeOptimizer, NamedWeights, Optimizer
 from rlkit.algos.rollout import Rollout
-from rlkit.algos.schedules import Schedule, as_plain, as_schedule, learning_rate
+from rlkit.algos.schedules import Schedule, as_plain, learning_rate
 from rlkit.buffers import Batch
 from rlkit.capture import Captured
 from rlkit.distributions.box import Bounds
 from rlkit.errors import NonFiniteError, UsageError
-from rlkit.system import ranks
+from rlkit.settings import (
+    AUTO,
+    Count,
+    Limit,
+    Seed,
+    Settings,
+)
 from rlkit.system.resources import float32_by_default, reuse_freed_memory, torch_threads, usable_cores
-from rlkit.system.user_code import NotesArguments
+from rlkit.user_code import NotesArguments
 
 # A run that has come this far is likely to earn back the seconds that capture takes.
 CAPTURE_AFTER_STEPS, CAPTURE_AFTER_UPDATES = 2**15, 2**9
@@ -35,27 +40,19 @@ _UNPLANNED_STEPS = 300_000
 
 
 @dataclass(frozen=True)
-class AlgoSettings:
+class AlgoSettings(Settings):
+    section = "algorithm"
+
     lr: Schedule = 3e-4
     """Adam's learning rate."""
-    max_grad_norm: float = 0.5
+    max_grad_norm: Limit = 0.5
     """Gradients are scaled down to this norm. inf turns that off."""
     compile: bool | None = None
     """Run acting and learning as graphs. Default: after 32,768 steps or 512 gradient steps."""
-    seed: int | None = None
+    seed: Seed = AUTO
     """Seed of the minibatches. Default: the agent's."""
-    planned_steps: int | None = None
+    planned_steps: Count | None = None
     """The run's length, which default schedules are fitted to. The command line gives its --steps."""
-
-    def __post_init__(self) -> None:
-        checks.fields(self, as_schedule, "lr")
-        checks.fields(self, checks.limit, "max_grad_norm")
-        checks.fields(self, checks.flag, "compile")
-        checks.fields(self, checks.seed, "seed")
-        checks.fields(self, checks.count, "planned_steps")
-
-    def unused(self) -> dict[str, str]:
-        return {}
 
 
 class Algo(NotesArguments, ABC):
@@ -80,11 +77,11 @@ class Algo(NotesArguments, ABC):
             cls.takes_tensors = vars(cls).get("takes_tensors", False)
 
     @staticmethod
-    def run_defaults(steps: int | None) -> dict[str, Any]:
+    def run_defaults(steps: int | None) -> dict[str, object]:
         """The config of a run of this length, where it differs from the defaults in Python."""
         return {}
 
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, object]:
         """For the settings that are left at None. They may depend on `agent` and on the other settings."""
         return {}
 
@@ -93,27 +90,30 @@ class Algo(NotesArguments, ABC):
         """The length to fit default schedules to."""
         return self.settings.planned_steps or _UNPLANNED_STEPS
 
-    def __init__(self, agent: Any, *, optimizer: MakeOptimizer | None = None, **settings: Any) -> None:
+    def __init__(
+        self, agent: NetworkAgent, *, optimizer: MakeOptimizer | None = None, **settings: Any
+    ) -> None:
         title = type(self).__name__
         if not isinstance(agent, self.Agent):
             raise UsageError(
                 f"{title} takes an agent made with {self.Agent.__name__}(spec), not {type(agent).__name__}."
             )
-        checks.known(f"{title} setting", settings, [*checks.field_names(self.Settings), "optimizer"])
-        given = self.Settings(**settings)
-        unused.refuse(given, given.unused())
+        given = self.Settings.from_keywords(settings, f"{title} setting", also=["optimizer"])
+        given.refuse_unused()
         agent.settle()
         if agent.has_convolutions:
             reuse_freed_memory()
         memory.require_room_to_learn(agent, has_target=False)
-        ranks.copy_from_first(agent)
-        self.agent: Any = agent
-        self.settings: Any = replace(
-            given, seed=ranks.from_first(agent.seed if given.seed is None else given.seed)
+        distributed.broadcast_module(agent)
+        self.agent = agent
+        self.settings = replace(
+            given, seed=distributed.broadcast(agent.seed if given.seed is None else given.seed)
         )
-        chosen = {name: value for name, value in self.defaults().items() if getattr(given, name) is None}
+        chosen: dict[str, Any] = {
+            name: value for name, value in self.defaults().items() if getattr(given, name) is None
+        }
         self.settings, self._left_open = replace(self.settings, **chosen), set(chosen)
-        observing.prepare(agent, getattr(self.settings, "normalize_observations", False))
+        normalization.prepare(agent, getattr(self.settings, "normalize_observations", False))
         bounds = [layer for layer in agent.modules() if isinstance(layer, Bounds)]
         self._action_range = ActionRange(agent, bounds[0]) if bounds else None
         self.steps = 0
@@ -130,7 +130,7 @@ class Algo(NotesArguments, ABC):
         self._capture_chosen_for: tuple[bool, torch.device] | None = None
         self._choose_capture()
 
-    def loss(self, minibatch: Minibatch) -> tuple[Tensor, dict[str, Any]]:
+    def loss(self, minibatch: Minibatch) -> LossAndStats:
         """A scalar to descend, and a dict of scalars whose means reach the log. Plain torch."""
         raise NotImplementedError(f"{type(self).__name__} has no method loss(minibatch).")
 
@@ -146,34 +146,39 @@ class Algo(NotesArguments, ABC):
         """Learn from a batch, and give figures for the log."""
         if not self._stays_on_device(batch):
             batch = batch.numpy()
-        self._rank_steps = ranks.gathered(batch.steps)
+        steps_by_rank = distributed.all_gather(batch.steps)
+        self._batch_steps, self._is_batch_empty = sum(steps_by_rank), not all(steps_by_rank)
         self.lr = learning_rate(self.settings.lr, self._clock())
         with self._learning(batch):
             own = self._learn_in_range(batch)
+        for network in self._networks() if self._layers else ():
+            distributed.broadcast_module(network)  # each rank's batch norm has seen other minibatches
         for objective in self.objectives.values():
             own = objective.means() | own
         stats = checked_stats(own, self.steps)
-        self.steps += sum(self._rank_steps)
+        self.steps += self._batch_steps
         self._choose_capture()
         return stats | self.explore() | {"lr": self.lr}
 
-    def gradient_step(self, minibatch: Sequence[Draw]) -> None:
+    def gradient_step(self, minibatch: Sequence[Microbatch]) -> None:
         """Descend `loss` on one of a `Rollout`'s minibatches."""
         objective = self.objectives["loss"]
         with self.training_layers():
             objective.backward(minibatch)
-        objective.step(self.lr, sum(draw.steps for draw in minibatch))
+        objective.step(self.lr)
         self.updates += 1
 
     def generator(self) -> np.random.Generator:
         """For this update's draws. It follows from the seed and the step count, so it needs no saving."""
         return seeding.generator(self.settings.seed, seeding.Stream.MINIBATCHES, self.steps)
 
-    def training_layers(self) -> Any:
+    def training_layers(self) -> AbstractContextManager[None]:
         """In this block the user's dropout is on and their batch norm learns."""
         if not self.agent.has_users_layers:
             return nullcontext()
-        return self.agent.training_layers(hash((self.settings.seed, ranks.own(), self.updates)), self._layers)
+        return self.agent.training_layers(
+            hash((self.settings.seed, distributed.rank(), self.updates)), self._layers
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """All that it has gathered beside the agent's weights: numbers, arrays and tensors, nested."""
@@ -203,6 +208,9 @@ class Algo(NotesArguments, ABC):
         self.steps, self.updates = state["steps"], state["updates"]
         self._choose_capture()
 
+    def _networks(self) -> list[NetworkAgent]:
+        return [self.agent]
+
     def _follow_settings(self) -> None:
         """Bring whatever was built from the settings in line with them."""
 
@@ -214,17 +222,17 @@ class Algo(NotesArguments, ABC):
 
     def _learn_in_range(self, batch: Batch) -> dict[str, float]:
         """`learn`, unless the batch shows that the actions' bounds are far too loose."""
-        if not any(self._rank_steps):
+        if not self._batch_steps:
             return self.learn(batch) or {}
         scope = self._action_range if getattr(self.settings, "scale_actions", False) else None
         if scope and not self.steps:
             scope.start_from(self.agent)  # which may have been given weights since the algo was made
         if scope and scope.rejects(batch):
             self._start_again()
-            observing.forget(self.agent)
+            normalization.forget(self.agent)
             return scope.figures()
         if not self.updates:
-            observing.begin(self.agent, batch)
+            normalization.begin(self.agent, batch)
         self.agent.is_untrained = False
         stats = self.learn(batch) or {}
         if scope and not self._acts_at_random():
@@ -235,7 +243,10 @@ class Algo(NotesArguments, ABC):
         """On the CPU numpy is quicker, and several ranks exchange their figures through the host."""
         device: Any = batch.valid.device
         return (
-            self.takes_tensors and device == self.agent.device and device.type != "cpu" and ranks.count() == 1
+            self.takes_tensors
+            and device == self.agent.device
+            and device.type != "cpu"
+            and distributed.world_size() == 1
         )
 
     def _captures(self) -> dict[str, Captured]:
@@ -274,7 +285,7 @@ class Algo(NotesArguments, ABC):
 
 def checked_stats(own: Mapping[str, float], steps: int) -> dict[str, float]:
     """The means over the ranks, which must be finite."""
-    every = ranks.gathered(own)
+    every = distributed.all_gather(own)
     found = {name: [each[name] for each in every if name in each] for name in own}
     stats = {name: sum(values) / len(values) for name, values in found.items()}
     if broken := [name for name, value in stats.items() if not math.isfinite(value)]:

@@ -6,51 +6,46 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rlkit import checks, unused
+from rlkit import private_apis
 from rlkit.agents import QAgent
 from rlkit.agents.q_agent import QSettings
-from rlkit.algos import losses
-from rlkit.algos.minibatch import Draw, Minibatch
-from rlkit.algos.objective import PRIORITY, Objective
+from rlkit.algos import returns
+from rlkit.algos.minibatch import Microbatch, Minibatch
+from rlkit.algos.objective import PRIORITY, LossAndStats, Objective
 from rlkit.algos.off_policy import OffPolicy, OffPolicySettings
-from rlkit.algos.return_range import ReturnRange
-from rlkit.algos.schedules import Linear, Schedule, as_fraction_schedule, value_at
+from rlkit.algos.reward_statistics import ReturnRange
+from rlkit.algos.schedules import FractionSchedule, Linear, Schedule, value_at
 from rlkit.buffers import Batch
 from rlkit.errors import UsageError
+from rlkit.settings import (
+    AUTO,
+    Count,
+    NonNegative,
+    Positive,
+    unused_unless,
+)
 
 
 @dataclass(frozen=True)
 class DQNSettings(OffPolicySettings):
-    """DQN. A schedule is a number, or linear:START:END:STEPS. Dueling and categorical are the agent's."""
-
-    lr: Schedule | None = None  # type: ignore[assignment]
+    lr: Schedule = AUTO
     """Adam's learning rate. Default: from 1e-3, or 4e-4 if large, to a twentieth over planned_steps."""
-    minibatch_size: int = 128
-    """Steps in one gradient step."""
-    replay_ratio: float = 16.0
-    """Steps learned from for each step sampled. Over minibatch_size, it is the gradient steps for each."""
-    n_step: int | None = None  # type: ignore[assignment]
+    minibatch_size: Count = 128
+    replay_ratio: Positive = 16.0
+    n_step: Count = AUTO
     """Rewards to sum before bootstrapping. Default: 3."""
     double: bool = True
     """Let the learning network choose the next action, and the target network value it."""
-    target_every: int = 100
+    target_every: Count = 100
     """Gradient steps between copies to the target network."""
-    epsilon: Schedule | None = None
+    epsilon: FractionSchedule = AUTO
     """The chance of a random legal action. Default: from 1 to 0.05 in the first quarter of planned_steps."""
-    epsilon_spread: float = 0.0
+    epsilon_spread: NonNegative = 0.0
     """Give each env its own, from epsilon down to epsilon ** (1 + this)."""
-    huber_delta: float = 1.0
+    huber_delta: Positive = 1.0
     """Errors count as squares up to this size, and linearly beyond it."""
     value_rescaling: bool = False
     """Learn about the square root of the values, which suits rewards of any size."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.fields(self, checks.flag, "double", "value_rescaling")
-        checks.fields(self, checks.count, "target_every")
-        checks.fields(self, as_fraction_schedule, "epsilon")
-        checks.fields(self, checks.number, "epsilon_spread")
-        checks.fields(self, checks.positive, "huber_delta")
 
 
 class DQN(OffPolicy):
@@ -60,12 +55,14 @@ class DQN(OffPolicy):
     Settings: ClassVar[type[DQNSettings]] = DQNSettings
     Agent = QAgent
     agent: QAgent
+    target: QAgent
+    settings: DQNSettings
 
     @staticmethod
-    def run_defaults(steps: int | None) -> dict[str, Any]:
+    def run_defaults(steps: int | None) -> dict[str, object]:
         return {"horizon": 16}
 
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, object]:
         steps = self.planned_steps
         lr = 4e-4 if self.agent.is_large else 1e-3
         own = {"lr": Linear(lr, lr / 20, steps), "epsilon": Linear(1, 0.05, -(-steps // 4)), "n_step": 3}
@@ -74,11 +71,11 @@ class DQN(OffPolicy):
     def __init__(self, agent: QAgent, **settings: Any) -> None:
         super().__init__(agent, **settings)
         reason = "in a categorical agent, whose loss is a cross-entropy. Turn categorical off"
-        unused.refuse(self.settings, unused.unless(not agent.settings.categorical, reason, "huber_delta"))
+        self.settings.refuse_unused(unused_unless(not agent.settings.categorical, reason, "huber_delta"))
         self._return_range, self._first_action = ReturnRange(), int(agent.spec.action_space.start)  # type: ignore[attr-defined]
         self._covered: tuple[Any, ...] = ()
 
-    def loss(self, minibatch: Minibatch) -> tuple[Tensor, dict[str, Any]]:
+    def loss(self, minibatch: Minibatch) -> LossAndStats:
         agent, legal = self.agent, minibatch.next_mask
         outputs, next_outputs, next_target = self._outputs(minibatch)
         with torch.no_grad():
@@ -96,7 +93,7 @@ class DQN(OffPolicy):
             each = slope * (errors - slope / 2)  # Huber's loss
         loss = (minibatch.weight * each).mean()
         value = (
-            losses.unrescaled(agent.values(taken)) if self.settings.value_rescaling else agent.values(taken)
+            returns.unrescaled(agent.values(taken)) if self.settings.value_rescaling else agent.values(taken)
         )
         return loss, {"loss": loss, "q_mean": value.mean(), PRIORITY: errors}
 
@@ -122,7 +119,7 @@ class DQN(OffPolicy):
             if self._covered != self._coverage():
                 ends = torch.tensor([seen.low, seen.high], dtype=torch.float32)
                 for network in (self.agent, self.target):
-                    network.cover(*(losses.rescaled(ends) if settings.value_rescaling else ends).tolist())
+                    network.cover(*(returns.rescaled(ends) if settings.value_rescaling else ends).tolist())
                 self._covered = self._coverage()
 
     def _counts_on_raw_rewards(self) -> bool:
@@ -131,7 +128,10 @@ class DQN(OffPolicy):
         return is_given or super()._counts_on_raw_rewards()
 
     def _coverage(self) -> tuple[Any, ...]:
-        atoms = [(id(network.support), network.support._version) for network in (self.agent, self.target)]
+        atoms = [
+            (id(network.support), private_apis.write_count(network.support))
+            for network in (self.agent, self.target)
+        ]
         return self._return_range.low, self._return_range.high, *atoms
 
     def _burn_in(self) -> int | None:
@@ -139,7 +139,7 @@ class DQN(OffPolicy):
             raise UsageError("DQN replays single steps, from which a memory cannot learn. Use R2D1.")
         return None
 
-    def _gradient_steps(self, minibatch: list[Draw]) -> Objective:
+    def _gradient_steps(self, minibatch: list[Microbatch]) -> Objective:
         objective = self.objectives["loss"]
         objective.backward(minibatch)
         objective.step(self.lr)
@@ -160,13 +160,13 @@ class DQN(OffPolicy):
 
         def backed_up(value: Tensor) -> Tensor:
             if self.settings.value_rescaling:
-                return losses.rescaled(minibatch.reward + minibatch.discount * losses.unrescaled(value))
+                return returns.rescaled(minibatch.reward + minibatch.discount * returns.unrescaled(value))
             return minibatch.reward + minibatch.discount * value  # type: ignore[no-any-return]
 
         if not self.agent.settings.categorical:
             return backed_up(ahead)
         support = self.agent.support
-        return losses.projected(backed_up(support[:, None]).t(), ahead.softmax(1), support)
+        return returns.projected(backed_up(support[:, None]).t(), ahead.softmax(1), support)
 
 
 def _of_action(outputs: Tensor, action: Tensor) -> Tensor:

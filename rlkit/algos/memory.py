@@ -6,14 +6,14 @@ import torch
 from torch import nn
 
 from rlkit.agents import NetworkAgent
-from rlkit.agents.probes import bytes_a_row
+from rlkit.agents.probes import bytes_per_sample
 from rlkit.buffers import require_memory
 from rlkit.errors import NotEnoughMemoryError
 
 # A gradient with more activations than this is taken in parts. The limit does not depend on what is free at
 # the time, so that a seed gives the same sums on a busy machine.
-_MOST_ON_A_CPU = 2**28
-_MOST_OF_A_GPU = 0.25
+_MAX_ON_A_CPU = 2**28
+_MAX_OF_A_GPU = 0.25
 
 
 def require_room_to_learn(agent: NetworkAgent, has_target: bool) -> None:
@@ -26,18 +26,22 @@ def require_room_to_learn(agent: NetworkAgent, has_target: bool) -> None:
 
 def require_room_for_step(agent: NetworkAgent, rows: int, also: Mapping[str, int]) -> None:
     """For a gradient over `rows` rows at once."""
-    needs = {f"the activations of {rows:,} rows": rows * bytes_a_row(agent), **_backward_needs(agent), **also}
+    needs = {
+        f"the activations of {rows:,} rows": rows * bytes_per_sample(agent),
+        **_backward_needs(agent),
+        **also,
+    }
     advice = "Use a smaller model, minibatch_size, n_step or horizon: {:.2%} of this would fit.".format
     require_memory("a gradient step", needs, advice, device=agent.device)
 
 
-def rows_at_once(agent: NetworkAgent, wanted: int, least: int = 1) -> int:
+def microbatch_size(agent: NetworkAgent, wanted: int, least: int = 1) -> int:
     """How many of a minibatch's `wanted` rows to take the gradient of at a time."""
-    device, most = agent.device, _MOST_ON_A_CPU
+    device, most = agent.device, _MAX_ON_A_CPU
     if device.type == "cuda":
-        most = int(_MOST_OF_A_GPU * torch.cuda.get_device_properties(device).total_memory)
+        most = int(_MAX_OF_A_GPU * torch.cuda.get_device_properties(device).total_memory)
     # Parts cost another copy of the gradient, so they gain nothing below its size.
-    rows = max(least, min(wanted, max(most, _weight_bytes(agent)) // bytes_a_row(agent)))
+    rows = max(least, min(wanted, max(most, _weight_bytes(agent)) // bytes_per_sample(agent)))
     while True:
         try:
             require_room_for_step(

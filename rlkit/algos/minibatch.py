@@ -20,7 +20,7 @@ class Source(NamedTuple):
     """For a recurrent agent, whose every draw has a source of its own."""
 
 
-class Draw(NamedTuple):
+class Microbatch(NamedTuple):
     """A minibatch, or as much of one as goes through the network at once."""
 
     source: Source

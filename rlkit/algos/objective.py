@@ -1,23 +1,28 @@
 """A loss, and the optimiser that descends it."""
 
+import itertools
 import math
+import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit import distributed
 from rlkit.agents import NetworkAgent
-from rlkit.algos.minibatch import Draw, Minibatch, Source
+from rlkit.algos.minibatch import Microbatch, Minibatch, Source
 from rlkit.algos.optimizer import Optimizer
+from rlkit.buffers.arrays import to_host
 from rlkit.capture import Captured
 from rlkit.errors import UsageError, warn
-from rlkit.system.arrays import to_host
 from rlkit.system.resources import torch_threads
 
-Loss = Callable[[Minibatch], tuple[Tensor, Mapping[str, Any]]]
+LossAndStats = tuple[Tensor, dict[str, Tensor | float]]
+"""A scalar to descend, and statistics whose means reach the log."""
+Loss = Callable[[Minibatch], LossAndStats]
 PRIORITY = "priority"
 """The one statistic that has a value for each row: the errors that a prioritised replay goes by."""
 
@@ -42,7 +47,7 @@ class Objective:
         self._may_capture = self._agent.captures_learning
         self.optimizer.prepare()
 
-    def backward(self, minibatch: Sequence[Draw]) -> None:
+    def backward(self, minibatch: Sequence[Microbatch]) -> None:
         """Leave the gradient in the parameters. A minibatch in several parts gives their weighted mean."""
         self._minibatch = minibatch
         if len(minibatch) == 1:
@@ -54,24 +59,30 @@ class Objective:
             total.add_(self.optimizer.flat_grad, alpha=draw.steps / steps)
         self.optimizer.flat_grad.copy_(total)
 
-    def step(self, lr: float, rows: int = 1) -> None:
-        """`rows` is this rank's weight among several."""
+    def step(self, lr: float) -> None:
+        """Descend the gradient that the last `backward` left."""
+        n_steps = sum(microbatch.steps for microbatch in self._minibatch)
         if self._agent.useful_threads > 1 and self._may_capture and not self.captured.obstacle:
             with torch_threads(1):  # or torch's threads would spin on, on the cores that the graph needs next
-                norm = self.optimizer.step(lr, rows)
+                norm = self.optimizer.step(lr, n_steps)
         else:
-            norm = self.optimizer.step(lr, rows)
+            norm = self.optimizer.step(lr, n_steps)
         if type(norm) is float and not math.isfinite(norm) and self._may_capture:
             # The step was skipped. A graph can give NaN where torch drops an infinity, so torch is asked.
             del self._log[len(self._log) - len(self._minibatch) :]
             self._may_capture, self._source = False, None
             self.backward(self._minibatch)
-            norm = self.optimizer.step(lr, rows)
+            norm = self.optimizer.step(lr, n_steps)
         self._norms.append(norm)
 
-    def latest(self, name: str, draws: int = 1) -> Any:
-        """One of the loss's statistics, over the last `draws`. On a GPU it is a tensor."""
-        entries = self._log[-draws:]
+    def pooled_stat(self, name: str) -> float:
+        """The mean of `last_stat` over the ranks, so that all of them decide alike by it."""
+        own = [float(self.last_stat(name))] if self._minibatch else []
+        return statistics.fmean(itertools.chain(*distributed.all_gather(own)))
+
+    def last_stat(self, name: str) -> Any:
+        """One of the loss's statistics in the last `backward`. On a GPU it is a tensor."""
+        entries = self._log[-len(self._minibatch) :]
         if name not in entries[-1][0]:
             raise UsageError(
                 f"{self.captured.what} must give the statistic {name!r}, as its base class does."
@@ -79,7 +90,7 @@ class Objective:
         return sum(share * values[names.index(name)] for names, values, share in entries)
 
     def means(self) -> dict[str, float]:
-        """Of the loss's statistics since `begin` or `forget`. It waits for a GPU."""
+        """Of the loss's statistics since `begin` or `clear_stats`. It waits for a GPU."""
         groups, sums, weights = (
             defaultdict(list),
             defaultdict[str, float](float),
@@ -107,7 +118,7 @@ class Objective:
             each._norms = norms.tolist()
         return arrays[2 * len(far) :]
 
-    def forget(self) -> None:
+    def clear_stats(self) -> None:
         """Leave the minibatches so far out of the `means`."""
         self._log = []
 
@@ -138,7 +149,7 @@ class Objective:
                 "gradient. Make them part of the agent, add them in optimizer=, or freeze them."
             )
 
-    def _backward(self, draw: Draw, share: float) -> None:
+    def _backward(self, draw: Microbatch, share: float) -> None:
         if draw.source is not self._source:
             self._source = draw.source
             self._call = self.captured.prepare(

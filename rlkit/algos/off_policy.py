@@ -6,30 +6,38 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit import checks, seeding, unused
+from rlkit import distributed, private_apis, seeding
 from rlkit.adapters import EnvSpec, spaces
-from rlkit.agents.probes import bytes_a_row
-from rlkit.agents.structure import structure_of
+from rlkit.agents import NetworkAgent
+from rlkit.agents.base import structure_of
+from rlkit.agents.probes import bytes_per_sample
 from rlkit.algos import memory
 from rlkit.algos.base import Algo, AlgoSettings
-from rlkit.algos.minibatch import Draw, Source
+from rlkit.algos.minibatch import Microbatch, Source
+from rlkit.algos.normalization import observe
 from rlkit.algos.objective import PRIORITY, Objective
-from rlkit.algos.observing import observe
-from rlkit.algos.reward_scale import RewardSize
-from rlkit.algos.schedules import Schedule, as_fraction_schedule, value_at
+from rlkit.algos.reward_statistics import RewardSize
+from rlkit.algos.schedules import FractionSchedule, Schedule, value_at
 from rlkit.buffers import Array, Batch
+from rlkit.buffers.arrays import to_host
 from rlkit.capture import map_nested
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.replay import Replay, ReplaySettings, Sample
-from rlkit.replay.placing import placed
-from rlkit.system import ranks
-from rlkit.system.arrays import to_host
+from rlkit.replay.ring import placed
+from rlkit.replay.storage import IF_PRIORITIZED
+from rlkit.settings import (
+    AUTO,
+    Count,
+    CountOrZero,
+    Limit,
+    Positive,
+)
 
 # Small minibatches are drawn many at a time, up to this many bytes; and from a replay on a GPU, this many.
 _BLOCK_BYTES, _GPU_BLOCK_BYTES = 2**22, 2**26
@@ -42,34 +50,19 @@ _WINDOW_BYTES = 64
 @dataclass(frozen=True)
 class OffPolicySettings(ReplaySettings, AlgoSettings):
     lr: Schedule = 1e-3
-    """Adam's learning rate."""
-    minibatch_size: int = 256
+    max_grad_norm: Limit = 10.0
+    minibatch_size: Count = 256
     """Steps in one gradient step."""
-    replay_ratio: float = 256.0
+    replay_ratio: Positive = 256.0
     """Steps learned from for each step sampled. Over minibatch_size, it is the gradient steps for each."""
-    learning_starts: int = 1000
+    learning_starts: CountOrZero = 1000
     """Steps of random actions before any learning."""
-    priority_beta: Schedule = 0.6
+    priority_beta: Annotated[FractionSchedule, IF_PRIORITIZED] = 0.6
     """How much of the bias of priorities to undo, from 0 to 1."""
-    max_grad_norm: float = 10.0
-    """Gradients are scaled down to this norm. inf turns that off."""
-    normalize_observations: bool | None = None
+    normalize_observations: bool = AUTO
     """Standardise Box observations. Default: on, unless the agent has a module of your own."""
-    normalize_rewards: bool | None = None
+    normalize_rewards: bool = AUTO
     """Divide rewards by their mean size. Default: on, unless you give a setting in the reward's units."""
-
-    def __post_init__(self) -> None:
-        ReplaySettings.__post_init__(self)
-        AlgoSettings.__post_init__(self)
-        checks.fields(self, as_fraction_schedule, "priority_beta")
-        checks.fields(self, checks.count, "minibatch_size")
-        checks.fields(self, checks.positive, "replay_ratio")
-        checks.fields(self, checks.count_or_zero, "learning_starts")
-        checks.fields(self, checks.flag, "normalize_observations", "normalize_rewards")
-
-    def unused(self) -> dict[str, str]:
-        reason = "unless prioritized is on. Turn that on"
-        return unused.unless(self.prioritized, reason, "priority_alpha", "priority_beta")
 
 
 class OffPolicy(Algo):
@@ -84,10 +77,11 @@ class OffPolicy(Algo):
 
     Settings: ClassVar[type[OffPolicySettings]]
     takes_tensors = True
+    settings: OffPolicySettings
     fixed_for_a_run = "n_envs", "horizon", "ranks", "algo.compress"
     """The keys of a config that resuming cannot change."""
 
-    def __init__(self, agent: Any, **settings: Any) -> None:
+    def __init__(self, agent: NetworkAgent, **settings: Any) -> None:
         super().__init__(agent, **settings)
         self._first_step = 0
         """Where the warm-up began. It begins again if the actions' range narrows."""
@@ -108,7 +102,7 @@ class OffPolicy(Algo):
             stats["q_mean"] *= self.reward_scale
         return stats
 
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, object]:
         return {
             "normalize_observations": self.agent.normalizes_by_default,
             "normalize_rewards": not self._counts_on_raw_rewards(),
@@ -121,8 +115,8 @@ class OffPolicy(Algo):
 
     def learn(self, batch: Batch) -> dict[str, float]:
         settings, own = self.settings, batch
-        if ranks.count() > 1:
-            batch = Batch.joined(ranks.gathered(replace(batch, episodes=[])))
+        if distributed.world_size() > 1:
+            batch = Batch.joined(distributed.all_gather(replace(batch, episodes=[])))
         if batch.steps:
             self._store(batch)
         if batch.steps and settings.normalize_observations:
@@ -131,7 +125,7 @@ class OffPolicy(Algo):
             batch.steps, max(0, self._clock() - self._first_step - settings.learning_starts)
         )
         n_units, steps_a_unit, n_rows = self._minibatch_shape(batch)
-        cost = n_units * steps_a_unit * ranks.count()
+        cost = n_units * steps_a_unit * distributed.world_size()
         if (count := int(self._credit // cost)) <= 0:
             return {}
         self._follow_agent()
@@ -152,8 +146,6 @@ class OffPolicy(Algo):
                 objective = self._gradient_steps([draw])
             if settings.prioritized:
                 self._set_priorities(units, draw, objective)
-        for network in (self.agent, self.target) if self._layers else ():
-            ranks.copy_from_first(network)  # each rank's batch norm has seen other minibatches
         self._download()
         return next(iter(self.objectives.values())).grad_norm()
 
@@ -176,7 +168,7 @@ class OffPolicy(Algo):
         self.explore()
 
     @abstractmethod
-    def _gradient_steps(self, minibatch: list[Draw]) -> Objective:
+    def _gradient_steps(self, minibatch: list[Microbatch]) -> Objective:
         """Learn from one minibatch. Gives the objective whose errors are the priorities."""
 
     def _download(self) -> None:
@@ -186,6 +178,9 @@ class OffPolicy(Algo):
     def _counts_on_raw_rewards(self) -> bool:
         """Whether a setting has been given that is in the reward's units."""
         return bool(self.settings.clip_rewards)
+
+    def _networks(self) -> list[NetworkAgent]:
+        return [self.agent, self.target]
 
     def _follow_settings(self) -> None:
         self.replay.settings = self.settings
@@ -203,7 +198,7 @@ class OffPolicy(Algo):
         return None
 
     def _clock(self) -> int:
-        return self.steps + sum(self._rank_steps)
+        return self.steps + self._batch_steps
 
     def _store(self, batch: Batch) -> None:
         self.replay.append(batch, lambda: self._learning_bytes(batch))
@@ -215,7 +210,7 @@ class OffPolicy(Algo):
 
     def _learning_bytes(self, batch: Batch) -> int:
         # Each loss's graph keeps its activations, and so does torch's cache from before the capture.
-        a_row = (1 + len(self.objectives)) * bytes_a_row(self.agent) + 2 * self._drawn_bytes_a_row()
+        a_row = (1 + len(self.objectives)) * bytes_per_sample(self.agent) + 2 * self._drawn_bytes_per_sample()
         return self._minibatch_shape(batch)[2] * a_row + 2 * _GPU_BLOCK_BYTES
 
     @property
@@ -254,21 +249,21 @@ class OffPolicy(Algo):
     def _move_target(self, share: float) -> None:
         if not self._weights:
             self._weights = [[p.detach() for p in each.parameters()] for each in (self.target, self.agent)]
-        torch._foreach_lerp_(self._weights[0], self._weights[1], share)
+        private_apis.lerp_all(self._weights[0], self._weights[1], share)
         if self._layers:  # such as batch norm, whose statistics are averages already
             for theirs, ours in zip(self.target.buffers(), self.agent.buffers(), strict=True):
                 theirs.copy_(ours)
 
-    def _set_priorities(self, units: Array, draw: Draw, objective: Objective) -> None:
+    def _set_priorities(self, units: Array, draw: Microbatch, objective: Objective) -> None:
         if (errors := objective.priority) is None:
             raise UsageError(
                 f"With prioritized on, the loss's statistics need each row's error, as {PRIORITY!r}."
             )
         (errors,) = to_host([self._errors_of_units(errors, draw, len(units))])
-        for drawn in ranks.gathered((units, errors)):
+        for drawn in distributed.all_gather((units, errors)):
             self.replay.set_errors(*drawn)
 
-    def _errors_of_units(self, errors: Any, draw: Draw, n_units: int) -> Any:
+    def _errors_of_units(self, errors: Any, draw: Microbatch, n_units: int) -> Any:
         return errors
 
     def _fields(self, sample: Sample, generator: np.random.Generator) -> dict[str, Any]:
@@ -284,7 +279,7 @@ class OffPolicy(Algo):
             "next_mask": sample.successor.mask,
         }
 
-    def _draws(self, count: int, size: int) -> Iterator[tuple[Array, Draw]]:
+    def _draws(self, count: int, size: int) -> Iterator[tuple[Array, Microbatch]]:
         """`count` minibatches of `size` steps, each with the replay's numbers for them."""
         source = None
         for sample, generator in self._samples(count, size):
@@ -292,25 +287,25 @@ class OffPolicy(Algo):
             arrays = placed(arrays, self._gpu)  # one upload for all of these minibatches, and every loss
             source = source or Source(layout, {})
             for rows in itertools.starmap(slice, itertools.pairwise(range(0, len(sample.units) + 1, size))):
-                yield sample.units[rows], Draw(source, [array[rows] for array in arrays], size)
+                yield sample.units[rows], Microbatch(source, [array[rows] for array in arrays], size)
 
     def _samples(self, count: int, size: int) -> Iterator[tuple[Sample, np.random.Generator]]:
         settings = self.settings
         seed, beta = (
-            seeding.for_rank(settings.seed, ranks.own()),
+            seeding.for_rank(settings.seed, distributed.rank()),
             value_at(settings.priority_beta, self._clock()),
         )
         generator = seeding.generator(seed, seeding.Stream.MINIBATCHES, self._clock())
         # Each draw by priority has to see the errors of the one before.
         one_by_one = settings.prioritized or self.replay.has_sequences
         most = _GPU_BLOCK_BYTES if self.replay.gpu else _BLOCK_BYTES
-        block = 1 if one_by_one else max(1, most // (size * self._drawn_bytes_a_row()))
+        block = 1 if one_by_one else max(1, most // (size * self._drawn_bytes_per_sample()))
         for done in range(0, count, block):
             if (sample := self.replay.sample(size * min(block, count - done), generator, beta)) is None:
                 return
             yield sample, generator
 
-    def _drawn_bytes_a_row(self) -> int:
+    def _drawn_bytes_per_sample(self) -> int:
         spec: EnvSpec = self.agent.spec
         observation, action = (
             sum(
@@ -323,13 +318,14 @@ class OffPolicy(Algo):
 
     def _require_room_for_step(self, rows: int) -> None:
         drawn = {
-            f"{rows:,} drawn steps, with n_step={self.settings.n_step:,}": rows * self._drawn_bytes_a_row()
+            f"{rows:,} drawn steps, with n_step={self.settings.n_step:,}": rows
+            * self._drawn_bytes_per_sample()
         }
         memory.require_room_for_step(self.agent, rows, drawn)
 
 
 def laid_out(fields: dict[str, Any]) -> tuple[dict[str, Any], Sequence[Any]]:
-    """The layout of a `Source`, and the arrays of a `Draw`."""
+    """The layout of a `Source`, and the arrays of a `Microbatch`."""
     arrays: list[Any] = []
 
     def place(array: Any) -> int:

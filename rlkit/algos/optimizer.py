@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlkit import distributed, private_apis
 from rlkit.buffers import require_memory
 from rlkit.errors import UsageError
-from rlkit.system import ranks
 
 NamedWeights = Callable[[], Iterable[tuple[str, nn.Parameter]]]
 """Such as a module's `named_parameters`. It is asked at each update, as layers may have been swapped."""
@@ -67,7 +67,7 @@ class Optimizer:
 
         With several ranks they are first averaged, each rank's weighted by the `rows` behind it.
         """
-        ranks.average(self._grad_and_weight, rows)
+        distributed.all_reduce_mean(self._grad_and_weight, rows)
         grad, step = self.flat_grad, self._state["step"]
         norm: Any
         options: dict[str, Any] = {"lr": lr, **self._constants}
@@ -92,7 +92,7 @@ class Optimizer:
             is_finite = norm.isfinite().float()
             options |= {"grad_scale": (norm / self._max_grad_norm).clamp_(min=1), "found_inf": 1 - is_finite}
             step += is_finite
-        torch._fused_adam_(*self._tensors, amsgrad=False, maximize=False, **options)
+        private_apis.fused_adam(self._tensors, **options)
         return norm
 
     def state_dict(self) -> dict[str, Any]:
@@ -137,16 +137,11 @@ class Optimizer:
         pieces = zip(self.flat_grad.split(sizes), named, strict=True)
         self._grads = [piece.as_strided(p.shape, p.stride()) for piece, (_, p) in pieces]
         if not self._users:
-            moments = (
+            means, squares = (
                 [self._moment(f"{kind}.{name}", p) for name, p in named] for kind in ("mean", "square")
             )
-            self._tensors: Any = (
-                [p.detach() for _, p in named],
-                self._grads,
-                *moments,
-                [],
-                [step] * len(named),
-            )
+            weights, steps = [p.detach() for _, p in named], [step] * len(named)
+            self._tensors = private_apis.AdamTensors(weights, self._grads, means, squares, [], steps)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _layout=[])  # a copy's views no longer share their memory

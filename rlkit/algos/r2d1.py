@@ -8,19 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit import checks
 from rlkit.agents import QAgent
 from rlkit.algos.dqn import DQN, DQNSettings
-from rlkit.algos.minibatch import Draw, Minibatch, Source
+from rlkit.algos.minibatch import Microbatch, Minibatch, Source
 from rlkit.algos.off_policy import laid_out
-from rlkit.algos.schedules import Schedule
+from rlkit.algos.schedules import FractionSchedule
 from rlkit.buffers import Array, to_device
+from rlkit.buffers.arrays import namespace
 from rlkit.capture import map_nested
 from rlkit.errors import UsageError
 from rlkit.models import Past
-from rlkit.models.memory import find_cuts
-from rlkit.replay.placing import placed
-from rlkit.system.arrays import namespace
+from rlkit.models.recurrent import find_cuts
+from rlkit.replay.ring import placed
+from rlkit.settings import (
+    Count,
+    CountOrZero,
+    NonNegative,
+)
 
 # In a sequence's priority, the share of its largest error. The rest is the mean.
 _SHARE_OF_MAX = 0.9
@@ -39,28 +43,17 @@ class Sequences(NamedTuple):
 
 @dataclass(frozen=True)
 class R2D1Settings(DQNSettings):
-    """R2D1. A sequence is as long as the horizon. A schedule is a number, or linear:START:END:STEPS."""
-
-    burn_in: int = 16
-    """Steps that only refresh the stored state, before each sequence."""
-    minibatch_size: int = 512
+    burn_in: CountOrZero = 16
+    """Steps that only refresh the stored state, before each sequence of `horizon` steps."""
+    minibatch_size: Count = 512
     """Steps in one gradient step, as whole sequences, and at least one."""
-    n_step: int = 3
-    """Rewards to sum before bootstrapping."""
+    n_step: Count = 3
     prioritized: bool = True
-    """Replay what had a large error more often."""
-    target_every: int = 50
-    """Gradient steps between copies to the target network."""
-    epsilon: Schedule = 0.4
+    target_every: Count = 50
+    epsilon: FractionSchedule = 0.4
     """The first env's chance of a random legal action."""
-    epsilon_spread: float = 7.0
-    """Give each env its own, from epsilon down to epsilon ** (1 + this)."""
+    epsilon_spread: NonNegative = 7.0
     value_rescaling: bool = True
-    """Learn about the square root of the values, which suits rewards of any size."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.fields(self, checks.count_or_zero, "burn_in")
 
 
 class R2D1(DQN):
@@ -68,9 +61,10 @@ class R2D1(DQN):
 
     name = "r2d1"
     Settings = R2D1Settings
+    settings: R2D1Settings
 
     @staticmethod
-    def run_defaults(steps: int | None) -> dict[str, Any]:
+    def run_defaults(steps: int | None) -> dict[str, object]:
         return {"horizon": 32, "agent": {"recurrent": "lstm", "dueling": True}}
 
     def _burn_in(self) -> int | None:
@@ -78,15 +72,15 @@ class R2D1(DQN):
             raise UsageError(
                 'R2D1 needs an agent with a memory, as in QAgent(spec, recurrent="lstm"). Or use DQN.'
             )
-        return self.settings.burn_in  # type: ignore[no-any-return]
+        return self.settings.burn_in
 
-    def _errors_of_units(self, errors: Any, draw: Draw, n_units: int) -> Any:
+    def _errors_of_units(self, errors: Any, draw: Microbatch, n_units: int) -> Any:
         counts = (draw.arrays[draw.source.layout["weight"]] > 0).reshape(-1, n_units)
         errors = abs(errors).reshape(counts.shape) * counts
         mean = errors.sum(0) / counts.sum(0).clip(min=1)
         return (1 - _SHARE_OF_MAX) * mean + _SHARE_OF_MAX * namespace(errors).amax(errors, 0)
 
-    def _draws(self, count: int, size: int) -> Iterator[tuple[Array, Draw]]:
+    def _draws(self, count: int, size: int) -> Iterator[tuple[Array, Microbatch]]:
         agent, burn_in = self.agent, self.settings.burn_in
         cut = burn_in * size
         for sample, _ in self._samples(count, size):
@@ -110,7 +104,7 @@ class R2D1(DQN):
             layout |= map_nested(lambda rows: rows[:-size], steps)
             successors = {f"next_{name}": rows for name, rows in steps.items()}
             past = Sequences(whole, map_nested(lambda rows: rows[:cut], inputs), steps, nest["cuts"])
-            yield sample.units, Draw(Source(layout, successors, past), arrays, len(sample.weight))
+            yield sample.units, Microbatch(Source(layout, successors, past), arrays, len(sample.weight))
 
     def _on_device(self, nest: dict[str, Any]) -> Any:
         """For an agent on a GPU, with all its arrays there by one upload."""

@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit import distributed
 from rlkit.agents import NetworkAgent
-from rlkit.agents.probes import bytes_a_row
+from rlkit.agents.probes import bytes_per_sample
 from rlkit.algos import memory
-from rlkit.algos.minibatch import Draw, Minibatch, Source
-from rlkit.algos.observing import observe
+from rlkit.algos.minibatch import Microbatch, Minibatch, Source
+from rlkit.algos.normalization import observe
 from rlkit.buffers import Array, Batch, Tree, leaves, require_memory, to_device
+from rlkit.buffers.arrays import Moments, Values, flat, namespace, placed_like, true_places
 from rlkit.capture import Captured, uploaded
 from rlkit.seeding import TensorGenerator
-from rlkit.system.arrays import Values, flat, namespace, placed_like, true_places
 from rlkit.system.resources import usable_cores
 
 _LAYOUT = {"rows": 0, "weight": 1}
@@ -80,9 +81,17 @@ class Rollout:
         }
         self._source = Source(_LAYOUT, self._columns)
 
-    def of_valid_rows(self, values: Values) -> Values:
+    def valid_steps(self, values: Values) -> Values:
         """From [T or T + 1, B, ...], the N rows that are valid. It does not wait for a GPU."""
-        return flat(values)[self._valid]  # type: ignore[no-any-return]
+        return flat(values)[self._valid]
+
+    def moments(self, values: Values) -> Moments:
+        """Of `values` [T, B] at the valid steps of all ranks."""
+        return Moments.joined(distributed.all_gather(Moments.of(self.valid_steps(values))))
+
+    def has_any(self, values: Values) -> Any:
+        """Whether any of `values` [T, B] is not 0, at a valid step of any rank. On a GPU it is a tensor."""
+        return sum(distributed.all_gather(self.valid_steps(values).any())) > 0
 
     def map(self, function: Callable[[Minibatch], Any]) -> list[Any]:
         """The tensors [N, ...] that `function` gives with no gradient, for all rows: [T + 1, B, ...].
@@ -106,16 +115,18 @@ class Rollout:
         joined = (xp.concatenate(each)[: len(self._every_row)] for each in zip(*parts, strict=True))
         return [each.reshape(-1, self._n_envs, *each.shape[1:]) for each in joined]
 
-    def minibatches(self, generator: np.random.Generator) -> list[list[Draw]]:
+    def minibatches(self, generator: np.random.Generator) -> list[list[Microbatch]]:
         """Each valid row once, in near-equal minibatches. One that is too large to take at once has parts."""
         is_recurrent = bool(self._agent.state_size)
         items = np.flatnonzero(self._history.valid.any(0)) if is_recurrent else self._valid
         draw = self._draw_columns if is_recurrent else self._draw_rows
         shuffler: Any = TensorGenerator(generator, items.device) if isinstance(items, Tensor) else generator
         shuffled = _parts(shuffler.permutation(items), self._size)
-        return [[draw(part) for part in _parts(picked, self._at_once)] for picked in shuffled]
+        minibatches = [[draw(part) for part in _parts(picked, self._at_once)] for picked in shuffled]
+        # All ranks take each gradient step together, so one with fewer valid steps adds empty minibatches.
+        return minibatches + [[]] * (max(distributed.all_gather(len(minibatches))) - len(minibatches))
 
-    def tensors(self, draws: list[Draw]) -> Iterator[Minibatch]:
+    def tensors(self, draws: list[Microbatch]) -> Iterator[Minibatch]:
         """For a pass of your own over one of the `minibatches`."""
         for draw in draws:
             yield Minibatch(draw.source, uploaded(draw.arrays, self._device))
@@ -134,7 +145,7 @@ class Rollout:
             needs["mask"] = 0 if batch.mask is None else batch.mask.nbytes
             advice = "Cut n_envs x horizon to {:.0%} of what it is.".format
             require_memory("a batch on the GPU", needs, advice, device=self._device)
-        at_once = memory.rows_at_once(agent, min(self._wanted, size), horizon if agent.state_size else 1)
+        at_once = memory.microbatch_size(agent, min(self._wanted, size), horizon if agent.state_size else 1)
         if agent.state_size:
             self._size, self._at_once = max(1, self._wanted // horizon), max(1, at_once // horizon)
         else:
@@ -144,7 +155,7 @@ class Rollout:
             self._ones: Any = placed_like(np.ones(self._at_once, np.float32), batch.valid)
             total, count = (
                 len(self._every_row),
-                math.ceil(size / max(self._at_once, _SCORED_BYTES // bytes_a_row(agent))),
+                math.ceil(size / max(self._at_once, _SCORED_BYTES // bytes_per_sample(agent))),
             )
             scored = np.arange(count * math.ceil(total / count)) % total
             self._scored_parts = list(placed_like(scored.reshape(count, -1), batch.valid))
@@ -178,23 +189,23 @@ class Rollout:
             view[...] = values
         return tensor
 
-    def _draw_rows(self, rows: Any) -> Draw:
+    def _draw_rows(self, rows: Any) -> Microbatch:
         """Always in the same shape, so that one graph serves all."""
         size, steps = self._at_once, len(rows)
         if steps == size:
-            return Draw(self._source, (rows, self._ones), steps)
+            return Microbatch(self._source, (rows, self._ones), steps)
         weight = self._ones * (size / steps)
         weight[steps:] = 0
-        return Draw(
+        return Microbatch(
             self._source,
             (namespace(rows).concatenate([rows] * math.ceil(size / steps))[:size], weight),
             steps,
         )
 
-    def _draw_columns(self, columns: Array) -> Draw:
+    def _draw_columns(self, columns: Array) -> Microbatch:
         (rows, past), valid = self._along(columns, self._horizon), self._history.valid[:, columns].ravel()
         weight = (valid / valid.mean()).astype(np.float32)
-        return Draw(self._source._replace(past=past), (rows, weight), int(valid.sum()))
+        return Microbatch(self._source._replace(past=past), (rows, weight), int(valid.sum()))
 
     def _along(self, columns: Array, length: int) -> tuple[Array, Any]:
         batch, before = self._history, (slice(length - 1), columns)

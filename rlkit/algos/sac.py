@@ -2,49 +2,50 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
-from rlkit import checks, unused
-from rlkit.algos.minibatch import Draw, Minibatch
-from rlkit.algos.objective import Objective
+from rlkit.algos.ddpg import DDPG, DDPGSettings
+from rlkit.algos.minibatch import Microbatch, Minibatch
+from rlkit.algos.objective import LossAndStats, Objective
 from rlkit.algos.optimizer import Optimizer
-from rlkit.algos.q_policy_gradient import QPolicyGradient, QPolicyGradientSettings
+from rlkit.algos.schedules import Schedule, value_at
 from rlkit.buffers import Batch
-from rlkit.distributions.gaussian import HALF_LOG_2PI, log_tanh_slope
+from rlkit.distributions.box import HALF_LOG_2PI, log_tanh_slope
 from rlkit.models import Encoded
+from rlkit.settings import (
+    Finite,
+    OnlyIf,
+    Positive,
+)
+
+_IF_TUNED = OnlyIf(
+    lambda settings: settings.tune_temperature, "at a fixed temperature. Turn tune_temperature on"
+)
 
 
 @dataclass(frozen=True)
-class SACSettings(QPolicyGradientSettings):
-    """SAC. A schedule is a number, or linear:START:END:STEPS."""
-
-    temperature: float = 1.0
+class SACSettings(DDPGSettings):
+    action_noise: Schedule = 0.0
+    """The spread of further noise on the policy's samples, in units where the bounds are -1 and 1."""
+    temperature: Positive = 1.0
     """The first weight of the entropy."""
     tune_temperature: bool = True
     """Move it so as to hold the entropy at its target."""
-    target_entropy: float | None = None
+    target_entropy: Annotated[Finite | None, _IF_TUNED] = None
     """In units where the bounds are -1 and 1. Default: -1 for each dimension of the action."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.fields(self, checks.positive, "temperature")
-        checks.fields(self, checks.flag, "tune_temperature")
-        checks.fields(self, checks.finite, "target_entropy")
 
-    def unused(self) -> dict[str, str]:
-        reason = "at a fixed temperature. Turn tune_temperature on"
-        return super().unused() | unused.unless(self.tune_temperature, reason, "target_entropy")
-
-
-class SAC(QPolicyGradient):
+class SAC(DDPG):
     """`SAC(ActorQAgent(spec))` takes any field of `SACSettings`."""
 
     name = "sac"
     takes_tensors = True
     Settings = SACSettings
+    n_critics = 2
+    settings: SACSettings
     _downloaded: Any = None
     """The temperature after this update's last step."""
 
@@ -57,7 +58,7 @@ class SAC(QPolicyGradient):
         value: Tensor = self.target.q_values(self.target(minibatch.next_observation), action, 2).amin(0)
         return value - self.temperature * log_prob
 
-    def actor_loss(self, minibatch: Minibatch) -> tuple[Tensor, dict[str, Any]]:
+    def actor_loss(self, minibatch: Minibatch) -> LossAndStats:
         """The temperature is tuned by the statistic `entropy`."""
         encoded = self.agent(minibatch.observation)
         action, log_prob = self._sample(encoded, minibatch.noise)
@@ -70,7 +71,8 @@ class SAC(QPolicyGradient):
         return super().learn(batch)
 
     def explore(self) -> dict[str, float]:
-        self.agent.explore(uniform=self._acts_at_random(), by_policy=True)
+        std = value_at(self.settings.action_noise, self.steps)
+        self.agent.explore(uniform=self._acts_at_random(), by_policy=True, std=std)
         downloaded, self._downloaded = self._downloaded, None
         return {"temperature": (self.temperature if downloaded is None else downloaded).item()}
 
@@ -95,12 +97,12 @@ class SAC(QPolicyGradient):
     def _download(self) -> None:
         (self._downloaded,) = Objective.download(self.objectives.values(), self.temperature)
 
-    def _gradient_steps(self, minibatch: list[Draw]) -> Objective:
+    def _gradient_steps(self, minibatch: list[Microbatch]) -> Objective:
         critics = super()._gradient_steps(minibatch)
         if self.settings.tune_temperature:
             wanted = self.settings.target_entropy
             wanted = -self.agent.bounds.size if wanted is None else wanted
-            self._tuner.flat_grad.fill_(self.objectives["actor_loss"].latest("entropy") - wanted)
+            self._tuner.flat_grad.fill_(self.objectives["actor_loss"].last_stat("entropy") - wanted)
             self._tuner.step(self.lr)
         return critics
 

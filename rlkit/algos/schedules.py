@@ -1,7 +1,7 @@
 """Settings that change with the step count. They are data, so a config file can hold them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from rlkit import checks
 from rlkit.errors import UsageError, warn
@@ -27,10 +27,7 @@ class Linear:
         return f"linear:{self.start!r}:{self.end!r}:{self.steps}"
 
 
-Schedule = float | Linear
-
-
-def as_schedule(name: str, value: Any) -> Schedule:
+def as_schedule(name: str, value: object) -> float | Linear:
     """A checked schedule, from itself or from its text."""
     if not isinstance(value, str):
         return value if isinstance(value, Linear) else checks.number(name, value)
@@ -45,23 +42,27 @@ def as_schedule(name: str, value: Any) -> Schedule:
     raise UsageError(f"{name} must be a number of at least 0 or linear:START:END:STEPS, not {value!r}")
 
 
-def as_plain(setting: Any) -> Any:
+def as_plain(setting: object) -> Any:
     """As a file holds it: a schedule as its text."""
     return str(setting) if isinstance(setting, Linear) else setting
 
 
-def as_fraction_schedule(name: str, value: Any) -> Schedule:
+def as_fraction_schedule(name: str, value: object) -> float | Linear:
     schedule = as_schedule(name, value)
     for steps in (0, 2**63):
         checks.fraction(name, value_at(schedule, steps))
     return schedule
 
 
-def learning_rate(schedule: Schedule, steps: int) -> float:
+def learning_rate(schedule: float | Linear, steps: int) -> float:
     if not (lr := value_at(schedule, steps)) and isinstance(schedule, Linear) and steps:
         warn(f"The schedule lr={schedule} has reached 0, so the weights no longer learn.")
     return lr
 
 
-def value_at(schedule: Schedule, steps: int) -> float:
+def value_at(schedule: float | Linear, steps: int) -> float:
     return schedule(steps) if isinstance(schedule, Linear) else schedule
+
+
+Schedule = Annotated[float | Linear, as_schedule]
+FractionSchedule = Annotated[float | Linear, as_fraction_schedule]

@@ -1,18 +1,20 @@
 """Trees of [T, B] arrays, allocated from examples once the memory is known to be there."""
 
-from rlkit.buffers.allocation import allocate, pin, seal
+from rlkit.buffers.allocation import Shard, allocate, pin, seal
+from rlkit.buffers.arrays import Array, ArrayOrTensor
 from rlkit.buffers.batch import Batch
 from rlkit.buffers.episodes import Episode, EpisodeTable
 from rlkit.buffers.memory import require_memory
-from rlkit.buffers.piece import Piece
-from rlkit.buffers.tree import Array, Tree, leaves, map_leaves, to_device
+from rlkit.buffers.tree import Field, Tree, leaves, map_leaves, to_device
 
 __all__ = [
     "Array",
+    "ArrayOrTensor",
     "Batch",
     "Episode",
     "EpisodeTable",
-    "Piece",
+    "Field",
+    "Shard",
     "Tree",
     "allocate",
     "leaves",

@@ -1,8 +1,9 @@
-"""Buffers sized from an example, private or in shared memory."""
+"""Buffers sized from an example, private or in shared memory, and the shards that large ones are saved in."""
 
 import math
 import mmap
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +12,9 @@ import numpy as np
 import torch
 
 from rlkit import checks
+from rlkit.buffers.arrays import Array
 from rlkit.buffers.memory import require_memory
-from rlkit.buffers.tree import Array, Tree, leaves, map_leaves, named_leaves
+from rlkit.buffers.tree import Tree, leaves, map_leaves, named_leaves
 from rlkit.errors import UsageError
 from rlkit.system.shared_block import SharedBlock, disk_block
 
@@ -126,3 +128,19 @@ def _reduce_tree(tree: Tree) -> tuple[Any, ...]:
 
 # Only `multiprocessing` shares. `pickle` and `copy.deepcopy` copy the values, as they do for an array.
 ForkingPickler.register(Tree, _reduce_tree)
+
+
+@dataclass(eq=False)
+class Shard:
+    """Named arrays that never change, as a value in a `state_dict`.
+
+    The first checkpoint to hold it writes a file and notes it here, and later ones link to that file.
+    """
+
+    read: Callable[[], dict[str, Array]]
+    path: Path | None = None
+    sha256: str = ""
+
+    @property
+    def is_saved(self) -> bool:
+        return self.path is not None and self.path.exists()

@@ -2,22 +2,41 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.buffers.edges import Edges, find_edges
+from rlkit import private_apis
+from rlkit.buffers.arrays import Array, Values, namespace, to_host
 from rlkit.buffers.episodes import Episode
-from rlkit.buffers.tree import Array, concatenate, leaves, map_leaves, to_device
-from rlkit.system.arrays import to_host
+from rlkit.buffers.tree import concatenate, leaves, map_leaves, to_device
 
 # The fields that hold a value for each env, with the axis of the envs.
 _ARRAYS = {
     **dict.fromkeys(("observation", "mask", "first", "action", "reward", "duration", "log_prob"), 1),
     **{"terminated": 1, "truncated": 1, "valid": 1, "state": 0},
 }
+
+
+class Boundaries(NamedTuple):
+    """Host arrays [B]: all that episode statistics need of `first` and `valid`."""
+
+    is_first_at_start: Array
+    is_first_at_end: Array
+    has_first: Array
+    """Whether any row starts an episode."""
+    last_steps: Array
+    """The steps in this batch of the episode that is under way at its end."""
+
+
+def find_boundaries(first: Values, valid: Values) -> list[Values]:
+    """The fields of `Boundaries`, from `first` [T + 1, B] and `valid` [T, B]. It does not wait for a GPU."""
+    xp = namespace(first)
+    rows = xp.arange(len(first), dtype=xp.int32, device=first.device)[:, None]
+    latest = xp.amax(first * rows, 0)
+    return [first[0], first[-1], xp.any(first, 0), (valid & (rows[:-1] >= latest)).sum(0, dtype=xp.int32)]
 
 
 @dataclass(frozen=True)
@@ -93,25 +112,25 @@ class Batch:
         if not isinstance(self.valid, Tensor):
             return int(np.count_nonzero(self.valid))
         # Counting waits for a GPU, so it is done again only if `valid` has been written to.
-        if vars(self).get("_counted", (None,))[0] != self.valid._version:
+        if vars(self).get("_counted", (None,))[0] != private_apis.write_count(self.valid):
             self.note_steps(int(self.valid.sum()))
         return vars(self)["_counted"][1]
 
     def note_steps(self, steps: int) -> None:
         """For a sampler that has counted them already."""
-        vars(self)["_counted"] = cast(Tensor, self.valid)._version, steps
+        vars(self)["_counted"] = private_apis.write_count(cast(Tensor, self.valid)), steps
 
     @property
-    def edges(self) -> Edges:
-        """For episode statistics. From a GPU this is one small download, unless `note_edges` came first."""
-        if "_edges" not in vars(self):
-            found = find_edges(self.first, self.valid)
-            self.note_edges(to_host(found) if isinstance(self.first, Tensor) else found)
-        return vars(self)["_edges"]  # type: ignore[no-any-return]
+    def boundaries(self) -> Boundaries:
+        """For episode statistics. From a GPU this is one download, unless `note_boundaries` came first."""
+        if "_boundaries" not in vars(self):
+            found = find_boundaries(self.first, self.valid)
+            self.note_boundaries(to_host(found) if isinstance(self.first, Tensor) else found)
+        return vars(self)["_boundaries"]  # type: ignore[no-any-return]
 
-    def note_edges(self, arrays: Sequence[Array]) -> None:
-        """For a sampler that has downloaded `find_edges(first, valid)` along with something else."""
-        vars(self)["_edges"] = Edges(*arrays)
+    def note_boundaries(self, arrays: Sequence[Array]) -> None:
+        """For a sampler that has downloaded `find_boundaries(first, valid)` along with something else."""
+        vars(self)["_boundaries"] = Boundaries(*arrays)
 
     def _arrays(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ARRAYS if getattr(self, name) is not None}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.buffers.tree import Array
+from rlkit.buffers.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
-from rlkit.system.arrays import namespace
-
-Array = NDArray[Any]
+from rlkit.buffers.arrays import Array, namespace
 
 
 class Tree:
@@ -73,6 +71,10 @@ class Tree:
         return Tree(map_leaves(np.asarray, self))
 
 
+Field = Array | Tree
+"""A buffer's observations or actions: one array, or a tree of them for a Dict or Tuple space."""
+
+
 def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     """`function` of each leaf, nested as `node` is. Here and below, a bare array is a tree too."""
     if isinstance(node, Tree):
@@ -117,3 +119,20 @@ def dtype_on(device: torch.device, dtype: np.dtype[Any]) -> np.dtype[Any]:
 def _by_name(fields: Any) -> dict[str, Any]:
     pairs = enumerate(fields) if isinstance(fields, tuple) else fields.items()
     return {str(name): value for name, value in pairs}
+
+
+def map_nested(function: Callable[[Any], Any], nest: Any, kind: type = Tensor) -> Any:
+    """`function` of each value of this `kind`. All else stays as it is."""
+    if isinstance(nest, kind):
+        return function(nest)
+    if isinstance(nest, dict):
+        return {key: map_nested(function, part, kind) for key, part in nest.items()}
+    if type(nest) in (tuple, list):
+        return type(nest)([map_nested(function, part, kind) for part in nest])
+    return nest
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_nested(found.append, nest)
+    return found

@@ -1,6 +1,6 @@
 """Makes a torch function fast by tracing it: onnxruntime runs the graph on a CPU, and CUDA replays it."""
 
-from rlkit.buffers.nests import map_nested
+from rlkit.buffers.tree import map_nested
 from rlkit.capture.captured import Captured
 from rlkit.capture.loop import Loop
 from rlkit.capture.staging import Staging, uploaded

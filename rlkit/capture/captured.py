@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlkit import private_apis
 from rlkit.buffers import Array, require_memory
-from rlkit.buffers.nests import map_nested, tensors_in
+from rlkit.buffers.arrays import to_host
+from rlkit.buffers.tree import map_nested, tensors_in
 from rlkit.capture.loop import Loop
 from rlkit.capture.staging import Staging, uploaded
 from rlkit.errors import warn
-from rlkit.system.arrays import to_host
 from rlkit.system.resources import without_collecting
 
 # Each new graph takes a second or so. A function that needs more than this in a row, or one more often than
 # every so many preparations, is faster without.
-_MOST_GRAPHS, _PREPARATIONS_A_GRAPH = 6, 100
+_MAX_GRAPHS, _PREPARATIONS_PER_GRAPH = 6, 100
 # For the libraries that trace and translate.
 _TRACING_BYTES = 300 * 2**20
 # Of an output's length. Sums in another order stay far below it.
@@ -42,7 +43,7 @@ class Captured:
         """Why it runs eagerly for good, if it does."""
         self.graphs = 0
         """How many have been built and checked."""
-        self._allowance = float(_MOST_GRAPHS)
+        self._allowance = float(_MAX_GRAPHS)
         self._preparations, self._binds_each_call = 0, False
         self._tracer: Any = None
         self._stagings: dict[tuple[Any, ...], Staging] = {}
@@ -150,12 +151,12 @@ class Captured:
 
         def finish() -> None:
             wait()
-            torch._foreach_copy_(loop.carry, last)
+            private_apis.copy_all(loop.carry, last)
 
         return finish
 
     def _count_preparation(self) -> None:
-        self._allowance = min(_MOST_GRAPHS, self._allowance + 1 / _PREPARATIONS_A_GRAPH)
+        self._allowance = min(_MAX_GRAPHS, self._allowance + 1 / _PREPARATIONS_PER_GRAPH)
         self._preparations += 1
 
     def _staging_for(self, arrays: Sequence[Array | Tensor], device: torch.device) -> Staging:
@@ -198,7 +199,7 @@ class Captured:
         if is_new and self._allowance < 1:
             raise NotImplementedError(CHANGES_TOO_OFTEN)
         # Again now and then, since the guards miss a few changes, such as a new method on a class.
-        if is_new or self._preparations % _PREPARATIONS_A_GRAPH == 0:
+        if is_new or self._preparations % _PREPARATIONS_PER_GRAPH == 0:
             tracer, self._tracer = self._tracer, None  # so that an interrupt leaves no graph unchecked
             if not agrees(run, results):
                 if is_new:
@@ -219,7 +220,7 @@ def _run(function: Callable[..., Any], args: Sequence[Any], parameters: Sequence
         if parameters is None:
             return function(*args)
         loss, rest = function(*args)
-    torch._foreach_zero_([parameter.grad for parameter in parameters])  # type: ignore[misc]
+    private_apis.zero_all([parameter.grad for parameter in parameters])  # type: ignore[misc]
     loss.backward(inputs=list(parameters))
     return rest
 

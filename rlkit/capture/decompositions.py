@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import get_decompositions
+
+from rlkit import private_apis
 
 aten = torch.ops.aten
 
@@ -92,9 +93,9 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.sigmoid.default: _sigmoid,
     aten._log_softmax.default: _log_softmax,
     aten.gather.default: _gather,
-    **get_decompositions([aten.addmv]),  # into mv
+    **private_apis.stock_decompositions([aten.addmv]),  # into mv
     # The exporter's forms of the first three overflow, and it has none of the others.
-    **get_decompositions(
+    **private_apis.stock_decompositions(
         [
             aten.logaddexp,
             aten.log_sigmoid_forward,

@@ -14,8 +14,8 @@ from rlkit.capture.step import Kind, Step, host_lanes
 from rlkit.errors import describe
 
 # A task's activations stay in its core's cache.
-_MOST_ROWS = 256
-_FLOATS_A_LINE = 16
+_MAX_ROWS = 256
+_FLOATS_PER_LINE = 16
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
@@ -73,7 +73,7 @@ class DenseStage:
         tasks, sums = [], []
         for chain in self._chains:
             rows = chain[0].rows
-            count = max(math.ceil(rows / _MOST_ROWS), 1 + self._splits)
+            count = max(math.ceil(rows / _MAX_ROWS), 1 + self._splits)
             bounds = [*range(0, rows, 8 * math.ceil(rows / count / 8)), rows]
             if len(bounds) > 2:
                 sums += [[self._sum(each, len(bounds) - 1)] for each in chain if each.sums_rows]
@@ -122,7 +122,7 @@ class DenseStage:
                 continue
             a, b = rows(each.a, m), rows(each.b, n)
             c = self._parts[each][task, : m * n].view(m, n) if each in self._parts else whole(each.c, n)
-            if n < min(m, _FLOATS_A_LINE):  # rows too short to fill a vector, so work out the transpose
+            if n < min(m, _FLOATS_PER_LINE):  # rows too short to fill a vector, so work out the transpose
                 yield _multiplying(b.T, a, turned := scratch(n, m))
                 yield _transposing(turned, c)
             else:
@@ -142,12 +142,12 @@ def _chains(products: Sequence[Product]) -> list[list[Product]]:
 def _scratch_for(product: Product) -> int:
     if product.sums_rows:
         return product.n * _padded(product.m)
-    return (product.k + _MOST_ROWS) * _padded(product.n)
+    return (product.k + _MAX_ROWS) * _padded(product.n)
 
 
 def _padded(floats: int) -> int:
     """Round up to an odd number of cache lines, so that a matrix's rows fall into different cache sets."""
-    return (math.ceil(floats / _FLOATS_A_LINE) | 1) * _FLOATS_A_LINE
+    return (math.ceil(floats / _FLOATS_PER_LINE) | 1) * _FLOATS_PER_LINE
 
 
 def _multiplying(

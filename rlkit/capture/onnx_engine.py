@@ -4,12 +4,9 @@ Dense layers over many rows are cut out of it, and go to rlkit's kernel.
 """
 
 import math
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -18,19 +15,18 @@ from onnxscript import ir, optimizer
 from torch import Tensor
 from torch.fx import GraphModule
 
+from rlkit import private_apis
 from rlkit.capture.dense_stage import DenseStage, kernel_obstacle
 from rlkit.capture.loop import LoopShape
-from rlkit.capture.rewrites import rewrite
+from rlkit.capture.onnx_runtime import import_onnxruntime
+from rlkit.capture.rewrites import has_fixed_shape, rewrite
 from rlkit.capture.stages import cut
-from rlkit.capture.values import has_fixed_shape
 from rlkit.errors import warn
-from rlkit.system.onnx_runtime import import_onnxruntime
 
 # The least work that repays waking other threads. For the kernel: the multiplications in all of its stages.
 _WORTH_SPLITTING = 2**22
 # For onnxruntime: the size of one operation.
 _MANY_NUMBERS, _MANY_MULTIPLICATIONS = 2**19, 2**23
-_EXPORTERS_LIBRARY = "torch.onnx._internal.exporter._registration:onnxscript_apis"
 _warn_once = cache(warn)
 
 
@@ -108,7 +104,7 @@ class _Session:
 
 
 def _exported(graph: GraphModule, examples: Sequence[Tensor], names: Sequence[str]) -> Any:
-    with _listing_operations_once():
+    with private_apis.caching_onnx_operations():
         program: Any = torch.onnx.export(
             graph.eval(), tuple(examples), input_names=names, dynamo=True, optimize=False, verbose=False
         )
@@ -117,23 +113,6 @@ def _exported(graph: GraphModule, examples: Sequence[Tensor], names: Sequence[st
     rewrite(program.model.graph)
     optimizer.remove_unused_nodes(program.model)
     return program.model
-
-
-def _listing_operations_once() -> AbstractContextManager[Any]:
-    """Cache the exporter's list of operations during an export. Building it takes 0.2 s, a third of the time.
-
-    This patches a private name. Where a version of torch lacks it, exports are only slower.
-    """
-    try:
-        library = pkgutil.resolve_name(_EXPORTERS_LIBRARY)
-        return mock.patch.object(library, "get_torchlib_ops", partial(_cached_call, library.get_torchlib_ops))
-    except (ImportError, AttributeError):
-        return nullcontext()
-
-
-@cache
-def _cached_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
 
 
 def _tensor_for(value: Any) -> Tensor:

@@ -5,12 +5,12 @@ from typing import Any
 
 from onnxscript import ir
 
+from rlkit.capture.rewrites import RESHAPES, has_fixed_shape, inputs_of, number, only_user
 from rlkit.capture.step import Kind
-from rlkit.capture.values import RESHAPES, has_fixed_shape, inputs_of, number, only_user
 
 # The kernel transposes the weights at each call, which pays off only over enough rows. It is also fast only
 # while the weights fit in the cache.
-_LEAST_ROWS, _WEIGHTS_A_ROW, _MOST_WEIGHTS = 32, 2**11, 2**19
+_MIN_ROWS, _WEIGHTS_PER_ROW, _MAX_WEIGHTS = 32, 2**11, 2**19
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,8 @@ def _product(node: Any) -> Product | None:
         return None
     if bias is not None and bias.shape not in ([n], [1, n]):
         return None
-    most_weights = min(_MOST_WEIGHTS, _WEIGHTS_A_ROW * product.rows)
-    return (
-        product if product.rows >= _LEAST_ROWS and 0 < product.size <= product.rows * most_weights else None
-    )
+    most_weights = min(_MAX_WEIGHTS, _WEIGHTS_PER_ROW * product.rows)
+    return product if product.rows >= _MIN_ROWS and 0 < product.size <= product.rows * most_weights else None
 
 
 def _stored(value: Any) -> tuple[Any, bool]:

@@ -1,17 +1,42 @@
-"""Forms of ONNX operations that onnxruntime is faster at."""
+"""Inspecting an ONNX graph, and rewriting it into forms that onnxruntime is faster at."""
 
 from typing import Any
 
 import numpy as np
 from onnxscript import ir
 
-from rlkit.capture.values import RESHAPES, constant, has_fixed_shape, inputs_of, only_user
-
-_LEAST_ROWS, _SHORT_ROW = 128, 8
+RESHAPES = "Reshape", "Squeeze", "Unsqueeze", "Identity"
+_MIN_ROWS, _SHORT_ROW = 128, 8
 _BROADCASTING = {
     *("Add", "Sub", "Mul", "Div", "Max", "Min", "Where"),
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
 }
+
+
+def has_fixed_shape(value: Any) -> bool:
+    is_tensor = value is not None and isinstance(value.type, ir.TensorType)
+    return is_tensor and value.shape is not None and value.shape.is_static()
+
+
+def inputs_of(value: Any, *operations: str) -> tuple[Any, ...]:
+    """The inputs of the node that gives `value`, if that node is one of `operations`. Otherwise empty."""
+    node = value.producer()
+    return tuple(node.inputs) if node is not None and node.op_type in operations else ()
+
+
+def only_user(value: Any) -> Any:
+    return value.uses()[0].node if len(value.uses()) == 1 and not value.is_graph_output() else None
+
+
+def constant(value: Any) -> Any:
+    """Its array, or None."""
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def number(value: Any) -> float | None:
+    array = constant(value)
+    return None if array is None or array.size != 1 else float(array.item())
 
 
 def rewrite(graph: Any) -> None:
@@ -21,7 +46,7 @@ def rewrite(graph: Any) -> None:
         shape = tuple(node.outputs[0].shape)
         if node.op_type in RESHAPES:
             _skip_needless_reshapes(node.outputs[0])
-        if not shape or shape[0] < _LEAST_ROWS or 0 in shape:
+        if not shape or shape[0] < _MIN_ROWS or 0 in shape:
             continue
         if node.op_type == "Gather" and all(len(each.shape) == 1 for each in node.inputs):
             node.op_type = "GatherElements"

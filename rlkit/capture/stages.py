@@ -6,11 +6,11 @@ from typing import Any
 from onnxscript import ir
 
 from rlkit.capture.products import Product, find_products
+from rlkit.capture.rewrites import constant, has_fixed_shape
 from rlkit.capture.step import host_lanes
-from rlkit.capture.values import constant, has_fixed_shape
 
 # In multiplications. If the kernel's stages average fewer, switching stages costs more than the kernel saves.
-_LEAST_FOR_A_STAGE = 2**19
+_MIN_FOR_A_STAGE = 2**19
 # The level of inputs and weights, which no stage has to compute.
 _GIVEN = -1
 
@@ -47,7 +47,7 @@ def cut(graph: Any) -> tuple[list[Any], list[Any]]:
         writes = [x for x in shared if levels[x] == level]
         stages.append(kept.get(level) or ir.convenience.extract(graph, reads, writes))
     size = sum(product.size for stage in kept.values() for product in stage)
-    if not all(map(has_fixed_shape, shared)) or size < _LEAST_FOR_A_STAGE * max(1, len(kept)):
+    if not all(map(has_fixed_shape, shared)) or size < _MIN_FOR_A_STAGE * max(1, len(kept)):
         return [graph], []
     return stages, shared
 

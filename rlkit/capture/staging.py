@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit import private_apis
 from rlkit.buffers import Array, to_device
 from rlkit.buffers.tree import dtype_on
 
@@ -46,7 +47,7 @@ class Staging:
         if self._layout:
             self._upload(arrays)
         for slots, places in self._of_tensors:
-            torch._foreach_copy_(slots, [arrays[place] for place in places])  # type: ignore[misc]
+            private_apis.copy_all(slots, [arrays[place] for place in places])  # type: ignore[misc]
 
     def _slot(self, place: int, array: Array | Tensor) -> Tensor:
         if isinstance(array, Tensor):

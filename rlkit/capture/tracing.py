@@ -1,4 +1,4 @@
-"""From a Python function to a graph of torch's basic operations. All use of torch's tracers is here.
+"""From a Python function to a graph of torch's basic operations.
 
 Dynamo reads the function, and its guards notice when any Python state that it read has changed. `make_fx`
 then adds the backward pass.
@@ -13,28 +13,17 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch._dynamo
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from rlkit.buffers.nests import map_nested
+from rlkit import private_apis
+from rlkit.buffers.tree import map_nested
 from rlkit.capture.cuda_engine import CudaEngine
 from rlkit.capture.decompositions import DECOMPOSITIONS
 from rlkit.capture.loop import Loop, LoopShape
 from rlkit.system.resources import without_collecting
 
-_STRICT = {
-    "skip_nnmodule_hook_guards": False,
-    # A graph could not repeat what the function does to Python's objects.
-    "side_effect_replay_policy": "error",
-    "recompile_limit": 2**20,
-    "accumulated_recompile_limit": 2**20,
-    "allow_rnn": True,
-    # Or onnxruntime would drop an assert on a tensor.
-    "rewrite_assert_with_torch_assert": False,
-    "suppress_errors": False,
-}
 # torch's tracers patch global state. Two threads tracing at once would fail, and leave it patched.
 _TRACING = threading.RLock()
 
@@ -57,7 +46,7 @@ class Tracer:
         # Dynamo keeps its graphs on a function's code, so each tracer has a copy of its own.
         own = types.FunctionType(_call.__code__.replace(), globals())
         self._traced = torch.compile(own, backend=self._backend, fullgraph=True, dynamic=False)
-        self._cached = torch._dynamo.run(own)
+        self._cached = private_apis.with_cached_graphs_only(own)
         self._has_graphs = False
 
     def bind(
@@ -68,7 +57,7 @@ class Tracer:
         threads: int,
     ) -> tuple[Callable[[], None], Any, bool]:
         """A function that runs the graph, the results that it fills, and whether the graph is new."""
-        if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in parameters or ()):
+        if any(map(private_apis.has_gradient_hooks, parameters or ())):
             raise NotImplementedError("a weight has a hook on its gradient")
         results, program, inputs, is_new = self._trace(function, args, _Request(parameters, threads))
         gradients: Any = [each.grad for each in parameters or ()]
@@ -100,14 +89,14 @@ class Tracer:
         self, function: Callable[..., Any], args: tuple[Any, ...], request: _Request
     ) -> tuple[Any, "_Program", Sequence[Tensor], bool]:
         """The results, their program, its inputs, and whether it is new."""
-        if torch.nn.modules.module._has_any_global_hook():
+        if private_apis.has_global_hooks():
             raise NotImplementedError("there is a hook on all modules")
         self._request, has_loss = request, request.parameters is not None
         self._answer: tuple[_Program, Sequence[Tensor], bool] | None = None
         with _TRACING, torch.set_grad_enabled(has_loss):
             results = self._cached(function, args, has_loss) if self._has_graphs else None
             if self._answer is None:
-                with _quietly(), torch._dynamo.config.patch(_STRICT):
+                with _quietly(), private_apis.strict_tracing():
                     results = self._traced(function, args, has_loss)
         if self._answer is None:
             raise NotImplementedError("torch.compile is turned off, or found nothing to trace")
@@ -138,7 +127,7 @@ class Tracer:
 
 def _step(function: Callable[..., Any], fixed: tuple[Any, ...], carry: Any, rows: Any) -> list[Tensor]:
     after, outputs = function(*fixed, list(carry), list(rows))
-    # Copies, or the tracer would give a tensor that comes twice, or that came in, no output of its own.
+    # EnvPool, or the tracer would give a tensor that comes twice, or that came in, no output of its own.
     return [each.clone() for each in (*after, *outputs)]
 
 
@@ -169,9 +158,9 @@ class _Program:
         self._learning, places = learning, [place for place in learning if place is not None]
 
         def with_gradient(*tensors: Tensor) -> list[Tensor]:
-            versions = [tensor._version for tensor in tensors]
+            versions = [private_apis.write_count(tensor) for tensor in tensors]
             outputs = list(graph(*(tensors[place] for place in sources)))
-            if versions != [tensor._version for tensor in tensors]:
+            if versions != [private_apis.write_count(tensor) for tensor in tensors]:
                 raise NotImplementedError("it changes a tensor in place, as batch norm does")
             if learning:
                 (loss,) = (output for output in outputs if output.requires_grad)
@@ -183,10 +172,10 @@ class _Program:
         basic = make_fx(with_gradient, DECOMPOSITIONS if is_cpu else {}, tracing_mode="fake")(*examples)
         given = {_memory_of(node) for node in basic.graph.find_nodes(op="placeholder")}
         for node in basic.graph.nodes:
-            is_operation = isinstance(node.target, torch._ops.OpOverload)
-            if is_operation and node.target._schema.is_mutable and _memory_of(node) in given:
+            operation = private_apis.operation_of(node)
+            if operation and operation.changes_an_argument and _memory_of(node) in given:
                 raise NotImplementedError("it changes a tensor in place, through its .data")
-            if is_operation and torch.Tag.nondeterministic_seeded in node.target.tags and _draws(node):
+            if operation and operation.may_draw and _draws(node, operation.argument_names):
                 raise NotImplementedError("it draws random numbers, as dropout does")
         last: Any = basic.graph.output_node()
         results = [node.meta["val"] for node in last.args[0]]
@@ -214,7 +203,7 @@ class _Program:
     def copies_of(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if tensors:
             self._copies = self._copies or [torch.empty_like(each) for each in tensors]
-            torch._foreach_copy_(self._copies, list(tensors))
+            private_apis.copy_all(self._copies, list(tensors))
         return self._copies
 
     def _bound(
@@ -228,19 +217,18 @@ class _Program:
 
         def run_and_clear() -> None:
             run()
-            torch._foreach_zero_(unused)
+            private_apis.zero_all(unused)
 
         return run_and_clear
 
 
 def _memory_of(node: torch.fx.Node) -> int | None:
     value = node.meta.get("val")
-    return value.untyped_storage()._cdata if isinstance(value, Tensor) else None
+    return private_apis.storage_id(value) if isinstance(value, Tensor) else None
 
 
-def _draws(node: torch.fx.Node) -> bool:
+def _draws(node: torch.fx.Node, names: Sequence[str]) -> bool:
     """Attention is marked as random for its dropout, which is mostly off."""
-    names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
     return "dropout_p" not in names or bool(
         (dict(zip(names, node.args, strict=False)) | node.kwargs).get("dropout_p")
     )

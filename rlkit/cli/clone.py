@@ -1,27 +1,24 @@
 """`rlkit clone`."""
 
-import argparse
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
-import tyro
-
-from rlkit import checks
 from rlkit.algos import PPO
 from rlkit.cli import flags
+from rlkit.config import classes
+from rlkit.config.run import AgentCode
 from rlkit.experiments.cloning import CloneSettings, clone
 from rlkit.experiments.demonstrations import Demonstrations
-from rlkit.runners import classes
-from rlkit.runners.config import AgentCode
-from rlkit.runners.config_tables import as_keywords
+from rlkit.settings import Flag
 
 
 @dataclass(frozen=True, kw_only=True)
 class CloneFlags(AgentCode, CloneSettings):
     """Fit an agent to demonstrations. Go on from it with: rlkit train ppo --env ID --init OUT --steps N"""
 
-    demonstrations: tyro.conf.Positional[Path]
+    demonstrations: Annotated[Path, Flag.POSITIONAL]
     """What rlkit record wrote."""
     out: Path
     """A new folder for the weights."""
@@ -32,17 +29,15 @@ class CloneFlags(AgentCode, CloneSettings):
 
 
 def main(args: Sequence[str]) -> None:
-    # The class gives the agent's flags and their defaults, so it is read first.
-    finder = argparse.ArgumentParser("rlkit clone", add_help=False, allow_abbrev=False)
-    finder.add_argument("--agent-class", "--agent_class")
-    kind = classes.agent_class(PPO, finder.parse_known_args(args)[0].agent_class)
+    # The class decides the agent's flags and their defaults, so it is read first.
+    named = flags.typed_values(AgentCode, args, "clone", skips_unknown=True).get("agent_class")
+    kind = classes.agent_class(PPO, named)
     defaults = kind.Settings(**classes.own_defaults(kind))
-    given = flags.parse(flags.with_tables(CloneFlags, agent=defaults), args, "rlkit clone")
+    typed = flags.typed_values(CloneFlags, args, "clone", tables={"agent": defaults})
+    agent_settings, given = replace(defaults, **typed.pop("agent")), CloneFlags(**typed)
     make_agent = classes.agent_maker(kind, given)
     demonstrations = Demonstrations.load(given.demonstrations)
-    options = as_keywords(given.agent)
-    options["seed"] = given.seed if given.agent.seed is None else given.agent.seed
-    agent = make_agent(demonstrations.spec, device=given.device, **options)
-    settings = {name: getattr(given, name) for name in checks.field_names(CloneSettings)}
-    stats = clone(agent, demonstrations, given.out, **settings)
+    seed = given.seed if agent_settings.seed is None else agent_settings.seed
+    agent = make_agent(demonstrations.spec, device=given.device, **agent_settings.as_dict() | {"seed": seed})
+    stats = clone(agent, demonstrations, given.out, **given.as_dict(only=CloneSettings))
     print(f"Wrote {given.out}: " + ", ".join(f"{name} {value:.3g}" for name, value in stats.items()))

@@ -6,25 +6,25 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import tyro
-
-from rlkit.cli import env_choice
-from rlkit.cli.step_limit import StepLimitFlags
+from rlkit.cli import env_choice, flags
 from rlkit.cli.tables import print_table
 from rlkit.errors import UsageError
 from rlkit.evaluation import compare
 from rlkit.evaluation.episodes import OnStep
 from rlkit.evaluation.evaluation import cases_for
 from rlkit.experiments import results
+from rlkit.settings import (
+    Flag,
+)
 
 
 @dataclass(frozen=True)
-class CompareFlags(StepLimitFlags, env_choice.EnvFlags):
+class CompareFlags(env_choice.EnvFlags):
     """Play several policies on the same episodes, and give their paired differences."""
 
-    policies: tyro.conf.Positional[tuple[str, ...]]
+    policies: Annotated[tuple[str, ...], Flag.POSITIONAL]
     """Each is a run or checkpoint, a function as module:function, or the word random."""
     episodes: int | None = None
     """How many episodes. Default: 100, or those of the manifest."""
@@ -32,7 +32,7 @@ class CompareFlags(StepLimitFlags, env_choice.EnvFlags):
     """A JSON list of episodes, each {"seed": ..., "options": ...}, such as an earlier comparison wrote."""
     out: Path | None = None
     """A folder for results.json, aggregate.csv and manifest.json."""
-    record_steps: bool = False
+    record_steps: Annotated[bool, Flag.ON_ONLY] = False
     """Also write each policy's steps there, as JSON Lines. The episodes then run in this process."""
     info_keys: tuple[str, ...] = ()
     """Keys of an episode's last info to compare too. success and is_success need no naming."""
@@ -45,7 +45,7 @@ class CompareFlags(StepLimitFlags, env_choice.EnvFlags):
 
 
 def main(args: Sequence[str]) -> None:
-    given = env_choice.parse(CompareFlags, args, "rlkit compare")
+    given = flags.parse(CompareFlags, args, "compare")
     if not given.policies or len(set(given.policies)) < len(given.policies):
         raise UsageError("Name each policy once, as in: rlkit compare runs/a runs/b random")
     if given.manifest and given.episodes is not None:

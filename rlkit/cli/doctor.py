@@ -14,17 +14,20 @@ import rlkit
 from rlkit.buffers import allocate
 from rlkit.cli import flags
 from rlkit.errors import RlkitError
-from rlkit.system import use_linux_means
+from rlkit.settings import (
+    Settings,
+)
+from rlkit.system import uses_linux_apis
 from rlkit.system.resources import free_memory, usable_cores
 
 
 @dataclass(frozen=True)
-class DoctorFlags:
+class DoctorFlags(Settings):
     """Show versions and resources, and run a matmul and a convolution on each device."""
 
 
 def main(args: Sequence[str]) -> None:
-    flags.parse(DoctorFlags, args, "rlkit doctor")
+    flags.parse(DoctorFlags, args, "doctor")
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     _say("rlkit", rlkit.__version__)
     _say("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
@@ -93,7 +96,7 @@ def _try_device(name: str) -> str:
 
 def _try_shared_memory() -> str:
     allocate(np.uint8(0), (2**20,), shared=True)[:] = 1
-    return "by memfd, which the size of /dev/shm does not limit" if use_linux_means() else "by name"
+    return "by memfd, which the size of /dev/shm does not limit" if uses_linux_apis() else "by name"
 
 
 def _say(name: str, text: str) -> None:

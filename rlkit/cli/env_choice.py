@@ -1,33 +1,39 @@
 """The flags that say which policy plays, and on which env."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any
 
-import tyro
-
-from rlkit.cli import flags
+from rlkit import user_code
+from rlkit.checkpoints.contents import Checkpoint
+from rlkit.config import trust
 from rlkit.errors import UsageError
-from rlkit.runners.checkpoints import Checkpoint
-from rlkit.runners.pairs import parse_env_args
-from rlkit.system import trust, user_code
+from rlkit.key_values import EnvArgs, parse_env_args
+from rlkit.settings import (
+    Count,
+    Flag,
+    Seed,
+    Settings,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class EnvFlags:
+class EnvFlags(Settings):
     env: str | None = None
     """An env id, or a class or factory as module:name. Default: the one that the run trained on."""
-    env_args: tuple[str, ...] = ()
-    """Keywords for the env, each as KEY=VALUE. On the run's own env they add to those of the run."""
+    env_args: EnvArgs = field(default_factory=dict)
+    """Keywords for the env. On the run's own env they add to those of the run."""
     preprocess: str | None = None
     """What wraps the env. Default: what the run trained with. The word none turns that off."""
-    seed: int = 0
+    seed: Seed = 0
     """Episode i is reset with this seed plus i."""
-    stochastic: bool = False
+    stochastic: Annotated[bool, Flag.ON_ONLY] = False
     """Sample a trained policy's actions, instead of taking the likeliest."""
-    trust_code: bool = False
+    step_limit: Count | None = None
+    """Cut an episode after this many steps. Default: far beyond those of training and the env's own limit."""
+    trust_code: Annotated[bool, Flag.ON_ONLY] = False
     """Let a run that you did not train here import the code that it names."""
 
     def options(self, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +50,7 @@ class EnvFlags:
         is_own = env == config.get("env")
         return {
             "env": env,
-            "env_args": parse_env_args([*(config["env_args"] if is_own else ()), *self.env_args]),
+            "env_args": {**parse_env_args(config["env_args"] if is_own else ()), **self.env_args},
             "vectorized": is_own and config["vectorized"],
             "preprocess": self.preprocess or config.get("preprocess"),
             "seed": self.seed,
@@ -60,13 +66,3 @@ def load(name: str, trust_code: bool) -> tuple[Any, dict[str, Any]]:
         checkpoint = Checkpoint.read(name)
         return checkpoint.policy(trust_code=trust_code), checkpoint.meta["config"]
     return user_code.resolve("policy", name), {}
-
-
-Flags = TypeVar("Flags", bound=EnvFlags)
-
-
-def parse(kind: type[Flags], args: Sequence[str], prog: str) -> Flags:
-    args, env_args = flags.take_pairs(args, "--env-args")
-    return replace(
-        flags.parse(kind, args, prog, config=(tyro.conf.FlagCreatePairsOff,)), env_args=tuple(env_args)
-    )

@@ -8,20 +8,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-import tyro
-
-from rlkit.cli import env_choice
-from rlkit.cli.step_limit import StepLimitFlags
+from rlkit.checkpoints.contents import Checkpoint
+from rlkit.cli import env_choice, flags
 from rlkit.evaluation import evaluate, metrics
-from rlkit.runners.checkpoints import Checkpoint
+from rlkit.settings import (
+    Flag,
+)
 
 
 @dataclass(frozen=True)
-class EvalFlags(StepLimitFlags, env_choice.EnvFlags):
+class EvalFlags(env_choice.EnvFlags):
     """Run a trained policy for whole episodes, with the env's masks."""
 
-    run: tyro.conf.Positional[Path]
+    run: Annotated[Path, Flag.POSITIONAL]
     """A run folder for its latest checkpoint, RUN/best, or one checkpoint."""
     episodes: int = 100
     """How many episodes."""
@@ -31,12 +32,12 @@ class EvalFlags(StepLimitFlags, env_choice.EnvFlags):
     """Processes to share them."""
     info_keys: tuple[str, ...] = ()
     """Keys of an episode's last info whose means to give, beside those that the run logged."""
-    json: bool = False
+    json: Annotated[bool, Flag.ON_ONLY] = False
     """Print one JSON object."""
 
 
 def main(args: Sequence[str]) -> None:
-    given = env_choice.parse(EvalFlags, args, "rlkit eval")
+    given = flags.parse(EvalFlags, args, "eval")
     checkpoint = Checkpoint.read(given.run)
     policy, config = checkpoint.policy(trust_code=given.trust_code), checkpoint.meta["config"]
     options = given.options(config)

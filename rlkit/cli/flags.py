@@ -1,86 +1,219 @@
-"""Reading flags into a dataclass."""
+"""Flags and their help, made from the fields of a `Settings` class."""
 
 import argparse
-from collections.abc import Mapping, Sequence
-from dataclasses import field, is_dataclass, make_dataclass
+import dataclasses
+import inspect
+import re
+import typing
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
-from typing import Any, TypeVar
-
-import tyro
-from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 from rlkit import checks, sb3_names
-from rlkit.algos.schedules import Linear, Schedule, as_schedule
+from rlkit.algos.schedules import Linear
 from rlkit.errors import UsageError
+from rlkit.settings import Flag, Setting, Settings, help_texts, unwrapped
 
-T = TypeVar("T")
+S = TypeVar("S", bound=Settings)
 
-_REGISTRY = ConstructorRegistry()
+# argparse takes -1e3 for a flag, unless it has a space in front.
+_NEGATIVE_NUMBER = re.compile(r"-(inf|\.?\d[\d_.]*(e[-+]?\d+)?)", re.IGNORECASE)
+_METAVARS: dict[object, str] = {int: "N", float: "X", Path: "PATH", float | Linear: "SCHEDULE"}
 
 
-def whole_number(text: str) -> int:
-    """Counts may be typed 1e6 or 1_000_000."""
+class Option(NamedTuple):
+    """A setting as the command line and the docs show it."""
+
+    setting: Setting
+    table: str
+    """"agent" or "algo" for a setting of theirs, and otherwise empty."""
+    section: str
+    help: str
+
+    @property
+    def flags(self) -> list[str]:
+        prefix, name = f"--{self.table}{'.' * bool(self.table)}", self.setting.name.replace("_", "-")
+        has_opposite = self.setting.type is bool and Flag.ON_ONLY not in self.setting.marks
+        return [prefix + name, *[f"{prefix}no-{name}"] * has_opposite]
+
+    @property
+    def metavar(self) -> str:
+        kind = _item_type(self.setting) or self.setting.type
+        if typing.get_origin(kind) is Literal:
+            return "{" + ",".join(typing.get_args(kind)) + "}"
+        return "KEY=VALUE" if typing.get_origin(kind) is Mapping else _METAVARS.get(kind, "NAME")
+
+
+def parse(kind: type[S], args: Sequence[str], command: str) -> S:
+    return kind(**typed_values(kind, args, command))
+
+
+def typed_values(
+    kind: type[Settings],
+    args: Sequence[str],
+    command: str,
+    defaults: Settings | None = None,
+    tables: Mapping[str, Settings] | None = None,
+    skips_unknown: bool = False,
+) -> dict[str, Any]:
+    """The settings that `args` give, and no others, in the form of a config file.
+
+    Each of `tables` gets flags such as --algo.lr. The help shows their values, and those of `defaults`.
+    """
+    tables, wants_help = tables or {}, not skips_unknown and bool({"-h", "--help"} & set(args))
+    options = list(options_of(kind, defaults, with_help=wants_help))
+    for table, settings in tables.items():
+        options += options_of(type(settings), settings, table, wants_help)
+    parser = _Parser(f"rlkit {command}", inspect.getdoc(kind), options, add_help=not skips_unknown)
+    found, unknown = parser.parse_known_args([_normalized(arg) for arg in args])
+    if unknown and not skips_unknown:
+        _refuse(unknown[0].strip(), options, command)
+    values: dict[str, Any] = {table: {} for table in tables}
+    for option in options:
+        if (words := vars(found).get(option.flags[0])) is not None:
+            (values[option.table] if option.table else values)[option.setting.name] = _value(option, words)
+    return values
+
+
+def options_of(
+    kind: type[Settings], values: Settings | None = None, table: str = "", with_help: bool = True
+) -> Iterator[Option]:
+    """The help ends with the default: the value in `values` if that differs, or else the declared one."""
+    texts = help_texts(kind) if with_help else {}
+    for name, setting in kind.declared().items():
+        if Flag.HIDDEN in setting.marks:
+            continue
+        text, value = texts.get(name, ""), getattr(values, name, setting.default)
+        is_described = "Default:" in text and value == setting.default
+        if (
+            with_help
+            and not is_described
+            and Flag.ON_ONLY not in setting.marks
+            and (shown := _as_text(value))
+        ):
+            text = f"{text.partition('Default:')[0].strip()} Default: {shown}.".strip()
+        owner = next(base for base in kind.__mro__ if name in inspect.get_annotations(base))
+        yield Option(setting, table, getattr(owner, "section", Settings.section), text)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, about: str | None, options: Sequence[Option], add_help: bool) -> None:
+        super().__init__(prog, None, about, formatter_class=_Formatter, add_help=add_help, allow_abbrev=False)
+        sections = {Settings.section: self.add_argument}
+        usage = [prog]
+        for option in options:
+            setting, text = option.setting, option.help.replace("%", "%%")
+            is_required = setting.default is dataclasses.MISSING
+            is_mapping = typing.get_origin(setting.type) is Mapping
+            if option.section not in sections:
+                sections[option.section] = self.add_argument_group(option.section).add_argument
+            add = sections[option.section]
+            if Flag.POSITIONAL in setting.marks:
+                nargs = "*" if _item_type(setting) else None
+                usage.append(setting.name.upper() + " ..." * bool(nargs))
+                # argparse would take a name that begins with dashes for a flag.
+                add(setting.name, nargs=nargs, metavar=setting.name.upper(), help=text).dest = option.flags[0]
+            elif setting.type is bool:
+                # One with an automatic state also takes True, False or None, which the help leaves out.
+                takes_a_word = setting.is_optional and not option.help
+                add(
+                    *option.flags,
+                    dest=option.flags[0],
+                    action=_Switch,
+                    nargs="?" if takes_a_word else 0,
+                    help=text,
+                )
+            else:
+                usage += [option.flags[0], option.metavar] * is_required
+                add(
+                    *option.flags,
+                    dest=option.flags[0],
+                    action="extend" if is_mapping else "store",
+                    nargs="*" if is_mapping or _item_type(setting) else None,
+                    required=is_required,
+                    metavar=option.metavar,
+                    help=text,
+                )
+        self.usage = " ".join([*usage, "[OPTIONS]"])
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See: {self.prog} --help")
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=32)
+
+
+class _Switch(argparse.Action):
+    """As `BooleanOptionalAction`, which would spell --algo.no-compile as --no-algo.compile."""
+
+    def __call__(self, _: object, found: argparse.Namespace, word: object, flag: str | None = None) -> None:
+        given = {"True": True, "False": False}.get(str(word), word) if word else True
+        setattr(found, self.dest, given if flag == self.option_strings[0] else False)
+
+
+def _normalized(arg: str) -> str:
+    if arg.startswith("--"):
+        flag, equals, value = arg.partition("=")
+        return flag.replace("_", "-") + equals + value
+    return f" {arg}" if _NEGATIVE_NUMBER.fullmatch(arg) else arg
+
+
+def _refuse(word: str, options: Sequence[Option], command: str) -> NoReturn:
+    flag = word.partition("=")[0]
+    if not flag.startswith("-"):
+        raise UsageError(f"{word!r} belongs to no flag. See: rlkit {command} --help")
+    name = flag.lstrip("-").rpartition(".")[2].replace("-", "_")
+    by_name = {option.setting.name: option.flags[0] for option in options}
+    meant = by_name.get(name) or checks.nearest(flag, [each for option in options for each in option.flags])
+    hint = f"Did you mean {meant!r}?" if meant else f"See: rlkit {command} --help"
+    raise UsageError(f"Unknown flag {flag}. {sb3_names.explain(name, by_name) or hint}")
+
+
+def _item_type(setting: Setting) -> object:
+    """That of a tuple's or list's items. None for any other setting."""
+    is_sequence = typing.get_origin(setting.type) in (tuple, list)
+    return unwrapped(typing.get_args(setting.type)[0])[0] if is_sequence else None
+
+
+def _value(option: Option, words: bool | str | list[str]) -> object:
+    """Numbers are read here. Everything else stays text, which the setting's own check converts."""
+    setting = option.setting
+    if isinstance(words, bool):
+        return words
+    if setting.is_optional and words in ("None", ["None"]):
+        return None
+    if isinstance(words, str):
+        return _read(option.flags[0], words, setting.type)
+    return [_read(option.flags[0], word, _item_type(setting)) for word in words]
+
+
+def _read(flag: str, word: str, kind: object) -> object:
+    word = word.strip() if _NEGATIVE_NUMBER.fullmatch(word.strip()) else word
+    if kind not in (int, float):
+        return word
     try:
-        number = Decimal(text)
+        number = Decimal(word)  # which, unlike a float, holds a large seed exactly
+        if kind is float:
+            return float(number)
         if abs(number) < 2**64 and number % 1 == 0:
             return int(number)
-    except InvalidOperation:
+    except (InvalidOperation, ValueError):
         pass
-    raise ValueError(f"{text!r} is not a whole number, such as 1000, 1_000 or 1e3")
+    wanted = "a whole number, such as 1000, 1_000 or 1e3" if kind is int else "a number"
+    raise UsageError(f"{flag}: {word!r} is not {wanted}")
 
 
-@_REGISTRY.primitive_rule
-def _rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
-    if info.type is int:
-        return _one_word("INT", whole_number, int)
-    if info.type in (Schedule, Schedule | None):
-        return _one_word("SCHEDULE", lambda text: as_schedule("it", text), (float, Linear, type(None)))
-    return None
-
-
-def _one_word(metavar: str, read: Any, kinds: Any) -> PrimitiveConstructorSpec[Any]:
-    return PrimitiveConstructorSpec(
-        nargs=1,
-        metavar=metavar,
-        instance_from_str=lambda words: read(words[0]),
-        is_instance=lambda value: isinstance(value, kinds),
-        str_from_instance=lambda value: [str(value)],
-    )
-
-
-def with_tables(kind: type, **defaults: Any) -> Any:
-    """`kind` with a group of flags for each of these settings, whose classes depend on other flags."""
-    tables = [(name, type(part), field(default=part)) for name, part in defaults.items()]
-    return make_dataclass("Flags", tables, bases=(kind,), frozen=True, namespace={"__doc__": kind.__doc__})
-
-
-def take_pairs(args: Sequence[str], flag: str) -> tuple[list[str], list[str]]:
-    """The other flags, and the KEY=VALUE pairs of every use of this one. tyro keeps only the last use."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(
-        *{flag, "--" + flag[2:].replace("-", "_")}, dest="pairs", nargs="*", action="extend", default=[]
-    )
-    found, rest = parser.parse_known_args(args)
-    return rest, found.pairs
-
-
-def parse(
-    kind: type[T], args: Sequence[str], prog: str, renamed: Mapping[str, str] | None = None, **options: Any
-) -> T:
-    """Exits with code 2 and a message on a bad flag. `renamed` maps fields to flags of another name."""
-    for flag in (arg.partition("=")[0] for arg in args if arg.startswith("--")):
-        _refuse_sb3_name(flag, options.get("default", kind), renamed or {})
-    parsed: T = tyro.cli(kind, args=args, prog=prog, registry=_REGISTRY, **options)
-    return parsed
-
-
-def _refuse_sb3_name(flag: str, settings: Any, renamed: Mapping[str, str]) -> None:
-    """tyro would offer the flag that is spelled most alike, which is often another setting."""
-    flags = {name: renamed.get(name, name) for name in checks.field_names(settings)}
-    for table in ("agent", "algo"):
-        if is_dataclass(part := getattr(settings, table, None)):
-            flags |= {name: f"{table}.{name}" for name in checks.field_names(part)}
-    name = flag[2:].rpartition(".")[2].replace("-", "_")
-    spelled = {key: "--" + path.replace("_", "-") for key, path in flags.items()}
-    if name not in flags and (answer := sb3_names.explain(name, spelled)):
-        raise UsageError(f"Unknown flag {flag}. {answer}")
+def _as_text(value: object) -> str:
+    """A default as it would be typed. Empty if there is none to show."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, Mapping):
+        return " ".join(f"{key}={part}" for key, part in value.items())
+    if isinstance(value, tuple | list):
+        return " ".join(map(_as_text, value))
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "" if value is None or value is dataclasses.MISSING else str(value)

@@ -9,14 +9,14 @@ from typing import Any
 
 import rlkit
 from rlkit import checks
-from rlkit.cli import clone, compare, doctor, evaluate, export, play, plot, record, resume, sweep, train
+from rlkit.cli import clone, compare, doctor, evaluate, export, play, plot, record, sweep, train
 from rlkit.errors import NotEnoughMemoryError, RlkitError, RlkitWarning, UsageError
 from rlkit.output import DISK_FULL, tolerant_output
 from rlkit.system import signals
 
 _COMMANDS = {
-    "train": train.main,
-    "resume": resume.main,
+    "train": train.train,
+    "resume": train.resume,
     "eval": evaluate.main,
     "compare": compare.main,
     "plot": plot.main,

@@ -4,48 +4,48 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium
-import tyro
 
-from rlkit import checks
-from rlkit.cli import env_choice
-from rlkit.cli.step_limit import StepLimitFlags
+from rlkit.checkpoints.contents import Checkpoint
+from rlkit.cli import env_choice, flags
 from rlkit.errors import EnvError, UsageError
 from rlkit.evaluation import evaluate
 from rlkit.experiments.video import Video
-from rlkit.runners.checkpoints import Checkpoint
+from rlkit.settings import (
+    Count,
+    Flag,
+)
 
 
 @dataclass(frozen=True)
-class PlayFlags(StepLimitFlags, env_choice.EnvFlags):
+class PlayFlags(env_choice.EnvFlags):
     """Watch a trained policy in a window, or record it."""
 
-    run: tyro.conf.Positional[Path]
+    run: Annotated[Path, Flag.POSITIONAL]
     """A run folder for its latest checkpoint, RUN/best, or one checkpoint."""
     episodes: int = 1
     """How many episodes."""
     out: Path | None = None
     """A GIF or MP4 file to write, instead of opening a window."""
-    max_frames: int = 2000
+    max_frames: Count = 2000
     """The most frames to record."""
 
 
 def main(args: Sequence[str]) -> None:
-    given = env_choice.parse(PlayFlags, args, "rlkit play")
+    given = flags.parse(PlayFlags, args, "play")
     checkpoint = Checkpoint.read(given.run)
     options = given.options(checkpoint.meta["config"])
     options["env_args"]["render_mode"] = "rgb_array" if given.out else "human"
     with ExitStack() as stack:
         if given.out:
             video = stack.enter_context(Video(given.out.expanduser().absolute()))
-            most = checks.count("max_frames", given.max_frames)
 
             def record(env: Any, _: object) -> None:
                 video.add(env.render(), env.metadata.get("render_fps") or 30)
 
-            options |= {"on_step": record, "stop": lambda: video.frames >= most}
+            options |= {"on_step": record, "stop": lambda: video.frames >= given.max_frames}
         try:
             result = evaluate(
                 checkpoint.policy(trust_code=given.trust_code),

@@ -4,20 +4,22 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
-
-import tyro
+from typing import Annotated, Literal
 
 from rlkit.cli import flags
 from rlkit.errors import UsageError
 from rlkit.experiments.plots import CURVES, is_our_plot, plot_runs
+from rlkit.settings import (
+    Flag,
+    Settings,
+)
 
 
 @dataclass(frozen=True)
-class PlotFlags:
-    """Draw learning curves. Runs that differ only in their seeds make one curve with a band."""
+class PlotFlags(Settings):
+    """Microbatch learning curves. Runs that differ only in their seeds make one curve with a band."""
 
-    runs: tyro.conf.Positional[tuple[Path, ...]]
+    runs: Annotated[tuple[Path, ...], Flag.POSITIONAL]
     """Run folders, or folders that hold runs."""
     out: Path | None = None
     """A PNG or SVG file. Default: curves.png, unless rlkit did not draw the one that is there."""
@@ -28,7 +30,7 @@ class PlotFlags:
 
 
 def main(args: Sequence[str]) -> None:
-    given = flags.parse(PlotFlags, args, "rlkit plot")
+    given = flags.parse(PlotFlags, args, "plot")
     out = given.out or Path(CURVES)
     if not given.out and os.path.lexists(out) and not is_our_plot(out):
         raise UsageError(

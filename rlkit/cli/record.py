@@ -3,25 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-import tyro
-
-from rlkit.cli import env_choice
-from rlkit.cli.step_limit import StepLimitFlags
+from rlkit.checkpoints.file_format import new_path
+from rlkit.cli import env_choice, flags
 from rlkit.experiments.demonstrations import FIRST_SEED, record
-from rlkit.runners.checkpoint_format import new_path
+from rlkit.settings import (
+    Flag,
+    Seed,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordFlags(StepLimitFlags, env_choice.EnvFlags):
+class RecordFlags(env_choice.EnvFlags):
     """Keep a policy's episodes, with their masks, for rlkit clone."""
 
-    policy: tyro.conf.Positional[str]
+    policy: Annotated[str, Flag.POSITIONAL]
     """A run or checkpoint, a function as module:function, or the word random."""
     out: Path
     """A new folder."""
-    seed: int = FIRST_SEED
-    """Episode i is reset with this seed plus i."""
+    seed: Seed = FIRST_SEED
     episodes: int = 100
     """How many episodes."""
     mask_key: str | None = None
@@ -31,16 +32,15 @@ class RecordFlags(StepLimitFlags, env_choice.EnvFlags):
 
 
 def main(args: Sequence[str]) -> None:
-    given = env_choice.parse(RecordFlags, args, "rlkit record")
+    given = flags.parse(RecordFlags, args, "record")
     out, (policy, config) = new_path(given.out).absolute(), env_choice.load(given.policy, given.trust_code)
     options = given.options(config)
-    if given.step_limit is not None:
-        options["step_limit"] = given.step_limit
     found = record(
         policy,
         episodes=given.episodes,
         mask_key=given.mask_key,
         duration_key=given.duration_key,
+        step_limit=given.step_limit,
         **options,
     )
     found.save(out)

@@ -3,32 +3,35 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-import tyro
-
+from rlkit.checkpoints import store
 from rlkit.cli import flags
 from rlkit.cli.tables import print_table
 from rlkit.errors import RlkitError
 from rlkit.experiments.plots import CURVES
 from rlkit.experiments.sweep import sweep, table
 from rlkit.experiments.sweep_plan import SweepPlan
-from rlkit.runners import checkpoints
+from rlkit.settings import (
+    Flag,
+    Settings,
+)
 
 
 @dataclass(frozen=True)
-class SweepFlags:
+class SweepFlags(Settings):
     """Run a grid or a search of settings, over seeds. Run it again to go on after a stop."""
 
-    file: tyro.conf.Positional[Path]
+    file: Annotated[Path, Flag.POSITIONAL]
     """A TOML file: a run's config, and a table [sweep]."""
     out: Path | None = None
     """The folder for the runs and the results. Default: runs/ and the file's name."""
 
 
 def main(args: Sequence[str]) -> None:
-    given = flags.parse(SweepFlags, args, "rlkit sweep")
+    given = flags.parse(SweepFlags, args, "sweep")
     out = (given.out or Path("runs", given.file.stem)).expanduser()
-    plan = SweepPlan.read(given.file, any(map(checkpoints.listed, out.glob(f"*/{checkpoints.FOLDER}"))))
+    plan = SweepPlan.read(given.file, any(map(store.listed, out.glob(f"*/{store.FOLDER}"))))
     # In one write, since the runs' threads call it.
     outcomes = sweep(plan, out, lambda line: print(f"{line}\n", end="", flush=True))
     print_table(table(outcomes))

@@ -1,9 +1,8 @@
 """Action distributions: sampled in numpy from given noise, scored in torch."""
 
 from rlkit.distributions.base import Distribution
-from rlkit.distributions.beta import Beta
+from rlkit.distributions.box import Beta, Gaussian, SquashedGaussian
 from rlkit.distributions.categorical import Categorical
-from rlkit.distributions.gaussian import Gaussian, SquashedGaussian
 from rlkit.distributions.mixed import Mixed
 
 __all__ = ["Beta", "Categorical", "Distribution", "Gaussian", "Mixed", "SquashedGaussian"]

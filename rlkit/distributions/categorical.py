@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
+from rlkit.buffers.arrays import namespace
 from rlkit.distributions.base import Distribution
-from rlkit.distributions.conditions import Conditions
-from rlkit.system.arrays import namespace
 
 # Low enough for a probability of exactly 0, yet finite, so that 0 * log 0 gives no NaN.
 _ILLEGAL_LOGIT = -1e20
-_LEAST_WAIT = 1e-30
+_MIN_WAIT = 1e-30
 
 
 class Categorical(Distribution):
@@ -51,7 +50,7 @@ class Categorical(Distribution):
     def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
         """Gumbel noise: the largest of the logits plus this is a sample."""
         waits = generator.standard_exponential((rows, self.size), np.float32)  # a quarter of gumbel's time
-        waits += _LEAST_WAIT  # as one may be 0
+        waits += _MIN_WAIT  # as one may be 0
         return -namespace(waits).log(waits, out=waits)  # type: ignore[no-any-return]
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
@@ -117,3 +116,36 @@ def _score_equal_parts(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     factor = log_p.detach() if torch.compiler.is_compiling() else log_p
     entropy = -(log_p.exp() * factor.clamp(min=_ILLEGAL_LOGIT)).sum(1)  # a model may give -inf itself
     return taken.clamp(min=_ILLEGAL_LOGIT).sum(1), entropy
+
+
+class Conditions(nn.Module):
+    """Part i's mask is a table with an axis for each part in `given[i]`, and then one for its own values.
+
+    The tables lie flat and side by side. Picking a row of each leaves an ordinary mask.
+    """
+
+    strides: Tensor
+    part_of: Tensor
+    columns: Tensor
+
+    def __init__(self, sizes: Sequence[int], given: Sequence[Sequence[int]]) -> None:
+        super().__init__()
+        strides, columns, start = np.zeros((len(sizes), len(sizes)), np.int64), [], 0
+        for part, parents in enumerate(given):
+            shape = [sizes[axis] for axis in (*parents, part)]
+            strides[list(parents), part] = [math.prod(shape[i + 1 :]) for i in range(len(parents))]
+            columns.append(start + np.arange(sizes[part]))
+            start += math.prod(shape)
+        part_of = np.repeat(np.arange(len(sizes)), sizes)
+        for name, table in (("strides", strides), ("part_of", part_of), ("columns", np.concatenate(columns))):
+            self.register_buffer(name, torch.tensor(table), persistent=False)
+        depths = [1] * len(sizes)
+        for _ in sizes:
+            depths = [1 + max((depths[parent] for parent in parents), default=0) for parents in given]
+        self.depth = max(depths)
+        """The longest chain of parts that each depend on the one before."""
+
+    def forward(self, tables: Tensor, chosen: Tensor) -> Tensor:
+        """The mask [N, values] that holds after `chosen` [N, parts], which counts from 0."""
+        rows = (chosen[:, :, None] * self.strides).sum(1)
+        return tables.gather(1, rows.index_select(1, self.part_of) + self.columns)

@@ -9,14 +9,14 @@ from typing import Any
 from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.errors import RlkitError
 from rlkit.evaluation import metrics
-from rlkit.evaluation.copies import KeptEnv
+from rlkit.evaluation.env_pool import EnvCache
 from rlkit.evaluation.episodes import Case, OnStep
 from rlkit.evaluation.evaluation import Evaluation, cases_for, evaluate
 from rlkit.evaluation.players import AnyPolicy, spec_of
 from rlkit.evaluation.step_limits import CutWarning
 
 # With fewer episodes, a bootstrap's interval is far too narrow.
-_LEAST_FOR_AN_INTERVAL = 5
+_MIN_FOR_AN_INTERVAL = 5
 
 
 def compare(
@@ -44,7 +44,7 @@ def compare(
     }
     options |= {"preprocess": wrappers.pop() or "none"} if len(wrappers) == 1 else {}
     results = {}
-    with closing(KeptEnv()) as kept:
+    with closing(EnvCache()) as kept:
         for name, policy in policies.items():
             try:
                 results[name] = evaluate(
@@ -109,9 +109,7 @@ def _difference(first: str, second: str, metric: str, series: Mapping[str, Mappi
     if not differences:
         return None
     low, high = (
-        metrics.bootstrap_interval(differences)
-        if len(differences) >= _LEAST_FOR_AN_INTERVAL
-        else (None, None)
+        metrics.bootstrap_interval(differences) if len(differences) >= _MIN_FOR_AN_INTERVAL else (None, None)
     )
     figures = {"mean": metrics.mean(differences), "low": low, "high": high, "episodes": len(differences)}
     return {"first": first, "second": second, "metric": metric, **figures}

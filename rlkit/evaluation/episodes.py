@@ -9,14 +9,13 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from rlkit.adapters import EnvSource, EnvSpec, values
-from rlkit.adapters.own_rewards import step_for_scoring
-from rlkit.adapters.pulse import Phase, Pulse
+from rlkit.adapters.heartbeat import Heartbeat, Phase, Stop
 from rlkit.adapters.source import reset_with_seed
+from rlkit.adapters.wrappers import step_for_scoring
 from rlkit.errors import EnvError, PolicyError, UsageError, describe
 from rlkit.evaluation import metrics
 from rlkit.evaluation.players import Player
 from rlkit.evaluation.step_limits import OnCut
-from rlkit.samplers.chooser import Stop
 from rlkit.system.working_folder import WorkingFolder
 
 OnStep = Callable[[Any, dict[str, Any]], object]
@@ -120,12 +119,12 @@ class EpisodeLoop:
         cases: Sequence[Case],
         player: Player,
         limit: int,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         hooks: Hooks,
         folder: WorkingFolder,
     ) -> None:
         self._source, self._cases, self._player, self._limit = source, cases, player, limit
-        self._pulse, self._hooks, self._folder, self._stop = pulse, hooks, folder, hooks.stop
+        self._heartbeat, self._hooks, self._folder, self._stop = heartbeat, hooks, folder, hooks.stop
         self._on_step = hooks.on_step and folder.outside(hooks.on_step)
         self.work, self.is_stopped = Work(), False
 
@@ -150,8 +149,8 @@ class EpisodeLoop:
             if self._stop and self._stop():
                 self.is_stopped = True
                 break
-            self._pulse.cells[Pulse.ROWS] += 1
-            self._pulse.cells[Pulse.PHASE] = Phase.STEP
+            self._heartbeat.cells[Heartbeat.BEATS] += 1
+            self._heartbeat.cells[Heartbeat.PHASE] = Phase.STEP
             self._show(playing)
             shown = perf_counter()
             try:
@@ -180,7 +179,7 @@ class EpisodeLoop:
 
     def _begin(self, index: int, row: int, slot: Slot) -> _Episode:
         case, env = self._cases[index], slot.env
-        self._pulse.enter(slot.number, Phase.RESET)
+        self._heartbeat.enter(slot.number, Phase.RESET)
         try:
             observation, info = reset_with_seed(env, *case)
         except Exception as error:
@@ -203,7 +202,7 @@ class EpisodeLoop:
         for episode in playing:
             try:
                 if episode.get_mask and episode.mask is None:
-                    self._pulse.cells[Pulse.ENV] = episode.slot.number
+                    self._heartbeat.cells[Heartbeat.ENV] = episode.slot.number
                     episode.mask = episode.get_mask(episode.observation, episode.info)
                 see(episode.row, episode.observation, episode.mask, episode.info, episode.reward)
             except Exception as error:
@@ -213,11 +212,11 @@ class EpisodeLoop:
 
     def _step(self, playing: list[_Episode], actions: list[Any]) -> list[tuple[_Episode, bool]]:
         """Gives the episodes that end here, each with whether it is cut."""
-        pulse, on_step, limit, half = self._pulse.cells, self._on_step, self._limit, self._limit // 2
+        heartbeat, on_step, limit, half = self._heartbeat.cells, self._on_step, self._limit, self._limit // 2
         ended = []
         for episode, action in zip(playing, actions, strict=True):
             slot, get_mask = episode.slot, episode.get_mask
-            pulse[Pulse.ENV] = slot.number
+            heartbeat[Heartbeat.ENV] = slot.number
             episode.steps = step = episode.steps + 1
             try:
                 if on_step:  # a copy, because the env may write the next observation over this one

@@ -2,36 +2,36 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
 
 from rlkit import checks
-from rlkit.adapters import EnvSource
+from rlkit.adapters import EnvSettings, EnvSource
+from rlkit.adapters.heartbeat import Stop, WatchedHeartbeat
 from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.agents import Agent
-from rlkit.buffers import require_memory, seal
+from rlkit.buffers import Tree, require_memory
 from rlkit.errors import UsageError
 from rlkit.evaluation import metrics
-from rlkit.evaluation.copies import KeptEnv
+from rlkit.evaluation.env_pool import EnvCache
 from rlkit.evaluation.episodes import Case, Hooks, OnStep, Outcome
-from rlkit.evaluation.match import EvaluationWorker, Match
+from rlkit.evaluation.job import EvaluationJob, EvaluationWorker
 from rlkit.evaluation.on_device import play_on_device, sampler_for
 from rlkit.evaluation.players import AnyPolicy, spec_of
 from rlkit.evaluation.policy import Policy
 from rlkit.evaluation.step_limits import CutWarning, OnCut, StepLimit
 from rlkit.samplers import DeviceSampler, Sampler
-from rlkit.samplers.chooser import Stop
-from rlkit.samplers.pickling import pickled
-from rlkit.samplers.pool import WorkerPool
-from rlkit.samplers.shared_agent import shared_copy
-from rlkit.samplers.watching import WatchedPulse
+from rlkit.samplers.settings import SamplerSettings
+from rlkit.workers.pickling import pickled
+from rlkit.workers.process_transport import ProcessTransport
+from rlkit.workers.supervisor import Supervisor
 
 # A case and its outcome, with a few numbers in its info.
-_BYTES_AN_EPISODE = 600
-_TIMEOUT = 300.0
+_BYTES_PER_EPISODE = 600
+_TIMEOUT = SamplerSettings.timeout
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def episode_count(name: str, value: Any, policies: int = 1) -> int:
     count = checks.count(name, value)
     require_memory(
         f"{count:,} episodes",
-        {"their results": count * policies * _BYTES_AN_EPISODE},
+        {"their results": count * policies * _BYTES_PER_EPISODE},
         lambda share: f"Set {name} (--{name.replace('_', '-')}) to at most {int(count * share):,}.",
     )
     return count
@@ -104,7 +104,7 @@ def evaluate(
     on_step: OnStep | None = None,
     on_cut: OnCut | None = None,
     stop: Stop | None = None,
-    kept: KeptEnv | None = None,
+    kept: EnvCache | None = None,
 ) -> Evaluation:
     """Run episodes to their ends on new envs, leaving every random stream of the caller as it was.
 
@@ -158,7 +158,9 @@ def evaluate(
         (policy.spec.masks, policy.spec.mask_key) if isinstance(policy, Policy) else (True, mask_key)
     )
     preprocess = preprocessing_of(spec_of(policy), preprocess)
-    source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, training=False)
+    source = EnvSource(
+        env, EnvSettings(env_args or {}, preprocess, vectorized, masks, mask_key), training=False
+    )
     if (
         agent
         and n_envs
@@ -170,12 +172,12 @@ def evaluate(
     if workers and isinstance(policy, Policy):
         policy = copy.deepcopy(policy)
         policy.agent.cpu()
-    match = Match(policy, cases, stochastic, limit, n_envs)
+    job = EvaluationJob(policy, cases, stochastic, limit, n_envs)
     if workers:
-        outcomes = _in_workers(match, source, workers, timeout, hooks)
+        outcomes = _in_workers(job, source, workers, timeout, hooks)
     else:
-        with (pulse := WatchedPulse()).timed(timeout):
-            outcomes = match.play(source, range(len(cases)), pulse, hooks, kept)
+        with (heartbeat := WatchedHeartbeat()).timed(timeout):
+            outcomes = job.play(source, range(len(cases)), heartbeat, hooks, kept)
     return _joined(outcomes)
 
 
@@ -191,14 +193,15 @@ def _refuse_for_a_sampler(sampler: Sampler, options: Mapping[str, Any]) -> None:
         raise UsageError(f"A sampler's env is played as it is. Leave out {' and '.join(given)}, or {fix}.")
 
 
-def _in_workers(match: Match, source: EnvSource, workers: int, timeout: float, hooks: Hooks) -> list[Outcome]:
-    job = shared_copy({"pickle": pickled("The policy", (match, workers))})
-    with ExitStack() as stack:
-        pool = WorkerPool(source, [EvaluationWorker() for _ in range(workers)], timeout)
-        stack.callback(pool.close)
-        pool.call("load", job, may_import=True)
-        seal(job)
-        shares = pool.call("play", stop=hooks.stop)
+def _in_workers(
+    job: EvaluationJob, source: EnvSource, workers: int, timeout: float, hooks: Hooks
+) -> list[Outcome]:
+    pickled_job = Tree({"pickle": pickled("The policy", job)})
+    transport = ProcessTransport(workers, timeout)
+    players = [EvaluationWorker(range(i, len(job.cases), workers)) for i in range(workers)]
+    with closing(Supervisor(transport, players, source, timeout)) as supervisor:
+        supervisor.set_up("load_job", transport.share(pickled_job), may_import=True)
+        shares = supervisor.call("play", stop=hooks.stop)
     # After a stop, only the cases before the first that is missing, so that the i-th outcome is case i's.
     count = min(worker + workers * len(share) for worker, share in enumerate(shares))
     outcomes = [shares[i % workers][i // workers] for i in range(count)]

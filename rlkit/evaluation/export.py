@@ -17,11 +17,11 @@ from rlkit.adapters.masks import mask_shapes
 from rlkit.agents import NetworkAgent
 from rlkit.buffers import Array, Tree, allocate
 from rlkit.buffers.tree import named_leaves
+from rlkit.capture.onnx_runtime import PACKAGES, import_onnxruntime
 from rlkit.errors import RlkitError, UsageError
 from rlkit.evaluation.policy import Policy, policy_spec
 from rlkit.models.features import side_by_side
 from rlkit.system import files
-from rlkit.system.onnx_runtime import PACKAGES, import_onnxruntime
 
 _TRIALS = 64
 

@@ -13,12 +13,13 @@ from gymnasium.vector import VectorEnv
 
 from rlkit import seeding
 from rlkit.adapters import EnvSource, EnvSpec
+from rlkit.adapters.conversion import device_of
 from rlkit.adapters.group import naming_the_env
-from rlkit.adapters.pulse import Phase
+from rlkit.adapters.heartbeat import Phase, WatchedHeartbeat
 from rlkit.adapters.registry import env_maker
-from rlkit.adapters.vector_tensors import device_of
 from rlkit.agents import Agent, NetworkAgent
 from rlkit.buffers import Array, Batch
+from rlkit.buffers.arrays import to_host
 from rlkit.buffers.episodes import column
 from rlkit.errors import UsageError
 from rlkit.evaluation import metrics
@@ -27,26 +28,24 @@ from rlkit.evaluation.policy import policy_spec
 from rlkit.evaluation.step_limits import StepLimit
 from rlkit.samplers import DeviceSampler
 from rlkit.samplers.device_collector import DeviceCollector
-from rlkit.samplers.watching import WatchedPulse
-from rlkit.system.arrays import to_host
 
 
 def sampler_for(source: EnvSource, n_envs: int, seed: int, timeout: float) -> DeviceSampler | None:
     """One on a new instance, on the device of its tensors. None for an env that is not in torch."""
     make = (
-        env_maker(source.env, source.env_args, source.vectorized)
+        env_maker(source.env, source.settings.env_args, source.settings.vectorized)
         if isinstance(source.env, str)
         else source.env
     )
     if not {"num_envs", "device"} <= inspect.signature(make).parameters.keys():
         return None
-    pulse = WatchedPulse()
-    with seeding.GlobalStreams(0).active(), pulse.timed(timeout), naming_the_env(source, pulse):
-        pulse.enter(0, Phase.CONSTRUCTOR)
+    heartbeat = WatchedHeartbeat()
+    with seeding.GlobalStreams(0).active(), heartbeat.timed(timeout), naming_the_env(source, heartbeat):
+        heartbeat.enter(0, Phase.CONSTRUCTOR)
         env = source.make(n_envs, seed)
         with ExitStack() as stack:
             stack.callback(env.close)
-            pulse.enter(0, Phase.RESET)
+            heartbeat.enter(0, Phase.RESET)
             if not (isinstance(env, VectorEnv) and (device := device_of(env.reset()[0]))):
                 return None
             stack.pop_all()
@@ -55,7 +54,10 @@ def sampler_for(source: EnvSource, n_envs: int, seed: int, timeout: float) -> De
         return env
 
     made.__name__ = source.name
-    options: dict[str, Any] = {"masks": source.masks, "mask_key": source.mask_key if source.masks else None}
+    options: dict[str, Any] = {
+        "masks": source.settings.masks,
+        "mask_key": source.settings.mask_key if source.settings.masks else None,
+    }
     return DeviceSampler(made, env.num_envs, 16, device=device, seed=seed, timeout=timeout, **options)
 
 

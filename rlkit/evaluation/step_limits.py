@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rlkit.adapters.layers import all_layers, remote_caller
+from rlkit.adapters.wrappers import all_layers, remote_caller
 from rlkit.errors import warn
 
 _LEAST = 5_000

@@ -1,49 +1,52 @@
 """Behaviour cloning: fitting an agent to demonstrations, as a start for PPO or A2C."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from rlkit import checks, seeding
+from rlkit import seeding
 from rlkit.agents import ActorCriticAgent
-from rlkit.algos import memory, observing
+from rlkit.algos import memory, normalization
 from rlkit.algos.base import checked_stats
 from rlkit.algos.optimizer import Optimizer
 from rlkit.algos.returns import gae
-from rlkit.algos.reward_scale import RewardScale
+from rlkit.algos.reward_statistics import RewardScale
 from rlkit.buffers import Array, Batch, Tree, leaves, require_memory, to_device
+from rlkit.checkpoints import contents, file_format
 from rlkit.errors import UsageError
-from rlkit.experiments.demonstration_rows import DemonstrationRows
 from rlkit.experiments.demonstrations import Demonstrations
-from rlkit.runners import checkpoint_format, checkpoints
+from rlkit.settings import (
+    Count,
+    Fraction,
+    NonNegative,
+    Settings,
+)
 from rlkit.system.files import PathLike
 from rlkit.system.resources import float32_by_default, torch_threads
 
 # An action this unlikely has been masked out.
 _ILLEGAL_LOG_PROB = -1e19
 # For its return, its episode and its place in an epoch, and the sums that those come from.
-_BYTES_A_ROW = 80
+_BYTES_PER_ROW = 80
 
 
 @dataclass(frozen=True)
-class CloneSettings:
-    epochs: int = 20
+class CloneSettings(Settings):
+    epochs: Count = 20
     """Passes over the demonstrations."""
-    lr: float = 2e-3
+    lr: NonNegative = 2e-3
     """Adam's first learning rate. It falls to 0."""
-    minibatch_size: int = 256
+    minibatch_size: Count = 256
     """The most steps in one gradient step."""
-    entropy_coef: float = 0.05
+    entropy_coef: NonNegative = 0.05
     """Weight of an entropy bonus, which leaves PPO something to explore with."""
-    gamma: float = 0.99
+    gamma: Fraction = 0.99
     """The discount of the returns that the value is fitted to. Use that of the run to come."""
-
-    def __post_init__(self) -> None:
-        checks.fields(self, checks.count, "epochs", "minibatch_size")
-        checks.fields(self, checks.number, "lr", "entropy_coef")
-        checks.fields(self, checks.fraction, "gamma")
 
 
 def clone(
@@ -54,8 +57,7 @@ def clone(
     `out` is a new folder for the weights, which `--init` and `load_policy` take. `settings` are the fields
     of `CloneSettings`. Gives the last epoch's mean log-probability, entropy and squared value error.
     """
-    checks.known("setting", settings, checks.field_names(CloneSettings))
-    given, path = CloneSettings(**settings), checkpoint_format.new_path(out) if out else None
+    given, path = CloneSettings.from_keywords(settings), file_format.new_path(out) if out else None
     if not isinstance(agent, ActorCriticAgent):
         raise UsageError(f"Cloning fits an ActorCriticAgent, not {type(agent).__name__}.")
     if difference := agent.spec.difference(demonstrations.spec):
@@ -66,30 +68,30 @@ def clone(
     if path:
         config = {"algorithm": "cloning", **demonstrations.config}
         meta = {"steps": 0, "score": None, "tags": {}, "config": config}
-        meta |= checkpoints.describe_agent(agent)
-        checkpoints.note_as_own(meta)
-        checkpoint_format.write(path, meta, {"agent": agent.state_dict()})
+        meta |= contents.describe_agent(agent)
+        contents.note_as_own(meta)
+        file_format.write(path, meta, {"agent": agent.state_dict()})
     return stats
 
 
 def _fit(agent: ActorCriticAgent, steps: Tree, given: CloneSettings) -> dict[str, float]:
-    needs = {"returns and indices": len(steps.valid) * _BYTES_A_ROW}
+    needs = {"returns and indices": len(steps.valid) * _BYTES_PER_ROW}
     require_memory("cloning", needs, "Record fewer episodes: {:.0%} of these would fit.".format)
     agent.settle()
-    observing.prepare(agent, agent.normalizes_by_default)
+    normalization.prepare(agent, agent.normalizes_by_default)
     agent.is_untrained = False
     memory.require_room_to_learn(agent, has_target=False)
-    rows = DemonstrationRows(steps, agent)
+    rows = DemonstrationDataset(steps, agent)
     optimizer, generator = (
         Optimizer(agent.named_parameters, 1.0),
         seeding.generator(agent.seed, seeding.Stream.MINIBATCHES),
     )
     optimizer.prepare()
-    at_once = memory.rows_at_once(agent, min(given.minibatch_size, len(rows.valid)), rows.least_at_once)
+    at_once = memory.microbatch_size(agent, min(given.minibatch_size, len(rows.valid)), rows.least_at_once)
     if not agent.own_module:
         for part in rows.parts(rows.valid, at_once):
-            agent.observe(rows.observation, part, rows.mask)
-        observing.observe_previous(agent, leaves(steps.action), steps.reward, rows.valid)
+            normalization.observe_inputs(agent, rows.observation, part, rows.mask)
+        normalization.observe_previous(agent, leaves(steps.action), steps.reward, rows.valid)
     rewards_to_come, final_discount = _returns(steps, given.gamma)
     finals = np.flatnonzero(~steps.valid)
 
@@ -138,3 +140,61 @@ def _returns(steps: Tree, gamma: float) -> tuple[Array, Array]:
     rest = batch.terminated, batch.truncated, batch.valid, batch.discount(gamma), 1.0
     rewards_to_come = gae(RewardScale(gamma)(batch), np.zeros_like(is_final), *rest)
     return rewards_to_come.ravel(), gae(np.zeros_like(batch.reward), is_final, *rest).ravel()
+
+
+class DemonstrationDataset:
+    """Nothing is padded, so batch norm sees only real steps.
+
+    A recurrent agent gets whole episodes end to end, and its memory runs them side by side.
+    """
+
+    def __init__(self, steps: Tree, agent: ActorCriticAgent) -> None:
+        self._steps, self._agent = steps, agent
+        self.observation, self.mask = leaves(steps.observation), steps.mask if "mask" in steps else None
+        self.valid = np.flatnonzero(steps.valid)
+        self.episode = np.cumsum(steps.first) - 1
+        """Each row's episode."""
+        self.least_at_once = int(np.bincount(self.episode).max()) if agent.state_size else 1
+
+    def shuffled(self, generator: np.random.Generator) -> Array:
+        """Each valid row once."""
+        if not self._agent.state_size:
+            return generator.permutation(self.valid)
+        places = generator.permutation(self.episode[-1] + 1)
+        return self.valid[np.argsort(places[self.episode[self.valid]], kind="stable")]
+
+    def with_their_past(self, rows: Array) -> Array:
+        """These rows in order, and all others that the agent needs to score them."""
+        if not self._agent.state_size:
+            return rows
+        return np.flatnonzero(np.isin(self.episode, self.episode[rows]))
+
+    def parts(self, rows: Array, most: int) -> Iterator[Array]:
+        """Of at most `most` rows each, as far as that splits no episode of a recurrent agent."""
+        if not self._agent.state_size:
+            # Near-equal, so that no gradient step rests on a few leftovers.
+            yield from np.array_split(rows, math.ceil(len(rows) / most))
+            return
+        cuts, start = np.flatnonzero(self._steps.first[rows]), 0
+        cuts = np.append(cuts[cuts < len(rows) - 1], len(rows))  # since batch norm cannot take a lone row
+        while start < len(rows):
+            soonest = np.searchsorted(cuts, min(start + 2, len(rows)))
+            stop = cuts[max(soonest, np.searchsorted(cuts, start + most, "right") - 1)]
+            yield rows[start:stop]
+            start = stop
+
+    def score(self, rows: Array) -> tuple[Tensor, Tensor, Tensor]:
+        """The demonstrated action's log-probability, the entropy and the value of one of the `parts`."""
+        agent, steps, past = self._agent, self._steps, None
+        if agent.state_size:
+            state, column = np.zeros((1, agent.state_size), np.float32), rows[:, None]
+            before = column[:-1]
+            past = agent.past_along(state, steps.first[column], steps.action[before], steps.reward[before])
+
+        def take(field: Array) -> Tensor:
+            return to_device(field[rows], agent.device)
+
+        action: Any = [*map(take, leaves(steps.action))]
+        action = action if isinstance(steps.action, Tree) else action[0]
+        mask = None if self.mask is None else take(self.mask)
+        return agent.score([*map(take, self.observation)], mask, action, past)

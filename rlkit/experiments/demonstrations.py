@@ -1,5 +1,6 @@
 """Recording what a policy does, with the masks that it did it under."""
 
+import math
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,24 +10,27 @@ from typing import Any
 import numpy as np
 
 from rlkit import checks
-from rlkit.adapters import EnvSource, EnvSpec, values
-from rlkit.adapters.group import row_example
+from rlkit.adapters import EnvSettings, EnvSource, EnvSpec, values
+from rlkit.adapters.group import step_example
 from rlkit.adapters.masks import MaskReader
 from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.buffers import Tree, leaves, map_leaves, require_memory
+from rlkit.buffers.tree import named_leaves
+from rlkit.checkpoints import file_format
+from rlkit.config import trust
+from rlkit.config.tables import describe_env
 from rlkit.errors import UsageError
 from rlkit.evaluation import evaluate
-from rlkit.evaluation.copies import KeptEnv
+from rlkit.evaluation.env_pool import EnvCache
 from rlkit.evaluation.episodes import OnStep
 from rlkit.evaluation.players import AnyPolicy, spec_of
-from rlkit.experiments.recording import Recording
-from rlkit.runners import checkpoint_format
-from rlkit.runners.config_tables import describe_env
-from rlkit.system import trust
 from rlkit.system.files import PathLike
 
 FIRST_SEED = 1_000_000
 """Far from the seeds of evaluation, so that a clone is not tested on what it was shown."""
+_MIN_GROWTH_BYTES = 2**20
+# Fewer say too little of how long the others will be.
+_MIN_EPISODES_TO_JUDGE = 3
 
 
 @dataclass(frozen=True)
@@ -48,22 +52,20 @@ class Demonstrations:
     def save(self, path: PathLike) -> None:
         """As a new folder, in the format of a checkpoint."""
         meta = {"spec": self.spec.to_json(), "config": self.config}
-        checkpoint_format.write(
-            checkpoint_format.new_path(path), meta, {"demonstrations": leaves(self.steps)}
-        )
+        file_format.write(file_format.new_path(path), meta, {"demonstrations": leaves(self.steps)})
 
     @classmethod
     def load(cls, path: PathLike) -> "Demonstrations":
         path = Path(path).expanduser()
-        if (file := path / checkpoint_format.TENSORS).is_file():
+        if (file := path / file_format.TENSORS).is_file():
             # It is only mapped, but each epoch reads all of it in a random order.
             advice = "Record fewer episodes: {:.0%} of these would fit.".format
             require_memory(f"the demonstrations in {path}", {"their steps": file.stat().st_size}, advice)
-        meta, state = checkpoint_format.read(path) if (path / checkpoint_format.META).exists() else ({}, {})
+        meta, state = file_format.read(path) if (path / file_format.META).exists() else ({}, {})
         if "demonstrations" not in state:
             raise UsageError(f"{path} holds no demonstrations. Make some with rlkit record.")
         spec, saved = EnvSpec.from_json(meta["spec"]), iter(state["demonstrations"])
-        return cls(spec, meta["config"], map_leaves(lambda _: next(saved), Tree(row_example(spec))))
+        return cls(spec, meta["config"], map_leaves(lambda _: next(saved), Tree(step_example(spec))))
 
 
 @checks.keywords
@@ -86,7 +88,8 @@ def record(
     preprocess = preprocessing_of(trained, preprocess)
     duration_key = duration_key or (trained.duration_key if trained else None)
     masks, mask_key = (trained.masks, trained.mask_key) if trained else (True, mask_key)
-    source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, duration_key, training=False)
+    settings = EnvSettings(env_args or {}, preprocess, vectorized, masks, mask_key, duration_key)
+    source = EnvSource(env, settings, training=False)
     options: dict[str, Any] = {"seed": seed, "stochastic": stochastic, "step_limit": step_limit}
     options |= {
         "env_args": env_args,
@@ -94,15 +97,15 @@ def record(
         "preprocess": preprocess or "none",
         "mask_key": mask_key,
     }
-    with closing(KeptEnv()) as kept:
+    with closing(EnvCache()) as kept:
         spec = kept.probe(source, checks.seed("seed", seed))
-        recording = Recording(row_example(spec), checks.count("episodes", episodes))
+        recording = Recording(step_example(spec), checks.count("episodes", episodes))
         evaluate(policy, env, episodes, on_step=_recorder(spec, recording), kept=kept, **options)
     trust.note_own(config := describe_env(source))  # a clone's checkpoint names the same env
     return Demonstrations(spec, config, recording.finish())
 
 
-def _recorder(spec: EnvSpec, recording: Recording) -> OnStep:
+def _recorder(spec: EnvSpec, recording: "Recording") -> OnStep:
     read_observation, read_action = map(
         values.observation_reader, (spec.observation_space, spec.action_space)
     )
@@ -128,3 +131,60 @@ def _recorder(spec: EnvSpec, recording: Recording) -> OnStep:
             recording.end_episode()
 
     return keep
+
+
+class Recording:
+    """The rows of a given number of episodes. It refuses as soon as it is clear that they will not fit."""
+
+    def __init__(self, example: Mapping[str, Any], episodes: int) -> None:
+        self._rows: Tree = map_leaves(_no_rows_like, Tree(example))
+        self._row_bytes = {
+            name: leaf.itemsize * math.prod(leaf.shape[1:]) for name, leaf in named_leaves(self._rows)
+        }
+        self._episodes, self._size, self._capacity = episodes, 0, 0
+        self._ends = [0]
+        self._next_check = _MIN_EPISODES_TO_JUDGE
+        self._require(episodes, f"{episodes:,} episodes, even of one step each")
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        if self._size == self._capacity:
+            more = max(1, self._size // 16, _MIN_GROWTH_BYTES // sum(self._row_bytes.values()))
+            self._require(more, f"episode {len(self._ends):,}, after {self._size:,} steps in all")
+            self._resize(self._size + more)
+        self._rows[self._size] = row
+        self._size += 1
+
+    def end_episode(self) -> None:
+        self._ends.append(self._size)
+        if (done := len(self._ends) - 1) < self._next_check:
+            return
+        self._next_check += 1 + done // 8  # since a check costs more than a short episode
+        lengths, left = np.diff(self._ends), self._episodes - done
+        # On the low side, so that a few long episodes do not get a recording refused that would have fitted.
+        length = int(max(lengths.min(), lengths.mean() - 3 * lengths.std(ddof=1) / math.sqrt(done)))
+        rows = max(0, self._size + left * length - self._capacity)
+        self._require(rows, f"{left:,} more episodes of about {length:,} steps")
+
+    def finish(self) -> Tree:
+        self._resize(self._size)
+        return self._rows
+
+    def _resize(self, capacity: int) -> None:
+        """In place, where the allocator moves a large array's pages and copies nothing."""
+        for leaf in leaves(self._rows):
+            leaf.resize((capacity, *leaf.shape[1:]), refcheck=False)
+        self._capacity = capacity
+
+    def _require(self, rows: int, what: str) -> None:
+        def advise(share: float) -> str:
+            if not self._size:
+                return "Record far fewer episodes (--episodes)."
+            fitting = int((self._size + share * rows) * (len(self._ends) - 1) / max(1, self._ends[-1]))
+            fewer = f"Record at most {fitting:,} episodes (--episodes), or cut" if fitting else "Cut"
+            return f"{fewer} each one shorter with step_limit (--step-limit)."
+
+        require_memory(f"recording {what}", {n: rows * size for n, size in self._row_bytes.items()}, advise)
+
+
+def _no_rows_like(example: Any) -> Any:
+    return np.empty((0, *np.shape(example)), np.asarray(example).dtype)

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rlkit import checks
+from rlkit.checkpoints import store
+from rlkit.config.tables import resolve
 from rlkit.errors import UsageError
-from rlkit.runners import Runner, checkpoints
+from rlkit.runners import Runner
 from rlkit.runners.assembly import assembled
-from rlkit.runners.config_tables import resolve
 from rlkit.runners.run_folder import CONFIG, PROGRESS
 from rlkit.system import files
 
@@ -74,10 +75,8 @@ class Trainable(_Base):  # type: ignore[misc]
         assert self._runner
         assert self._runner.run_dir
         run = self._runner.run_dir
-        latest = checkpoints.listed(run / checkpoints.FOLDER)[-1]
-        shutil.copytree(
-            latest, Path(checkpoint_dir, checkpoints.FOLDER, latest.name), copy_function=files.link
-        )
+        latest = store.listed(run / store.FOLDER)[-1]
+        shutil.copytree(latest, Path(checkpoint_dir, store.FOLDER, latest.name), copy_function=files.link)
         for name in (CONFIG, PROGRESS):
             shutil.copy(run / name, checkpoint_dir)
 

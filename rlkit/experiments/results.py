@@ -11,6 +11,7 @@ import numpy as np
 from rlkit import checks
 from rlkit.errors import UsageError
 from rlkit.evaluation import Case
+from rlkit.runners import log_file
 from rlkit.system import files
 
 RESULTS, AGGREGATE, MANIFEST = "results.json", "aggregate.csv", "manifest.json"
@@ -63,10 +64,10 @@ def write_comparison(folder: Path, comparison: Mapping[str, Any], cases: Sequenc
     if not (folder / MANIFEST).exists():
         files.replace_file(folder / MANIFEST, f"[\n{manifest}\n]\n".encode())
     lines = [
-        [files.as_csv_text(cell) if isinstance(cell, str) else cell for cell in line]
+        [log_file.as_csv_text(cell) if isinstance(cell, str) else cell for cell in line]
         for line in aggregate(comparison)
     ]
-    files.replace_file(folder / AGGREGATE, files.csv_bytes(lines))
+    files.replace_file(folder / AGGREGATE, log_file.csv_bytes(lines))
     files.replace_file(folder / RESULTS, json.dumps(comparison, indent=1).encode() + b"\n")
 
 

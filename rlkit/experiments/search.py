@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from rlkit import checks
+from rlkit.config.run import RunConfig
 from rlkit.errors import UsageError, warn
 from rlkit.experiments.curves import read_columns
 from rlkit.experiments.sweep_plan import SweepPlan
-from rlkit.runners.config import RunConfig
 
 STUDY = "study.db"
 TRIAL_NAME = r"trial\d{3,}"
@@ -34,9 +34,10 @@ def optimize(
     states = optuna.trial.TrialState
     # The path stays out of the URL, since SQLAlchemy 2.0 and 2.1 read ? and % there differently.
     connect = partial(sqlite3.connect, out.absolute() / STUDY, check_same_thread=False)
+    storage = optuna.storages.RDBStorage(f"sqlite:///{STUDY}", {"creator": connect})
     study = optuna.create_study(
         study_name="sweep",
-        storage=optuna.storages.RDBStorage(f"sqlite:///{STUDY}", {"creator": connect}),
+        storage=storage,
         direction="maximize",
         # Trials that are still running count as bad ones, so that those beside them try something else.
         sampler=optuna.samplers.TPESampler(constant_liar=True),
@@ -72,7 +73,11 @@ def optimize(
         study.tell(trial, *([statistics.fmean(finished)] if finished == means else [None, states.FAIL]))
 
     # Those of a sweep that was killed come first, and resume their runs.
-    broken_off = [optuna.Trial(study, each._trial_id) for each in study.get_trials(states=[states.RUNNING])]
+    trial_id = partial(
+        storage.get_trial_id_from_study_id_trial_number, storage.get_study_id_from_name("sweep")
+    )
+    running = study.get_trials(states=[states.RUNNING])
+    broken_off = [optuna.Trial(study, trial_id(each.number)) for each in running]
     jobs = [pool.submit(go_on, trial) for trial in broken_off + [None] * (plan.trials - len(study.trials))]
     for job in jobs:
         job.result()

@@ -14,11 +14,12 @@ from rlkit.experiments import search
 from rlkit.experiments.plots import CURVES, plot_runs
 from rlkit.experiments.sweep_folder import COLUMNS, TABLE, check_nothing_is_in_the_way, claimed
 from rlkit.experiments.sweep_plan import SweepPlan, folder_name, label
-from rlkit.experiments.sweep_runs import RESULT, RunFailed, Shares
+from rlkit.experiments.sweep_runs import RESULT, RunFailed, RunPool
 from rlkit.output import tolerant_output
+from rlkit.runners import log_file
 from rlkit.system import files, signals
 
-_MOST_CURVES = 8
+_MAX_CURVES = 8
 
 
 class Outcome(NamedTuple):
@@ -37,7 +38,7 @@ def sweep(plan: SweepPlan, out: Path, say: Callable[[str], object] = print) -> l
     """Run whatever `out` does not hold yet, and write results.csv and curves.png. The best is first."""
     for module in ("matplotlib", "optuna") if plan.search else ("matplotlib",):
         checks.extra(module, "matplotlib optuna")
-    shares = Shares(plan.cores_per_run)
+    shares = RunPool(plan.cores_per_run)
 
     def run(
         name: str, variant: dict[str, Any], seed: int, watch: Callable[[Path], object] = bool
@@ -79,8 +80,8 @@ def _report(plan: SweepPlan, out: Path, named: dict[str, dict[str, Any]]) -> lis
     # One that lacks some seeds may have been lucky in the others.
     outcomes.sort(key=lambda each: (each.unfinished > 0, -statistics.fmean(each.returns or [-math.inf])))
     check_nothing_is_in_the_way(out, plan)  # again, since hours may have passed
-    files.replace_file(out / TABLE, files.csv_bytes(table(outcomes, files.as_csv_text)))
-    if runs := [run for outcome in outcomes[:_MOST_CURVES] for run in outcome.runs]:
+    files.replace_file(out / TABLE, log_file.csv_bytes(table(outcomes, log_file.as_csv_text)))
+    if runs := [run for outcome in outcomes[:_MAX_CURVES] for run in outcome.runs]:
         try:
             plot_runs(runs, out / CURVES)
         except UsageError as error:

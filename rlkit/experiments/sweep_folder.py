@@ -10,13 +10,13 @@ from typing import Any
 
 import filelock
 
+from rlkit.checkpoints import store
 from rlkit.errors import UsageError
-from rlkit.experiments import ranges
+from rlkit.experiments import sweep_plan
 from rlkit.experiments.plots import CURVES, is_our_plot
 from rlkit.experiments.search import STUDY, TRIAL_NAME
 from rlkit.experiments.sweep_plan import SweepPlan, folder_name
 from rlkit.experiments.sweep_runs import OUTPUT, RESULT
-from rlkit.runners import checkpoints
 from rlkit.runners.run_folder import check_unused
 from rlkit.system import files
 
@@ -33,7 +33,7 @@ def claimed(out: Path, plan: SweepPlan) -> Iterator[None]:
     check_nothing_is_in_the_way(out, plan)
     if theirs.get("search") != _settings(plan)["search"]:  # or else its study has settled the types
         for key, space in plan.ranges.items():
-            ranges.require_type(key, space)
+            sweep_plan.require_type(key, space)
     out.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(out / _LOCK).acquire(timeout=0)
@@ -98,7 +98,7 @@ def _record(out: Path, plan: SweepPlan) -> None:
     ours, theirs = _settings(plan), _recorded(out)
     if not (changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]):
         return
-    if theirs and any(map(checkpoints.listed, out.glob(f"*/{checkpoints.FOLDER}"))):
+    if theirs and any(map(store.listed, out.glob(f"*/{store.FOLDER}"))):
         raise UsageError(
             f"{out} holds a sweep with other settings ({', '.join(changed)}). Choose another --out."
         )

@@ -1,47 +1,67 @@
 """A sweep's TOML file: a run's config, and in [sweep] what to vary."""
 
 import hashlib
+import inspect
 import itertools
 import re
-from collections.abc import Mapping
-from dataclasses import InitVar, dataclass, field, replace
+import typing
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from rlkit import checks, unused
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+from rlkit import checks
+from rlkit.adapters.registry import env_maker
+from rlkit.config.run import RunConfig
+from rlkit.config.tables import merged, read_table, resolve
 from rlkit.errors import UsageError
-from rlkit.experiments.ranges import check_range, with_its_type
-from rlkit.runners.config import RunConfig
-from rlkit.runners.config_tables import merged, read_table, resolve
+from rlkit.settings import (
+    Count,
+    Settings,
+)
 
 _TABLES = "agent", "algo", "env_args"
 
 
+def _dotted(name: str, table: Any) -> dict[str, Any]:
+    """`algo.lr = ...` is a table within a table to TOML, unless the key has quotes."""
+    if not isinstance(table, dict):
+        raise UsageError(f"{name} must be a table, [sweep.{name}].")
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        is_table = key.replace("-", "_") in _TABLES and isinstance(value, dict)
+        flat |= {f"{key.replace('-', '_')}.{k}": v for k, v in value.items()} if is_table else {key: value}
+    return flat
+
+
+def _distinct_seeds(name: str, seeds: object) -> tuple[int, ...]:
+    if not isinstance(seeds, list | tuple) or not seeds:
+        raise UsageError(f"{name} must be a list such as [0, 1, 2], not {seeds!r}")
+    return tuple(dict.fromkeys(checks.seed("each seed", seed) for seed in seeds))
+
+
 @dataclass(frozen=True)
-class SweepPlan:
+class SweepPlan(Settings):
     base: dict[str, Any]
     """The rest of the file."""
-    seeds: tuple[int, ...] = (0, 1, 2)
-    grid: dict[str, Any] = field(default_factory=dict)
+    seeds: Annotated[tuple[int, ...], _distinct_seeds] = (0, 1, 2)
+    grid: Annotated[dict[str, Any], _dotted] = field(default_factory=dict)
     """Lists of values, of which every combination is run."""
-    search: dict[str, Any] = field(default_factory=dict)
+    search: Annotated[dict[str, Any], _dotted] = field(default_factory=dict)
     """For Optuna: lists of choices, or ranges with low, high and perhaps log and integer."""
-    trials: int = 20
-    episodes: int = 100
+    trials: Count = 20
+    episodes: Count = 100
     """To evaluate each run on."""
-    cores_per_run: int = 1
-    has_trained: InitVar[bool] = False
+    cores_per_run: Count = 1
+    has_trained: bool = False
     """Then `base` can no longer be changed, so a setting in it that does nothing is not refused."""
 
-    def __post_init__(self, has_trained: bool) -> None:
-        checks.fields(self, checks.count, "trials", "episodes", "cores_per_run")
-        if not isinstance(self.seeds, list | tuple) or not self.seeds:
-            raise UsageError(f"seeds must be a list such as [0, 1, 2], not {self.seeds!r}")
-        object.__setattr__(
-            self, "seeds", tuple(dict.fromkeys(checks.seed("each seed", s) for s in self.seeds))
-        )
-        for name in ("grid", "search"):
-            object.__setattr__(self, name, _dotted(name, getattr(self, name)))
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.grid and self.search:
             raise UsageError("Give a grid or a search, not both. A search takes lists of choices too.")
         if "seed" in self.base | self.grid | self.search:
@@ -58,10 +78,10 @@ class SweepPlan:
         runs = [self._resolved(firsts | variant, 0)[1] for variant in variants]
         for parts in zip(*((run, run.agent, run.algo) for run in runs), strict=True):
             never_used = set.intersection(*(set(part.unused()) for part in parts))
-            if has_trained:
+            if self.has_trained:
                 never_used &= {key.rpartition(".")[2].replace("-", "_") for key in self.grid}
             for part in parts:
-                unused.refuse(part, {name: part.unused()[name] for name in sorted(never_used)})
+                part.refuse_unused({name: part.unused()[name] for name in sorted(never_used)})
         self.search.update({key: with_its_type(key, space, runs) for key, space in self.ranges.items()})
 
     @property
@@ -75,7 +95,11 @@ class SweepPlan:
             if not isinstance(own := table.pop("sweep", {}), dict):
                 raise UsageError("sweep must be a table, [sweep].")
             own = {key.replace("-", "_"): value for key, value in own.items()}
-            checks.known("[sweep] setting", own, checks.field_names(cls)[1:])
+            checks.known(
+                "[sweep] setting",
+                own,
+                [name for name in cls.declared() if name not in ("base", "has_trained")],
+            )
             return cls(merged(table), **own, has_trained=has_trained)
         except UsageError as error:
             raise UsageError(f"In {path}: {error}") from None
@@ -100,7 +124,7 @@ class SweepPlan:
             )
         own_args = nested.pop("env_args") if isinstance(nested.get("env_args"), dict) else {}
         algorithm, run = resolve(self.base, nested)
-        run = replace(run, env_args=(*run.env_args, *(f"{key}={value!r}" for key, value in own_args.items())))
+        run = replace(run, env_args={**run.env_args, **own_args})
         if not run.env or not (run.steps or run.iterations or run.max_seconds):
             raise UsageError("Each run needs an env, and steps, iterations or max_seconds.")
         return algorithm, run
@@ -116,12 +140,67 @@ def folder_name(variant: Mapping[str, Any]) -> str:
     return f"{words}-{hashlib.sha256(label(variant).encode()).hexdigest()[:8]}"
 
 
-def _dotted(name: str, table: Any) -> dict[str, Any]:
-    """`algo.lr = ...` is a table within a table to TOML, unless the key has quotes."""
-    if not isinstance(table, dict):
-        raise UsageError(f"{name} must be a table, [sweep.{name}].")
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        is_table = key.replace("-", "_") in _TABLES and isinstance(value, dict)
-        flat |= {f"{key.replace('-', '_')}.{k}": v for k, v in value.items()} if is_table else {key: value}
-    return flat
+def check_range(key: str, space: dict[str, Any]) -> None:
+    checks.known(f"key of the range of {key}", space, ("low", "high", "log", "integer"))
+    low, high = (checks.finite(f"{end} of {key}", space.get(end)) for end in ("low", "high"))
+    checks.flag(f"integer of {key}", space.get("integer", False))
+    if low > high or (checks.flag(f"log of {key}", space.get("log", False)) and low <= 0):
+        raise UsageError(f"The range of {key} needs low <= high, and with log a low above 0.")
+
+
+def with_its_type(key: str, space: dict[str, Any], runs: Iterable[RunConfig]) -> dict[str, Any]:
+    """The range with `integer` filled in, unless nothing tells: an env arg of no type, with whole bounds."""
+    ends = {end: space[end] for end in ("low", "high")}
+    declared = {_declared_type(key, run) for run in runs}
+    if "integer" in space:
+        integer = space["integer"]
+        if not integer and declared == {int}:
+            raise UsageError(f"{key} takes only integers. Leave out integer = false.")
+    elif declared in ({int}, {float}):
+        integer = declared == {int}
+    elif any(isinstance(value, float) for value in ends.values()):
+        integer = False
+    else:
+        return space
+    if integer and any(value % 1 for value in ends.values()):
+        raise UsageError(f"The range of {key} is of integers, so low and high must be whole.")
+    return (
+        space
+        | {end: (int if integer else float)(value) for end, value in ends.items()}
+        | {"integer": integer}
+    )
+
+
+def require_type(key: str, space: dict[str, Any]) -> None:
+    if "integer" not in space:
+        raise UsageError(
+            f"The range of {key} may mean integers or floats, and the env's constructor does not say which "
+            "it takes. Add integer = true or integer = false to the range."
+        )
+
+
+def _declared_type(key: str, run: RunConfig) -> type | None:
+    table, _, name = key.partition(".")
+    if table.replace("-", "_") == "env_args":
+        assert run.env
+        return _env_arg_type(run.env, name)
+    settings = getattr(run, table) if name else run
+    return _number_type(settings.declared()[(name or table).replace("-", "_")].type)
+
+
+def _env_arg_type(env_id: str, name: str) -> type | None:
+    """By its annotation, or a default that is a float. One of 0 or 1 may well stand for a float too."""
+    if name == "max_episode_steps":  # which gymnasium takes for itself
+        return int
+    env_maker(env_id, {}, vectorized=False)  # which imports the module that registers it
+    with suppress(gymnasium.error.Error, ImportError, NameError, LookupError, TypeError):
+        entry: Any = gymnasium.spec(env_id.rpartition(":")[2]).entry_point
+        creator = load_env_creator(entry) if isinstance(entry, str) else entry
+        parameter = inspect.signature(creator, eval_str=True).parameters[name]
+        return float if isinstance(parameter.default, float) else _number_type(parameter.annotation)
+    return None
+
+
+def _number_type(annotation: Any) -> type | None:
+    options = typing.get_args(annotation) or (annotation,)
+    return next((kind for kind in (float, int) if kind in options), None)

@@ -10,17 +10,15 @@ import time
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
+from rlkit.checkpoints import store
+from rlkit.checkpoints.contents import Checkpoint
+from rlkit.config.run import RunConfig
 from rlkit.evaluation import Evaluation, evaluate
-from rlkit.runners import checkpoints
 from rlkit.runners.assembly import train_config
-from rlkit.runners.checkpoints import Checkpoint
-from rlkit.runners.config import RunConfig
-from rlkit.runners.pairs import parse_env_args
 from rlkit.runners.run_folder import CONFIG
 from rlkit.runners.runner import Runner
 from rlkit.samplers import DeviceSampler
@@ -38,7 +36,7 @@ class RunFailed(Exception):
     pass
 
 
-class Shares:
+class RunPool:
     """The machine's cores in equal shares, with its GPUs dealt out among them in turn."""
 
     def __init__(self, cores_per_run: int) -> None:
@@ -113,8 +111,8 @@ def _run(
     if sys.platform != "darwin":  # which has no affinity
         psutil.Process().cpu_affinity(list(cores))
     torch.set_num_threads(len(cores))
-    for_now: dict[str, Any] = {}
-    if config.max_seconds and checkpoints.listed(folder / checkpoints.FOLDER):
+    for_now: dict[str, float] = {}
+    if config.max_seconds and store.listed(folder / store.FOLDER):
         spent = Checkpoint.read(folder).state["parts"]["tracker"]["seconds"]
         for_now["max_seconds"] = config.max_seconds - spent  # or it would have more time than the others
     results: list[Evaluation] = []
@@ -128,7 +126,9 @@ def _run(
 
     if for_now.get("max_seconds", 1) > 0:
         resume = (folder / CONFIG).exists()
-        train_config(algorithm, config, folder, resume=resume, afterwards=evaluate_on_its_env, **for_now)
+        train_config(
+            algorithm, config, folder, resume=resume, afterwards=evaluate_on_its_env, limits_for_now=for_now
+        )
     result = results[0] if results else _evaluated(config, folder, episodes)
     files.replace_file(
         folder / RESULT, json.dumps({"return_mean": result.return_mean, "returns": result.returns}).encode()
@@ -139,5 +139,5 @@ def _evaluated(config: RunConfig, folder: Path, episodes: int) -> Evaluation:
     assert config.env
     options = {name: getattr(config, name) for name in ("vectorized", "preprocess", "timeout")}
     options |= {"n_envs": config.eval_n_envs, "step_limit": config.eval_step_limit}
-    policy, env_args = Checkpoint.read(folder).policy(), parse_env_args(config.env_args)
+    policy, env_args = Checkpoint.read(folder).policy(), config.env_args
     return evaluate(policy, config.env, episodes, env_args=env_args, **options)

@@ -3,6 +3,6 @@
 from rlkit.models.actor_critic import ActorCriticModel
 from rlkit.models.features import Encoded, Features
 from rlkit.models.inputs import Input, input_for
-from rlkit.models.memory import Memory, Past
+from rlkit.models.recurrent import Memory, Past
 
 __all__ = ["ActorCriticModel", "Encoded", "Features", "Input", "Memory", "Past", "input_for"]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlkit.models import candidates
+from rlkit.models import encoders
 from rlkit.models.features import Encoded, Features, side_by_side
-from rlkit.models.mlp import Mlp
+from rlkit.models.layers import Mlp
 
 
 class ActorCriticModel(nn.Module):
@@ -29,14 +29,14 @@ class ActorCriticModel(nn.Module):
     ) -> None:
         super().__init__()
         self._scored = scored
-        n_own = n_outputs - len(scored) + candidates.WIDTH if scored else n_outputs
+        n_own = n_outputs - len(scored) + encoders.WIDTH if scored else n_outputs
         # Small output weights start the policy near uniform.
         self.policy = features.head([*hidden, n_own], activation, gain=0.01)
         self.critic_features, self._shared_rows = critic_features, sum(features.categories)
         both = [features] if critic_features is None else [features, critic_features]
         categories = [size for each in both for size in each.categories]
         self.value = Mlp(sum(each.n_dense for each in both), categories, [*hidden, 1], activation, gain=1.0)
-        self.scorer = candidates.CandidateScorer() if scored else None
+        self.scorer = encoders.CandidateScorer() if scored else None
 
     def forward(self, encoded: Encoded, for_critic: Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """The distribution's inputs [N, n_outputs] and the value [N, 1], which is NaN if it lacks inputs."""
@@ -53,7 +53,7 @@ class ActorCriticModel(nn.Module):
         outputs: Tensor = self.policy(encoded.dense, encoded.indices)
         if not (self.scorer and self._scored):
             return outputs
-        others, query = outputs[:, candidates.WIDTH :], outputs[:, : candidates.WIDTH]
+        others, query = outputs[:, encoders.WIDTH :], outputs[:, : encoders.WIDTH]
         start = self._scored.start
         return torch.cat([others[:, :start], self.scorer(encoded.candidates, query), others[:, start:]], 1)
 

@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlkit.models.candidates import CandidateEncoder
-from rlkit.models.cnn import CNNS, Cnn
-from rlkit.models.grid import GridEncoder
+from rlkit.models.encoders import CNNS, CandidateEncoder, Cnn, GridEncoder
 from rlkit.models.inputs import CandidateInput, IndexInput, Input
-from rlkit.models.memory import Memory, Past
-from rlkit.models.mlp import Mlp
+from rlkit.models.layers import Mlp
+from rlkit.models.recurrent import Memory, Past
 
 
 class Encoded(NamedTuple):

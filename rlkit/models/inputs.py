@@ -9,12 +9,12 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 from torch import Tensor, nn
 
-from rlkit.models.grid import grid_layout
-from rlkit.system.arrays import namespace, placed_like, to_host, widened
-from rlkit.system.moments import Moments
+from rlkit.buffers.arrays import Moments, namespace, placed_like, to_host, widened
 
 # The least height and width that the Nature CNN can take.
-_LEAST_IMAGE_SIDE = 36
+_MIN_IMAGE_SIDE = 36
+PATCH_SIDE = 3
+"""Of the patches that a grid's encoder looks at."""
 
 
 class Input(nn.Module):
@@ -55,7 +55,7 @@ class NormalizedInput(Input):
     """
 
     # A spread below this share of the mean is float32's rounding. No floor is in the env's units.
-    _LEAST_RELATIVE_STD, _TINY = 1e-6, 1e-30
+    _MIN_RELATIVE_STD, _TINY = 1e-6, 1e-30
 
     mean: Tensor
     std: Tensor
@@ -116,7 +116,7 @@ class NormalizedInput(Input):
             old[...] = xp.where(is_raw, old, new)
 
     def _least_std(self, mean: Any) -> Any:
-        return self._LEAST_RELATIVE_STD * abs(mean)
+        return self._MIN_RELATIVE_STD * abs(mean)
 
 
 class BoundedInput(NormalizedInput):
@@ -134,7 +134,7 @@ class BoundedInput(NormalizedInput):
 
     def _least_std(self, mean: Any) -> Any:
         inverse = self.inverse_bound if isinstance(mean, Tensor) else self.inverse_bound.numpy()
-        return abs(mean) * (abs(mean) * inverse).clip(self._LEAST_RELATIVE_STD, 1)
+        return abs(mean) * (abs(mean) * inverse).clip(self._MIN_RELATIVE_STD, 1)
 
 
 class ImageInput(NormalizedInput):
@@ -200,8 +200,18 @@ def image_layout(shape: tuple[int, ...]) -> tuple[int, int, int, bool] | None:
     if len(shape) > 2:
         # Two equal sizes side by side are the sides. Failing that, the colours are the shorter end.
         first, middle, last = shape[-3:]
-        colours_last = middle != last and (first == middle >= _LEAST_IMAGE_SIDE or last < first)
+        colours_last = middle != last and (first == middle >= _MIN_IMAGE_SIDE or last < first)
     height, width = shape[-3:-1] if colours_last else shape[-2:]
-    if min(height, width) < _LEAST_IMAGE_SIDE:
+    if min(height, width) < _MIN_IMAGE_SIDE:
         return None
     return math.prod(shape) // (height * width), height, width, colours_last
+
+
+def grid_layout(shape: tuple[int, ...]) -> tuple[int, int, int, bool] | None:
+    """Channels, height, width and whether the channels come last; None for what is no grid."""
+    if len(shape) != 3:
+        return None
+    first, middle, last = shape
+    channels_last = middle != last and (first == middle or last < first)
+    channels, height, width = (last, first, middle) if channels_last else shape
+    return (channels, height, width, channels_last) if min(height, width) >= PATCH_SIDE else None

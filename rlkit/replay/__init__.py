@@ -1,6 +1,6 @@
 """Experience replay: one design, with options."""
 
 from rlkit.replay.replay import Replay, Sample
-from rlkit.replay.settings import ReplaySettings
+from rlkit.replay.storage import ReplaySettings
 
 __all__ = ["Replay", "ReplaySettings", "Sample"]

@@ -9,26 +9,25 @@ import torch
 
 from rlkit import checks
 from rlkit.buffers import Array
-from rlkit.replay.placing import contiguous, where_true
-from rlkit.replay.ring import Ring
-from rlkit.system.arrays import namespace, to_host
+from rlkit.buffers.arrays import namespace, to_host
+from rlkit.replay.ring import RingBuffer, contiguous, where_true
 
 _DEEPEST_STACK = 32
 # Below this, a frame's number costs too much beside the frame. Compression needs more to gain.
-_LEAST_FRAME_BYTES, _LEAST_IMAGE_BYTES = 64, 1024
+_MIN_FRAME_BYTES, _MIN_IMAGE_BYTES = 64, 1024
 # Room for frames that compress worse than the first batch's, which come from the starts of episodes.
 _COMPRESSION_MARGIN = 2.0
-_LEAST_SHARE_KEPT = 0.9
+_MIN_SHARE_KEPT = 0.9
 
 
 def stack_axes(example: Array) -> list[int]:
     """The axes along which an observation like this might be a stack of frames."""
     fitting = (axis for axis in (0, -1) if example.ndim > 1 and 1 < example.shape[axis] <= _DEEPEST_STACK)
-    return [axis for axis in fitting if example.nbytes >= _LEAST_FRAME_BYTES * example.shape[axis]]
+    return [axis for axis in fitting if example.nbytes >= _MIN_FRAME_BYTES * example.shape[axis]]
 
 
 def is_compressible(example: Array) -> bool:
-    return example.nbytes >= _LEAST_IMAGE_BYTES
+    return example.nbytes >= _MIN_IMAGE_BYTES
 
 
 def layout_of(leaf: Array, goes_on: Array, compress: bool) -> dict[str, Any] | None:
@@ -75,12 +74,12 @@ class Frames:
         return math.ceil(1.005 * rows_bytes) + 2 * self._batch_bytes
 
     def allocate(self, folder: Path | None, gpu: torch.device | None) -> None:
-        self.ring = Ring([self._entry], self.nbytes() // self._entry.nbytes, folder, gpu)
+        self.ring = RingBuffer([self._entry], self.nbytes() // self._entry.nbytes, folder, gpu)
 
     def make_room(self, oldest: int, n_rows: int) -> None:
         """Grow, if the next batch could push out the number `oldest` while it serves only `n_rows` rows."""
         used = (self.ring.written - oldest) * self._entry.nbytes
-        if used + self._batch_bytes > self.nbytes() and n_rows < _LEAST_SHARE_KEPT * self._n_rows:
+        if used + self._batch_bytes > self.nbytes() and n_rows < _MIN_SHARE_KEPT * self._n_rows:
             frame_bytes = math.ceil(1.2 * max(used / n_rows, self._layout["frame_bytes"]))
             self.ring = self.ring.copy(self.nbytes(frame_bytes) // self._entry.nbytes, self.ring.gpu)
             self._layout["frame_bytes"] = frame_bytes  # which is saved

@@ -8,16 +8,14 @@ import torch
 
 from rlkit.adapters import EnvSpec
 from rlkit.buffers import Array, Batch, leaves
+from rlkit.buffers.arrays import namespace, to_host
 from rlkit.errors import NotEnoughMemoryError, RlkitError, UsageError, warn
 from rlkit.replay import frames
-from rlkit.replay.placing import gpu_of, placed
-from rlkit.replay.ring import Ring
-from rlkit.replay.settings import ReplaySettings
-from rlkit.replay.storage import Seen, Storage, Taken
+from rlkit.replay.ring import RingBuffer, gpu_of, placed
+from rlkit.replay.storage import Observations, ReplaySettings, Storage, Transitions
 from rlkit.replay.sum_tree import SumTree
-from rlkit.system.arrays import namespace, to_host
 
-_LEAST_ERROR = 1e-6
+_MIN_ERROR = 1e-6
 # Of a first batch on a GPU, so many envs are downloaded to look for stacks of frames.
 _ENVS_TO_LOOK_AT = 64
 
@@ -35,11 +33,11 @@ class Sample(NamedTuple):
     action: Any
     returns: Any
     discount: Any
-    seen: Seen
+    seen: Observations
     successor: Any
-    """A `Seen`. For n sequences, `seen` is instead the rows of the burn-in, of the steps and one more, flat
-    with time first; and this is the index of each step's successor among those after the burn-in."""
-    history: tuple[Any, Taken, Array] | None = None
+    """`Observations`. For n sequences, `seen` is instead the rows of the burn-in, of the steps and one more,
+    flat with time first; and this is the index of each step's successor among those after the burn-in."""
+    history: tuple[Any, Transitions, Array] | None = None
     """For sequences: the stored states [n, S], what was done in all rows but the last [L, n], and which
     rows are first [L + 1, n]."""
 
@@ -70,7 +68,7 @@ class Replay:
         self._shape: dict[str, Any] | None = None
         self._drawable, self._top_priority = range(0), 1.0
         self._storage: Storage
-        self._starts: Ring | None
+        self._starts: RingBuffer | None
 
     def __len__(self) -> int:
         """The rows that it holds, of all envs."""
@@ -115,7 +113,10 @@ class Replay:
         if not self._starts:
             items, weight = placed([units, weight], self.gpu)
             taken, returns, discount, ahead = self._n_step(items, storage.written)
-            seen, successor = storage.seen(items), storage.seen(items + ahead * storage.n_envs)
+            seen, successor = (
+                storage.observations(items),
+                storage.observations(items + ahead * storage.n_envs),
+            )
             return Sample(units, weight, taken.action[0], returns, discount, seen, successor)
         rows = self._starts.mirror(0, units) + storage.n_envs * np.arange(self._length + 1)[:, None]
         # Rows in which an env only waited for the others would mislead a memory, so they go last.
@@ -127,14 +128,14 @@ class Replay:
         taken, returns, discount, ahead = self._n_step(steps.ravel(), xp.tile(ends, (len(steps),)))
         weight = xp.tile(weight, (len(steps),)) * (ahead > 0)
         successor = xp.arange(len(ahead), device=ahead.device) + ahead * count
-        history = self._starts.take(sequences)[1], storage.taken(items[:-1]), storage.is_first(rows)
-        seen = storage.seen(items.ravel())
+        history = self._starts.take(sequences)[1], storage.transitions(items[:-1]), storage.is_first(rows)
+        seen = storage.observations(items.ravel())
         return Sample(units, weight, taken.action[0], returns, discount, seen, successor, history)
 
     def set_errors(self, units: Array, errors: Array) -> None:
         """Set the priorities of the last sample's units. One that is not finite is left as it was."""
         if self._tree and (is_finite := np.isfinite(errors)).any():
-            sizes = abs(errors[is_finite]).astype(np.float64) + _LEAST_ERROR
+            sizes = abs(errors[is_finite]).astype(np.float64) + _MIN_ERROR
             priorities = sizes**self.settings.priority_alpha
             self._tree[units[is_finite] % self._n_units] = priorities
             self._top_priority = max(self._top_priority, float(priorities.max()))
@@ -214,7 +215,7 @@ class Replay:
         also |= {"recurrent states": self._n_units * (8 + 4 * shape["state_size"])} if has_sequences else {}
         storage = Storage(self._spec, settings, shape, also, gpu, reserve)
         start = [np.zeros((), np.int64), np.zeros(shape["state_size"], np.float32)]
-        self._starts = Ring(start, self._n_units, gpu=gpu, mirrored=[0]) if has_sequences else None
+        self._starts = RingBuffer(start, self._n_units, gpu=gpu, mirrored=[0]) if has_sequences else None
         self._storage = storage
         self._tree = SumTree(self._n_units) if settings.prioritized else None
         self._shape = shape
@@ -250,11 +251,11 @@ class Replay:
         valid = low + np.flatnonzero(self._is_valid(np.arange(low, high)))
         return generator.choice(valid, count) if len(valid) else None
 
-    def _n_step(self, items: Any, end: Any) -> tuple[Taken, Any, Any, Any]:
+    def _n_step(self, items: Any, end: Any) -> tuple[Transitions, Any, Any, Any]:
         """The rows [n, N] from these items on, and `n_step_returns` over those before the item `end`."""
         settings, xp = self.settings, namespace(items)
         window = items + self._storage.n_envs * xp.arange(settings.n_step, device=items.device)[:, None]
-        taken = self._storage.taken(window)
+        taken = self._storage.transitions(window)
         reward = taken.reward.clip(-1, 1) if settings.clip_rewards else taken.reward
         discount, valid = xp.pow(float(settings.gamma), taken.duration), taken.valid & (window < end)
         return taken, *n_step_returns(reward, discount, taken.terminated, taken.truncated, valid)

@@ -1,25 +1,30 @@
 """A buffer that is only ever appended to, and forgets its oldest entries."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from rlkit.buffers import Array, Piece, Tree, allocate, leaves
-from rlkit.errors import UsageError
-from rlkit.replay.placing import placed, zeros_on
-from rlkit.system.arrays import namespace, to_host
+from rlkit.buffers import Array, Shard, Tree, allocate, leaves, require_memory
+from rlkit.buffers.arrays import namespace, to_host
+from rlkit.buffers.tree import dtype_on
+from rlkit.capture import uploaded
+from rlkit.errors import NotEnoughMemoryError, UsageError
 
-PIECE_BYTES = 2**24
+SHARD_BYTES = 2**24
+# What a replay on a GPU leaves free, as a share of its own size. Simulators take more memory as they run.
+_SPARE_SHARE = 0.5
 
 
-class Ring:
+class RingBuffer:
     """Entries are numbered from 0 for ever, and those from `oldest` up to `written` are there.
 
     An entry is a list of arrays, shaped as `example`. Nothing that was written changes, so each aligned run
-    of entries is saved once, as a `Piece`.
+    of entries is saved once, as a `Shard`.
 
     With `gpu` the arrays are tensors there. Those whose places are in `mirrored` can be read on the host
     without a wait, wherever the ring is. Append them as numpy arrays.
@@ -39,8 +44,8 @@ class Ring:
         own: list[Any] = [self._arrays[i] for i in mirrored]
         copies = self._on_host([example[i] for i in mirrored]) if gpu else own
         self._mirrors: dict[int, Array] = dict(zip(mirrored, copies, strict=True))
-        self._piece_length = max(1, PIECE_BYTES // sum(leaf.nbytes for leaf in example))
-        self._pieces: dict[int, tuple[int, Piece]] = {}
+        self._shard_length = max(1, SHARD_BYTES // sum(leaf.nbytes for leaf in example))
+        self._shards: dict[int, tuple[int, Shard]] = {}
         """By the entry that each ends before: the one that it starts at, and itself."""
 
     def append(self, values: Sequence[Any]) -> None:
@@ -58,13 +63,13 @@ class Ring:
         self.written += count
         self.oldest = max(self.oldest, self.written - self.capacity)
 
-    def copy(self, capacity: int, gpu: torch.device | None) -> "Ring":
+    def copy(self, capacity: int, gpu: torch.device | None) -> "RingBuffer":
         """With more room, or on a GPU."""
-        ring = Ring(self._example, capacity, self._folder, gpu, self._mirrored)
+        ring = RingBuffer(self._example, capacity, self._folder, gpu, self._mirrored)
         ring.oldest = ring.written = self.oldest
-        for start in range(self.oldest, self.written, self._piece_length):
-            ring.append(self.between(start, min(start + self._piece_length, self.written)))
-        ring._pieces = self._pieces
+        for start in range(self.oldest, self.written, self._shard_length):
+            ring.append(self.between(start, min(start + self._shard_length, self.written)))
+        ring._shards = self._shards
         return ring
 
     def take(self, numbers: Any) -> list[Any]:
@@ -88,19 +93,19 @@ class Ring:
 
     def state_dict(self) -> dict[str, Any]:
         """Save it before the next `append`, as it holds no copy."""
-        length, earlier, self._pieces = self._piece_length, self._pieces, {}
+        length, earlier, self._shards = self._shard_length, self._shards, {}
         for edge in range(self.oldest - self.oldest % length, self.written, length):
             start, stop = max(edge, self.oldest), min(edge + length, self.written)
             is_saved = stop in earlier and earlier[stop][1].is_saved
-            self._pieces[stop] = (
-                earlier[stop] if is_saved else (start, Piece(partial(self._read, start, stop)))
+            self._shards[stop] = (
+                earlier[stop] if is_saved else (start, Shard(partial(self._read, start, stop)))
             )
-        return {"oldest": self.oldest, "pieces": [[stop, *saved] for stop, saved in self._pieces.items()]}
+        return {"oldest": self.oldest, "pieces": [[stop, *saved] for stop, saved in self._shards.items()]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.oldest, self._pieces = state["oldest"], {}
-        for stop, start, piece in state["pieces"]:
-            self.written, self._pieces[stop], arrays = start, (start, piece), piece.read()
+        self.oldest, self._shards = state["oldest"], {}
+        for stop, start, shard in state["pieces"]:
+            self.written, self._shards[stop], arrays = start, (start, shard), shard.read()
             self.append([arrays[str(i)] for i in range(len(arrays))])
 
     def _read(self, start: int, stop: int) -> dict[str, Array]:
@@ -113,3 +118,38 @@ class Ring:
         return (
             leaves(allocate(Tree(tuple(example)), (self.capacity,), folder=self._folder)) if example else []
         )
+
+
+def gpu_of(values: Any) -> torch.device | None:
+    return values.device if isinstance(values, Tensor) and values.device.type != "cpu" else None
+
+
+def placed(arrays: Sequence[Any], gpu: torch.device | None) -> Sequence[Any]:
+    """On `gpu` by one upload, or without one as they are."""
+    return arrays if gpu is None else uploaded(arrays, gpu)
+
+
+def contiguous(values: Any) -> Any:
+    return values.contiguous() if isinstance(values, Tensor) else np.ascontiguousarray(values)
+
+
+def where_true(values: Any, chosen: Array) -> Any:
+    """`values[chosen]`, which on a GPU would wait for the count."""
+    return values[tuple(placed(chosen.nonzero(), gpu_of(values)))]
+
+
+def tensor_dtype(example: Array, gpu: torch.device) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype_on(gpu, example.dtype))).dtype
+
+
+def require_room_on(gpu: torch.device, what: str, needs: Mapping[str, int]) -> None:
+    spare = {"(left free for the simulator)": int(_SPARE_SHARE * sum(needs.values()))}
+    require_memory(what, {**needs, **spare}, "{:.0%} of this replay_size would fit.".format, device=gpu)
+
+
+def zeros_on(gpu: torch.device, example: Sequence[Array], length: int) -> list[Tensor]:
+    require_room_on(gpu, "the replay", {"its arrays": length * sum(leaf.nbytes for leaf in example)})
+    try:
+        return [torch.zeros((length, *x.shape), dtype=tensor_dtype(x, gpu), device=gpu) for x in example]
+    except RuntimeError as error:  # another process was quicker, or MPS has a limit of its own
+        raise NotEnoughMemoryError(f"Not enough memory for the replay on {gpu}: {error}") from None

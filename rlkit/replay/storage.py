@@ -2,33 +2,62 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
 
+from rlkit import checks, distributed
 from rlkit.adapters import EnvSpec, spaces, values
 from rlkit.buffers import Array, Batch, require_memory
+from rlkit.buffers.arrays import namespace, to_host
 from rlkit.buffers.tree import leaves, named_leaves
 from rlkit.errors import NotEnoughMemoryError, UsageError, warn
 from rlkit.replay import frames
 from rlkit.replay.frames import Frames
-from rlkit.replay.placing import require_room_on, tensor_dtype
-from rlkit.replay.ring import Ring
-from rlkit.replay.settings import ReplaySettings
-from rlkit.system import ranks
-from rlkit.system.arrays import namespace, to_host
+from rlkit.replay.ring import RingBuffer, require_room_on, tensor_dtype
+from rlkit.settings import (
+    Count,
+    Fraction,
+    OnlyIf,
+    Settings,
+)
+
+IF_PRIORITIZED = OnlyIf(lambda settings: settings.prioritized, "unless prioritized is on. Turn that on")
 
 
-class Seen(NamedTuple):
+@dataclass(frozen=True)
+class ReplaySettings(Settings):
+    section = "algorithm"
+
+    replay_size: Count = 1_000_000
+    """The latest steps to keep."""
+    gamma: Fraction = 0.99
+    """Discount for a step, or for a unit of time if the env gives durations."""
+    n_step: Count = 1
+    """Rewards to sum before bootstrapping."""
+    clip_rewards: bool = False
+    """Learn from rewards cut to -1 and 1, as is usual on Atari. Logs keep the env's own."""
+    prioritized: bool = False
+    """Replay what had a large error more often."""
+    priority_alpha: Annotated[Fraction, IF_PRIORITIZED] = 0.6
+    """A priority is the error to this power."""
+    compress: bool = False
+    """Keep images compressed with lz4, which loses nothing."""
+    replay_dir: Annotated[str, checks.path] | None = None
+    """A folder on whose disk to keep the replay, instead of in memory."""
+
+
+class Observations(NamedTuple):
     observation: list[Any]
     """Its leaves."""
     mask: Any
     first: Any
 
 
-class Taken(NamedTuple):
+class Transitions(NamedTuple):
     action: Any
     reward: Any
     duration: Any
@@ -37,7 +66,7 @@ class Taken(NamedTuple):
     valid: Any
 
 
-_VALID = Taken._fields.index("valid")
+_VALID = Transitions._fields.index("valid")
 
 
 class Storage:
@@ -84,8 +113,8 @@ class Storage:
         seen += [np.zeros(spec.mask_size, bool), np.zeros((), bool)]
         self._first = len(seen) - 1
         mirrored = [*(i for i, own in enumerate(self._frames) if own), self._first]
-        self._seen = Ring(seen, self.capacity + self.n_envs, folder, gpu, mirrored)
-        self._taken = Ring(_taken_example(spec), self.capacity, folder, gpu, [_VALID])
+        self._observations = RingBuffer(seen, self.capacity + self.n_envs, folder, gpu, mirrored)
+        self._transitions = RingBuffer(_transition_example(spec), self.capacity, folder, gpu, [_VALID])
         for own in filter(None, self._frames):
             own.allocate(folder, gpu)
         self.oldest, self._may_grow = 0, True
@@ -100,7 +129,7 @@ class Storage:
             depth = max((leaf.shape[axis] for axis in frames.stack_axes(leaf)), default=1)
             is_compressed = settings.compress and frames.is_compressible(leaf)
             needs[name] = settings.replay_size * (8 if is_compressed else leaf.nbytes // depth)
-        own, others = sum(needs.values()), ranks.on_this_machine() - 1
+        own, others = sum(needs.values()), distributed.local_world_size() - 1
         needs |= _other_needs(spec, settings)
         try:
             _require(spec, settings, needs | ({"the other ranks' replays": others * own} if others else {}))
@@ -115,16 +144,18 @@ class Storage:
 
     @property
     def written(self) -> int:
-        return self._taken.written
+        return self._transitions.written
 
     @property
     def gpu(self) -> torch.device | None:
-        return self._taken.gpu
+        return self._transitions.gpu
 
     def move_to(self, gpu: torch.device, reserve: int) -> None:
         """If there is no room, it raises and stays as it was."""
         self._require_room_on(gpu, reserve)
-        self._seen, self._taken, *others = [ring.copy(ring.capacity, gpu) for ring in self._rings()]
+        self._observations, self._transitions, *others = [
+            ring.copy(ring.capacity, gpu) for ring in self._rings()
+        ]
         for own, ring in zip(filter(None, self._frames), others, strict=True):
             own.ring = ring
 
@@ -136,8 +167,8 @@ class Storage:
             observation = [leaf.to(tensor_dtype(example, gpu)) for leaf, example in pairs]
         seen = [*observation, batch.first[..., None][..., :0] if batch.mask is None else batch.mask]
         are_same = []
-        if self._seen.written:
-            last = self._as_seen(self._seen.between(self.written, self._seen.written))
+        if self._observations.written:
+            last = self._as_observations(self._observations.between(self.written, self._observations.written))
             ours = *last.observation, last.mask, last.first
             compared = zip(ours, [*seen, batch.first], strict=True)
             are_same = [(kept == given[0]).all() for kept, given in compared if kept is not None]
@@ -145,31 +176,31 @@ class Storage:
         seen.append(first)
         duration = xp.ones_like(batch.reward) if batch.duration is None else batch.duration
         taken = [batch.action, batch.reward, duration, batch.terminated, batch.truncated, valid]
-        if self._seen.written and all(are_same):
+        if self._observations.written and all(are_same):
             seen = [field[1:] for field in seen]
-        elif self._seen.written:
+        elif self._observations.written:
             # The envs began anew. As after a truncation, their last observations keep an invalid row.
-            self._taken.append([namespace(field).zeros_like(field[0]) for field in taken])
+            self._transitions.append([namespace(field).zeros_like(field[0]) for field in taken])
         for i, own in enumerate(self._frames):
             if own:
                 self._make_room(i, own)
-                written = self._seen.written
+                written = self._observations.written
                 seen[i] = own.add(seen[i], self._numbers(i, written - self.n_envs) if written else None)
-        for ring, fields in ((self._seen, seen), (self._taken, taken)):
+        for ring, fields in ((self._observations, seen), (self._transitions, taken)):
             ring.append([field.reshape(len(field) * self.n_envs, *field.shape[2:]) for field in fields])
         self._forget()
 
-    def seen(self, items: Any) -> Seen:
-        return self._as_seen(self._seen.take(items))
+    def observations(self, items: Any) -> Observations:
+        return self._as_observations(self._observations.take(items))
 
-    def taken(self, items: Any) -> Taken:
-        return Taken(*self._taken.take(items))
+    def transitions(self, items: Any) -> Transitions:
+        return Transitions(*self._transitions.take(items))
 
     def is_valid(self, items: Array) -> Array:
-        return self._taken.mirror(_VALID, items)
+        return self._transitions.mirror(_VALID, items)
 
     def is_first(self, items: Array) -> Array:
-        return self._seen.mirror(self._first, items)
+        return self._observations.mirror(self._first, items)
 
     def state_dict(self) -> list[Any]:
         return [ring.state_dict() for ring in self._rings()]
@@ -179,17 +210,17 @@ class Storage:
             ring.load_state_dict(saved)
         self._forget()
 
-    def _rings(self) -> list[Ring]:
-        return [self._seen, self._taken, *(own.ring for own in self._frames if own)]
+    def _rings(self) -> list[RingBuffer]:
+        return [self._observations, self._transitions, *(own.ring for own in self._frames if own)]
 
-    def _as_seen(self, fields: list[Any]) -> Seen:
+    def _as_observations(self, fields: list[Any]) -> Observations:
         *stored, mask, first = fields
         observation = [own.get(leaf) if own else leaf for leaf, own in zip(stored, self._frames, strict=True)]
-        return Seen(observation, mask if self._has_mask else None, first)
+        return Observations(observation, mask if self._has_mask else None, first)
 
     def _numbers(self, i: int, item: int) -> Array:
         """Those of leaf i's frames, in the row that starts with `item`."""
-        return self._seen.mirror(i, np.arange(item, item + self.n_envs))
+        return self._observations.mirror(i, np.arange(item, item + self.n_envs))
 
     def _require_room_on(self, gpu: torch.device, reserve: int) -> None:
         storing = {"storing a batch": 3 * self._batch_rows * sum(leaf.nbytes for leaf in self._examples)}
@@ -199,7 +230,7 @@ class Storage:
 
     def _forget(self) -> None:
         """A row goes when its own place is taken, or that of one of its frames."""
-        self.oldest = max(self.oldest, self._taken.oldest)
+        self.oldest = max(self.oldest, self._transitions.oldest)
         for i, own in enumerate(self._frames):
             while own and self._numbers(i, self.oldest).min() < own.ring.oldest:
                 self.oldest += self.n_envs
@@ -222,12 +253,12 @@ def _observation_example(spec: EnvSpec) -> dict[str, Array]:
     return dict(named_leaves(spaces.tree(space, zeros), "observation"))
 
 
-def _taken_example(spec: EnvSpec) -> list[Array]:
+def _transition_example(spec: EnvSpec) -> list[Array]:
     return [values.stored_action(spec.action_space), *np.zeros(2, np.float32), *np.zeros(3, bool)]
 
 
 def _other_needs(spec: EnvSpec, settings: ReplaySettings) -> dict[str, int]:
-    per_step = sum(field.nbytes for field in _taken_example(spec)) + 1 + spec.mask_size
+    per_step = sum(field.nbytes for field in _transition_example(spec)) + 1 + spec.mask_size
     return {"action, reward, mask and flags": settings.replay_size * per_step}
 
 

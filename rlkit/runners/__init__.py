@@ -1,8 +1,8 @@
 """The stock training loop, and the public parts that it is made of."""
 
+from rlkit.checkpoints.contents import load_policy, load_weights
 from rlkit.runners.assembly import train
 from rlkit.runners.checkpointer import Checkpointer
-from rlkit.runners.checkpoints import load_policy, load_weights
 from rlkit.runners.curriculum import Curriculum
 from rlkit.runners.evaluator import Evaluator
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger

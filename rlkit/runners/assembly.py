@@ -8,20 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlkit import checks, seeding, unused
+from rlkit import checks, distributed, seeding, user_code
 from rlkit.adapters.registry import importable_name
+from rlkit.checkpoints import contents, store
+from rlkit.checkpoints.contents import Checkpoint
+from rlkit.checkpoints.migrations import as_trained
+from rlkit.config import classes, trust
+from rlkit.config.run import Limits, RunConfig, RunnerSettings
+from rlkit.config.tables import resolve
 from rlkit.errors import UsageError
-from rlkit.runners import checkpoints, classes
-from rlkit.runners.checkpoints import Checkpoint
-from rlkit.runners.config import RunConfig, RunnerSettings
-from rlkit.runners.config_tables import as_keywords, resolve
-from rlkit.runners.migrations import as_trained
-from rlkit.runners.pairs import parse_env_args, parse_tags
 from rlkit.runners.run_folder import check_unused
 from rlkit.runners.runner import Runner
-from rlkit.runners.stopping import LIMITS
 from rlkit.samplers import SAMPLERS, Sampler
-from rlkit.system import ranks, trust, user_code
+from rlkit.samplers.settings import SamplerSettings
+from rlkit.settings import (
+    made_without_unused,
+)
 from rlkit.system.devices import resolve_device
 from rlkit.system.files import PathLike
 
@@ -65,18 +67,19 @@ def train_config(
     quiet: bool = False,
     trust_code: bool = False,
     afterwards: Callable[[Runner], object] = bool,
-    **only_this_time: Any,
+    limits_for_now: Mapping[str, float] | None = None,
 ) -> Path:
-    """`only_this_time` are limits that config.toml does not take up. `afterwards` finds the envs open."""
-    limits = {name: getattr(run, name) for name in LIMITS}
-    if run.env and all(limit is None for limit in (limits | only_this_time).values()):
+    """`limits_for_now` stay out of config.toml. `afterwards` is called while the envs are still open."""
+    limits = run.as_dict(only=Limits)
+    for_now: dict[str, Any] = dict(limits_for_now or {})
+    if run.env and all(limit is None for limit in (limits | for_now).values()):
         raise UsageError(
             "Say how long to train, with --steps, --iterations, --max-seconds or --target-return."
         )
-    ranks.join_ranks()
+    distributed.join_ranks()
     with assembled(algorithm, run, run_dir, resume, trust_code, quiet=quiet) as runner:
-        runner.config_entries |= {name: limits[name] for name in only_this_time}
-        runner.train(**limits | only_this_time)
+        runner.config_entries |= {name: limits[name] for name in for_now}
+        runner.train(**limits | for_now)
         afterwards(runner)
     assert runner.run_dir
     return runner.run_dir
@@ -97,14 +100,14 @@ def assembled(
         raise UsageError("Say which env to train on, as in --env Taxi-v4.")
     # What a run has trained with is never refused, even if it did nothing.
     run = run.without_unused() if resume else run
-    run.refuse_unused()
+    run.refuse_all_unused()
     if run_dir and not resume:
         check_unused(run_dir)
-    if ranks.count() > 1 and run.device.startswith("cuda:"):
+    if distributed.world_size() > 1 and run.device.startswith("cuda:"):
         run = replace(run, device="cuda")  # each rank's own
     if run.device != "auto":
         resolve_device(run.device)
-    has_own_weights = resume and run_dir and checkpoints.listed(Path(run_dir, checkpoints.FOLDER))
+    has_own_weights = resume and run_dir and store.listed(Path(run_dir, store.FOLDER))
     init = Checkpoint.read(run.init) if run.init and not has_own_weights else None
     origin = init.meta if init else None
     if run_dir and has_own_weights:
@@ -116,22 +119,22 @@ def assembled(
     kind = classes.algorithm_class(algorithm)
     if origin:
         run = replace(run, **classes.inherited_code(origin, kind, run, trust_code))  # type: ignore[arg-type]
-    agent_kind, settings = classes.agent_class(kind, run.agent_class), as_keywords(run.agent)
+    agent_kind, settings = classes.agent_class(kind, run.agent_class), run.agent.as_dict()
     maker = classes.agent_maker(agent_kind, run)
     inherited = _inherited_settings(origin, agent_kind, run.agent) if origin else {}
     with _sampler(env, run) as sampler:
         settings["seed"] = sampler.seed if settings["seed"] is None else settings["seed"]
         make_agent = partial(maker, sampler.spec, device=getattr(sampler, "device", run.device))
         if resume:
-            agent = unused.made_without(make_agent, settings | inherited)
+            agent = made_without_unused(make_agent, settings | inherited)
         else:
-            agent = unused.made_without(partial(make_agent, **settings), inherited)
+            agent = made_without_unused(partial(make_agent, **settings), inherited)
         if init:
-            init.load_into(agent, parse_tags(run.tags), run.ignore_tags)
-        make_algo, settings = partial(classes.made, kind, agent), as_keywords(run.algo)
-        algo = unused.made_without(make_algo, settings) if resume else make_algo(**settings)
-        own = {name: getattr(run, name) for name in checks.field_names(RunnerSettings)} | runner_options
-        runner = Runner(sampler, agent, algo, run_dir, resume=resume, tags=parse_tags(run.tags), **own)
+            init.load_into(agent, run.tags, run.ignore_tags)
+        make_algo, settings = partial(classes.made, kind, agent), run.algo.as_dict()
+        algo = made_without_unused(make_algo, settings) if resume else make_algo(**settings)
+        own = run.as_dict(only=RunnerSettings) | runner_options
+        runner = Runner(sampler, agent, algo, run_dir, resume=resume, tags=run.tags, **own)
         if init:
             runner.config_entries |= {"init": str(init.path.absolute()), "ignore_tags": run.ignore_tags}
         yield runner
@@ -141,26 +144,19 @@ def _inherited_settings(meta: Mapping[str, Any], agent_kind: Any, given: Any) ->
     """The architecture of a checkpoint's agent, wherever the `given` settings are at their defaults."""
     if meta["agent_kind"] != agent_kind.kind:
         return {}
-    defaults, names = type(given)(), checks.field_names(agent_kind.Settings)
+    defaults, names = type(given)(), agent_kind.Settings.declared()
     return {
         key: value
-        for key, value in checkpoints.architecture(meta).items()
+        for key, value in contents.architecture(meta).items()
         if key in names and getattr(given, key, None) == getattr(defaults, key, None)
     }
 
 
 def _sampler(env: str, run: RunConfig) -> Sampler:
-    names = "masks", "mask_key", "duration_key", "vectorized", "preprocess", "timeout", "restarts"
-    options: dict[str, Any] = {name: getattr(run, name) for name in names}
-    options["env_args"] = parse_env_args(run.env_args)
-    options["seed"] = ranks.from_first(seeding.resolve_seed(run.seed))
+    settings = run.as_dict(only=SamplerSettings)
+    settings["seed"] = distributed.broadcast(seeding.resolve_seed(run.seed))
     if run.mode == "device":
-        options |= {"device": run.device, "overlap": run.overlap}
-    elif run.mode != "serial":
-        options["workers"] = run.workers
-    if run.mode == "ray":
-        options |= {"address": run.address, "overlap": run.overlap}
-    if run.mode == "async":
-        by_device = {"auto": None, "cpu": "workers"}.get(run.device, "server")
-        options["inference"] = run.inference or by_device
-    return SAMPLERS[run.mode](env, run.n_envs, run.horizon, **options)
+        settings["device"] = run.device
+    if run.mode == "async" and not run.inference:
+        settings["inference"] = {"auto": None, "cpu": "workers"}.get(run.device, "server")
+    return SAMPLERS[run.mode](env, **settings)

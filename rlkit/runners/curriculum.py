@@ -5,44 +5,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tomli_w
 
-from rlkit import checks
 from rlkit.buffers import Batch, Episode, EpisodeTable
+from rlkit.config.run import checked_stages
 from rlkit.errors import UsageError, warn
 from rlkit.evaluation.metrics import SUCCESS_KEYS
-from rlkit.runners.latest import WINDOW, Figures, LatestEpisodes
+from rlkit.runners.learner import Learner
+from rlkit.runners.tracker import WINDOW, EpisodeWindow, Figures
 from rlkit.samplers import Sampler
 from rlkit.samplers.overrides import StageArgs
 from rlkit.system.working_folder import WorkingFolder
-
-
-def checked_stages(name: str, stages: Any) -> tuple[dict[str, Any], ...]:
-    example = '{"env_args": {"size": 4}, "steps": 10_000}'
-    if not isinstance(stages, list | tuple) or not all(isinstance(stage, Mapping) for stage in stages):
-        raise UsageError(f"{name} must be a list of tables such as {example}, not {stages!r}")
-    checked = []
-    for number, given in enumerate(stages, 1):
-        stage = {key.replace("-", "_"): value for key, value in given.items()}
-        checks.known("key of a stage", stage, ("env_args", "steps", "success_rate"))
-        if not isinstance(stage.get("env_args"), Mapping) or len(stage) < 2:
-            raise UsageError(f"Stage {number} needs env_args, and steps or success_rate, as in {example}.")
-        for key, check in (("steps", checks.count), ("success_rate", checks.fraction)):
-            stage |= {key: check(f"{key} of stage {number}", stage[key])} if key in stage else {}
-        try:
-            tomli_w.dumps(stage)
-        except TypeError as error:
-            raise UsageError(f"The env_args of stage {number} must fit in config.toml: {error}") from None
-        checked.append(stage)
-    return tuple(checked)
 
 
 class Curriculum:
     """Each stage overrides some of the sampler's `env_args`. It ends after its `steps`, or once its latest
     episodes reach its `success_rate`, whichever is first. After the last stage nothing is overridden."""
 
-    def __init__(self, sampler: Sampler, stages: Sequence[Mapping[str, Any]]) -> None:
-        self._sampler, self._stages = sampler, checked_stages("stages", stages)
+    def __init__(
+        self, sampler: Sampler, stages: Sequence[Mapping[str, Any]], *, learner: Learner | None = None
+    ) -> None:
+        """The stock runner passes its `learner`, which reaches the samplers of all ranks."""
+        self._envs, self._stages = learner or sampler, checked_stages("stages", stages)
         for number, stage in enumerate(self._stages if sampler.may_probe else (), 1):
             with WorkingFolder().active():
                 spec = sampler.source.with_args(stage["env_args"]).probe()
@@ -91,8 +74,8 @@ class Curriculum:
 
     def _enter(self, stage: int) -> None:
         self.stage, self._steps = stage, 0
-        self._successes = LatestEpisodes(_successes_of)
-        self._sampler.override_env_args(StageArgs({} if self.is_over else self._stages[stage]["env_args"]))
+        self._successes = EpisodeWindow(_successes_of)
+        self._envs.override_env_args(StageArgs({} if self.is_over else self._stages[stage]["env_args"]))
 
 
 def _successes_of(episodes: Sequence[Episode]) -> Figures:

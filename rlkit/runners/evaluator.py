@@ -5,21 +5,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlkit import seeding
+from rlkit.adapters.heartbeat import Stop
 from rlkit.agents import Agent
 from rlkit.errors import EnvError, UsageError, WorkerError, warn
 from rlkit.evaluation import evaluate, metrics
 from rlkit.evaluation.evaluation import episode_count
 from rlkit.evaluation.step_limits import CutWarning
-from rlkit.runners.periodic import Multiples
-from rlkit.runners.team import behind_proxy
+from rlkit.runners.learner import Learner
+from rlkit.runners.stopping import Interval
 from rlkit.samplers import DeviceSampler, Sampler
-from rlkit.samplers.chooser import Stop
 
 
 class Evaluator:
     """Evaluates the greedy policy at each multiple of `every_steps`, on the same seeds.
 
-    It makes a new env, but in device mode it borrows the sampler's.
+    It makes a new env, but in device mode it borrows the sampler's. The stock runner passes its `learner`,
+    which counts the steps of all ranks.
     """
 
     def __init__(
@@ -32,18 +33,21 @@ class Evaluator:
         info_keys: Sequence[str] = (),
         step_limit: int | None = None,
         n_envs: int | None = None,
+        *,
+        learner: Learner | None = None,
     ) -> None:
+        self._counter = learner or sampler
         self._step_limit, self._n_envs = step_limit, n_envs
         self._sampler, self._agent, self._info_keys = sampler, agent, info_keys
         self._episodes = episode_count("eval_episodes", episodes) if every_steps else episodes
         self._workers, self._lender = workers, lender_of(sampler, workers, n_envs) if every_steps else None
         self._on_cut = None if step_limit else CutWarning("eval_step_limit (--eval-step-limit)")
-        self._due = Multiples(every_steps, sampler.steps)
+        self._due = Interval(every_steps, self._counter.steps)
 
     def figures(self, stop: Stop | None = None, is_in_a_stage: bool = False) -> dict[str, float]:
         """For the log's row. Empty if no evaluation is due, or if `stop` ends it."""
         sampler, source = self._sampler, self._sampler.source
-        if not self._due.passed(sampler.steps):
+        if not self._due.passed(self._counter.steps):
             return {}
         if self._lender and is_in_a_stage:
             warn("In device mode the only env is the stage's, so evaluations begin after the last stage.")
@@ -57,17 +61,17 @@ class Evaluator:
         }
         if not self._lender:
             options |= {
-                "env_args": source.env_args,
-                "vectorized": source.vectorized,
-                "preprocess": source.preprocess or "none",
-                "timeout": sampler.timeout,
+                "env_args": source.settings.env_args,
+                "vectorized": source.settings.vectorized,
+                "preprocess": source.settings.preprocess or "none",
+                "timeout": sampler.settings.timeout,
                 "n_envs": self._n_envs,
                 "workers": self._workers,
             }
         try:
             result = evaluate(self._agent, self._lender or source.env, self._episodes, seed=seed, **options)
         except (EnvError, WorkerError) as error:
-            if self._lender or not sampler.restarts:  # a sampler is closed once its lent env fails
+            if self._lender or not sampler.settings.restarts:  # a sampler is closed once its lent env fails
                 raise
             warn(f"An evaluation was skipped, as the env is known to be flaky: {error}")
             return {}
@@ -88,7 +92,7 @@ class Evaluator:
 
 def lender_of(sampler: Sampler, workers: int, n_envs: int | None) -> DeviceSampler | None:
     """The sampler, if evaluations run on its own env. It refuses the settings that would then do nothing."""
-    if not isinstance(sampler := behind_proxy(sampler), DeviceSampler):
+    if not isinstance(sampler, DeviceSampler):
         return None
     if workers or n_envs not in (None, sampler.n_envs):
         raise UsageError(

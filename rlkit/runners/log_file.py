@@ -4,6 +4,7 @@ rlkit's form is UTF-8, with a header and then rows of numbers between commas, in
 """
 
 import csv
+import io
 import itertools
 import math
 import os
@@ -81,7 +82,7 @@ class Appender:
             try:
                 for row in rows:
                     values = (row.get(name, math.nan) for name in self._columns)
-                    rest = files.csv_bytes([["" if math.isnan(v) else f"{v:.12g}" for v in values]])
+                    rest = csv_bytes([["" if math.isnan(v) else f"{v:.12g}" for v in values]])
                     while rest:
                         rest = rest[file.write(rest) :]
             except OSError:
@@ -157,7 +158,7 @@ class _Survey:
 def _survey(path: Path, last_step: float) -> _Survey:
     survey, steps_before = _Survey(header := read_header(path)), -math.inf
     with path.open("rb") as file:
-        survey.is_respelled = file.readline(2**20) != (files.csv_bytes([header]) if header else b"")
+        survey.is_respelled = file.readline(2**20) != (csv_bytes([header]) if header else b"")
     for line in _lines(path):
         survey.is_respelled |= line.text != (",".join(line.cells) or '""') + "\n"
         survey.has_rows_to_drop |= _is_dropped(line, header, last_step)
@@ -243,3 +244,14 @@ def _name_beside(path: Path, why: str) -> Path:
     stem = f"{path.stem}_{why}_{time.strftime('%Y%m%d-%H%M%S')}"
     names = (path.with_stem(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
     return next(name for name in names if not name.exists())
+
+
+def csv_bytes(lines: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(lines)
+    return text.getvalue().encode()
+
+
+def as_csv_text(text: str) -> str:
+    """A spreadsheet would run a cell with one of these first characters as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

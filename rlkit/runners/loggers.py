@@ -39,7 +39,7 @@ class CsvLogger:
         self._is_failing = False
 
     def log(self, row: Mapping[str, float]) -> None:
-        self._unwritten.append({files.as_csv_text(key): float(value) for key, value in row.items()})
+        self._unwritten.append({log_file.as_csv_text(key): float(value) for key, value in row.items()})
         self._unwritten_columns |= self._unwritten[-1]
         try:
             path = self._locate()

@@ -7,22 +7,28 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from rlkit import checks
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
-from rlkit.buffers import Piece
+from rlkit.buffers import Shard
+from rlkit.checkpoints import contents, file_format, store
+from rlkit.checkpoints.contents import Checkpoint
+from rlkit.checkpoints.resuming import latest_to_resume, require_the_same_run, warn_of_changes
+from rlkit.config import trust
+from rlkit.config.tables import describe_run, read_table, to_toml
 from rlkit.errors import UsageError, warn
-from rlkit.runners import checkpoint_format, checkpoints
-from rlkit.runners.config_tables import describe_run, read_table, to_toml
+from rlkit.runners.curriculum import Curriculum
 from rlkit.runners.folder_lock import FolderLock, make_fresh_folder
+from rlkit.runners.learner import Learner
 from rlkit.runners.log_file import set_aside
 from rlkit.runners.loggers import CsvLogger
-from rlkit.runners.resuming import latest_to_resume, restore
+from rlkit.runners.tracker import Tracker
 from rlkit.samplers import Sampler
-from rlkit.system import files, signals, trust
+from rlkit.system import files, signals
 from rlkit.system.files import PathLike
 
 CONFIG, PROGRESS, SUMMARY = "config.toml", "progress.csv", "summary.json"
@@ -34,9 +40,9 @@ def check_unused(path: PathLike) -> Path:
     """`path` made absolute, unless it already holds a run."""
     path = Path(path).expanduser()
     held = [name for name in (CONFIG, PROGRESS, SUMMARY) if os.path.lexists(path / name)]
-    if held or any((path / checkpoints.FOLDER).glob("*")):
+    if held or any((path / store.FOLDER).glob("*")):
         raise UsageError(
-            f"{path} already holds a run (it has {[*held, checkpoints.FOLDER][0]}). "
+            f"{path} already holds a run (it has {[*held, store.FOLDER][0]}). "
             "Choose another run folder, or go on with that run (rlkit resume, or resume=True)."
         )
     return path.absolute()
@@ -44,9 +50,7 @@ def check_unused(path: PathLike) -> Path:
 
 def is_config_of_a_run(path: Path) -> bool:
     folder = path.parent
-    return path.name == CONFIG and bool(
-        (folder / PROGRESS).exists() or checkpoints.listed(folder / checkpoints.FOLDER)
-    )
+    return path.name == CONFIG and bool((folder / PROGRESS).exists() or store.listed(folder / store.FOLDER))
 
 
 def recorded_settings(run: PathLike) -> dict[str, Any]:
@@ -66,6 +70,7 @@ class RunFolder:
         parts: further objects to save and load, by name, each with `state_dict` and `load_state_dict`.
         tags: your own versions. A checkpoint records them, and resuming with others is an error.
         settings: the stock runner's entries for config.toml. Without them it is marked as a custom runner's.
+        learner: the stock runner's, through which all ranks are saved and loaded.
     """
 
     @checks.keywords
@@ -80,7 +85,9 @@ class RunFolder:
         parts: Mapping[str, Any] | None = None,
         tags: Mapping[str, Any] | None = None,
         settings: Mapping[str, Any] | None = None,
+        learner: Learner | None = None,
     ) -> None:
+        self._learner = learner or Learner(sampler, algo)
         self.sampler, self._agent, self._algo = sampler, agent, algo
         self._parts, self._tags = dict(parts or {}), checks.tags("tags", tags or {})
         self.resumed_from: Path | None = None
@@ -115,17 +122,22 @@ class RunFolder:
         return self._lock.locate()
 
     @property
+    def steps(self) -> int:
+        """Of the whole run so far."""
+        return self._learner.steps
+
+    @property
     def progress_csv(self) -> Path:
         return self.path / PROGRESS
 
     @property
     def checkpoints(self) -> Path:
-        return self.path / checkpoints.FOLDER
+        return self.path / store.FOLDER
 
     @property
     def current_checkpoint(self) -> Path | None:
         """The one that was saved or resumed from, if it is still there and nothing was trained since."""
-        if self._saved and self._saved[1:] == (self.sampler.steps, self._algo.updates):
+        if self._saved and self._saved[1:] == (self.steps, self._algo.updates):
             path = self.checkpoints / self._saved[0].name
             return path if path.exists() else None
         return None
@@ -144,7 +156,7 @@ class RunFolder:
                     )
                 if self._log_size() != log_size:  # by an edit, or by a run that was killed before it saved
                     with suppress(OSError):
-                        CsvLogger(self.progress_csv).cut_after(self.sampler.steps)
+                        CsvLogger(self.progress_csv).cut_after(self.steps)
             except BaseException:
                 self._lock.release()
                 raise
@@ -184,47 +196,47 @@ class RunFolder:
         with signals.held() as hold:
             try:
                 with hold.impatient(_PATIENCE_SECONDS):
-                    sampler_state = self.sampler.state_dict()
+                    sampler_state = self._learner.sampler_state()
             except signals.GaveUp:
-                sampler_state = self.sampler.state_dict()  # it has closed, and asks no env this time
+                sampler_state = self._learner.sampler_state()  # it has closed, and asks no env this time
             except Exception:
-                self._write_checkpoint(row, self.sampler.state_dict())
+                self._write_checkpoint(row, self._learner.sampler_state())
                 raise
             return self._write_checkpoint(row, sampler_state)
 
     def _write_checkpoint(self, row: Mapping[str, float] | None, sampler_state: dict[str, Any]) -> Path:
         meta = {
-            "steps": self.sampler.steps,
-            "score": checkpoints.score_of(row or {}),
+            "steps": self.steps,
+            "score": store.score_of(row or {}),
             "tags": self._tags,
             "config": self._config,
-            **checkpoints.describe_agent(self._agent),
+            **contents.describe_agent(self._agent),
         }
-        checkpoints.note_as_own(meta)
+        contents.note_as_own(meta)
         while True:
             folder = self.checkpoints
             if self._saved and self._saved[0].parent != folder:
                 # Their old paths may name another run's files by now.
-                for piece in _pieces_in(self._learner_state()):
-                    piece.path = None
-            state = self._learner_state() | {"sampler": sampler_state}
+                for shard in _shards_in(self._trained_state()):
+                    shard.path = None
+            state = self._trained_state() | {"sampler": sampler_state}
             try:
                 if folder == self.checkpoints:
                     folder.mkdir(exist_ok=True)
-                    path = checkpoints.next_path(folder, self.sampler.steps)
-                    checkpoint_format.write(path, meta, state)
-                    self._saved = path, self.sampler.steps, self._algo.updates
+                    path = store.next_path(folder, self.steps)
+                    file_format.write(path, meta, state)
+                    self._saved = path, self.steps, self._algo.updates
                     return path
             except OSError:
                 if folder == self.checkpoints:  # or else it was moved during the save, which is done again
                     raise
 
-    def _learner_state(self) -> dict[str, Any]:
+    def _trained_state(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self._parts.items()}
         return {"agent": self._agent.state_dict(), "algo": self._algo.state_dict(), "parts": parts}
 
     def _saved_names(self) -> set[str]:
-        return {path.name for path in checkpoints.listed(self.checkpoints)}
+        return {path.name for path in store.listed(self.checkpoints)}
 
     def _log_size(self) -> int:
         return self.progress_csv.stat().st_size if self.progress_csv.exists() else 0
@@ -239,13 +251,16 @@ class RunFolder:
             config["python_only"] = [*config.get("python_only", ()), "runner"]
         return config
 
+    def _describe_parts(self) -> dict[str, Any]:
+        return describe_run(self.sampler, self._agent, self._algo, {})
+
     def _resume(self) -> None:
         files.remove_leftovers(self.checkpoints)
-        if found := checkpoints.listed(self.checkpoints):
+        if found := store.listed(self.checkpoints):
             checkpoint = latest_to_resume(self.checkpoints)
-            restore(checkpoint, self.sampler, self._agent, self._algo, self._parts, self._tags)
+            self._restore(checkpoint)
             self.resumed_from = checkpoint.path
-            self._saved = checkpoint.path, self.sampler.steps, self._algo.updates
+            self._saved = checkpoint.path, self.steps, self._algo.updates
             for damaged in found[found.index(checkpoint.path) + 1 :]:
                 damaged.rename(damaged.with_name(f"damaged_{damaged.name}_{time.time_ns()}"))
         elif _has_trained(self.path):
@@ -257,20 +272,43 @@ class RunFolder:
             if not found and self.progress_csv.exists():
                 old_log = set_aside(self.progress_csv, "dropped").name
                 warn(f"{self.path} has no checkpoint, so the run starts again. Its log is kept as {old_log}.")
-            CsvLogger(self.progress_csv).cut_after(self.sampler.steps)
+            CsvLogger(self.progress_csv).cut_after(self.steps)
         except OSError as error:
             raise UsageError(
                 f"Cannot take {self.progress_csv} back to the checkpoint: {error.strerror}. "
                 "If another program has it open, close that and resume again."
             ) from None
 
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        """Refuses what does not fit before it loads anything, and warns of what will differ."""
+        state, agent = checkpoint.state, self._agent
+        require_the_same_run(checkpoint, self._describe_parts(), self._algo, self._parts)
+        checkpoint.load_into(agent, self._tags)
+        agent.seed = checkpoint.meta["agent"]["seed"]
+        agent.settings = replace(agent.settings, seed=agent.seed)
+        self._learner.load_algo(state["algo"])
+        for name, part in self._parts.items():
+            if name in state["parts"]:
+                part.load_state_dict(state["parts"][name])
+            else:
+                warn(f"The checkpoint has no part {name!r}, which starts afresh.")
+        if n_restarted := self._learner.load_sampler(state["sampler"]):
+            n_envs = self.sampler.n_envs * self._learner.n_ranks
+            warn(f"{n_restarted} of {n_envs} envs could not be replayed, and start anew.")
+            for part in self._parts.values():
+                if isinstance(part, Tracker | Curriculum):
+                    part.note_new_envs()
+        elif state["sampler"]["cut_short"]:
+            warn("The last batch was cut short, so this will differ from an unbroken run.")
+        warn_of_changes(checkpoint, self._describe_parts())
 
-def _pieces_in(state: Any) -> Iterator[Piece]:
-    if isinstance(state, Piece):
+
+def _shards_in(state: Any) -> Iterator[Shard]:
+    if isinstance(state, Shard):
         yield state
     elif isinstance(state, Mapping | list | tuple):
         for part in state.values() if isinstance(state, Mapping) else state:
-            yield from _pieces_in(part)
+            yield from _shards_in(part)
 
 
 def _has_trained(run: Path) -> bool:
@@ -293,6 +331,6 @@ def _new_folder(path: PathLike | None, env_name: str) -> Path:
 
 def _run_to_resume(path: PathLike | None) -> Path:
     folder = Path(path or "").expanduser()
-    if path is None or not ((folder / CONFIG).exists() or checkpoints.listed(folder / checkpoints.FOLDER)):
+    if path is None or not ((folder / CONFIG).exists() or store.listed(folder / store.FOLDER)):
         raise UsageError(f"There is no run to resume in {path}. Give the folder that has its {CONFIG}.")
     return folder.absolute()

@@ -2,31 +2,30 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
-from rlkit import checks, unused
+from rlkit import checks
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
+from rlkit.config.run import RunnerSettings
 from rlkit.errors import Terminated, UsageError, describe, warn
 from rlkit.evaluation import metrics
 from rlkit.evaluation.evaluation import episode_count
 from rlkit.runners.checkpointer import Checkpointer
-from rlkit.runners.config import RunnerSettings
 from rlkit.runners.curriculum import Curriculum
 from rlkit.runners.evaluator import Evaluator, lender_of, without_stalled_evaluation
+from rlkit.runners.learner import learner_for
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
 from rlkit.runners.run_folder import RunFolder, check_unused, recorded_settings
 from rlkit.runners.stopping import Stopper
-from rlkit.runners.team import Team
 from rlkit.runners.tracker import Tracker
 from rlkit.samplers import Sampler
-from rlkit.system import ranks, signals
+from rlkit.system import signals
 from rlkit.system.files import PathLike
 
 
@@ -57,18 +56,16 @@ class Runner:
         quiet: bool = False,
         **settings: Any,
     ) -> None:
-        names = checks.field_names(RunnerSettings)
+        names = RunnerSettings.declared()
         checks.known("setting", settings, [*names, "run_dir", "resume", "tags", "loggers", "quiet"])
         if algo.agent is not agent:
             raise UsageError("The algo was built for another agent, so this one would never learn.")
-        self._team = Team(sampler, algo) if ranks.count() > 1 else None
-        if self._team:
-            sampler, algo = self._team.sampler, self._team.algo
         self.sampler, self.agent, self.algo = sampler, agent, algo
+        self._learner = learner_for(sampler, algo)
         recorded = recorded_settings(run_dir) if resume and run_dir else {}
         self.settings = RunnerSettings(**{key: recorded[key] for key in names if key in recorded} | settings)
-        unused.refuse(
-            self.settings, {key: why for key, why in self.settings.unused().items() if key in settings}
+        self.settings.refuse_unused(
+            {key: why for key, why in self.settings.unused().items() if key in settings}
         )
         if self.settings.eval_every_steps:
             episode_count("eval_episodes", self.settings.eval_episodes)
@@ -83,19 +80,8 @@ class Runner:
         self._tracker = Tracker(info_keys=self.settings.info_keys)
         self._folder: RunFolder | None = None
         self._checkpointer: Checkpointer | None = None
-        self._summary: dict[str, Any] = {}
         self._log: CsvLogger | None = None
-        self._run_dir: Path | None = None
-        if self._team and ranks.own():
-            self._run_dir, _ = self._team.follow()
-            return
-        with self._leading():
-            self._run_dir = check_unused(run_dir) if run_dir and not resume else None
-            self._curriculum = Curriculum(sampler, self.settings.stages) if self.settings.stages else None
-            if resume:
-                self._take_folder(run_dir, resume=True).close()
-                if self._tracker.steps != sampler.steps:
-                    warn("It was saved in the middle of an update, so this will differ from an unbroken run.")
+        self._run_dir = self._learner.drive(lambda: self._set_up(run_dir, resume))
 
     @property
     def run_dir(self) -> Path | None:
@@ -122,21 +108,32 @@ class Runner:
         stopper = Stopper(
             steps, iterations, max_seconds, target_return, until, bool(self.settings.eval_every_steps)
         )
-        if self._team and ranks.own():
-            with stopper:
-                self._run_dir, summary = self._team.follow(stopper.at_once, lambda: stopper.signal_name)
-            return summary  # type: ignore[no-any-return]
-        config = stopper.limits | asdict(self.settings) | self.config_entries
-        config["has_own_runner"] = type(self) is not Runner  # which `rlkit resume` must not stand in for
-        with (
-            stopper,
-            self._leading(),
-            self._folder or self._take_folder(self.run_dir, settings=config) as folder,
-        ):
+        with stopper:
+            summary, self._run_dir = self._learner.drive(
+                lambda: (self._train(stopper), self.run_dir), stopper
+            )
+        return summary
+
+    def _set_up(self, run_dir: PathLike | None, resume: bool) -> Path | None:
+        """Gives the run folder, if it is known yet."""
+        path = check_unused(run_dir) if run_dir and not resume else None
+        stages = self.settings.stages
+        self._curriculum = Curriculum(self.sampler, stages, learner=self._learner) if stages else None
+        if not resume:
+            return path
+        with self._take_folder(run_dir, resume=True) as folder:
+            if self._tracker.steps != self._learner.steps:
+                warn("It was saved in the middle of an update, so this will differ from an unbroken run.")
+            return folder.path
+
+    def _train(self, stopper: Stopper) -> dict[str, Any]:
+        config = stopper.limits.as_dict() | self.settings.as_dict() | self.config_entries
+        config["has_own_runner"] = type(self) is not Runner  # `rlkit resume` must not replace a subclass
+        with self._folder or self._take_folder(self.run_dir, settings=config) as folder:
             folder.write_config(config)
             folder.write_summary(None)
             checkpointer = self._checkpointer or self._begin(folder)
-            self._tracker.steps = self.sampler.steps
+            self._tracker.steps = self._learner.steps
             self._row = self._tracker.row()
             try:
                 reason = self._loop(folder, checkpointer, stopper)
@@ -147,18 +144,42 @@ class Runner:
                 raise
             return self._end(folder, checkpointer, reason)
 
-    def _leading(self) -> AbstractContextManager[None]:
-        return self._team.leading(lambda: (self.run_dir, self._summary)) if self._team else nullcontext()
-
     def _judged(self) -> Mapping[str, float]:
         """The last row, for choosing the best checkpoint and for a target return."""
         row = without_stalled_evaluation(self._row)
         return self._curriculum.judged(row) if self._curriculum else row
 
     def _loop(self, folder: RunFolder, checkpointer: Checkpointer, stopper: Stopper) -> str:
-        sampler, settings, tracker = self.sampler, self.settings, self._tracker
-        evaluator = Evaluator(
-            sampler,
+        """Gives the reason for stopping."""
+        learner, curriculum, evaluator = self._learner, self._curriculum, self._make_evaluator()
+        with self._open_loggers(folder, stopper) as loggers:
+            self._tracker.restart_clock()
+            reason = stopper.limit_reached(
+                {**self._judged(), "eval_return_mean": checkpointer.best_evaluation}
+            )
+            while not reason:
+                batch = learner.collect(stopper.at_once)
+                for failure in batch.failures:
+                    warn(f"Restarted after this: {failure}")
+                started = time.perf_counter()
+                stats = learner.update(batch)
+                self._row = self._tracker.add(batch, time.perf_counter() - started) | stats
+                self._row |= curriculum.add(batch) if curriculum else {}
+                try:
+                    self._row |= evaluator.figures(
+                        stopper.at_once, bool(curriculum and not curriculum.is_over)
+                    )
+                finally:
+                    for logger in loggers:
+                        logger.log(self._row)
+                checkpointer.log(self._judged())
+                reason = stopper.reason(self._judged()) or learner.stop_reason
+        return reason
+
+    def _make_evaluator(self) -> Evaluator:
+        settings = self.settings
+        return Evaluator(
+            self.sampler,
             self.agent,
             settings.eval_every_steps,
             settings.eval_episodes,
@@ -166,51 +187,39 @@ class Runner:
             settings.info_keys,
             settings.eval_step_limit,
             settings.eval_n_envs,
+            learner=self._learner,
         )
+
+    @contextmanager
+    def _open_loggers(self, folder: RunFolder, stopper: Stopper) -> Iterator[list[Logger]]:
         self._log = self._log or CsvLogger(folder.progress_csv)  # a new one would read the whole file
         with ExitStack() as stack:
             loggers: list[Logger] = [self._log, *self._loggers]
-            loggers.append(stack.enter_context(ProgressBar(stopper.steps, self._console)))
-            if settings.tensorboard:
-                board = TensorBoardLogger(folder.path / "tensorboard", sampler.steps)
+            loggers.append(stack.enter_context(ProgressBar(stopper.limits.steps, self._console)))
+            if self.settings.tensorboard:
+                board = TensorBoardLogger(folder.path / "tensorboard", self._learner.steps)
                 loggers.append(stack.enter_context(closing(board)))
-            tracker.restart_clock()
-            reason = stopper.limit_reached(
-                {**self._judged(), "eval_return_mean": checkpointer.best_evaluation}
-            )
-            while not reason:
-                batch = sampler.collect(self.agent, stop=stopper.at_once)
-                for failure in batch.failures:
-                    warn(f"Restarted after this: {failure}")
-                started = time.perf_counter()
-                stats = self.algo.update(batch)
-                self._row = tracker.add(batch, time.perf_counter() - started) | stats
-                self._row |= self._curriculum.add(batch) if self._curriculum else {}
-                try:
-                    self._row |= evaluator.figures(
-                        stopper.at_once, bool(self._curriculum and not self._curriculum.is_over)
-                    )
-                finally:
-                    for logger in loggers:
-                        logger.log(self._row)
-                checkpointer.log(self._judged())
-                reason = stopper.reason(self._judged())
-                if self._team and self._team.was_signalled:
-                    reason = reason or "signal to another rank"
-        return reason
+            yield loggers
 
     def _take_folder(self, path: PathLike | None, **options: Any) -> RunFolder:
         parts = {"tracker": self._tracker, **({"curriculum": self._curriculum} if self._curriculum else {})}
         self._folder = RunFolder(
-            self.sampler, self.agent, self.algo, path, parts=parts, tags=self._tags, **options
+            self.sampler,
+            self.agent,
+            self.algo,
+            path,
+            parts=parts,
+            tags=self._tags,
+            learner=self._learner,
+            **options,
         )
         return self._folder
 
     def _begin(self, folder: RunFolder) -> Checkpointer:
         sampler, agent, settings = self.sampler, self.agent, self.settings
         workers = f" with {sampler.workers} worker{'s' * (sampler.workers > 1)}" if sampler.workers else ""
-        workers += " and an action server" if sampler.inference == "server" else ""
-        workers += f", on each of {ranks.count()} ranks" if self._team else ""
+        workers += " and an action server" if sampler.settings.inference == "server" else ""
+        workers += f", on each of {self._learner.n_ranks} ranks" if self._learner.n_ranks > 1 else ""
         device = f"{agent.device} (auto: {agent.device_reason})" if agent.device_reason else agent.device
         self._say(
             {
@@ -237,13 +246,16 @@ class Runner:
         is_sound = all(parameter.isfinite().all() for parameter in self.agent.parameters())
         is_worth_saving = is_sound and (self.algo.updates or reason != "error")
         figures = {key: None if math.isnan(value) else value for key, value in self._tracker.row().items()}
-        summary = figures | {"steps": self.sampler.steps, "updates": self.algo.updates, "stop_reason": reason}
+        summary = figures | {
+            "steps": self._learner.steps,
+            "updates": self.algo.updates,
+            "stop_reason": reason,
+        }
         summary |= {"stage": self._curriculum.stage + 1} if self._curriculum else {}
         # After a failure nothing is deleted, since the older checkpoints may be the better ones.
-        is_clean = reason != "error" and self._tracker.steps == self.sampler.steps
+        is_clean = reason != "error" and self._tracker.steps == self._learner.steps
         checkpoint = self._save_last(folder, checkpointer, is_clean) if is_worth_saving else None
         folder.write_summary(summary)
-        self._summary = summary
         if self._tracker.episodes:
             metrics.warn_of_unseen(self.settings.info_keys, self._tracker.info_keys_seen)
         is_in_a_stage = self._curriculum and not self._curriculum.is_over

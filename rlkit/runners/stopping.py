@@ -5,15 +5,13 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
 
-from rlkit import checks
+from rlkit.config.run import Limits
 from rlkit.errors import warn
 from rlkit.output import tolerant_output
-from rlkit.runners.latest import WINDOW
+from rlkit.runners.tracker import WINDOW
 from rlkit.system import signals
 
-LIMITS = "steps", "iterations", "max_seconds", "target_return"
 # A batch that ends this soon is not cut short, so that a resumed run equals one that never stopped.
 _GRACE_SECONDS = 1.0
 
@@ -36,12 +34,9 @@ class Stopper:
         by_evaluation: bool = False,
     ) -> None:
         """`target_return` is for a `Tracker`'s mean, or with `by_evaluation` for an evaluation's."""
-        self.steps = None if steps is None else checks.count("steps", steps)
-        self.iterations = None if iterations is None else checks.count("iterations", iterations)
-        self.max_seconds = None if max_seconds is None else checks.limit("max_seconds", max_seconds)
-        self.target_return = None if target_return is None else checks.finite("target_return", target_return)
+        self.limits = Limits(steps, iterations, max_seconds, target_return)
         self._until, self._by_evaluation = until, by_evaluation
-        self._deadline = time.monotonic() + (self.max_seconds or math.inf)
+        self._deadline = time.monotonic() + (self.limits.max_seconds or math.inf)
         self._signal: signal.Signals | None = None
         self._patient_until = -math.inf
 
@@ -64,9 +59,9 @@ class Stopper:
         """The part of `reason` that can hold before any batch."""
         if self._signal:
             return self.signal_name
-        if self.steps and row["steps"] >= self.steps:
+        if self.limits.steps and row["steps"] >= self.limits.steps:
             return "steps"
-        if self.iterations and row["iteration"] >= self.iterations:
+        if self.limits.iterations and row["iteration"] >= self.limits.iterations:
             return "iterations"
         return "target_return" if self._meets_target(row) else None
 
@@ -82,16 +77,12 @@ class Stopper:
         return reason
 
     @property
-    def limits(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in LIMITS}
-
-    @property
     def signal_name(self) -> str | None:
         return self._signal.name if self._signal else None
 
     def _meets_target(self, row: Mapping[str, float]) -> bool:
         mean = row.get("eval_return_mean" if self._by_evaluation else "return_mean", math.nan)
-        if self.target_return is None or not mean >= self.target_return:
+        if self.limits.target_return is None or not mean >= self.limits.target_return:
             return False
         if not self._by_evaluation and row["episodes"] >= WINDOW and not row["even_episodes"]:
             warn("The mean return is at its target, but does not count until every env has ended an episode.")
@@ -111,3 +102,14 @@ class Stopper:
     def _allow_time_to_begin_saving(self) -> None:
         """A save holds signals back by itself. This covers the way from the loop to it."""
         self._patient_until = time.monotonic() + _GRACE_SECONDS
+
+
+class Interval:
+    """Whether a count has passed another multiple. With no state to save, a resumed run keeps the beat."""
+
+    def __init__(self, every: int | None, start: int) -> None:
+        self._every, self._last = every, start
+
+    def passed(self, count: int) -> bool:
+        last, self._last = self._last, count
+        return bool(self._every and count // self._every > last // self._every)

@@ -1,11 +1,8 @@
 """Samplers: they step envs with an agent's weights and deliver batches."""
 
-from rlkit.samplers.asynchronous import AsyncSampler
 from rlkit.samplers.base import Sampler
-from rlkit.samplers.cpu import CpuSampler
 from rlkit.samplers.device import DeviceSampler
-from rlkit.samplers.gpu import GpuSampler
-from rlkit.samplers.ray_sampler import RaySampler
+from rlkit.samplers.parallel import AsyncSampler, CpuSampler, GpuSampler, RaySampler
 from rlkit.samplers.serial import SerialSampler
 
 SAMPLERS: dict[str, type[Sampler]] = {

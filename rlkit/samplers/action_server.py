@@ -13,25 +13,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlkit.adapters.pulse import POLL_SECONDS, Phase, Pulse
+from rlkit.adapters.heartbeat import POLL_SECONDS, Heartbeat, Phase, Stop
 from rlkit.agents import Agent
 from rlkit.buffers import Array, Tree
-from rlkit.samplers.chooser import Chooser, Stop
+from rlkit.samplers.actor import Actor
 from rlkit.samplers.collector import Report
 from rlkit.system.resources import torch_threads
+from rlkit.workers.worker import PeerLost
 
 _OBSERVED, _GO, _CUT = b"o", b"g", b"c"
 # Workers meet again after this many rows, which bounds what a slow one has to catch up after a stop.
-_MOST_ROWS_APART = 128
-_MOST_PATIENCE = 3e-3
+_MAX_ROWS_APART = 128
+_MAX_PATIENCE = 3e-3
 
 Links = Sequence[Mapping[socket.socket, range]]
 """For each group: a socket to every worker with envs in it, and those envs' places in the group."""
 Check = Callable[[], object] | None
-
-
-class PeerLost(Exception):
-    """The other end of a link has closed. The pool finds out why."""
 
 
 class ServerLink:
@@ -39,14 +36,14 @@ class ServerLink:
 
     seconds = 0.0
 
-    def __init__(self, link: socket.socket, pulse: Pulse) -> None:
-        self._link, self._pulse = link, pulse
+    def __init__(self, link: socket.socket, heartbeat: Heartbeat) -> None:
+        self._link, self._heartbeat = link, heartbeat
 
     def observed(self) -> None:
         _send(self._link, _OBSERVED)
 
     def choose(self, index: int, row: int) -> bool:
-        return _receive(self._link, self._pulse) == _GO
+        return _receive(self._link, self._heartbeat) == _GO
 
     def first_states(self) -> dict[int, Array]:
         return {}
@@ -64,11 +61,11 @@ class ActionServer:
         links: Links,
         seed: int,
         threads: int,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         check: Callable[[Stop | None], object] | None = None,
     ) -> None:
-        self.chooser, self._links = Chooser(groups, seed, pulse), links
-        self._threads, self._pulse, self._check = threads, pulse, check
+        self.actor, self._links = Actor(groups, seed, heartbeat), links
+        self._threads, self._heartbeat, self._check = threads, heartbeat, check
         self._turns = {
             link: [index for index, members in enumerate(links) if link in members]
             for group in links
@@ -80,24 +77,24 @@ class ActionServer:
 
     def serve(self, buffer: Tree, agent: Agent, stop: Stop | None) -> Report:
         """Act for one batch, which the workers have been asked to collect."""
-        self.chooser.begin(buffer, agent, stop)
+        self.actor.begin(buffer, agent, stop)
         check = partial(self._check, stop) if self._check else None
         # A call for some of a group costs as much as one for all of it, which only a GPU can spare.
         may_part, row = agent.device.type != "cpu" and len(self._turns) > 1, 0
         with torch_threads(min(self._threads, agent.useful_threads)):
             while self._serve_together(row, check):
                 row += 1
-                if may_part and row < (end := min(self.chooser.block_end, row + _MOST_ROWS_APART)):
+                if may_part and row < (end := min(self.actor.block_end, row + _MAX_ROWS_APART)):
                     row = self._serve_apart(row, end, stop, check)
-        return Report(inference_seconds=self.chooser.seconds, states=self.chooser.first_states())
+        return Report(inference_seconds=self.actor.seconds, states=self.actor.first_states())
 
     def _serve_together(self, row: int, check: Check) -> bool:
         """One row for all workers. False if the batch ends there."""
-        self._pulse.cells[Pulse.ROWS] += 1
+        self._heartbeat.cells[Heartbeat.BEATS] += 1
         for index, links in enumerate(self._links):
             for link in links:
-                _receive(link, self._pulse, check)
-            goes_on = self.chooser.choose(index, row)
+                _receive(link, self._heartbeat, check)
+            goes_on = self.actor.choose(index, row)
             for link in links:
                 _send(link, _GO if goes_on else _CUT)
         return goes_on
@@ -109,7 +106,7 @@ class ActionServer:
         """
         rows = [np.full(sum(map(len, links.values())), start - 1) for links in self._links]
         latest, patience = start - 1, 0.0
-        with closing(_Requests(self._turns, start, self._pulse, check)) as requests:
+        with closing(_Requests(self._turns, start, self._heartbeat, check)) as requests:
             while True:
                 end = latest + 1 if stop and stop() else end
                 if not (links := requests.next_call(end, patience)):
@@ -121,10 +118,10 @@ class ActionServer:
                     rows[index][places.start : places.stop], ready[places.start : places.stop] = row, True
                     latest = max(latest, row)
                 started = time.perf_counter()
-                self.chooser.choose_some(index, rows[index], ready)
+                self.actor.choose_some(index, rows[index], ready)
                 # Waiting for the rest is worth as much time as another call would take.
-                patience = min(time.perf_counter() - started, _MOST_PATIENCE)
-                self._pulse.cells[Pulse.ROWS] += 1
+                patience = min(time.perf_counter() - started, _MAX_PATIENCE)
+                self._heartbeat.cells[Heartbeat.BEATS] += 1
                 for link in links:
                     _send(link, _GO)
                     requests.move_on(link)
@@ -139,9 +136,9 @@ class _Requests:
     """What each worker is to be given next, and which have asked for it."""
 
     def __init__(
-        self, turns: Mapping[socket.socket, Sequence[int]], row: int, pulse: Pulse, check: Check
+        self, turns: Mapping[socket.socket, Sequence[int]], row: int, heartbeat: Heartbeat, check: Check
     ) -> None:
-        self._turns, self._pulse, self._check = turns, pulse, check
+        self._turns, self._heartbeat, self._check = turns, heartbeat, check
         self.wanted = {link: _Request(row, groups[0]) for link, groups in turns.items()}
         self._asking: list[socket.socket] = []
         self._selector, self._checked_at = selectors.DefaultSelector(), time.perf_counter()
@@ -165,7 +162,7 @@ class _Requests:
 
     def move_on(self, link: socket.socket) -> None:
         """It has been answered."""
-        _receive(link, self._pulse)
+        _receive(link, self._heartbeat)
         self._asking.remove(link)
         (row, group), groups = self.wanted[link], self._turns[link]
         self.wanted[link] = _Request(row + 1, groups[0]) if group == groups[-1] else _Request(row, groups[-1])
@@ -175,7 +172,7 @@ class _Requests:
 
     def _listen(self, due: set[socket.socket]) -> None:
         """A request stays unread until it is answered, so any that is left over is there for the next row."""
-        self._pulse.cells[Pulse.PHASE] = Phase.WAITING
+        self._heartbeat.cells[Heartbeat.PHASE] = Phase.WAITING
         # Patience is too short for a selector's time-out, which is in whole milliseconds.
         events = self._selector.select(0 if self._asking else POLL_SECONDS)
         now = time.perf_counter()
@@ -188,7 +185,7 @@ class _Requests:
                 self._selector.unregister(link)
             elif link not in self._asking:
                 self._asking.append(link)
-        self._pulse.cells[Pulse.PHASE] = Phase.IDLE
+        self._heartbeat.cells[Heartbeat.PHASE] = Phase.IDLE
 
 
 def _send(link: socket.socket, token: bytes) -> None:
@@ -198,8 +195,8 @@ def _send(link: socket.socket, token: bytes) -> None:
         raise PeerLost from None
 
 
-def _receive(link: socket.socket, pulse: Pulse, check: Check = None) -> bytes:
-    pulse.cells[Pulse.PHASE] = Phase.WAITING
+def _receive(link: socket.socket, heartbeat: Heartbeat, check: Check = None) -> bytes:
+    heartbeat.cells[Heartbeat.PHASE] = Phase.WAITING
     while True:
         try:
             token = link.recv(1)
@@ -211,5 +208,5 @@ def _receive(link: socket.socket, pulse: Pulse, check: Check = None) -> bytes:
             raise PeerLost from None
     if not token:
         raise PeerLost
-    pulse.cells[Pulse.PHASE] = Phase.IDLE
+    heartbeat.cells[Heartbeat.PHASE] = Phase.IDLE
     return token

@@ -3,91 +3,63 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, Self, TypedDict
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 
-from rlkit import checks, seeding
-from rlkit.adapters import EnvSource, EnvSpec
-from rlkit.adapters.group import row_example
+from rlkit import distributed, seeding
+from rlkit.adapters import EnvSettings, EnvSource, EnvSpec
+from rlkit.adapters.group import step_example
+from rlkit.adapters.heartbeat import Stop
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import Agent
 from rlkit.buffers import Batch, Tree, allocate, pin
+from rlkit.buffers.episodes import column
 from rlkit.errors import EnvError, OutOfRestarts, UsageError, WorkerError
-from rlkit.samplers.chooser import Stop
 from rlkit.samplers.collector import Report
-from rlkit.samplers.episode_lengths import EpisodeLengths
 from rlkit.samplers.overrides import Overrides
-from rlkit.system import ranks
+from rlkit.samplers.settings import Mode, SamplerSettings
 
 # What an algo works out for each row: values, advantages, targets, log-probabilities and indices.
-_LEARNER_BYTES_A_ROW = 64
-
-
-class SamplerOptions(TypedDict, total=False):
-    """The keywords of `Sampler`, for subclasses that add some of their own."""
-
-    seed: int | None
-    env_args: Mapping[str, Any] | None
-    masks: bool
-    mask_key: str | None
-    vectorized: bool
-    preprocess: EnvLike | None
-    duration_key: str | None
-    timeout: float
-    restarts: int
+_LEARNER_BYTES_PER_ROW = 64
+# An episode under way may be one that never ends, and would then raise the figure without bound.
+_MAX_UNDER_WAY = 1_000
 
 
 class Sampler(ABC):
-    """Steps `n_envs` envs for `horizon` rows a batch.
+    """Steps `n_envs` envs, and delivers them `horizon` time steps at a time.
 
     Args:
         env: an id for `gymnasium.make`, or a function that makes a new env. One that makes
             a vector env takes the keyword `num_envs`.
-        seed: of the envs and of the action noise. Drawn if left out, and kept as `self.seed`.
-        env_args: keywords for making each env.
-        masks: false ignores the env's action masks.
-        mask_key: the key of the mask in the observation or info, if it is not "action_mask".
-        vectorized: make an id's own vector env, where it has both kinds.
-        preprocess: "atari", "car-racing", "module:function" or a function, which wraps each env.
-        duration_key: the key of `info` with each step's duration, if the env's metadata does not name it.
-        timeout: the seconds that one call of an env may take before it counts as stuck.
-        restarts: how many times this sampler makes a failed env or worker anew, before a failure is an error.
+        settings: any field of `SamplerSettings`, such as `seed`, `env_args` or `workers`.
     """
 
-    mode: ClassVar[str]
+    mode: ClassVar[Mode]
     spec: EnvSpec
-    workers: int | None = None
-    inference: str | None = None
-    address: str | None = None
-    overlap: bool | None = None
     may_probe = True
     """Whether another env may be made beside its own. Many simulators allow one instance at a time."""
     _n_buffers = 1
 
-    @checks.keywords
     def __init__(
         self,
         env: EnvLike,
-        n_envs: int = 8,
-        horizon: int = 128,
-        *,
-        seed: int | None = None,
-        env_args: Mapping[str, Any] | None = None,
-        masks: bool = True,
-        mask_key: str | None = None,
-        vectorized: bool = False,
-        preprocess: EnvLike | None = None,
-        duration_key: str | None = None,
-        timeout: float = 300.0,
-        restarts: int = 0,
+        n_envs: int = SamplerSettings.n_envs,
+        horizon: int = SamplerSettings.horizon,
+        **settings: object,
     ) -> None:
-        self.n_envs, self.horizon = checks.count("n_envs", n_envs), checks.count("horizon", horizon)
-        self.seed = seeding.resolve_seed(seed)
-        self.timeout = checks.limit("timeout", timeout)
-        self.restarts = self._restarts_left = checks.count_or_zero("restarts", restarts)
-        self.source = EnvSource(env, env_args, masks, mask_key, vectorized, preprocess, duration_key)
+        given = SamplerSettings.from_keywords(
+            {"mode": self.mode, **settings, "n_envs": n_envs, "horizon": horizon}
+        )
+        if given.mode != self.mode:
+            raise UsageError(f"In Python the class decides the mode. Use {given.mode.capitalize()}Sampler.")
+        given.refuse_unused()
+        self.settings = replace(given, seed=seeding.resolve_seed(given.seed))
+        """With the defaults filled in that depend on the machine, such as `workers`."""
+        self.n_envs, self.horizon, self._restarts_left = given.n_envs, given.horizon, given.restarts
+        self.source = EnvSource(env, EnvSettings(**given.as_dict(only=EnvSettings)))
         self._overrides = Overrides()
         self._buffers: list[Tree] = []
         """Those in the host's memory."""
@@ -124,6 +96,15 @@ class Sampler(ABC):
         return batch
 
     @property
+    def seed(self) -> int:
+        assert self.settings.seed is not None
+        return self.settings.seed
+
+    @property
+    def workers(self) -> int | None:
+        return self.settings.workers
+
+    @property
     def longest_episode(self) -> int | None:
         """The steps of the longest episode so far. One that is under way counts with up to a thousand."""
         return self._lengths.longest or None
@@ -145,7 +126,7 @@ class Sampler(ABC):
         """The step count, the random streams, and what it takes to replay each env's present episode."""
         with self._closing_on_error():
             # Envs that are a batch ahead of the weights have no state that resuming could use.
-            parts = [] if self._closed or self._runs_ahead else self._ask_parts("state_dict")
+            parts = [] if self._closed or self._runs_ahead else self._call_components("state_dict")
         return {
             "steps": self.steps,
             "seed": self.seed,
@@ -158,7 +139,7 @@ class Sampler(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
         """Go on from `state`. Gives the indices of the envs that did not replay, which start new episodes."""
-        self.steps, self.seed = state["steps"], state["seed"]
+        self.steps, self.settings = state["steps"], replace(self.settings, seed=state["seed"])
         self._lengths.load_state_dict(state)
         are_others = self._take(self._overrides.resumed(state.get("overrides")))
         # What an env draws in its constructor follows from the seed that it is made with.
@@ -166,7 +147,9 @@ class Sampler(ABC):
         with self._closing_on_error():
             if are_others or seed not in (None, self._remade_from):
                 self._start_anew(self._own_seed if seed is None else seed)
-            parts = self._ask_parts("load_state_dict", state, seeding.next_seed(self._own_seed, self.steps))
+            parts = self._call_components(
+                "load_state_dict", state, seeding.next_seed(self._own_seed, self.steps)
+            )
         return sorted(column for part in parts for column in part)
 
     def close(self) -> None:
@@ -189,19 +172,19 @@ class Sampler(ABC):
     def _collect(self, agent: Agent, stop: Stop | None) -> Batch: ...
 
     @abstractmethod
-    def _ask_parts(self, method: str, *args: Any) -> list[Any]:
-        """Call a method of every collector and chooser, wherever they are."""
+    def _call_components(self, method: str, *args: Any) -> list[Any]:
+        """Call a method of every collector and actor, wherever they are."""
 
     @abstractmethod
     def _shut_down(self) -> None: ...
 
     @property
     def _runs_ahead(self) -> bool:
-        return self._n_buffers > 1 or bool(self.overlap)
+        return self._n_buffers > 1 or self.settings.overlap
 
     @property
     def _own_seed(self) -> int:
-        return seeding.for_rank(self.seed, ranks.own())
+        return seeding.for_rank(self.seed, distributed.rank())
 
     def _take(self, overrides: Overrides) -> bool:
         """Gives whether they call for new envs."""
@@ -230,31 +213,33 @@ class Sampler(ABC):
                 break
             except (EnvError, WorkerError) as error:
                 if not self._restarts_left or isinstance(error, OutOfRestarts):
-                    if self.restarts:
-                        error.args = (f"{error} (after {self.restarts} restarts, the most allowed)",)
+                    if self.settings.restarts:
+                        error.args = (f"{error} (after {self.settings.restarts} restarts, the most allowed)",)
                     raise
                 self._restarts_left -= 1
                 failures.append(str(error))
         self._restarts_left -= len(batch.failures)
         if self._restarts_left < 0:
-            raise EnvError(f"{batch.failures[-1]} (after {self.restarts} restarts, the most allowed)")
+            raise EnvError(
+                f"{batch.failures[-1]} (after {self.settings.restarts} restarts, the most allowed)"
+            )
         batch.failures[:0] = failures
         return batch
 
     def _allocate(self, spec: EnvSpec, shared: bool) -> None:
         self.spec = spec
-        example = row_example(spec)
+        example = step_example(spec)
         if self._runs_ahead:
             # Batches will lag, and the algo will need to know how likely each action was.
             example["log_prob"] = np.float32(0)
-        self._row_example = example
+        self._step_example = example
         if self._n_buffers > 1:
             example = {f"buffer {i + 1}": example for i in range(self._n_buffers)}
         tree = allocate(
             example,
             (self.horizon + 1, self.n_envs),
             shared=shared,
-            reserve={"(the algo's working arrays)": _LEARNER_BYTES_A_ROW * self.horizon * self.n_envs},
+            reserve={"(the algo's working arrays)": _LEARNER_BYTES_PER_ROW * self.horizon * self.n_envs},
             describe=lambda shape: f"n_envs={shape[1]}, horizon={shape[0] - 1}",
         )
         self._buffers = [tree[name] for name in tree] if self._n_buffers > 1 else [tree]
@@ -309,3 +294,32 @@ def _latched(stop: Stop) -> Stop:
         return (stopped := stopped or bool(stop()))
 
     return latched
+
+
+class EpisodeLengths:
+    def __init__(self, n_envs: int) -> None:
+        self.longest = 0
+        """The steps of the longest episode. One that is under way counts with up to a thousand."""
+        self.has_any_ended = False
+        self._under_way = np.zeros(n_envs, np.int64)
+
+    def add(self, batch: Batch) -> None:
+        if batch.episodes:
+            self.has_any_ended = True
+            self.longest = max(self.longest, int(column(batch.episodes, "length").max()))
+        if self.longest < _MAX_UNDER_WAY:
+            boundaries = batch.boundaries
+            self._under_way = self._under_way * ~boundaries.has_first + boundaries.last_steps
+            self.longest = max(self.longest, min(int(self._under_way.max()), _MAX_UNDER_WAY))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "longest_episode": self.longest,
+            "has_any_ended": self.has_any_ended,
+            "under_way": self._under_way.copy(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.longest, self.has_any_ended = state.get("longest_episode", 0), state.get("has_any_ended", False)
+        saved = state.get("under_way", ())
+        self._under_way[:] = saved if len(saved) == len(self._under_way) else 0

@@ -12,17 +12,16 @@ from rlkit import seeding
 from rlkit.adapters import EnvSource, EnvSpec
 from rlkit.adapters.env_group import EnvGroup
 from rlkit.adapters.group import Group, naming_the_env
-from rlkit.adapters.pulse import Phase, Pulse
+from rlkit.adapters.heartbeat import Heartbeat, Phase, Stop
 from rlkit.adapters.vector_group import VectorGroup
 from rlkit.buffers import Array, Episode, Tree
-from rlkit.samplers.chooser import Stop
 
 # After a row this slow, `stop` is asked before each env, and not only before each row.
 _SLOW_ROW_SECONDS = 0.05
 
 
 class Actions(Protocol):
-    """Where a collector's actions come from: a `Chooser` beside it, or a link to the action server."""
+    """Where a collector's actions come from: a `Actor` beside it, or a link to the action server."""
 
     seconds: float
     """The time that this process has spent on inference in this batch."""
@@ -34,7 +33,7 @@ class Actions(Protocol):
         """Return once this group's actions are in the buffer, or with false if the batch ends here."""
 
     def first_states(self) -> dict[int, Array]:
-        """As `Chooser.first_states`."""
+        """As `Actor.first_states`."""
 
 
 @dataclass
@@ -46,13 +45,15 @@ class Report:
     inference_seconds: float = 0.0
     failures: list[str] = field(default_factory=list)
     states: dict[int, Array] = field(default_factory=dict)
+    buffer: Tree | None = None
+    """Its columns of the batch, from a worker that shares no memory."""
 
 
 class Collector:
     """Steps groups of envs in turn. With two, one steps while the action server works on the other."""
 
-    def __init__(self, source: EnvSource, groups: Sequence[range], seed: int, pulse: Pulse) -> None:
-        self._source, self._columns, self._seed, self._pulse = source, groups, seed, pulse
+    def __init__(self, source: EnvSource, groups: Sequence[range], seed: int, heartbeat: Heartbeat) -> None:
+        self._source, self._columns, self._seed, self._heartbeat = source, groups, seed, heartbeat
         self._groups: list[Group] = []
         self._global_streams = seeding.GlobalStreams(seed, column=groups[0][0])
 
@@ -113,10 +114,10 @@ class Collector:
             group.close()
 
     def _open(self, columns: range) -> EnvSpec:
-        with naming_the_env(self._source, self._pulse):
-            self._pulse.enter(columns[0], Phase.CONSTRUCTOR)
+        with naming_the_env(self._source, self._heartbeat):
+            self._heartbeat.enter(columns[0], Phase.CONSTRUCTOR)
             (seed,) = seeding.derive_seeds(self._seed, seeding.Stream.ENV, columns[0])
             env = self._source.make(len(columns), seed)
             kind = VectorGroup if isinstance(env, VectorEnv) else EnvGroup
-            self._groups.append(kind(self._source, columns, self._seed, self._pulse))
+            self._groups.append(kind(self._source, columns, self._seed, self._heartbeat))
             return self._groups[-1].probe(env)

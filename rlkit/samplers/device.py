@@ -3,22 +3,21 @@
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 
-from rlkit import checks, seeding
+from rlkit import seeding
 from rlkit.adapters.group import naming_the_env
-from rlkit.adapters.pulse import Phase, close_seconds
+from rlkit.adapters.heartbeat import Phase, Stop, WatchedHeartbeat, close_seconds
 from rlkit.adapters.source import EnvLike
 from rlkit.adapters.tensor_group import TensorGroup
 from rlkit.agents import Agent, NetworkAgent
 from rlkit.buffers import Batch
 from rlkit.errors import UsageError, describe, warn
-from rlkit.samplers.base import Sampler, SamplerOptions
-from rlkit.samplers.chooser import Stop
+from rlkit.samplers.base import Sampler
 from rlkit.samplers.device_collector import DeviceCollector
-from rlkit.samplers.watching import WatchedPulse
+from rlkit.samplers.settings import SamplerSettings
 from rlkit.system.devices import auto_device, resolve_device
 from rlkit.system.working_folder import WorkingFolder
 
@@ -32,28 +31,23 @@ class DeviceSampler(Sampler):
     Args:
         env: an id, or a function `make_env(num_envs, device)` that makes such a vector env.
         device: of the env and the batch, and where the agent must be. "auto" takes any GPU.
-        overlap: step the next batch on another core while the algo learns, with weights that are then one
-            update old. For a pure env on the CPU.
-        options: see `Sampler`.
+        settings: see `Sampler`. Here `overlap` is for a pure env on the CPU.
     """
 
     mode = "device"
 
-    @checks.keywords
     def __init__(
         self,
         env: EnvLike,
-        n_envs: int = 8,
-        horizon: int = 128,
+        n_envs: int = SamplerSettings.n_envs,
+        horizon: int = SamplerSettings.horizon,
         *,
         device: str | torch.device = "cpu",
-        overlap: bool = False,
-        **options: Unpack[SamplerOptions],
+        **settings: object,
     ) -> None:
         wanted = auto_device(worth_a_gpu=True)[0] if device == "auto" else resolve_device(device)
         self.device = torch.empty(0, device=wanted).device  # with its index, as a tensor's has
-        self.overlap = checks.flag("overlap", overlap)
-        super().__init__(env, n_envs, horizon, **options)
+        super().__init__(env, n_envs, horizon, **settings)
 
     @contextmanager
     def lent(self, seed: int, greedy: bool = True) -> Iterator[DeviceCollector]:
@@ -73,18 +67,18 @@ class DeviceSampler(Sampler):
                 self._start_episodes(self._next_seed(0))
 
     def _start(self, seed: int) -> None:
-        self._pulse, self._folder, self._env = WatchedPulse(), WorkingFolder(), None
-        self._beside = ThreadPoolExecutor(1, "rlkit sampler") if self.overlap else None
+        self._heartbeat, self._folder, self._env = WatchedHeartbeat(), WorkingFolder(), None
+        self._beside = ThreadPoolExecutor(1, "rlkit sampler") if self.settings.overlap else None
         self._lent: dict[bool, DeviceCollector] = {}
         self._global_streams = seeding.GlobalStreams(seed, device=self.device)
-        with self._calling_envs(), naming_the_env(self._making, self._pulse):
-            self._pulse.enter(0, Phase.CONSTRUCTOR)
+        with self._calling_envs(), naming_the_env(self._making, self._heartbeat):
+            self._heartbeat.enter(0, Phase.CONSTRUCTOR)
             (own_seed,) = seeding.derive_seeds(seed, seeding.Stream.ENV)
             self._env = self._making.make(self.n_envs, own_seed, self.device)
-            self._pulse.enter(0, Phase.RESET)
+            self._heartbeat.enter(0, Phase.RESET)
             self._group = TensorGroup(self._making, self._env, self.n_envs, self.device, seed)
         self.spec, self.may_probe = self._group.spec, self._group.is_pure
-        if self.overlap and not (self._group.is_pure and self.device.type == "cpu"):
+        if self.settings.overlap and not (self._group.is_pure and self.device.type == "cpu"):
             raise UsageError(
                 "In device mode, overlap is for an env with a pure step on the CPU. Leave it out."
             )
@@ -95,11 +89,11 @@ class DeviceSampler(Sampler):
     ) -> DeviceCollector:
         # A pure step draws nothing, opens nothing and cannot hang.
         context = nullcontext if self._group.is_pure else self._calling_envs
-        return DeviceCollector(self._group, horizon, seed, self._pulse, context, greedy, beside)
+        return DeviceCollector(self._group, horizon, seed, self._heartbeat, context, greedy, beside)
 
     def _reset(self, seed: int) -> None:
-        with self._calling_envs(), naming_the_env(self._making, self._pulse):
-            self._pulse.enter(0, Phase.RESET)
+        with self._calling_envs(), naming_the_env(self._making, self._heartbeat):
+            self._heartbeat.enter(0, Phase.RESET)
             self._group.reset(seed)
 
     def _start_episodes(self, seed: int) -> None:
@@ -123,7 +117,7 @@ class DeviceSampler(Sampler):
             agent, self._folder.outside(stop) if stop and self._folder.has_moved() else stop
         )
 
-    def _ask_parts(self, method: str, *args: Any) -> list[Any]:
+    def _call_components(self, method: str, *args: Any) -> list[Any]:
         return [{"device": self._collector.state_dict()} if method == "state_dict" else self._load(*args)]
 
     def _load(self, state: Mapping[str, Any], seed: int) -> list[int]:
@@ -140,8 +134,8 @@ class DeviceSampler(Sampler):
         vars(self).pop("_collector", None)  # or the memory check of a new start would count both
         self._lent = {}
         if env is not None:
-            with self._calling_envs(close_seconds(self.timeout)):
-                self._pulse.enter(0, Phase.CLOSE)
+            with self._calling_envs(close_seconds(self.settings.timeout)):
+                self._heartbeat.enter(0, Phase.CLOSE)
                 try:
                     env.close()
                 except Exception as error:  # raising would hide any error that led here
@@ -149,5 +143,9 @@ class DeviceSampler(Sampler):
 
     @contextmanager
     def _calling_envs(self, timeout: float | None = None) -> Iterator[None]:
-        with self._folder.active(), self._global_streams.active(), self._pulse.timed(timeout or self.timeout):
+        with (
+            self._folder.active(),
+            self._global_streams.active(),
+            self._heartbeat.timed(timeout or self.settings.timeout),
+        ):
             yield

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from rlkit.adapters.tensor_group import TensorGroup
 from rlkit.buffers import Batch, leaves
+from rlkit.buffers.arrays import quickest, to_host
 from rlkit.buffers.tree import named_leaves
 from rlkit.errors import EnvError, NonFiniteError
-from rlkit.samplers import device_rows
+from rlkit.samplers import device_layout
 from rlkit.samplers.device_stepper import DeviceStepper
-from rlkit.system.arrays import quickest, to_host
 
 Check = tuple[str, Any]
 """A fault in words, and where it is not found: [T or T + 1, B, ...]."""
@@ -32,7 +32,7 @@ def checks_of(
             checks.append((f"{name} is NaN or infinite", _is_finite(leaf)))
     checks += [(_BAD_ACTION, _is_finite(leaf)) for leaf in leaves(batch.action) if _are_floats(leaf)]
     checks.append(("the reward is NaN or infinite", _is_finite(batch.reward)))
-    for is_fine in device_rows.has_legal(batch.mask, spans):
+    for is_fine in device_layout.has_legal(batch.mask, spans):
         checks.append(("the mask is missing, or has no legal action. Allow one, or end the episode", is_fine))
     if (duration := batch.duration) is not None:
         fault = f"info[{group.spec.duration_key!r}] is missing, or is no duration of 0 or more"

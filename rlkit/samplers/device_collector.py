@@ -12,24 +12,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit import seeding
+from rlkit import private_apis, seeding
 from rlkit.adapters import spaces, values
+from rlkit.adapters.heartbeat import Heartbeat, Stop
 from rlkit.adapters.masks import mask_shapes, mask_spans
-from rlkit.adapters.pulse import Pulse
 from rlkit.adapters.tensor_group import Results, TensorGroup
 from rlkit.agents import NetworkAgent
 from rlkit.agents.acting import batch_noise
 from rlkit.buffers import Batch, EpisodeTable, require_memory, to_device
-from rlkit.buffers.edges import find_edges
-from rlkit.samplers import device_rows
-from rlkit.samplers.chooser import Stop
+from rlkit.buffers.arrays import namespace, quickest, to_host, widened
+from rlkit.buffers.batch import find_boundaries
+from rlkit.samplers import device_layout
 from rlkit.samplers.device_checks import checks_of, raise_first_fault
 from rlkit.samplers.device_stepper import DeviceStepper
-from rlkit.system.arrays import namespace, quickest, to_host, widened
 from rlkit.system.resources import torch_threads, usable_cores
 
 # What this and an algo work out for each row: flags, sums, values, advantages, targets and indices.
-_WORKING_BYTES_A_ROW = 160
+_WORKING_BYTES_PER_ROW = 160
 _ADVICE = "Cut n_envs x horizon to {:.0%} of what it is.".format
 
 
@@ -44,7 +43,7 @@ class DeviceCollector:
         group: TensorGroup,
         horizon: int,
         seed: int,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         calling_envs: Callable[[], AbstractContextManager[None]],
         greedy: bool = False,
         beside: Executor | None = None,
@@ -61,10 +60,10 @@ class DeviceCollector:
             "observations and masks": (copies * (horizon + 1) + 2)
             * sum(each.nbytes for each in group.start[0]),
             "actions": 3 * cells * sum(each.nbytes for each in actions),
-            "(working arrays)": cells * _WORKING_BYTES_A_ROW,
+            "(working arrays)": cells * _WORKING_BYTES_PER_ROW,
         }
         require_memory(f"a batch with n_envs={n_envs}, horizon={horizon}", needs, _ADVICE, device=device)
-        self._stepper = DeviceStepper(group, horizon, pulse, greedy, beside)
+        self._stepper = DeviceStepper(group, horizon, heartbeat, greedy, beside)
         flag = torch.zeros((), dtype=torch.bool, device=device)
         examples = {("reward",): flag.float(), ("terminated",): flag, ("truncated",): flag}
         for key, each in (examples | {("action", i): each for i, each in enumerate(actions)}).items():
@@ -120,8 +119,8 @@ class DeviceCollector:
         """Go on from the group's new reset, and drop the episodes that were under way."""
         self._drop_batch_under_way()
         stepper, (seen, state) = self._stepper, self.group.start
-        torch._foreach_copy_([*stepper.seen, *stepper.state], [*seen, *state])
-        torch._foreach_zero_([*stepper.memory, self._is_final, self._sums])
+        private_apis.copy_all([*stepper.seen, *stepper.state], [*seen, *state])
+        private_apis.zero_all([*stepper.memory, self._is_final, self._sums])
         self._is_first.fill_(True)
         self._seed, self._batches, self._any_is_final = seed, 0, False
 
@@ -176,7 +175,7 @@ class DeviceCollector:
         n_leaves = len(stepper.seen) - bool(self._spans)
         mask = stepper.seen_rows[-1] if self._spans else None
         if mask is not None:
-            device_rows.fill_final_masks(mask, is_final, self._spans)
+            device_layout.fill_final_masks(mask, is_final, self._spans)
             if not self.group.resets_in_same_step:
                 stepper.seen[-1].copy_(mask[-1])
         for carried, rows in zip(self._final_seen, stepper.seen_rows, strict=False):
@@ -189,7 +188,7 @@ class DeviceCollector:
         seen, log_prob = stepper.seen_rows, results.get(("log prob",))
         action = [rows for key, rows in results.items() if key[0] == "action"]
         if self._handed_over:  # since the next batch is written while this one is read
-            torch._foreach_copy_(seen := self._handed_over, stepper.seen_rows)
+            private_apis.copy_all(seen := self._handed_over, stepper.seen_rows)
             action, log_prob = (
                 [rows.clone() for rows in action],
                 None if log_prob is None else log_prob.clone(),
@@ -224,7 +223,7 @@ class DeviceCollector:
         if not same_step and count == self.horizon:
             return is_final, first, ~is_final[:-1]
         gets_a_row = (results["truncated",] & ~results["terminated",])[:count] & same_step
-        where = device_rows.placement(gets_a_row, self._is_final & same_step, self.horizon)
+        where = device_layout.placement(gets_a_row, self._is_final & same_step, self.horizon)
         for key, rows in results.items():
             if key[0] != "seen":
                 rows.copy_(where.placed(rows))
@@ -233,11 +232,14 @@ class DeviceCollector:
             rows.copy_(where.placed(rows))
             if ("final", i) in results:
                 # A final row shows the step that was truncated, as does the row before it.
-                has_one = device_rows.spread(where.is_final[1:] & results["has final",], rows)
+                has_one = device_layout.spread(where.is_final[1:] & results["has final",], rows)
                 torch.where(has_one, results["final", i], rows[1:], out=rows[1:])
             if same_step:
                 torch.where(
-                    device_rows.spread(where.is_final[0], rows[0]), self._final_seen[i], rows[0], out=rows[0]
+                    device_layout.spread(where.is_final[0], rows[0]),
+                    self._final_seen[i],
+                    rows[0],
+                    out=rows[0],
                 )
         is_final = where.is_final if same_step else where.placed(is_final)
         return is_final, where.placed(first) & ~where.is_final, (~is_final & (where.step < count))[:-1]
@@ -247,7 +249,7 @@ class DeviceCollector:
         rows, results = batch.numpy() if self._sums.is_cpu else batch, self._stepper.results
         xp, valid, ended = namespace(rows.valid), rows.valid, rows.terminated | rows.truncated
         reward = quickest(results["own reward",]) if ("own reward",) in results else rows.reward
-        sums = device_rows.episode_sums(reward, valid, ended, quickest(self._sums))
+        sums = device_layout.episode_sums(reward, valid, ended, quickest(self._sums))
         checks = checks_of(rows, self._stepper, self.group, self._spans)
         row, env = xp.where(ended)
         keys = [key[1] for key in results if key[0] == "info"]
@@ -257,7 +259,7 @@ class DeviceCollector:
                 valid.sum(),
                 quickest(self._is_final).any(),
                 *(row, env, sums[row, :, env]),
-                *find_edges(xp.asarray(rows.first, copy=True), valid),
+                *find_boundaries(xp.asarray(rows.first, copy=True), valid),
                 *(quickest(results["info", key])[row, env] for key in keys),
             ]
         )
@@ -270,7 +272,7 @@ class DeviceCollector:
         )
         batch = replace(batch, episodes=episodes)
         batch.note_steps(int(steps))
-        batch.note_edges(rest[:4])
+        batch.note_boundaries(rest[:4])
         return batch
 
 

@@ -12,14 +12,14 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor
 
+from rlkit import private_apis
 from rlkit.adapters import spaces
-from rlkit.adapters.pulse import Phase, Pulse
+from rlkit.adapters.heartbeat import Heartbeat, Phase, Stop
 from rlkit.adapters.tensor_group import Results, TensorGroup
 from rlkit.agents import ActorCriticAgent, NetworkAgent
 from rlkit.buffers import require_memory, to_device
 from rlkit.capture import Captured, Loop
 from rlkit.errors import EnvError, Terminated, describe
-from rlkit.samplers.chooser import Stop
 
 
 class DeviceStepper:
@@ -29,9 +29,9 @@ class DeviceStepper:
     """
 
     def __init__(
-        self, group: TensorGroup, horizon: int, pulse: Pulse, greedy: bool, beside: Executor | None
+        self, group: TensorGroup, horizon: int, heartbeat: Heartbeat, greedy: bool, beside: Executor | None
     ) -> None:
-        self._group, self._horizon, self._pulse, self._greedy = group, horizon, pulse, greedy
+        self._group, self._horizon, self._heartbeat, self._greedy = group, horizon, heartbeat, greedy
         self._beside = beside
         self.captured = Captured("The env's step")
         self.seen, self.state = ([each.clone() for each in part] for part in group.start)
@@ -99,18 +99,18 @@ class DeviceStepper:
     def _step_by_step(
         self, agent: NetworkAgent, noise: list[Tensor], room: int, stop: Stop | None, shift: Tensor
     ) -> int:
-        group, pulse = self._group, self._pulse
+        group, heartbeat = self._group, self._heartbeat
         capture = agent.is_captured and not self._greedy
         call = agent.acting.prepare(
             self._choose, agent, device=group.device, enabled=capture, as_arrays=False
         )
 
         def choose(*inputs: Tensor) -> Any:
-            pulse.enter(0, Phase.IDLE)
+            heartbeat.enter(0, Phase.IDLE)
             started, chosen = time.perf_counter(), call(*inputs)
             self.inference_seconds += time.perf_counter() - started
-            pulse.cells[Pulse.ROWS] += 1
-            pulse.enter(0, Phase.STEP)
+            heartbeat.cells[Heartbeat.BEATS] += 1
+            heartbeat.enter(0, Phase.STEP)
             return chosen
 
         for key, rows in self.results.items():
@@ -127,7 +127,7 @@ class DeviceStepper:
                 self.calls += 1
                 carry, results = self._naming_the_env(agent, choose, carry, [each[row] for each in noise])
                 self._make_room(results)
-                torch._foreach_copy_([self.results[key][row] for key in results], list(results.values()))
+                private_apis.copy_all([self.results[key][row] for key in results], list(results.values()))
                 # Our copy, as the env may write over its own.
                 carry[: len(self.seen)] = [rows[row + 1] for rows in self.seen_rows]
                 done += 1
@@ -136,7 +136,7 @@ class DeviceStepper:
             truncated = self.results["truncated",][:done] & ~self.results["terminated",][:done]
             room = self._horizon - done - int((shift + truncated.sum(0)).max())
         if done:
-            torch._foreach_copy_(own, [each.clone() for each in carry])
+            private_apis.copy_all(own, [each.clone() for each in carry])
         return done
 
     def _naming_the_env(self, *args: Any) -> tuple[list[Tensor], Results]:
@@ -145,14 +145,14 @@ class DeviceStepper:
         except Terminated:
             raise
         except (Exception, SystemExit) as error:
-            if self._pulse.place[1] is not Phase.STEP:
+            if self._heartbeat.phase is not Phase.STEP:
                 raise
             envs, name = f"0 to {self._group.n_envs - 1}", self._group.source.name
             raise EnvError(
                 f"env {envs} ({name}) failed in step {self.calls} of a vector env: {describe(error)}"
             ) from error
         finally:
-            self._pulse.enter(0, Phase.IDLE)
+            self._heartbeat.enter(0, Phase.IDLE)
 
     def _step(
         self,

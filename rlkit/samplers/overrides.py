@@ -18,7 +18,7 @@ class Overrides:
     """What `override_env_args` was last `given`, which is None until it has been called."""
 
     def __init__(self, given: Mapping[str, Any] | None = None) -> None:
-        # Copies, so that a list that the caller goes on to change counts as another value.
+        # EnvPool, so that a list that the caller goes on to change counts as another value.
         self.env_args = {key: copy.deepcopy(v) if _is_data(v) else v for key, v in (given or {}).items()}
         self._is_saved = given is not None and not isinstance(given, StageArgs)
 

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rlkit.adapters.pulse import close_seconds
+from rlkit.adapters.heartbeat import Stop, WatchedHeartbeat, close_seconds
 from rlkit.agents import Agent
 from rlkit.buffers import Batch
+from rlkit.samplers.actor import Actor
 from rlkit.samplers.base import Sampler
-from rlkit.samplers.chooser import Chooser, Stop
 from rlkit.samplers.collector import Collector
-from rlkit.samplers.watching import WatchedPulse
 from rlkit.system.resources import torch_threads
 from rlkit.system.working_folder import WorkingFolder
 
@@ -21,30 +20,30 @@ class SerialSampler(Sampler):
     mode = "serial"
 
     def _start(self, seed: int) -> None:
-        self._pulse, self._folder = WatchedPulse(), WorkingFolder()
-        self._collector = Collector(self._making, [range(self.n_envs)], seed, self._pulse)
-        with self._calling_envs(self.timeout):
+        self._heartbeat, self._folder = WatchedHeartbeat(), WorkingFolder()
+        self._collector = Collector(self._making, [range(self.n_envs)], seed, self._heartbeat)
+        with self._calling_envs(self.settings.timeout):
             spec = self._collector.probe()
             self._allocate(spec, shared=False)
             self._collector.start(spec)
-        self._chooser = Chooser([range(self.n_envs)], seed)
+        self._actor = Actor([range(self.n_envs)], seed)
 
     def _collect(self, agent: Agent, stop: Stop | None) -> Batch:
-        with self._calling_envs(self.timeout), torch_threads(agent.useful_threads):
+        with self._calling_envs(self.settings.timeout), torch_threads(agent.useful_threads):
             stop = self._folder.outside(stop) if stop and self._folder.has_moved() else stop
-            self._chooser.begin(self._buffers[0], agent, stop)
-            report = self._collector.collect(self._buffers[0], self._chooser, stop, self._restarts_left)
+            self._actor.begin(self._buffers[0], agent, stop)
+            report = self._collector.collect(self._buffers[0], self._actor, stop, self._restarts_left)
         return self._batch(0, [report], waiting=0.0)
 
-    def _ask_parts(self, method: str, *args: Any) -> list[Any]:
-        with self._calling_envs(self.timeout):
-            return [getattr(part, method)(*args) for part in (self._collector, self._chooser)]
+    def _call_components(self, method: str, *args: Any) -> list[Any]:
+        with self._calling_envs(self.settings.timeout):
+            return [getattr(part, method)(*args) for part in (self._collector, self._actor)]
 
     def _shut_down(self) -> None:
-        with self._calling_envs(close_seconds(self.timeout)):
+        with self._calling_envs(close_seconds(self.settings.timeout)):
             self._collector.close()
 
     @contextmanager
     def _calling_envs(self, timeout: float) -> Iterator[None]:
-        with self._folder.active(), self._pulse.timed(timeout):
+        with self._folder.active(), self._heartbeat.timed(timeout):
             yield

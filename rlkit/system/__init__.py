@@ -4,6 +4,6 @@ import os
 import sys
 
 
-def use_linux_means() -> bool:
+def uses_linux_apis() -> bool:
     """False on macOS and Windows, and wherever RLKIT_PORTABLE=1 forces their path."""
     return sys.platform == "linux" and os.environ.get("RLKIT_PORTABLE") != "1"

@@ -1,12 +1,10 @@
 """Writing files, so that a crash or a full disk cannot leave one half done."""
 
-import csv
 import errno
-import io
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -71,17 +69,6 @@ def remove_leftovers(folder: Path) -> None:
     """The folders that a killed process was making or removing."""
     for path in folder.glob(".*.partial"):
         shutil.rmtree(path, ignore_errors=True)
-
-
-def csv_bytes(lines: Iterable[Iterable[object]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(lines)
-    return text.getvalue().encode()
-
-
-def as_csv_text(text: str) -> str:
-    """A spreadsheet would run a cell with one of these first characters as a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 def _partial(path: Path) -> Path:

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from rlkit.output import tolerant_output
-from rlkit.system import signals, use_linux_means
+from rlkit.system import signals, uses_linux_apis
 
 # BLAS libraries read these once, as they load. Unset, each worker starts a thread for every core.
 _ONE_THREAD = dict.fromkeys(
@@ -33,9 +33,9 @@ def start_process(name: str, target: Callable[..., None], *args: Any) -> BasePro
 
     Never by fork, which is unsafe once CUDA or a thread pool is running.
     """
-    context: Any = multiprocessing.get_context("forkserver" if use_linux_means() else "spawn")
+    context: Any = multiprocessing.get_context("forkserver" if uses_linux_apis() else "spawn")
     variables, for_server = dict(os.environ) | _ONE_THREAD, {}
-    if use_linux_means():
+    if uses_linux_apis():
         # The workers then share one import of torch and rlkit, in time and in memory. The server does not
         # get our sys.path, so it is given the one by which this very rlkit and its libraries were found.
         context.set_forkserver_preload(["rlkit"])
@@ -111,7 +111,7 @@ def _run(variables: dict[str, str], target: Callable[..., None], args: tuple[Any
 def _die_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
-    if sys.platform == "linux" and use_linux_means():
+    if sys.platform == "linux" and uses_linux_apis():
         import fcntl
 
         # The kernel kills this process and its children when the parent's end of the pipe closes.

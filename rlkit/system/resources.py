@@ -8,18 +8,20 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
-from rlkit.system import cgroups, ranks, use_linux_means
+from rlkit import distributed
+from rlkit.system import cgroups, uses_linux_apis
 from rlkit.system.shared_block import NAMED_BLOCKS
 
 
 def usable_cores() -> int:
     """The cores in this process's affinity, or its cgroup's quota if that is less. Ranks share them."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, min(cores, math.floor(cgroups.cpu_quota() or cores)) // ranks.on_this_machine())
+    return max(1, min(cores, math.floor(cgroups.cpu_quota() or cores)) // distributed.local_world_size())
 
 
 def free_memory(shared: bool = False) -> dict[str, int]:
@@ -34,7 +36,7 @@ def free_memory(shared: bool = False) -> dict[str, int]:
         address_space, _ = process.rlimit(psutil.RLIMIT_AS)
         if address_space != psutil.RLIM_INFINITY:
             free["address space (ulimit -v)"] = max(0, address_space - process.memory_info().vms)
-    if shared and not use_linux_means() and NAMED_BLOCKS.is_dir():
+    if shared and not uses_linux_apis() and NAMED_BLOCKS.is_dir():
         free[f"shared memory ({NAMED_BLOCKS})"] = shutil.disk_usage(NAMED_BLOCKS).free
     return free
 
@@ -87,3 +89,17 @@ def without_collecting() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
+
+
+class Footprint(NamedTuple):
+    memory: int
+    """Resident, in bytes."""
+    open_files: int
+    """Sockets and pipes count too."""
+
+    @classmethod
+    def now(cls) -> "Footprint":
+        process = psutil.Process()
+        if sys.platform == "win32":
+            return cls(process.memory_info().rss, process.num_handles())
+        return cls(process.memory_info().rss, process.num_fds())

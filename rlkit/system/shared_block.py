@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from rlkit.errors import warn
-from rlkit.system import use_linux_means
+from rlkit.system import uses_linux_apis
 from rlkit.system.processes import start_resource_tracker
 
 NAMED_BLOCKS = Path("/dev/shm")
@@ -34,7 +34,7 @@ class SharedBlock:
         self._has_tried_pinning = False
         self._named: SharedMemory | None = None
         self._unlink: weakref.finalize[[], SharedBlock] | None = None
-        if handle is None and not use_linux_means():
+        if handle is None and not uses_linux_apis():
             start_resource_tracker()
             self._named = SharedMemory(create=True, size=size)
             self._unlink = weakref.finalize(self, self._named.unlink)
@@ -92,7 +92,7 @@ def disk_block(size: int, folder: Path) -> mmap.mmap:
     """Zeros in a file that has no name, and so is gone with the process however that ends."""
     with tempfile.TemporaryFile(dir=folder) as file:
         # The space is taken now, since a disk that is full at a later write gives SIGBUS.
-        if sys.platform == "linux" and use_linux_means():
+        if sys.platform == "linux" and uses_linux_apis():
             os.posix_fallocate(file.fileno(), 0, size)
         else:
             file.writelines(bytes(min(2**24, size - start)) for start in range(0, size, 2**24))

@@ -5,7 +5,7 @@ from gymnasium.spaces import Box, MultiDiscrete
 from gymnasium.vector import SyncVectorEnv
 
 from rlkit import ActorCriticAgent, EnvError, SerialSampler, UsageError, evaluate
-from rlkit.adapters import EnvSource
+from rlkit.adapters import EnvSettings, EnvSource
 from rlkit.adapters.vector import FirstOfVector
 from rlkit.buffers import leaves
 from tests.toys import NESTED, Counter, Masked, Sampled, failing, first_batch, parts
@@ -93,7 +93,7 @@ def test_ale_reports_the_games_own_score(mode):
 
 def test_both_atari_paths_are_one_task():
     def starts(**options):
-        env = EnvSource("ALE/Breakout-v5", {"repeat_action_probability": 0.0}, **options).make()
+        env = EnvSource("ALE/Breakout-v5", EnvSettings({"repeat_action_probability": 0.0}, **options)).make()
         env = FirstOfVector(env) if options.get("vectorized") else env
         by_noops, seed = {}, 0
         for _ in range(200):

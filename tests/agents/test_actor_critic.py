@@ -5,9 +5,10 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 from rlkit import PPO, ActorCriticAgent, EnvSpec, NotEnoughMemoryError, UsageError
-from rlkit.models.cnn import Cnn
+from rlkit.algos.normalization import observe_inputs
+from rlkit.buffers.arrays import Moments
+from rlkit.models.encoders import Cnn
 from rlkit.models.inputs import BoundedInput, NormalizedInput, image_layout
-from rlkit.system.moments import Moments
 from tests.toys import NESTED, VECTOR, Sampled, first_batch, parts, weights
 
 SPEC = EnvSpec(VECTOR, Discrete(2))
@@ -129,7 +130,7 @@ def test_pixels_lose_their_background_and_share_their_spread():
     for options, expected in (({}, [36, 0]), ({"encoder": torch.nn.Flatten()}, [72 / 255, 1])):
         agent = ActorCriticAgent(EnvSpec(Box(0, 255, (36, 36), np.uint8), Discrete(2)), **options)
         PPO(agent, normalize_observations=True)
-        agent.observe([images], np.arange(2))
+        observe_inputs(agent, [images], np.arange(2))
         seen = agent.inputs[0](torch.tensor(images))[1]
         assert [seen[0, 0], seen[5, 5]] == pytest.approx(expected, rel=1e-4)
 

@@ -16,10 +16,10 @@ from rlkit import (
     load_weights,
 )
 from rlkit.adapters import EnvSpec, spaces
-from rlkit.buffers.nests import tensors_in
+from rlkit.buffers.tree import tensors_in
+from rlkit.capture.onnx_runtime import import_onnxruntime
 from rlkit.cli.main import main
 from rlkit.evaluation import export_onnx
-from rlkit.system.onnx_runtime import import_onnxruntime
 
 IMAGE = Box(0, 255, (1, 36, 36), np.uint8)
 SECRETS = {"a_secret": Box(-1, 1, (2,)), "m_secret": Dict(level=Discrete(3), view=IMAGE)}

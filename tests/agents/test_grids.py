@@ -9,7 +9,8 @@ from gymnasium.spaces import Box, Dict, Discrete, Text
 import rlkit
 from rlkit.adapters import EnvSpec
 from rlkit.cli.main import main
-from rlkit.models.grid import GridEncoder, grid_layout
+from rlkit.models.encoders import GridEncoder
+from rlkit.models.inputs import grid_layout
 from tests.toys import Sampled
 
 

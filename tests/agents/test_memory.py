@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, MultiDiscrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rlkit import PPO, ActorCriticAgent, Policy, Rollout, Runner, UsageError, evaluate
-from rlkit.models.memory import _like_lengths
+from rlkit.models.recurrent import _like_lengths
 from tests.toys import NESTED, Counter, Masked, Orders, Sampled, parts, weights
 
 FED = {"previous_action": True, "previous_reward": True, "recurrent_size": 8}

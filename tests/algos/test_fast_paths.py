@@ -10,8 +10,8 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 from rlkit import PPO, ActorCriticAgent, Runner, load_policy
 from rlkit.buffers import to_device
 from rlkit.buffers.allocation import _block_under
-from rlkit.models.mlp import Mlp
-from rlkit.samplers.shared_agent import SharedAgent
+from rlkit.models.layers import Mlp
+from rlkit.samplers.workers import AgentCopy
 from tests.agents.test_actor_critic import Own
 from tests.toys import NESTED, Masked, Sampled, arrays_of, first_batch, parts, weights
 
@@ -42,7 +42,7 @@ def assert_learns_alike(env, agent=None, fast_agent=None, fast_algo=None, tolera
 
 @pytest.fixture
 def onednn_on_any_cpu(monkeypatch):
-    monkeypatch.setattr("rlkit.models.linear._ONEDNN_IS_FASTER", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr("rlkit.models.layers._ONEDNN_IS_FASTER", torch.backends.mkldnn.is_available())
 
 
 @pytest.mark.usefixtures("onednn_on_any_cpu")
@@ -101,7 +101,7 @@ def test_the_minibatch_loop_never_reads_from_the_device(env):
 
 
 def test_workers_are_sent_an_agent_again_once_it_has_moved():
-    shared = SharedAgent(agent := parts(Sampled)[1])
+    shared = AgentCopy(agent := parts(Sampled)[1], shared=True)
     assert shared.fits(agent)
     assert not shared.fits(agent.to("meta"))
 

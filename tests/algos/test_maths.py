@@ -9,7 +9,7 @@ import torch
 from rlkit import Batch, Linear, UsageError
 from rlkit.algos.optimizer import Optimizer
 from rlkit.algos.returns import discounted_sums, explained_variance, gae
-from rlkit.algos.reward_scale import RewardScale
+from rlkit.algos.reward_statistics import RewardScale
 from rlkit.algos.schedules import as_schedule
 from tests.toys import Counter, parts
 

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 import rlkit
 from rlkit.algos import ALGORITHMS
 from rlkit.cli.main import main
-from rlkit.runners.config_tables import presets, resolve
+from rlkit.config.tables import presets, resolve
 from tests.algos.test_off_policy import SMALL
 from tests.toys import Masked, Orders, Sampled, weights
 
@@ -24,7 +24,7 @@ def test_every_algorithm_learns_in_every_mode_at_its_replay_ratio(make_sampler, 
         kind, is_on_policy = ALGORITHMS[name], name in ("ppo", "a2c")
         memory = {"recurrent": "lstm"} if name in ("ppo", "r2d1") else {}
         agent = kind.Agent(sampler.spec, seed=0, hidden=[8], **memory)
-        if sampler.mode == "async" or sampler.overlap:
+        if sampler.mode == "async" or sampler.settings.overlap:
             sampler.collect(agent)  # which the agent before this one gathered
         algo, before = kind(agent, **{} if is_on_policy else SMALL), weights(agent)
         for _ in range(5):

@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-from rlkit.agents.probes import bytes_a_row
+from rlkit.agents.probes import bytes_per_sample
 from rlkit.algos import memory
+from rlkit.checkpoints import file_format
 from rlkit.cli.main import main
-from rlkit.runners import checkpoint_format
 from tests.toys import ROOT, parts, run, script, weights
 
 
@@ -22,7 +22,7 @@ def test_a_gradient_in_parts_is_the_whole_one(agent, device, monkeypatch):
         return weights(made), stats, len(algo.rollout.minibatches(algo.generator())[0])
 
     whole, whole_stats, one = updated()
-    monkeypatch.setattr(memory, "rows_at_once", lambda agent, wanted, least: 17)
+    monkeypatch.setattr(memory, "microbatch_size", lambda agent, wanted, least: 17)
     in_parts, stats, several = updated()
     assert (one, several) == (1, 3)
     torch.testing.assert_close(in_parts, whole, rtol=0, atol=1e-5 if device == "cpu" else 1e-4)
@@ -32,9 +32,9 @@ def test_a_gradient_in_parts_is_the_whole_one(agent, device, monkeypatch):
 def test_activations_are_counted_by_the_row():
     wide = parts("CartPole-v1", agent={"hidden": [10_000]})[1]
     # Two hidden layers of 40 kB a row are kept, and three more of that size pass on the way back.
-    assert bytes_a_row(wide) == pytest.approx(200_000, rel=0.01)
-    assert memory.rows_at_once(wide, 10**6) == pytest.approx(2**28 / 200_000, rel=0.01)
-    assert memory.rows_at_once(wide, 256) == 256
+    assert bytes_per_sample(wide) == pytest.approx(200_000, rel=0.01)
+    assert memory.microbatch_size(wide, 10**6) == pytest.approx(2**28 / 200_000, rel=0.01)
+    assert memory.microbatch_size(wide, 256) == 256
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_saving_and_reading_copy_no_large_tensor(tmp_path):
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         large = torch.ones(2**25)
         state, before = {"a": large, "tied": large, "b": torch.ones(2**25).numpy()}, peak()
-        checkpoint_format.write(Path("saved"), {}, state)
-        checkpoint_format.read(Path("saved"))
+        file_format.write(Path("saved"), {}, state)
+        file_format.read(Path("saved"))
         print(peak() - before)
     """
     assert int(run(script(tmp_path, source), tmp_path).stdout) < 32  # of 256 MiB
@@ -81,8 +81,8 @@ def test_tensors_that_share_memory_come_back_with_their_values(tmp_path):
         "scalar": np.array(2.0),
         "empty": np.zeros((0, 2)),
     }
-    checkpoint_format.write(tmp_path / "saved", {}, {"tensors": state, "arrays": arrays})
-    _, found = checkpoint_format.read(tmp_path / "saved")
+    file_format.write(tmp_path / "saved", {}, {"tensors": state, "arrays": arrays})
+    _, found = file_format.read(tmp_path / "saved")
     torch.testing.assert_close(found["tensors"], state)
     for name, array in arrays.items():
         np.testing.assert_array_equal(found["arrays"][name], array, strict=True)

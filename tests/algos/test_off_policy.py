@@ -8,10 +8,10 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from rlkit import DDPG, DQN, R2D1, SAC, TD3, ActorQAgent, QAgent, Runner, SerialSampler, UsageError, evaluate
-from rlkit.algos import Minibatch, losses
+from rlkit.algos import Minibatch, returns
+from rlkit.checkpoints.store import listed
 from rlkit.errors import RlkitWarning
 from rlkit.replay import ring
-from rlkit.runners.checkpoints import listed
 from tests.toys import NESTED, Counter, Masked, Sampled, weights
 
 BOX = Box(0, 4, (2,))
@@ -42,13 +42,13 @@ def errors(loss, minibatch):
 
 def test_rescaling_by_hand():
     values = torch.tensor([-8.0, 0, 3, 1e-3, 1e5])
-    assert losses.rescaled(values)[:3].tolist() == pytest.approx([-2.008, 0, 1.003])
-    torch.testing.assert_close(losses.unrescaled(losses.rescaled(values)), values, atol=1e-6, rtol=1e-5)
+    assert returns.rescaled(values)[:3].tolist() == pytest.approx([-2.008, 0, 1.003])
+    torch.testing.assert_close(returns.unrescaled(returns.rescaled(values)), values, atol=1e-6, rtol=1e-5)
 
 
 def test_projection_by_hand():
     values, chances = torch.tensor([[-9.0, 0.5, 2], [0, 2, 9]]), torch.tensor([[0.2, 0.4, 0.4]] * 2)
-    result = losses.projected(values, chances, torch.tensor([-2.0, 0, 2]))
+    result = returns.projected(values, chances, torch.tensor([-2.0, 0, 2]))
     torch.testing.assert_close(result, torch.tensor([[0.2, 0.3, 0.5], [0, 0.2, 0.8]]))
 
 
@@ -215,7 +215,7 @@ def trained(name, folder, iterations, resume=False, **changes):
 
 @pytest.mark.parametrize("name", RESUMED)
 def test_resume_is_exact_with_replay_cursor_and_priorities(name, monkeypatch):
-    monkeypatch.setattr(ring, "PIECE_BYTES", 20_000 if "images" in name else 700)
+    monkeypatch.setattr(ring, "SHARD_BYTES", 20_000 if "images" in name else 700)
     trained(name, "broken", 5)
     resumed, whole = trained(name, "broken", 8, resume=True), trained(name, "whole", 8)
     assert resumed.updates == whole.updates > 0
@@ -224,7 +224,7 @@ def test_resume_is_exact_with_replay_cursor_and_priorities(name, monkeypatch):
 
 
 def test_checkpoints_share_the_replay_that_has_not_changed(monkeypatch):
-    monkeypatch.setattr(ring, "PIECE_BYTES", 700)
+    monkeypatch.setattr(ring, "SHARD_BYTES", 700)
     trained("dqn", "run", 10, replay_size=1000)
     with pytest.warns(RlkitWarning, match="replay_size 1000 -> 500"):
         assert len(trained("dqn", "run", 12, resume=True, replay_size=500).replay) == 12 * 32

@@ -11,7 +11,7 @@ from torch import nn
 
 from rlkit import PPO, SAC, TD3, Runner, UsageError
 from rlkit.algos import ALGORITHMS
-from rlkit.runners import checkpoint_format
+from rlkit.checkpoints import file_format
 from tests.capture.pairs import make, parameters
 from tests.toys import ROOT, weights
 
@@ -104,7 +104,7 @@ def test_anything_but_a_function_for_an_optimizer_is_refused(optimizer):
 def test_a_run_of_format_1_keeps_adams_moments(kind, agent, numbers):
     """It numbered the parts that learn from the critics' loss."""
     run = shutil.copytree(ROOT / "tests/algos/format_1" / kind.name, Path("run"))
-    saved = checkpoint_format.read(next(run.glob("checkpoints/step_*")))[1]["algo"]["adam"]
+    saved = file_format.read(next(run.glob("checkpoints/step_*")))[1]["algo"]["adam"]
     sampler, algo = make(kind, "Pendulum-v1", agent)
     runner = Runner(sampler, algo.agent, algo, run, resume=True, quiet=True)
     for objective in algo.objectives.values():

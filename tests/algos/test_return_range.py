@@ -5,7 +5,7 @@ import torch
 from gymnasium.spaces import Discrete
 
 import rlkit
-from rlkit.algos.return_range import ReturnRange
+from rlkit.algos.reward_statistics import ReturnRange
 
 
 def batch_of(reward, terminated, valid):

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 import rlkit
 from rlkit.algos import ALGORITHMS
 from rlkit.algos.action_range import share_explained
-from rlkit.algos.reward_scale import RewardSize
+from rlkit.algos.reward_statistics import RewardSize
 from rlkit.cli.main import main
 
 SIDE = 36

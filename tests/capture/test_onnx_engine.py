@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from rlkit import private_apis
 from rlkit.capture import Captured, onnx_engine
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.RlkitWarning")
@@ -59,5 +60,5 @@ def test_the_exporter_lists_its_operations_once_and_is_left_as_it_was():
 
 @pytest.mark.parametrize("name", ["torch.onnx._gone:library", "torch.onnx:gone", "torch:onnx"])
 def test_export_works_where_torch_lacks_the_name_that_is_patched(name, monkeypatch):
-    monkeypatch.setattr(onnx_engine, "_EXPORTERS_LIBRARY", name)
+    monkeypatch.setattr(private_apis, "ONNX_EXPORTERS_LIBRARY", name)
     assert captured(torch.neg, torch.ones(1)) == -1

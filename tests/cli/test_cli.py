@@ -12,8 +12,8 @@ import torch
 
 from rlkit import Runner, evaluate, load_policy
 from rlkit.cli import doctor
-from rlkit.runners.config_tables import read_config
-from rlkit.runners.pairs import env_args_as_text, parse_env_args
+from rlkit.config.tables import read_config
+from rlkit.key_values import env_args_as_text, parse_env_args
 from tests.toys import Counter, parts, run, wait_until, weights
 
 RLKIT = [sys.executable, "-m", "rlkit"]
@@ -45,7 +45,7 @@ def test_train_then_eval(rlkit):
     assert "mean return 0.00" in rlkit("eval a --episodes 2")[1]
 
     rlkit("train --config a/config.toml --env-args is_slippery=true --run-dir b")
-    assert parse_env_args(read_config(Path("b/config.toml"))[1].env_args) == {
+    assert read_config(Path("b/config.toml"))[1].env_args == {
         "map_name": "8x8",
         "is_slippery": True,
     }
@@ -134,7 +134,7 @@ def test_a_bad_config_is_explained(rlkit, text, message):
 def test_a_config_as_people_type_and_save_it():
     Path("c.toml").write_bytes("\ufeffsteps = 1e3\r\nn-envs = 2\r\n[env_args]\r\nname = '4'\r\n".encode())
     _, config = read_config(Path("c.toml"), {"algorithm": "ppo"})
-    assert (config.steps, config.n_envs, parse_env_args(config.env_args)) == (1000, 2, {"name": "4"})
+    assert (config.steps, config.n_envs, config.env_args) == (1000, 2, {"name": "4"})
 
 
 def test_env_args_keep_their_types():

@@ -8,8 +8,8 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from rlkit import Case, EnvError, Policy, compare, evaluate, export_onnx
 from rlkit.buffers import leaves
+from rlkit.capture.onnx_runtime import import_onnxruntime
 from rlkit.evaluation import metrics
-from rlkit.system.onnx_runtime import import_onnxruntime
 from tests.agents.test_actor_critic import Own
 from tests.toys import NESTED, VECTOR, Counter, Masked, Sampled, UsesGlobals, parts
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from rlkit import EnvError, Policy, UsageError, compare, evaluate
 from rlkit.evaluation import Case
-from rlkit.evaluation.batch_player import cheap_rows
+from rlkit.evaluation.players import cheap_batch_size
 from tests.toys import NESTED, Counter, Masked, Orders, Sampled, parts
 
 
@@ -208,7 +208,7 @@ def test_a_costly_simulator_is_made_once(prepare):
 
 def test_a_large_network_is_not_padded():
     images = parts(lambda: Sampled(Box(0, 255, (2, 36, 36), np.uint8)))[1]
-    assert (cheap_rows(parts("Taxi-v4")[1]), cheap_rows(images)) == (64, 1)
+    assert (cheap_batch_size(parts("Taxi-v4")[1]), cheap_batch_size(images)) == (64, 1)
 
 
 def test_an_envs_failure_names_its_episode_and_step():

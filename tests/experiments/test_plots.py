@@ -7,8 +7,7 @@ from PIL import Image
 
 from rlkit import UsageError
 from rlkit.cli.main import main
-from rlkit.experiments.curves import curves
-from rlkit.experiments.labels import labels_for
+from rlkit.experiments.curves import curves, labels_for
 from rlkit.experiments.plots import plot_runs
 
 

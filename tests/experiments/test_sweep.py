@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from rlkit.cli.main import main
+from rlkit.config.run import RunConfig
 from rlkit.experiments.search import returns_so_far
 from rlkit.experiments.sweep_plan import SweepPlan, folder_name
-from rlkit.runners.config import RunConfig
 from rlkit.system.resources import usable_cores
 from tests.toys import is_running, wait_until
 

@@ -34,7 +34,7 @@ def test_it_equals_the_serial_sampler_and_survives_the_loss_of_a_node(cluster):
             batch = sampler.collect(agent)
             for ours, theirs in zip(arrays_of(batch), arrays_of(serial.collect(agent)), strict=True):
                 np.testing.assert_allclose(ours, theirs, atol=1e-4)
-            sent.add(sampler._weights[1].hex())
+            sent.add(sampler._stored_weights[1].hex())
             if learns:
                 algo.update(batch)
         assert len(sent) == 2  # once for each version

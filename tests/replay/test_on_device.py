@@ -9,11 +9,11 @@ import torch
 from gymnasium.spaces import Box
 
 from rlkit import DDPG, DQN, R2D1, SAC, TD3, RunFolder, SerialSampler
-from rlkit.algos.return_range import ReturnRange
+from rlkit.algos.reward_statistics import ReturnRange
 from rlkit.buffers import memory
+from rlkit.buffers.arrays import to_host
 from rlkit.errors import RlkitWarning
 from rlkit.replay import Replay, ReplaySettings, ring
-from rlkit.system.arrays import to_host
 from tests.capture.pairs import parameters
 from tests.replay.test_replay import ENVS
 from tests.stand_in import counted
@@ -133,7 +133,7 @@ def test_it_resumes_on_the_gpu_and_on_the_cpu(name, gpu, monkeypatch):
         for _ in range(batches):
             algo.update(sampler.collect(agent).to(agent.device))
 
-    monkeypatch.setattr(ring, "PIECE_BYTES", 700)
+    monkeypatch.setattr(ring, "SHARD_BYTES", 700)
     first, on_gpu, on_cpu = make(name, gpu), make(name, gpu), make(name, "cpu")
     with RunFolder(*first, "run") as folder:
         go_on(*first, 5)

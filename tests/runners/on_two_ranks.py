@@ -14,7 +14,7 @@ from gymnasium.spaces import Box
 
 sys.path.append(str(Path(__file__).parents[2]))
 import rlkit
-from rlkit.system import ranks
+from rlkit import distributed
 from tests.algos.test_off_policy import SMALL
 from tests.toys import Masked, Sampled, parts, weights
 
@@ -36,17 +36,17 @@ def columns_of(batch, own):
 
 
 def same_everywhere(agent):
-    return torch.equal(*ranks.gathered(weights(agent)))
+    return torch.equal(*distributed.all_gather(weights(agent)))
 
 
 def train(kind, env, folder, iterations, resume=False, agent=None, until=None, stages=(), **settings):
     sampler = rlkit.SerialSampler(env, 2, 16, seed=0)
-    agent = kind.Agent(sampler.spec, hidden=[8], seed=ranks.own(), **agent or {})
+    agent = kind.Agent(sampler.spec, hidden=[8], seed=distributed.rank(), **agent or {})
     algo = kind(agent, **settings)
     runner = rlkit.Runner(sampler, agent, algo, folder, resume=resume, quiet=True, stages=stages)
     summary = runner.train(iterations=iterations, until=until)
     assert same_everywhere(agent)
-    assert summary["steps"] == algo.steps == sum(ranks.gathered(sampler.steps))
+    assert summary["steps"] == algo.steps == sum(distributed.all_gather(sampler.steps))
     return weights(agent), summary
 
 
@@ -58,12 +58,14 @@ for options in KINDS:
 
 rlkit.join_ranks()
 for options, (batches, expected) in zip(KINDS, wholes, strict=True):
-    halves = [columns_of(batch, slice(3 * ranks.own(), 3 * ranks.own() + 3)) for batch in batches]
-    assert len(set(ranks.gathered(halves[0].steps))) == 2  # so that a plain mean would be wrong
+    halves = [
+        columns_of(batch, slice(3 * distributed.rank(), 3 * distributed.rank() + 3)) for batch in batches
+    ]
+    assert len(set(distributed.all_gather(halves[0].steps))) == 2  # so that a plain mean would be wrong
     torch.testing.assert_close(after_two_updates(halves, options), expected, atol=1e-5, rtol=1e-4)
 
 sampler, agent, _ = parts(Sampled)
-assert not np.array_equal(*ranks.gathered(sampler.collect(agent).observation))
+assert not np.array_equal(*distributed.all_gather(sampler.collect(agent).observation))
 
 for kind, env, settings in (
     (rlkit.PPO, Sampled, {"minibatch_size": 7, "target_kl": 1e-5}),
@@ -81,7 +83,7 @@ agent = rlkit.QAgent(sampler.spec, hidden=[8])
 algo = rlkit.DQN(agent, replay_size=999, learning_starts=0, replay_ratio=1)
 summary = rlkit.Runner(sampler, agent, algo, "device", quiet=True).train(iterations=2)
 assert same_everywhere(agent)
-assert summary["steps"] == algo.steps == sum(ranks.gathered(sampler.steps))
+assert summary["steps"] == algo.steps == sum(distributed.all_gather(sampler.steps))
 assert summary["episodes"] >= summary["even_episodes"] >= 12
 
 # A condition that only the first rank sees, and then a signal that only the second gets.
@@ -92,12 +94,12 @@ class Interrupts(Sampled):
     sent = False
 
     def step(self, action):
-        if ranks.own() and not Interrupts.sent:
+        if distributed.rank() and not Interrupts.sent:
             Interrupts.sent = True
             os.kill(os.getpid(), signal.SIGINT)
         return super().step(action)
 
 
-with pytest.raises(KeyboardInterrupt) if ranks.own() else nullcontext():
+with pytest.raises(KeyboardInterrupt) if distributed.rank() else nullcontext():
     assert rlkit.Runner(*parts(Interrupts), "signal", quiet=True).train(iterations=9)["iteration"] == 1
 print("all held", flush=True)

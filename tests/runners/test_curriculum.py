@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from rlkit import PPO, ActorCriticAgent, Runner, UsageError
+from rlkit.checkpoints.contents import Checkpoint
 from rlkit.cli.main import main
-from rlkit.runners.checkpoints import Checkpoint
 from tests.toys import Masked, parts, weights
 
 STAGES = [{"env_args": {"length": 1}, "steps": 128}, {"env_args": {"length": 2}, "steps": 192}]

@@ -6,8 +6,8 @@ import pytest
 from gymnasium.spaces import Dict, MultiBinary
 
 from rlkit.adapters import EnvSource
-from rlkit.runners.config_tables import resolve
-from rlkit.runners.migrations import as_trained
+from rlkit.checkpoints.migrations import as_trained
+from rlkit.config.tables import resolve
 
 
 def with_a_mask_in_the_observation(key):
@@ -43,10 +43,10 @@ def test_masks_stay_on_where_nothing_has_changed(env):
 @pytest.mark.parametrize(
     ("settings", "env_args"),
     [
-        ({"vectorized": True}, ("use_fire_reset=True",)),
-        ({"vectorized": True, "env_args": ["use_fire_reset=False"]}, ("use_fire_reset=False",)),
-        ({"preprocess": "atari", "env_args": ["frameskip=2", "mode=1"]}, ("mode=1",)),
-        ({"env_args": ["frameskip=2"]}, ("frameskip=2",)),
+        ({"vectorized": True}, {"use_fire_reset": True}),
+        ({"vectorized": True, "env_args": ["use_fire_reset=False"]}, {"use_fire_reset": False}),
+        ({"preprocess": "atari", "env_args": ["frameskip=2", "mode=1"]}, {"mode": 1}),
+        ({"env_args": ["frameskip=2"]}, {"frameskip": 2}),
     ],
 )
 def test_an_atari_game_stays_the_same_task(settings, env_args):

@@ -8,10 +8,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rlkit
 from rlkit import Checkpointer, CsvLogger, RunFolder, Runner, TensorBoardLogger, Tracker, load_policy
+from rlkit.checkpoints import file_format, store
+from rlkit.config.tables import resolve
 from rlkit.errors import RlkitWarning
-from rlkit.runners import checkpoint_format, checkpoints
 from rlkit.runners.assembly import assembled
-from rlkit.runners.config_tables import resolve
 from rlkit.runners.log_file import read_rows
 from tests.toys import Counter, parts, wait_until, weights
 
@@ -117,7 +117,7 @@ def test_the_replay_is_not_linked_from_the_new_runs_checkpoint_of_the_same_name(
         rlkit.train("dqn", "run", seed=1, iterations=1, **settings)
         with pytest.warns(RlkitWarning, match="goes on in"):
             runner.train(iterations=1)
-    meta, _ = checkpoint_format.read(checkpoints.listed(Path("run-continued/checkpoints"))[-1], whole=True)
+    meta, _ = file_format.read(store.listed(Path("run-continued/checkpoints"))[-1], whole=True)
     assert meta["pieces"]
 
 

@@ -21,10 +21,10 @@ from rlkit import (
     load_policy,
     load_weights,
 )
-from rlkit.adapters import episode_record
+from rlkit.adapters import env_group
+from rlkit.config.tables import read_config
 from rlkit.errors import RlkitWarning
 from rlkit.runners.assembly import assembled
-from rlkit.runners.config_tables import read_config
 from tests.agents.test_actor_critic import Own
 from tests.toys import ROOT, Counter, Masked, Sampled, UsesGlobals, parts, run, script, weights
 
@@ -158,7 +158,7 @@ def test_an_env_that_does_not_replay_starts_anew_and_says_so(make_sampler, env):
 
 
 def test_new_episodes_do_not_repeat_the_first_ones(monkeypatch):
-    monkeypatch.setattr(episode_record, "MOST_STEPS", 10)
+    monkeypatch.setattr(env_group, "MAX_STEPS", 10)
     sampler, agent, _ = parts("Pendulum-v1")
     first = sampler.collect(agent).observation[0].copy()
     fresh = parts("Pendulum-v1")[0]

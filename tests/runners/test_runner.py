@@ -26,8 +26,8 @@ from rlkit import (
     UsageError,
     load_policy,
 )
+from rlkit.checkpoints.contents import Checkpoint
 from rlkit.errors import RlkitWarning
-from rlkit.runners.checkpoints import Checkpoint
 from tests.toys import Counter, UsesGlobals, failing, parts, weights
 
 

@@ -18,8 +18,8 @@ from rlkit import (
     Stopper,
     load_policy,
 )
+from rlkit.checkpoints.contents import Checkpoint
 from rlkit.errors import RlkitWarning
-from rlkit.runners.checkpoints import Checkpoint
 from tests.toys import Counter, failing, parts, script, wait_until, weights
 
 SIGINT, SIGTERM, SIGHUP, SIGUSR1 = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
@@ -125,7 +125,7 @@ def test_a_worker_that_is_stuck_during_the_save_is_left_behind():
         agent = ActorCriticAgent(sampler.spec)
         folder, state_dict = RunFolder(sampler, agent, PPO(agent), "run"), sampler.state_dict
         sampler.collect(agent)
-        os.kill(sampler._pool._handles[0].process.pid, signal.SIGSTOP)
+        os.kill(sampler._supervisor.transport.children[0].process.pid, signal.SIGSTOP)
         sampler.state_dict = lambda: (signal.raise_signal(SIGINT), state_dict())[1]
         with pytest.raises(KeyboardInterrupt):
             folder.save_checkpoint()
@@ -159,7 +159,7 @@ def test_ctrl_c_again_and_again_escapes_a_stuck_env_and_saves(tmp_path):
 
 def test_the_last_checkpoint_is_saved_though_the_workers_have_just_died():
     def kill(_):
-        for handle in sampler._pool._handles:
+        for handle in sampler._supervisor.transport.children.values():
             handle.process.kill()
             handle.process.join()
         return True

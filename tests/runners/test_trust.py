@@ -9,7 +9,7 @@ import pytest
 
 import rlkit
 from rlkit.cli.main import main
-from rlkit.system import trust
+from rlkit.config import trust
 from tests.toys import parts, run
 
 MODULE = """

@@ -9,8 +9,8 @@ from torch import nn
 
 import rlkit
 from rlkit.cli.main import main
+from rlkit.config.tables import resolve
 from rlkit.experiments.sweep_plan import folder_name
-from rlkit.runners.config_tables import resolve
 from tests.toys import ROOT, parts
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rlkit import ActorCriticAgent, EnvError, SerialSampler
-from rlkit.samplers import action_server, chooser
+from rlkit.samplers import action_server, actor
 from tests.toys import Counter, Orders, arrays_of, failing, wait_until
 
 pytestmark = [pytest.mark.cuda, pytest.mark.stand_in]
@@ -25,8 +25,8 @@ class Stumbling(gymnasium.Wrapper):
 @BOTH
 def test_workers_at_their_own_pace_give_the_serial_batches(make_sampler, monkeypatch):
     # So that in this process, at least, they also meet in the middle of a batch.
-    monkeypatch.setattr(chooser, "_NOISE_BLOCK", 150)
-    monkeypatch.setattr(action_server, "_MOST_ROWS_APART", 5)
+    monkeypatch.setattr(actor, "_NOISE_BLOCK", 150)
+    monkeypatch.setattr(action_server, "_MAX_ROWS_APART", 5)
     sampler = make_sampler(lambda: Stumbling(Orders()), 5, 20, workers=3)
     serial = SerialSampler(Orders, 5, 20, seed=0)
     memory = {"recurrent": "lstm", "previous_action": True, "previous_reward": True}

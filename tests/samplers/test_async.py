@@ -49,7 +49,7 @@ def test_the_learner_keeps_off_the_cores_of_the_others(make_sampler, monkeypatch
     sampler = make_sampler(Counter)  # with 2 workers; a server takes half of the rest
     assert (
         sampler.collect(ActorCriticAgent(sampler.spec)).free_cores
-        == {"workers": 14, "server": 7}[sampler.inference]
+        == {"workers": 14, "server": 7}[sampler.settings.inference]
     )
 
 

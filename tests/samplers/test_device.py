@@ -14,9 +14,9 @@ from gymnasium.wrappers.vector import NormalizeReward, NumpyToTorch
 import rlkit
 from rlkit import PPO, ActorCriticAgent, DeviceSampler, Runner, SerialSampler
 from rlkit.buffers import leaves
+from rlkit.buffers.arrays import to_host
+from rlkit.config.classes import ALGORITHMS
 from rlkit.errors import EnvError, NonFiniteError, NotEnoughMemoryError, RlkitWarning, UsageError
-from rlkit.runners.classes import ALGORITHMS
-from rlkit.system.arrays import to_host
 from rlkit_envs import TensorCartPoleEnv
 from tests.samplers.tensor_toys import Corridor, Simulator
 
@@ -373,7 +373,7 @@ def test_a_time_out_without_a_final_observation_is_bootstrapped():
     )
     for _ in range(40):
         algo.update(sampler.collect(agent))
-    # Taken as an end, it would give a value of 1.4.
+    # Transitions as an end, it would give a value of 1.4.
     assert agent([torch.zeros(1, 2)])[1].item() == pytest.approx(5, abs=0.3)
 
 

@@ -10,8 +10,8 @@ from torch.fx.node import map_aggregate
 
 from rlkit.capture.cuda_engine import CudaEngine
 from rlkit.capture.tracing import Tracer
-from rlkit.samplers import asynchronous
-from rlkit.samplers.worker import ServerWorker
+from rlkit.samplers import parallel
+from rlkit.samplers.workers import ServerWorker
 from tests.stand_in import memory, stream
 from tests.stand_in.functions import Functions, names_cuda
 from tests.stand_in.memory import DEVICE, is_on_device, put_on_device, tensors_in
@@ -41,16 +41,16 @@ def install():
     Graph.create_node = _naming_the_cpu(Graph.create_node)
     CudaEngine.__init__ = _with_graph_on_device(CudaEngine.__init__)
     CudaEngine.bind = _with_outputs_on_device(CudaEngine.bind)
-    asynchronous.ServerWorker = ServerOnStandIn
+    parallel.ServerWorker = ServerOnStandIn
     _show(True)
 
 
 class ServerOnStandIn(ServerWorker):
     """Its process gets a stand-in of its own. Env workers get none, as they must not use CUDA."""
 
-    def attach(self, control):
+    def attach(self, heartbeat, stop):
         install()
-        super().attach(control)
+        super().attach(heartbeat, stop)
 
 
 class _AnyGenerator(type(_REAL_GENERATOR)):

@@ -37,7 +37,7 @@ def test_every_algorithm_learns_in_every_mode(make_sampler, family):
     sampler = make_sampler(env)
     for name in names:
         # Graphs take seconds, and the same ones serve each mode.
-        compile = sampler.mode == "serial" or (name == "ppo" and sampler.inference != "workers")
+        compile = sampler.mode == "serial" or (name == "ppo" and sampler.settings.inference != "workers")
         algo = make(ALGORITHMS[name], env, ON_DEVICE, lambda *_, **__: sampler, compile=compile)[1]
         if sampler.mode == "async":
             sampler.collect(algo.agent)  # which the agent before this one gathered

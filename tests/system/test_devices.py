@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from rlkit import distributed
 from rlkit.errors import RlkitWarning
-from rlkit.system import ranks
 from rlkit.system.devices import auto_device, backward_failure
 from rlkit.system.shared_block import SharedBlock
 
@@ -32,9 +32,9 @@ def test_ranks_exchange_mps_tensors_on_the_cpu(monkeypatch):
         assert not tensor.is_mps
         tensor += torch.tensor([10.0, 1.0])
 
-    monkeypatch.setattr(ranks, "count", lambda: 2)
+    monkeypatch.setattr(distributed, "world_size", lambda: 2)
     monkeypatch.setattr(torch.distributed, "all_reduce", add_the_other_rank)
-    ranks.average(own := torch.tensor([2.0, 0.0]).as_subclass(OnMps), weight=3)
+    distributed.all_reduce_mean(own := torch.tensor([2.0, 0.0]).as_subclass(OnMps), weight=3)
     assert own[0] == (3 * 2 + 10) / 4
 
 

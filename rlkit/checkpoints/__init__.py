@@ -1,0 +1,1 @@
+"""Checkpoints: their format, their store, migrations and resuming."""

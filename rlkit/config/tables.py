@@ -1,0 +1,179 @@
+"""A run's settings as tables of TOML: describing a run, and resolving files and presets into one."""
+
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from rlkit import checks, distributed
+from rlkit.adapters import EnvSettings, EnvSource
+from rlkit.agents import NetworkAgent
+from rlkit.algos import Algo, Linear
+from rlkit.algos.schedules import as_plain, as_schedule
+from rlkit.config import classes, trust
+from rlkit.config.run import RunConfig
+from rlkit.errors import UsageError
+from rlkit.key_values import env_args_as_text
+from rlkit.samplers import SAMPLERS, Sampler
+from rlkit.settings import (
+    Settings,
+)
+
+_PRESETS = Path(__file__).parent / "presets"
+_CODE = "env_args", "preprocess"
+"""The settings of an env that may hold Python objects."""
+
+
+def describe_env(source: EnvSource) -> dict[str, Any]:
+    """Its entries of a config. They lack the env, its args and its preprocessing if no file can hold them."""
+    settings = source.settings
+    entries = {name: value for name, value in settings.as_dict(only=EnvSettings).items() if name not in _CODE}
+    entries["vectorized"] = settings.vectorized and isinstance(source.env, str)
+    names, env_args = source.names(), env_args_as_text(settings.env_args)
+    return {**names, "env_args": env_args, **entries} if names and env_args is not None else entries
+
+
+def describe_run(
+    sampler: Sampler, agent: NetworkAgent, algo: Algo, extras: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Every resolved setting. `python_only` lists the parts that no file can hold."""
+    env, modules = describe_env(sampler.source), classes.module_names(agent)
+    is_in_the_file = {
+        "env": "env" in env,
+        "algorithm": classes.can_be_rebuilt(algo),
+        "agent_class": classes.can_be_rebuilt(agent),
+        **{role: role in modules or agent.arguments.get(role, "None") == "None" for role in classes.MODULES},
+        "optimizer": getattr(algo, "make_optimizer", None) is None,
+        "sampler": type(sampler) in SAMPLERS.values(),
+    }
+    left_out = {*EnvSettings.declared(), *sampler.settings.unused()}
+    agent_settings, algo_settings = _as_table(agent.settings), _as_table(algo.settings)
+    # A seed that follows from the one above it is left out, so that `--seed` changes them all.
+    for table, default in ((agent_settings, sampler.seed), (algo_settings, agent.seed)):
+        if table.get("seed") == default:
+            del table["seed"]
+    config = {
+        "algorithm": classes.own_class(algo) or algo.name,
+        "agent_class": classes.own_class(agent),
+        **modules,
+        **env,
+        "python_only": [part for part, is_there in is_in_the_file.items() if not is_there] or None,
+        **extras,
+        **{name: value for name, value in sampler.settings.as_dict().items() if name not in left_out},
+        "ranks": distributed.world_size() if distributed.world_size() > 1 else None,
+        "device": str(agent.device).removesuffix(f":{agent.device.index}" * (distributed.world_size() > 1)),
+        "agent": agent_settings,
+        "algo": algo_settings,
+    }
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With the keys of the tables spelled as the flags are, such as algo.lr."""
+    tables = {
+        f"{name}.{key}": value for name in ("agent", "algo") for key, value in config.get(name, {}).items()
+    }
+    return {key: value for key, value in config.items() if key not in ("agent", "algo")} | tables
+
+
+def to_toml(config: Mapping[str, Any]) -> bytes:
+    return tomli_w.dumps(config).encode()
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read the config {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(f"The config {path} is not TOML in UTF-8: {error}") from None
+
+
+def presets(algorithm: str) -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_PRESETS / algorithm).glob("*.toml"))}
+
+
+def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
+    """The algorithm and the settings of a run, from tables in the form of config.toml. Later ones win.
+
+    Beneath them lie the `preset` that they name, if any, and the algorithm's own defaults.
+    """
+    table = merged(*tables)
+    if parts := table.pop("python_only", None):
+        named = (
+            f"{part} {table[part]}" if part in table else part for part in checks.texts("python_only", parts)
+        )
+        raise UsageError(f"this run's {' and '.join(named)} came from Python code. Run that program again.")
+    if "sweep" in table:
+        raise UsageError("This is a sweep. Run it with: rlkit sweep FILE")
+    if not (algorithm := table.pop("algorithm", None)):
+        raise UsageError(
+            'Name the algorithm first, as in `rlkit train ppo ...`, or algorithm = "ppo" in a file.'
+        )
+    kind = classes.algorithm_class(algorithm)
+    agent_kind = classes.agent_class(kind, table.get("agent_class"))
+    if table["agent"].pop("cuda_graphs", None) is not None and table["algo"].get("compile") is False:
+        del table["algo"][
+            "compile"
+        ]  # in a file of format 1, where it was the default and meant torch.compile
+    table.pop("ranks", None)  # a record of what torchrun started, which no setting can change
+    if (preset := table.pop("preset", None)) is not None:
+        checks.known(f"{algorithm} preset", [checks.text("preset", preset)], presets(kind.name))
+        table = merged(_preset(presets(kind.name)[preset], table.get("steps")), table)
+    own_defaults = {"agent": classes.own_defaults(agent_kind), "algo": classes.own_defaults(kind)}
+    steps = None if table.get("steps") is None else checks.count("steps", table["steps"])
+    table = merged({"algo": {"planned_steps": steps}}, kind.run_defaults(steps), own_defaults, table)
+    for name, settings in (("agent", agent_kind.Settings), ("algo", kind.Settings)):
+        table[name] = settings.from_keywords(table[name], f"[{name}] setting")
+    run = RunConfig.from_keywords(table)
+    if preset is None:
+        return algorithm, run
+    return algorithm, run.without_unused(
+        resolve(read_table(presets(kind.name)[preset]), {"algorithm": kind.name})[1]
+    )
+
+
+def _preset(path: Path, steps: Any) -> dict[str, Any]:
+    """With its schedules stretched to fit another number of steps."""
+    table = merged(read_table(path))
+    stretch = 1 if steps is None else checks.count("steps", steps) / table["steps"]
+    for key, value in table["algo"].items():
+        if isinstance(value, str) and isinstance(line := as_schedule(key, value), Linear):
+            table["algo"][key] = Linear(line.start, line.end, max(1, round(line.steps * stretch)))
+    return table
+
+
+def read_config(
+    path: Path, *overrides: Mapping[str, Any], trust_code: bool = True, replaced: Collection[str] = ()
+) -> tuple[str, RunConfig]:
+    """Without `trust_code`, what the file names must be the user's own, or be overridden.
+
+    `replaced` are further keys whose values the caller will not use.
+    """
+    table = read_table(path)
+    try:
+        if not merged(table).get("python_only"):  # which is refused below, before anything is imported
+            trust.require(merged(table), trust_code, set(trust.CODE_KEYS).difference(replaced, *overrides))
+        return resolve(table, *overrides)
+    except UsageError as error:
+        raise UsageError(f"In {path}: {error}") from None
+
+
+def merged(*tables: Mapping[str, Any]) -> dict[str, Any]:
+    """Later ones win, key by key within [agent] and [algo]. Keys may be spelled as the flags are."""
+    result: dict[str, Any] = {"agent": {}, "algo": {}}
+    for table in tables:
+        for key, value in table.items():
+            if key not in ("agent", "algo"):
+                result[key.replace("-", "_")] = value
+            elif isinstance(value, Mapping):
+                result[key] |= {name.replace("-", "_"): setting for name, setting in value.items()}
+            else:
+                raise UsageError(f"expected a table with each [{key}] setting, not {value!r}")
+    return result
+
+
+def _as_table(settings: Settings) -> dict[str, object]:
+    return {key: as_plain(value) for key, value in settings.as_dict().items() if value is not None}

@@ -1,0 +1,99 @@
+"""The built-in encoders: of images, of small grids, and of lists of candidates."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.models.inputs import PATCH_SIDE, grid_layout, image_layout
+from rlkit.models.layers import Mlp, in_float32, linear, orthogonal, require_room_for
+
+CNNS = {
+    "nature": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512),
+    "small": ([(16, 4, 2), (32, 4, 2), (32, 3, 2)], 256),
+}
+"""Each layer's filters, kernel and stride, and the features. "nature" is that of Mnih et al. (2015)."""
+WIDTH = 64
+"""Of a candidate's embedding."""
+_FILTERS = 32
+
+
+class Cnn(nn.Module):
+    """For images in any layout that `image_layout` knows."""
+
+    def __init__(self, shape: tuple[int, ...], kind: str) -> None:
+        super().__init__()
+        layout = image_layout(shape)
+        assert layout is not None
+        channels, height, width, self._colours_last = layout
+        self._shape = (channels, height, width)
+        layers: list[nn.Module] = []
+        convolutions, n_features = CNNS[kind]
+        for filters, kernel, stride in convolutions:
+            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU(inplace=True)]
+            channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        self.convolutions = nn.Sequential(*layers)
+        require_room_for({f"the dense layer for images of {shape}": channels * height * width * n_features})
+        self.dense = orthogonal(nn.Linear(channels * height * width, n_features))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self._colours_last:
+            images = images.movedim(-1, -3)
+        # The first convolution is up to three times faster on channels-last memory.
+        images = images.reshape(-1, *self._shape).contiguous(memory_format=torch.channels_last)
+        return linear(self.dense, self.convolutions(images).flatten(1)).relu()
+
+
+class GridEncoder(nn.Module):
+    """How strongly each of some 3 x 3 patterns shows anywhere, beside the cells themselves.
+
+    What is learned of a pattern then holds in every place, and a task that needs none is little harder.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        layout = grid_layout(shape)
+        assert layout is not None
+        channels, self._height, self._width, self._channels_last = layout
+        # A convolution, as a dense layer over patches: in that form its gradient can be captured.
+        self.filters = orthogonal(nn.Linear(PATCH_SIDE * PATCH_SIDE * channels, _FILTERS))
+        self.n_features = _FILTERS + math.prod(shape)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        cells = nn.functional.pad(grid if self._channels_last else grid.movedim(1, -1), (0, 0, 1, 1, 1, 1))
+        rows = torch.cat([cells[:, :, x : x + self._width] for x in range(PATCH_SIDE)], 3)
+        patches = torch.cat([rows[:, y : y + self._height] for y in range(PATCH_SIDE)], 3).flatten(1, 2)
+        return torch.cat([self.filters(patches).amax(1).relu(), grid.flatten(1)], 1)
+
+
+class CandidateEncoder(nn.Module):
+    """Embeds each candidate with the same weights, and sums the legal ones up by mean, maximum and count."""
+
+    n_pooled = 2 * WIDTH + 1
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.embed = Mlp(shape[1], [], [WIDTH, WIDTH], "relu", gain=1.0)
+
+    def forward(self, features: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
+        """From [N, n, F] and [N, n], to the embeddings [N, n, WIDTH] and the summary [N, n_pooled]."""
+        counts = torch.ones_like(features[..., :1]).bool() if legal is None else legal[..., None]
+        # Padding may hold anything, so it is wiped before it can overflow.
+        embedded = self.embed(torch.where(counts, features, 0), None).relu() * counts
+        total = counts.sum(1).clamp(min=1).float()
+        return embedded, torch.cat([embedded.sum(1) / total, embedded.amax(1), total.log()], 1)
+
+
+class CandidateScorer(nn.Module):
+    """A logit for each candidate: its key times a query that stands for everything else.
+
+    A query that was added to the keys could cancel in the softmax, which would leave the policy blind to it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.key = orthogonal(nn.Linear(WIDTH, WIDTH))
+
+    def forward(self, candidates: Tensor, query: Tensor) -> Tensor:
+        keys = in_float32(self.key, candidates).relu()
+        return (keys * query[:, None]).sum(2) / math.sqrt(WIDTH)

@@ -1,0 +1,135 @@
+"""Dense layers: their first weights, their memory check, and a perceptron over floats and discrete values."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rlkit import private_apis
+from rlkit.buffers import require_memory
+
+HIDDEN_GAIN = math.sqrt(2)
+# A float32 weight, its gradient and Adam's two moments. Making it orthogonal takes no more than that.
+_BYTES_PER_WEIGHT = 4 * 4
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+# Below this many multiplications, the call costs more than it saves.
+_MIN_FOR_ONEDNN = 2**21
+# It gains where the default BLAS leaves AVX-512 unused. With AVX2 alone it takes a tenth longer.
+_ONEDNN_IS_FASTER = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
+# In place, as nothing else needs a layer's output.
+ACTIVATIONS = {"tanh": torch.tanh_, "relu": torch.relu_}
+
+# Rows that start near 0 differ only by what is learned. On Taxi, ten times this ends on worse routes.
+_TABLE_SCALE = 0.03
+
+
+def require_room_for(weights: Mapping[str, int]) -> None:
+    """Refuse layers with these numbers of weights before the time goes into making them."""
+    needs = {name: _BYTES_PER_WEIGHT * count for name, count in weights.items()}
+    require_memory("the model", needs, "Use smaller layers: {:.2%} of these weights would fit.".format)
+
+
+def orthogonal(layer: Layer, gain: float = HIDDEN_GAIN) -> Layer:
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _is_plain(layer: nn.Linear, x: Tensor) -> bool:
+    """Whether nothing is lost by going round the layer's own call."""
+    return (
+        x.is_cpu and x.ndim == 2 and not (private_apis.has_hooks(layer) or torch.is_autocast_enabled("cpu"))
+    )
+
+
+def _gains_from_onednn(multiplications: int) -> bool:
+    return multiplications >= _MIN_FOR_ONEDNN and _ONEDNN_IS_FASTER
+
+
+def linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    """`layer(x)`"""
+    if torch.compiler.is_compiling() or type(layer) is not nn.Linear:
+        return layer(x)  # type: ignore[no-any-return]
+    if _gains_from_onednn(x.numel() * layer.out_features) and _is_plain(layer, x):
+        return _Linear.apply(x, layer.weight, layer.bias)  # type: ignore[no-any-return, no-untyped-call]
+    return layer(x)  # type: ignore[no-any-return]
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return private_apis.onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            private_apis.onednn_linear(grad, weight.t()) if for_x else None,
+            private_apis.onednn_linear(grad.t(), x.t()) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )
+
+
+def in_float32(layer: nn.Module, x: Tensor) -> Tensor:
+    """For outputs, even under autocast: bfloat16 would leave values and logits three digits."""
+    is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    with torch.autocast(x.device.type, enabled=False) if is_on else nullcontext():
+        return layer(x.float())  # type: ignore[no-any-return]
+
+
+class Mlp(nn.Module):
+    """Takes `n_dense` floats, and indices that each pick one of `categories[i]` one-hot inputs.
+
+    The one-hot part of the first layer is a table lookup, which gives the same sums for less work.
+    `widths` are those of the hidden layers and the output, and `gain` scales the output's weights. Without
+    a gain, all layers start as torch's do, which suits Q-learning better than orthogonal ones.
+    """
+
+    def __init__(
+        self,
+        n_dense: int,
+        categories: Sequence[int],
+        widths: Sequence[int],
+        activation: str,
+        gain: float | None,
+    ) -> None:
+        super().__init__()
+        sizes = enumerate(itertools.pairwise([n_dense + sum(categories), *widths]), 1)
+        require_room_for({f"layer {i}, from {a:,} inputs to {b:,}": a * b for i, (a, b) in sizes})
+        self.activation = activation
+        gains = [HIDDEN_GAIN] * (len(widths) - 1) + [gain or 1.0]
+        self.table = None
+        if categories:
+            spread = _TABLE_SCALE * gains[0] / math.sqrt(len(categories))
+            self.table = nn.Parameter(spread * torch.randn(sum(categories), widths[0]))
+        self.layers: Any = nn.ModuleList(
+            orthogonal(nn.Linear(n_in, n_out), layer_gain) if gain else nn.Linear(n_in, n_out)
+            for (n_in, n_out), layer_gain in zip(itertools.pairwise([n_dense, *widths]), gains, strict=True)
+            if n_in
+        )
+
+    def forward(self, dense: Tensor | None, indices: Tensor | None) -> Tensor:
+        """From `dense` [N, n_dense] and `indices` [N, len(categories)], which are rows of the table."""
+        x: Any = dense
+        looked_up = (
+            None
+            if self.table is None or indices is None
+            else nn.functional.embedding(indices, self.table).sum(1)
+        )
+        if dense is None:
+            x, looked_up = looked_up, None
+        for number, layer in enumerate(self.layers, 1):
+            x = x if x is dense else ACTIVATIONS[self.activation](x)
+            x = in_float32(layer, x) if number == len(self.layers) else linear(layer, x)
+            if looked_up is not None:
+                x, looked_up = x + looked_up, None
+        return x  # type: ignore[no-any-return]
