@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: example test test-slow lint bench learning cuda faults
+.PHONY: example test test-slow lint docs bench learning cuda faults
 
 example: .venv/.base
 	$(BIN)/python examples/example_1.py
@@ -17,7 +17,7 @@ test-slow: .venv/.dev
 	$(INSTALL) envpool
 	$(BIN)/python -m pytest -m slow -n 2
 
-faults: .venv/.base
+faults: .venv/.dev
 	$(BIN)/python -m tests.faults
 
 lint: .venv/.dev
@@ -25,6 +25,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.base
+	$(BIN)/python docs/write_settings.py
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py
