@@ -1,4 +1,4 @@
-"""Gymnasium, vector and old gym envs behind one checked interface, with their masks found."""
+"""One checked interface to gymnasium, vector and old gym envs, which also finds their action masks."""
 
 from rlkit.adapters.masks import MaskSource
 from rlkit.adapters.source import EnvSettings, EnvSource

@@ -14,38 +14,39 @@ from rlkit.adapters.heartbeat import Heartbeat, Phase
 from rlkit.adapters.masks import KEY, METHOD, refuse_late_masks
 from rlkit.adapters.old_gym import innermost
 from rlkit.adapters.source import reset_with_seed
+from rlkit.adapters.spaces import Env, Info
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.wrappers import OwnRewards, step_for_scoring
-from rlkit.buffers import Array, Episode, leaves
+from rlkit.buffers import Array, Episode, Field, leaves
 from rlkit.errors import Terminated, UsageError
 
 # An episode longer than this is not recorded, which bounds the memory and the time to resume.
 MAX_STEPS = 100_000
-_Seeded = tuple[EnvSpec, Any, Any]
+_Seeded = tuple[EnvSpec, object, Info]
 """An env's spec, and its first observation and info."""
 
 
 class EpisodeRecord:
-    """The env's seed, its generators as they were before its last reset, and its actions since."""
+    """Enough to replay an episode: the env's seed, its RNG states before its reset, and the actions since."""
 
     __slots__ = ("_chunks", "_owners", "_steps", "generators", "seed")
 
-    def __init__(self, env: Any, seed: int) -> None:
+    def __init__(self, env: Env, seed: int) -> None:
         self.seed = seed
-        self._owners = [
+        self._owners: list[Env | spaces.Space] = [
             env.unwrapped,
             *spaces.leaf_spaces(env.action_space),
             *spaces.leaf_spaces(env.observation_space),
         ]
-        self.generators: list[Any] | None = None
-        """None in the first episode, which follows from the seed."""
+        self.generators: list[object] | None = None
+        """None in the first episode, which the seed alone determines."""
         self._chunks: list[list[Array]] = []
         self._steps = 0
 
     def before_reset(self) -> None:
         self.generators, self._chunks, self._steps = self.generator_states(), [], 0
 
-    def add(self, actions: Any) -> None:
+    def add(self, actions: Field) -> None:
         self._steps += len(leaves(actions)[0])
         if self._steps <= MAX_STEPS:
             self._chunks.append(leaves(actions))
@@ -53,10 +54,10 @@ class EpisodeRecord:
             self._chunks = []
 
     def actions(self) -> list[Array]:
-        """Their leaves, or none if there is no whole record."""
+        """Returns the leaves of the recorded actions, or an empty list if there is no complete record."""
         return [np.concatenate(chunks) for chunks in zip(*self._chunks, strict=True)]
 
-    def generator_states(self) -> list[Any]:
+    def generator_states(self) -> list[object]:
         return [
             getattr(getattr(owner.np_random, "bit_generator", None), "state", None) for owner in self._owners
         ]
@@ -68,9 +69,9 @@ class EpisodeRecord:
 
 
 class _Slot:
-    """One env, and where it stands."""
+    """One env and the state of its current episode."""
 
-    def __init__(self, column: int, env: Any, seed: int) -> None:
+    def __init__(self, column: int, env: Env, seed: int) -> None:
         self.column, self.env = column, env
         self.record = EpisodeRecord(env, seed)
         self.get_mask: Any = None
@@ -79,11 +80,11 @@ class _Slot:
         self.total_reward = 0.0
         self.needs_reset = False
         self.first_row = 0
-        """Of its episode, in the batch that is being filled."""
+        """The row at which the current episode starts, in the batch that is being filled."""
 
 
 class EnvGroup(Group):
-    def probe(self, first_env: Any) -> EnvSpec:
+    def probe(self, first_env: Env) -> EnvSpec:
         self._slots: list[_Slot] = []
         self._identities: set[int] = set()
         self._probed = self._open(0, first_env, self._seed)
@@ -91,7 +92,7 @@ class EnvGroup(Group):
 
     def _start(self) -> None:
         for i in range(len(self.columns)):
-            self._enter(0, i, self._make(i, self._seed) if i else self._probed)
+            self._begin_first_episode(0, i, self._make(i, self._seed) if i else self._probed)
 
     def _step(self, row: int, stop: Callable[[], object] | None) -> None:
         heartbeat, rewards, write = self._heartbeat.cells, self._reward[row], self._write
@@ -108,12 +109,12 @@ class EnvGroup(Group):
                     self._reset(row + 1, i, slot)
                     continue
                 slot.length += 1
-                own = slot.own_rewards
-                result = slot.env.step(actions[i]) if own is None else own.step(actions[i])
+                own_rewards = slot.own_rewards
+                result = slot.env.step(actions[i]) if own_rewards is None else own_rewards.step(actions[i])
                 try:
                     observation, reward, terminated, truncated, info = result
                 except (TypeError, ValueError):
-                    values.five_values(result)  # which says what is wrong
+                    values.five_values(result)  # raises a clearer error
                     raise
                 if terminated is not False:
                     terminated = values.read_flag(terminated, "terminated")
@@ -122,7 +123,7 @@ class EnvGroup(Group):
                 if type(info) is not dict:
                     info = values.read_info(info)
                 rewards[i] = reward = values.read_reward(reward)
-                slot.total_reward += reward if own is None else own.latest.item()
+                slot.total_reward += reward if own_rewards is None else own_rewards.latest.item()
                 if duration_key:
                     self._duration[row, i] = values.read_duration(info, duration_key)
                 if self._watch_for_masks and info and (KEY in info or METHOD in info):
@@ -163,18 +164,19 @@ class EnvGroup(Group):
         }
 
     def _restore(self, state: Mapping[str, Any]) -> list[int]:
-        begun_anew = []
+        restarted = []
         for i, slot in enumerate(self._slots):
             self._heartbeat.enter(slot.column, Phase.RESET)
-            # An env that does not replay may well refuse an action on the way.
+            # An env that is not deterministic may refuse one of the replayed actions.
             with suppress(Exception):
-                if (saved := state.get(f"env {slot.column}")) and self._replays(i, slot, saved):
+                if (saved := state.get(f"env {slot.column}")) and self._replay(i, slot, saved):
                     continue
-            begun_anew.append(slot.column)
-            self._enter(0, i, self._seed_anew(i, slot.env, self._seed))
-        return begun_anew
+            restarted.append(slot.column)
+            self._begin_first_episode(0, i, self._reseed(i, slot.env, self._seed))
+        return restarted
 
-    def _replays(self, i: int, slot: _Slot, saved: Mapping[str, Any]) -> bool:
+    def _replay(self, i: int, slot: _Slot, saved: Mapping[str, Any]) -> bool:
+        """Replays the saved episode, and returns whether the env has reached the saved state."""
         record = slot.record
         if record.seed != saved["seed"] or slot.length or record.generators:
             self._write(0, i, slot, *reset_with_seed(slot.env, saved["seed"]))
@@ -200,10 +202,10 @@ class EnvGroup(Group):
         return bool(self._digest(i) == saved["digest"])
 
     def _digest(self, i: int) -> str:
-        """Of all that can be seen of an env between batches."""
+        """Returns a hash of everything that can be observed about env i between batches."""
         slot = self._slots[i]
-        facts = (slot.length, slot.total_reward, slot.needs_reset, slot.record.generator_states())
-        digest = hashlib.sha256(repr(facts).encode())
+        state = (slot.length, slot.total_reward, slot.needs_reset, slot.record.generator_states())
+        digest = hashlib.sha256(repr(state).encode())
         for leaf in leaves(self._carried):
             digest.update(leaf[0, i].tobytes())
         return digest.hexdigest()[:16]
@@ -220,26 +222,26 @@ class EnvGroup(Group):
         self._heartbeat.enter(self.columns[i], Phase.CONSTRUCTOR)
         return self._open(i, self.source.make(), seed)
 
-    def _open(self, i: int, env: Any, seed: int) -> _Seeded:
+    def _open(self, i: int, env: Env, seed: int) -> _Seeded:
         if id(innermost(env)) in self._identities:
             raise UsageError("The factory returned the same env twice. It must make a new one at each call.")
         self._identities.add(id(innermost(env)))
         self._unclosed[self.columns[i]] = env
-        return self._seed_anew(i, env, seed)
+        return self._reseed(i, env, seed)
 
-    def _seed_anew(self, i: int, env: Any, seed: int) -> _Seeded:
-        """Put `env` in slot i, at the start of the episodes that follow from the group's `seed`."""
+    def _reseed(self, i: int, env: Env, seed: int) -> _Seeded:
+        """Puts `env` in slot i, and resets it with a seed derived from the group's `seed` and its column."""
         column = self.columns[i]
         self._heartbeat.enter(column, Phase.RESET)
-        (own_seed,) = seeding.derive_seeds(seed, seeding.Stream.ENV, column)
-        observation, info = reset_with_seed(env, own_seed)
-        spec, slot = self.source.spec_of(env, observation, info), _Slot(column, env, own_seed)
+        (env_seed,) = seeding.derive_seeds(seed, seeding.Stream.ENV, column)
+        observation, info = reset_with_seed(env, env_seed)
+        spec, slot = self.source.spec_of(env, observation, info), _Slot(column, env, env_seed)
         if spec.mask_source:
             slot.get_mask = spec.mask_source.getter(env)
         self._slots[i : i + 1] = [slot]
         return spec, observation, info
 
-    def _enter(self, row: int, i: int, seeded: _Seeded) -> None:
+    def _begin_first_episode(self, row: int, i: int, seeded: _Seeded) -> None:
         spec, observation, info = seeded
         self._heartbeat.enter(self.columns[i], Phase.RESET)
         self._require_alike(spec)
@@ -247,7 +249,7 @@ class EnvGroup(Group):
         self._write(row, i, self._slots[i], observation, info)
 
     def _replace(self, row: int, i: int, error: BaseException) -> None:
-        """Make a failed env anew, and drop what this batch holds of the episode that it broke off."""
+        """Replaces a failed env. If it failed in a step, this batch's rows of that episode become invalid."""
         old = self._slots[i]
         self._note_failure(error)
         if self._heartbeat.phase is Phase.STEP:
@@ -256,10 +258,10 @@ class EnvGroup(Group):
         self._identities.discard(id(innermost(old.env)))
         self._close_one(old.column)
         self._seed = seeding.next_seed(self._seed)
-        self._enter(row + 1, i, self._make(i, self._seed))
+        self._begin_first_episode(row + 1, i, self._make(i, self._seed))
         self._heartbeat.cells[Heartbeat.PHASE] = Phase.STEP
 
-    def _end_episode(self, row: int, slot: _Slot, info: Any) -> None:
+    def _end_episode(self, row: int, slot: _Slot, info: Info) -> None:
         self._episodes.append(
             Episode(slot.total_reward, slot.length, values.copy_info(info), slot.column, row)
         )
@@ -274,7 +276,7 @@ class EnvGroup(Group):
         self._write(row, i, slot, observation, info)
         self._heartbeat.cells[Heartbeat.PHASE] = Phase.STEP
 
-    def _write(self, row: int, i: int, slot: _Slot, observation: Any, info: Any) -> None:
+    def _write(self, row: int, i: int, slot: _Slot, observation: object, info: Info) -> None:
         self._observation[row, i] = self._read_observation(observation)
         if self._read_mask:
             # A replayed episode writes all its steps into row 0.

@@ -1,4 +1,4 @@
-"""What a collector asks of the envs of some columns, whether they are single envs or one vector env."""
+"""A collector's interface to the envs of some buffer columns, which are single envs or one vector env."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -12,12 +12,12 @@ from rlkit.adapters.heartbeat import Heartbeat, Phase
 from rlkit.adapters.masks import MaskReader
 from rlkit.adapters.source import EnvSource
 from rlkit.adapters.spec import EnvSpec
-from rlkit.buffers import Episode, Tree, allocate
+from rlkit.buffers import Array, Episode, Field, Tree, allocate
 from rlkit.errors import EnvError, OutOfRestarts, RlkitError, Terminated, UsageError, describe, warn
 
 
 def step_example(spec: EnvSpec) -> dict[str, Any]:
-    """What one env has in one row."""
+    """Returns an example of the fields that a buffer stores for one env in one row."""
     return {
         **_state_example(spec),
         "action": values.stored_action(spec.action_space),
@@ -29,33 +29,33 @@ def step_example(spec: EnvSpec) -> dict[str, Any]:
     }
 
 
-def _state_example(spec: EnvSpec) -> dict[str, Any]:
+def _state_example(spec: EnvSpec) -> dict[str, object]:
     mask = {"mask": np.zeros(spec.mask_size, bool)} if spec.mask_source else {}
     return {"observation": spaces.example(spec.observation_space), **mask, "first": False}
 
 
 def own_columns(buffer: Tree, columns: range) -> Tree:
-    """Of a buffer that has everyone's columns, or only these."""
+    """Returns these columns of `buffer`, which holds either every group's columns or only these."""
     return buffer if buffer.valid.shape[1] == len(columns) else buffer[:, columns.start : columns.stop]
 
 
 class Group(ABC):
     """Steps its envs together, and writes their columns of a buffer.
 
-    It is made with one env, whose spec sizes the buffer, so that a buffer too large is refused before
-    the time goes into making the rest. A batch is `begin`, a `step` for each row or a `hold`, and `finish`.
+    It starts with one env, whose spec sizes the buffer, so that an oversized buffer is refused before the
+    other envs are made. To collect a batch, call `begin`, then `step` or `hold` for each row, then `finish`.
     """
 
     def __init__(self, source: EnvSource, columns: range, seed: int, heartbeat: Heartbeat) -> None:
         self.source, self.columns, self._seed, self._heartbeat = source, columns, seed, heartbeat
-        self._unclosed: dict[int, Any] = {}
+        self._unclosed: dict[int, spaces.Env | spaces.VectorEnv] = {}
 
     @abstractmethod
     def probe(self, first_env: Any) -> EnvSpec:
-        """Take over the first env, reset it, and give its spec."""
+        """Takes ownership of the first env, resets it, and returns its spec."""
 
     def start(self, spec: EnvSpec) -> None:
-        """Make any further envs, which must all fit `spec`."""
+        """Makes the remaining envs, which must all match `spec`."""
         self.spec = spec
         self._read_observation = values.observation_reader(spec.observation_space)
         self._read_mask: Any = (
@@ -64,17 +64,17 @@ class Group(ABC):
         self._actions_for_env = values.actions_for_env(spec.action_space)
         takes_masks = self.source.settings.masks and spaces.choices(spec.action_space) is not None
         self._watch_for_masks = takes_masks and not spec.mask_source
-        # Kept apart from the buffers, so that nothing a user does to a batch reaches the next one.
+        # This state is stored outside the buffers, so that a user's changes to a batch cannot reach the next.
         self._carried: Tree = allocate(_state_example(spec), (1, len(self.columns)))
         self._point_at(self._carried)
         with naming_the_env(self.source, self._heartbeat):
             self._start()
 
     def begin(self, buffer: Tree, restarts_left: int) -> None:
-        """`buffer` has T + 1 rows."""
+        """Starts a batch in `buffer`, which has T + 1 rows."""
         self.restarts_left = restarts_left
         self.failures: list[str] = []
-        """Why envs were made anew in this batch."""
+        """The errors that caused envs to be replaced in this batch."""
         self._rows = rows = own_columns(buffer, self.columns)
         self._point_at(rows)
         self._first[:] = False
@@ -86,7 +86,7 @@ class Group(ABC):
         self._episodes: list[Episode] = []
 
     def step(self, row: int, stop: Callable[[], object] | None) -> None:
-        """Take the actions of `row`, and write their results and the next row's observations."""
+        """Applies the actions of `row`, and writes their results and the next row's observations."""
         heartbeat = self._heartbeat.cells
         heartbeat[Heartbeat.BEATS] += 1
         heartbeat[Heartbeat.PHASE] = Phase.STEP
@@ -96,13 +96,13 @@ class Group(ABC):
             raise
         except (Exception, SystemExit) as error:
             used_up = 0 < self.restarts_left == len(self.failures)
-            raise _named(
+            raise _env_error(
                 error, OutOfRestarts if used_up else EnvError, self.source, *self._place()
             ) from error
         heartbeat[Heartbeat.PHASE] = Phase.IDLE
 
     def hold(self, rows: slice, envs: slice = slice(None)) -> None:
-        """Leave these rows invalid, with the envs where they are."""
+        """Marks these rows invalid instead of stepping the envs, and copies their observations forward."""
         self._valid[rows, envs] = False
         self._state[rows.start + 1 : rows.stop + 1, envs] = self._state[rows.start, envs]
 
@@ -117,7 +117,7 @@ class Group(ABC):
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any], seed: int) -> list[int]:
-        """Bring back the envs that can be. The others start anew from `seed`, and their columns are given."""
+        """Restores the envs where possible. Restarts the others from `seed`, and returns their columns."""
         self._seed = seed
         self._point_at(self._carried)
         with naming_the_env(self.source, self._heartbeat):
@@ -129,18 +129,18 @@ class Group(ABC):
 
     @abstractmethod
     def _start(self) -> None:
-        """Write each env's first observation into row 0."""
+        """Writes each env's first observation into row 0."""
 
     @abstractmethod
     def _step(self, row: int, stop: Callable[[], object] | None) -> None:
-        """Envs that have not stepped when `stop()` turns true may be held."""
+        """Steps the envs. Those that have not yet stepped when `stop()` becomes true may be held instead."""
 
     @abstractmethod
     def _restore(self, state: Mapping[str, Any]) -> list[int]: ...
 
     @abstractmethod
     def _place(self) -> tuple[int | str, str]:
-        """The env that a step failed in, and in words how far it had come."""
+        """Returns the env in which a step failed, and a phrase that says when it failed."""
 
     def _close_one(self, column: int) -> None:
         self._heartbeat.enter(column, Phase.CLOSE)
@@ -148,26 +148,26 @@ class Group(ABC):
             self._unclosed.pop(column).close()
         except Exception as error:
             # Raising would hide the error that led here, and leave the other envs open.
-            warn(str(_named(error, EnvError, self.source, column, "in close")))
+            warn(str(_env_error(error, EnvError, self.source, column, "in close")))
 
     def _note_failure(self, error: BaseException) -> None:
-        self.failures.append(str(_named(error, EnvError, self.source, *self._place())))
+        self.failures.append(str(_env_error(error, EnvError, self.source, *self._place())))
 
     def _point_at(self, rows: Tree) -> None:
         self._state = Tree({name: rows[name] for name in self._carried})
-        self._observation: Any = rows.observation
-        self._first: Any = rows.first
+        self._observation: Field = rows.observation
+        self._first: Array = rows.first
         self._mask: Any = rows.mask if self.spec.mask_source else None
 
-    def _require_alike(self, own: EnvSpec) -> None:
-        difference = self.spec.difference(own) or own.difference(self.spec)
-        if difference or own.mask_source != self.spec.mask_source:
+    def _require_alike(self, env_spec: EnvSpec) -> None:
+        difference = self.spec.difference(env_spec) or env_spec.difference(self.spec)
+        if difference or env_spec.mask_source != self.spec.mask_source:
             raise UsageError(f"all envs must be alike, but here {difference or 'masks are elsewhere'}")
 
 
 @contextmanager
 def naming_the_env(source: EnvSource, heartbeat: Heartbeat) -> Iterator[None]:
-    """For errors while starting. There, what rlkit's own checks refuse is the user's mistake."""
+    """Adds the env's index and name to errors at start-up. A failed check remains a `UsageError`."""
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -175,11 +175,11 @@ def naming_the_env(source: EnvSource, heartbeat: Heartbeat) -> Iterator[None]:
         if isinstance(error, UsageError) and phase is Phase.CONSTRUCTOR:
             raise
         kind = UsageError if isinstance(error, UsageError) else EnvError
-        raise _named(error, kind, source, column, f"in {phase!s}") from error
+        raise _env_error(error, kind, source, column, f"in {phase!s}") from error
     heartbeat.cells[Heartbeat.PHASE] = Phase.IDLE
 
 
-def _named(
+def _env_error(
     error: BaseException, kind: type[RlkitError], source: EnvSource, column: int | str, where: str
 ) -> RlkitError:
     return kind(f"env {column} ({source.name}) failed {where}: {describe(error)}")

@@ -1,4 +1,4 @@
-"""A sign of life from a group of envs, for whoever watches from another thread or process."""
+"""A heartbeat from a group of envs, which another thread or process monitors to detect a stuck env."""
 
 import math
 import time
@@ -16,7 +16,7 @@ from rlkit.system.signals import Watchdog
 POLL_SECONDS = 0.05
 
 Stop = Callable[[], object]
-"""True once the work under way should be cut short."""
+"""Returns true once the current work should stop early."""
 
 
 class Phase(IntEnum):
@@ -26,22 +26,22 @@ class Phase(IntEnum):
     STEP = 3
     CLOSE = 4
     WAITING = 5
-    """For the other side of the link between a worker and the action server."""
+    """A worker is waiting for the action server, or the action server for a worker."""
     CAPTURE = 6
-    """Perhaps building a graph to act with, which takes seconds and is no env's doing."""
+    """Possibly capturing a graph for acting, which takes seconds and is not an env's fault."""
 
     def __str__(self) -> str:
         return "its constructor" if self is Phase.CONSTRUCTOR else self.name.lower()
 
 
 class Heartbeat:
-    """Three int64 cells, perhaps shared: a count of beats, the env being called, and the phase."""
+    """Three int64 cells, possibly in shared memory: a count of beats, the env being called, and the phase."""
 
     BEATS, ENV, PHASE = range(3)
 
     def __init__(self, cells: Array | None = None) -> None:
         cells = np.zeros(3, np.int64) if cells is None else cells[:3]
-        self.cells = cells.data  # a memoryview takes a write faster than an array does
+        self.cells = cells.data  # writing to a memoryview is faster than writing to an array
         self.watch()
 
     def enter(self, env: int, phase: Phase) -> None:
@@ -56,20 +56,22 @@ class Heartbeat:
         return Phase(self.cells[self.PHASE])
 
     def watch(self) -> None:
-        """Start the clock of `silent_for` again."""
-        self._seen, self._seen_at, self._silence = b"", time.monotonic(), 0.0
+        """Restarts the clock of `silent_for`."""
+        self._snapshot, self._checked_at, self._silence = b"", time.monotonic(), 0.0
 
     def silent_for(self) -> float:
-        """The seconds since the cells last changed. Call it at least once a second."""
-        seen, now = self.cells.tobytes(), time.monotonic()
-        # A longer gap means that the watcher was itself suspended, which is no env's fault.
-        self._silence = self._silence + min(now - self._seen_at, 1.0) if seen == self._seen else 0.0
-        self._seen, self._seen_at = seen, now
+        """Returns the seconds since the cells last changed. Call it at least once per second."""
+        snapshot, now = self.cells.tobytes(), time.monotonic()
+        # A longer gap means that the monitor itself was suspended, which is not an env's fault.
+        self._silence = (
+            self._silence + min(now - self._checked_at, 1.0) if snapshot == self._snapshot else 0.0
+        )
+        self._snapshot, self._checked_at = snapshot, now
         return self._silence
 
 
 def close_seconds(timeout: float) -> float:
-    """How long one env gets to close: a few seconds, or with no time-out as long as it needs."""
+    """Returns the time limit for closing one env: at most 5 seconds, or none if `timeout` is infinite."""
     return timeout if timeout == math.inf else min(timeout, 5.0)
 
 
@@ -83,7 +85,7 @@ class WatchedHeartbeat(Heartbeat):
         self._watchdog = Watchdog(POLL_SECONDS)
 
     def timed(self, timeout: float) -> AbstractContextManager[None]:
-        """In this block, raise inside an env's call that takes more than `timeout` seconds."""
+        """Returns a context that raises `EnvError` inside any env call that exceeds `timeout` seconds."""
         patience = timeout
 
         def is_stuck() -> bool:
@@ -93,7 +95,7 @@ class WatchedHeartbeat(Heartbeat):
             nonlocal patience
             if self.phase is not Phase.CLOSE:
                 raise EnvError(stuck_for(timeout))
-            # Closing goes on to the other envs, and must end soon even if all of them are stuck.
+            # The other envs are closed next. Shorten the limit, so that closing ends soon if all are stuck.
             waited, patience = patience, patience / 3
             raise EnvError(
                 f"it was given up on after {waited:.2g} s. With timeout=inf it would be waited for"

@@ -1,4 +1,4 @@
-"""Finding an env's action masks, and reading them into one flat form. True is legal."""
+"""Finds an env's action masks, and converts them to one flat form in which True means legal."""
 
 import inspect
 import itertools
@@ -11,12 +11,12 @@ import numpy as np
 
 from rlkit.adapters import spaces
 from rlkit.adapters.mask_forms import Given, by_part, find_given, not_binary, part_sizes
-from rlkit.adapters.spaces import Space
+from rlkit.adapters.spaces import Env, Info, Space
 from rlkit.buffers import Array
 from rlkit.errors import UsageError
 
 METHOD, KEY = NAMES = "action_masks", "action_mask"
-"""The usual names of the method and of the key. Each is also taken for the other."""
+"""The usual names of the mask method and of the mask key. Either name is accepted in either role."""
 AMBIGUOUS_KEY = "mask"
 _USUAL_PLACES = (
     ("method", METHOD),
@@ -40,14 +40,14 @@ class MaskSource:
     def __str__(self) -> str:
         return f"env.{self.key}()" if self.place == "method" else f"{self.place}[{self.key!r}]"
 
-    def getter(self, env: Any) -> Callable[[Any, Any], Any]:
-        """A function of observation and info that gives `env`'s raw mask, or None if it gave none."""
+    def getter(self, env: Any) -> Callable[[object, Info], Any]:
+        """Returns a function from an observation and info to `env`'s raw mask, which is None if missing."""
         key = self.key
         if self.place == "method":
             method = env_mask_method(env, key) or (lambda: None)
             return lambda *_: method()
 
-        def from_observation(observation: Any, _: Any) -> Any:
+        def from_observation(observation: Any, _: Info) -> object:
             try:
                 return observation.get(key)
             except AttributeError:
@@ -56,26 +56,26 @@ class MaskSource:
         return from_observation if self.place == "observation" else lambda _, info: info.get(key)
 
 
-def mask_method(get_attribute: Callable[[], Any], name: str) -> Callable[[], Any] | None:
-    """What gives the present mask, if the attribute `name` is a mask or a method that needs no argument."""
-    found = get_attribute()
-    if not callable(found):
-        is_setting = found is None or isinstance(found, bool | str)
+def mask_method(get_attribute: Callable[[], object], name: str) -> Callable[[], object] | None:
+    """Returns a getter for the current mask, if attribute `name` is a mask or a zero-argument method."""
+    attribute = get_attribute()
+    if not callable(attribute):
+        is_setting = attribute is None or isinstance(attribute, bool | str)
         return None if is_setting else get_attribute
     if name == KEY:
         try:
-            inspect.signature(found).bind()
+            inspect.signature(attribute).bind()
         except TypeError:  # such as Taxi's action_mask(state)
             return None
-    return found  # type: ignore[no-any-return]
+    return attribute
 
 
-def env_mask_method(env: Any, name: str) -> Callable[[], Any] | None:
+def env_mask_method(env: Env, name: str) -> Callable[[], object] | None:
     return mask_method(lambda: env.get_wrapper_attr(name), name) if env.has_wrapper_attr(name) else None
 
 
-def find_mask_source(env: Any, observation: Any, info: Any, key: str | None = None) -> MaskSource | None:
-    """Where and how `env` gives its masks, from what a reset returned and perhaps the user's own key."""
+def find_mask_source(env: Env, observation: object, info: Info, key: str | None = None) -> MaskSource | None:
+    """Finds where and in what form `env` provides masks, from a reset's result and an optional `key`."""
     source = _find_place(env, info, key)
     if source is None or len(part_sizes(env.action_space)) < 2:
         return source
@@ -83,7 +83,7 @@ def find_mask_source(env: Any, observation: Any, info: Any, key: str | None = No
     return replace(source, given=find_given(raw, env.action_space, f"the mask from {source}"))
 
 
-def _find_place(env: Any, info: Any, key: str | None) -> MaskSource | None:
+def _find_place(env: Env, info: Info, key: str | None) -> MaskSource | None:
     if spaces.choices(env.action_space) is None:
         if key is None:
             return None
@@ -100,17 +100,17 @@ def _find_place(env: Any, info: Any, key: str | None) -> MaskSource | None:
     return None
 
 
-def _observation_keys(env: Any) -> list[Any]:
+def _observation_keys(env: Env) -> list[str | int]:
     return [name for name, _ in spaces.children(env.observation_space) or ()]
 
 
-def refuse_ambiguous_mask(env: Any, observation: Any, info: Any) -> None:
-    """For an env without other masks.
+def refuse_ambiguous_mask(env: Env, observation: object, info: Info) -> None:
+    """For an env in which no mask was found, raises if the observation or info seems to hold one.
 
-    Tianshou's are under `mask`, but so are image and padding masks. One deeper down may be an opponent's.
+    Tianshou uses the key `mask`, but so do image and padding masks. A nested mask may be an opponent's.
     """
-    for place, whole in (("observation", observation), ("info", info)):
-        for keys, raw in _entries(whole):
+    for place, root in (("observation", observation), ("info", info)):
+        for keys, raw in _entries(root):
             is_nested = len(keys) > 1 and keys[-1] in NAMES
             if (is_nested or keys == (AMBIGUOUS_KEY,)) and _is_mask(raw, env.action_space):
                 fix = f"move it to the top of the {place}"
@@ -121,15 +121,15 @@ def refuse_ambiguous_mask(env: Any, observation: Any, info: Any) -> None:
                 )
 
 
-def _entries(whole: Any, depth: int = 4) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each value in nested dicts and tuples, after its keys. `depth` ends an info that holds itself."""
-    items = whole.items() if isinstance(whole, Mapping) else enumerate(whole) if type(whole) is tuple else ()
+def _entries(root: object, depth: int = 4) -> Iterator[tuple[tuple[object, ...], object]]:
+    """Yields the key path and value of each nested entry. `depth` guards against cycles in an info."""
+    items = root.items() if isinstance(root, Mapping) else enumerate(root) if type(root) is tuple else ()
     for key, value in items if depth else ():
         yield (key,), value
         yield from (((key, *keys), inner) for keys, inner in _entries(value, depth - 1))
 
 
-def _is_mask(raw: Any, action_space: Space) -> bool:
+def _is_mask(raw: object, action_space: Space) -> bool:
     try:
         source = MaskSource("info", KEY, find_given(raw, action_space, "it"))
         MaskReader(action_space, source).read(raw)
@@ -138,8 +138,8 @@ def _is_mask(raw: Any, action_space: Space) -> bool:
     return True
 
 
-def refuse_late_masks(info: Mapping[Any, Any]) -> None:
-    """For a step's info, of an env whose reset gave no masks."""
+def refuse_late_masks(info: Info) -> None:
+    """For an env whose reset returned no mask, raises if a step's info has one."""
     for key in NAMES:
         if key in info:
             raise UsageError(
@@ -149,7 +149,7 @@ def refuse_late_masks(info: Mapping[Any, Any]) -> None:
 
 
 def mask_shapes(action_space: Space, source: MaskSource | None = None) -> list[tuple[int, ...]]:
-    """The shape of each part's mask. A flat mask is all of them, side by side."""
+    """Returns the shape of each action part's mask. A flat mask is the concatenation of these masks."""
     if not (sizes := part_sizes(action_space)):
         raise UsageError(f"Masks do not apply to {action_space}.")
     given = (source and source.given) or [()] * len(sizes)
@@ -157,7 +157,7 @@ def mask_shapes(action_space: Space, source: MaskSource | None = None) -> list[t
 
 
 def mask_spans(shapes: list[tuple[int, ...]]) -> list[tuple[int, int]]:
-    """Where each part's mask starts and ends in a flat one."""
+    """Returns the start and end of each part's mask within a flat mask."""
     return list(itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0)))
 
 
@@ -172,9 +172,10 @@ class MaskReader:
         self._shape = (self._spans[-1][1],)
 
     def read(self, raw: Any, stand_in: Array | None = None) -> Array:
-        """For a final observation, give the mask before it as `stand_in` for what is empty or missing.
+        """Returns the flat mask. For a final observation, pass the previous mask as `stand_in`.
 
-        Nothing is chosen there, but a value may be bootstrapped, and actions that are never legal have none.
+        `stand_in` replaces a missing mask or a part without legal actions. No action is chosen there, but a
+        value may be bootstrapped, and actions that are never legal have no meaningful value.
         """
         if raw is None:
             if stand_in is not None:
@@ -203,13 +204,13 @@ class MaskReader:
             flat = raw.ravel()
         else:
             masks = by_part(raw, self._space, self._name)
-            flat = np.concatenate([self._fitted(masks.get(i), i) for i in range(len(self._shapes))])
+            flat = np.concatenate([self._flatten_part(masks.get(i), i) for i in range(len(self._shapes))])
         legal: Array = flat == 1
         if flat.dtype != bool and np.count_nonzero(legal) != np.count_nonzero(flat):
             raise not_binary(raw, self._name)
         return legal
 
-    def _fitted(self, mask: Array | None, part: int) -> Array:
+    def _flatten_part(self, mask: Array | None, part: int) -> Array:
         shape = self._shapes[part]
         if mask is None or mask.ndim == 1:
             return np.broadcast_to(True if mask is None else mask, shape).ravel()
@@ -221,7 +222,7 @@ class MaskReader:
         return mask.ravel()
 
     def _check_for_dead_ends(self, mask: Array) -> None:
-        """A table may have empty rows, but only for choices that are not legal themselves."""
+        """Raises if a dependent part has no legal action after a legal choice of the parts it depends on."""
         tables = [mask[a:b].reshape(shape) for (a, b), shape in zip(self._spans, self._shapes, strict=True)]
         for part, parents in enumerate(self._given):
             if not (is_empty := ~tables[part].any(-1)).any():
@@ -229,7 +230,7 @@ class MaskReader:
             earlier = list(parents)
             for parent in earlier:
                 earlier += [other for other in self._given[parent] if other not in earlier]
-            # The product of the earlier tables counts the legal ways to each row.
+            # The product of the earlier tables counts the legal ways to reach each row of this table.
             operands: list[Any] = []
             for other in earlier:
                 axes = [earlier.index(axis) for axis in (*self._given[other], other)]

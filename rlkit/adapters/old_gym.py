@@ -1,40 +1,44 @@
-"""Envs written for the old `gym` package, seen through gymnasium's API."""
+"""Adapts envs written for the old `gym` package to gymnasium's API."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 from gymnasium.spaces import Dict, Tuple
 
 from rlkit.adapters import spaces, values
+from rlkit.adapters.spaces import Env
 from rlkit.adapters.vector import FirstOfVector
 from rlkit.adapters.wrappers import wrapper_chain
 
 
 def is_current(env_class: type) -> bool:
+    """Whether the class follows gymnasium's API, in which `reset` takes a seed."""
     return issubclass(env_class, gymnasium.Env) and _takes_seed(
         env_class.reset, inspect.Parameter.VAR_KEYWORD
     )
 
 
-def as_gymnasium(env: Any) -> Any:
+def as_gymnasium(env: Any) -> Env:
     return env if is_current(type(env)) else OldGymEnv(env)
 
 
-def innermost(env: Any) -> Any:
+def innermost(env: Env) -> object:
+    """Returns the user's env, beneath all wrappers and adapters."""
     env = env.unwrapped
     if isinstance(env, FirstOfVector):
         return wrapper_chain(env)[-1]
     return getattr(env.old, "unwrapped", env.old) if isinstance(env, OldGymEnv) else env
 
 
-def _takes_seed(reset: Any, or_kind: Any = None) -> bool:
+def _takes_seed(reset: Callable[..., object], or_kind: int | None = None) -> bool:
     parameters = inspect.signature(reset).parameters.values()
     return any(parameter.name == "seed" or parameter.kind is or_kind for parameter in parameters)
 
 
 class OldGymEnv(gymnasium.Env[Any, Any]):
-    """Takes `reset` with or without seed and info, and `step` with four or five values."""
+    """Accepts a `reset` with or without a seed and info, and a `step` that returns four or five values."""
 
     def __init__(self, env: Any) -> None:
         self.old = env
@@ -42,18 +46,18 @@ class OldGymEnv(gymnasium.Env[Any, Any]):
         self.observation_space = spaces.from_json(spaces.to_json(env.observation_space, "observation_space"))
         self.action_space = spaces.from_json(spaces.to_json(env.action_space, "action_space"))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name == "old" or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.old, name)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[object, dict[str, Any]]:
         env, keywords = self.old, {}
         if seed is not None:
             super().reset(seed=seed)
             if hasattr(env.action_space, "seed"):
                 env.action_space.seed(int(self.np_random.integers(2**31)))
-            # Old wrappers pass any keyword on, so the innermost env must take it as well.
+            # Old wrappers forward every keyword, so the innermost env must accept `seed` as well.
             inner = getattr(env, "unwrapped", env)
             if _takes_seed(inner.reset) and _takes_seed(env.reset, inspect.Parameter.VAR_KEYWORD):
                 keywords["seed"] = seed
@@ -64,7 +68,7 @@ class OldGymEnv(gymnasium.Env[Any, Any]):
         result = env.reset(**keywords)
         return result if self._has_info(result) else (result, {})
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+    def step(self, action: object) -> tuple[object, Any, bool, bool, Any]:
         result = self.old.step(action)
         if not (isinstance(result, tuple | list) and len(result) == 4):
             return values.read_step(result)
@@ -77,7 +81,7 @@ class OldGymEnv(gymnasium.Env[Any, Any]):
         if hasattr(self.old, "close"):
             self.old.close()
 
-    def _has_info(self, result: Any) -> bool:
+    def _has_info(self, result: object) -> bool:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
             return False
         # An observation can itself be a pair that ends in a dict.

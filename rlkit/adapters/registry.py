@@ -1,4 +1,4 @@
-"""From an env's id or name to a function that makes the env, with one-line errors that give the fix."""
+"""Turns an env's id or name into a function that makes the env. Errors take one line and suggest a fix."""
 
 import dataclasses
 import inspect
@@ -11,10 +11,12 @@ from operator import attrgetter
 from typing import Any
 
 import gymnasium
+import torch
 from gymnasium.envs import registration
 
 from rlkit import user_code
 from rlkit.adapters.old_gym import as_gymnasium, is_current
+from rlkit.adapters.spaces import Env, VectorEnv
 from rlkit.errors import UsageError
 
 _ATARI_ID = re.compile(r"ALE/.*|.*(NoFrameskip|Deterministic)-v\d")
@@ -24,10 +26,10 @@ def is_atari(env_id: str) -> bool:
     return bool(_ATARI_ID.fullmatch(env_id.rpartition(":")[2]))
 
 
-def env_maker(env_id: str, env_args: Mapping[str, Any], vectorized: bool) -> Callable[..., Any]:
-    """The id is looked up here and now, so the result also works where it was never registered.
+def env_maker(env_id: str, env_args: Mapping[str, object], vectorized: bool) -> Callable[..., object]:
+    """Returns a factory. The id is looked up at once, so the factory also works where it is not registered.
 
-    `module:name` is an id if there is one, and else a class or factory. `module:name()` is never an id.
+    `module:name` is an id if one exists, and otherwise a class or factory. `module:name()` is never an id.
     """
     module, _, name = env_id.rpartition(":")
     if module and (module.endswith(".py") or not all(part.isidentifier() for part in module.split("."))):
@@ -49,7 +51,7 @@ def env_maker(env_id: str, env_args: Mapping[str, Any], vectorized: bool) -> Cal
             version = registration.find_highest_version(namespace, bare_name)
         spec = gymnasium.spec(registration.get_env_id(namespace, bare_name, version))
     except gymnasium.error.Error as error:
-        # An env that was registered with old gym has imported it by now.
+        # If the env was registered with old gym, then gym has already been imported.
         if (old_gym := sys.modules.get("gym")) and not isinstance(error, gymnasium.error.DeprecatedEnv):
             try:
                 return partial(old_gym.spec(name).make, **env_args)
@@ -67,15 +69,17 @@ def env_maker(env_id: str, env_args: Mapping[str, Any], vectorized: bool) -> Cal
     return partial(_make_single, spec, env_args)
 
 
-def factory_maker(factory: Callable[..., Any], env_args: Mapping[str, Any], name: str) -> Callable[..., Any]:
-    """A factory that takes no `render_mode` has it set on its env, so that any run can be watched."""
+def factory_maker(
+    factory: Callable[..., object], env_args: Mapping[str, Any], name: str
+) -> Callable[..., object]:
+    """Binds `env_args`. If the factory takes no `render_mode`, the mode is set on the env instead."""
     signature, keywords = inspect.signature(factory), dict(env_args)
-    takes_a_mode = any(
+    takes_render_mode = any(
         p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in signature.parameters.values()
     )
-    render_mode = None if takes_a_mode else keywords.pop("render_mode", None)
+    render_mode = None if takes_render_mode else keywords.pop("render_mode", None)
     try:
-        # The sampler gives these to a factory of vector envs.
+        # The sampler passes these arguments to a factory of vector envs.
         offered = {
             key: 0
             for key in ("num_envs", "seed", "device")
@@ -86,47 +90,47 @@ def factory_maker(factory: Callable[..., Any], env_args: Mapping[str, Any], name
     except TypeError as error:
         raise UsageError(f"Cannot make {name} with the env args {keywords}: {error}") from None
     make = partial(factory, **keywords)
-    return update_wrapper(partial(_make_drawing, make, render_mode), make) if render_mode else make
+    return update_wrapper(partial(_make_with_render_mode, make, render_mode), make) if render_mode else make
 
 
-def for_device(make: Callable[..., Any], **offered: Any) -> Callable[..., Any]:
-    """A simulator may be registered as a single env. Its entry point gets those keywords that it takes."""
+def for_device(make: Callable[..., object], **offered: object) -> Callable[..., object]:
+    """For a simulator registered as a single env, binds the `offered` keywords that its entry point takes."""
     if not (isinstance(make, partial) and make.func is _make_single):
         return make
     spec, env_args = make.args
-    with _explaining(spec, env_args):
-        taken = inspect.signature(_creator(spec.entry_point)).parameters
+    with _explain_errors(spec, env_args):
+        parameters = inspect.signature(_creator(spec.entry_point)).parameters
     return partial(
-        _make_single, spec, {key: offered[key] for key in offered if key in taken} | dict(env_args)
+        _make_single, spec, {key: offered[key] for key in offered if key in parameters} | dict(env_args)
     )
 
 
-def importable_name(factory: Callable[..., Any]) -> str | None:
-    """What `env_maker` takes for this class or function. None if no other process could import it."""
+def importable_name(factory: Callable[..., object]) -> str | None:
+    """Returns the name that `env_maker` takes for `factory`, or None if other processes cannot import it."""
     if not user_code.is_importable(factory):
         return None
     name = user_code.name_of(factory)
-    return f"{name}()" if _ids_called(name.partition(":")[2]) else name
+    return f"{name}()" if _specs_named(name.partition(":")[2]) else name
 
 
 def _is_a_factory(module: str, name: str) -> bool:
     if name.endswith("()"):
         return True
     try:
-        found = attrgetter(name)(sys.modules[module])
+        attribute = attrgetter(name)(sys.modules[module])
     except AttributeError:
         return False
     # A user's class CartPole is not gymnasium's CartPole-v1.
-    return callable(found) and all(
-        str(spec.entry_point).startswith("gymnasium.") for spec in _ids_called(name)
+    return callable(attribute) and all(
+        str(spec.entry_point).startswith("gymnasium.") for spec in _specs_named(name)
     )
 
 
-def _ids_called(name: str) -> list[registration.EnvSpec]:
+def _specs_named(name: str) -> list[registration.EnvSpec]:
     return [spec for spec in gymnasium.registry.values() if (spec.namespace, spec.name) == (None, name)]
 
 
-def _make_drawing(make: Callable[..., Any], render_mode: str, **keywords: Any) -> Any:
+def _make_with_render_mode(make: Callable[..., Any], render_mode: str, **keywords: object) -> object:
     env = make(**keywords)
     if render_mode not in getattr(env, "metadata", {}).get("render_modes", ()):
         raise UsageError(
@@ -150,12 +154,12 @@ def _import(module: str, env_id: str) -> None:
         raise UsageError(f"Cannot make {env_id!r}: there is no module {error.name!r}. {fix}") from None
 
 
-def _creator(entry_point: Any) -> Any:
+def _creator(entry_point: object) -> Any:
     return registration.load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
 
 
-def _make_single(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Any:
-    with _explaining(spec, env_args):
+def _make_single(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Env:
+    with _explain_errors(spec, env_args):
         creator = _creator(spec.entry_point)
         if isinstance(creator, type) and not is_current(creator):
             spec = dataclasses.replace(spec, entry_point=lambda **kwargs: as_gymnasium(creator(**kwargs)))
@@ -164,19 +168,20 @@ def _make_single(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Any
 
 
 def _make_vector(
-    spec: registration.EnvSpec, env_args: Mapping[str, Any], num_envs: int, device: Any = None
-) -> Any:
-    # ALE would clip rewards and fire on reset. The game is to be its own, as with the atari preprocessing.
+    spec: registration.EnvSpec, env_args: Mapping[str, Any], num_envs: int, device: torch.device | None = None
+) -> VectorEnv:
+    # By default ALE clips rewards and fires on reset. Turn both off, to match the atari preprocessing.
     is_ale = str(spec.vector_entry_point).startswith("ale_py.")
     defaults: dict[str, Any] = {"reward_clipping": False, "use_fire_reset": False} if is_ale else {}
-    with _explaining(spec, env_args):
+    with _explain_errors(spec, env_args):
         if device and "device" in inspect.signature(_creator(spec.vector_entry_point)).parameters:
             defaults["device"] = device
         return gymnasium.make_vec(spec, num_envs, "vector_entry_point", **defaults | dict(env_args))
 
 
 @contextmanager
-def _explaining(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Iterator[None]:
+def _explain_errors(spec: registration.EnvSpec, env_args: Mapping[str, object]) -> Iterator[None]:
+    """Turns a missing dependency or bad env args into a `UsageError`."""
     try:
         yield
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
@@ -185,7 +190,7 @@ def _explaining(spec: registration.EnvSpec, env_args: Mapping[str, Any]) -> Iter
         hint = f" The current version is {newest_id}." if newest_id != spec.id else ""
         raise UsageError(f"Cannot make {spec.id!r}: {' '.join(str(error).split())}{hint}") from error
     except Exception as error:
-        # A wrong keyword, or a value that the env refuses. Anything else is a bug, which needs its traceback.
+        # Only a wrong keyword or a refused value is a usage error. Bugs need their traceback.
         if re.search("keyword argument|required positional", str(error)) or (
             env_args and isinstance(error, ValueError | AssertionError)
         ):

@@ -1,4 +1,4 @@
-"""Which env to make, how to wrap it, and how to take its masks and durations."""
+"""Which env to make, how to wrap it, and how to read its masks and durations."""
 
 import copy
 import inspect
@@ -18,6 +18,7 @@ from rlkit.adapters.old_gym import as_gymnasium
 from rlkit.adapters.registry import env_maker, factory_maker, for_device, importable_name
 from rlkit.adapters.sb3 import FromVecEnv, is_vec_env
 from rlkit.adapters.simulator import FromSimulator, is_simulator
+from rlkit.adapters.spaces import Env, Info
 from rlkit.adapters.spec import EnvSpec, Unavailable
 from rlkit.adapters.vector import FirstOfVector, is_envpool
 from rlkit.adapters.vector_info import InfoBatcher
@@ -81,30 +82,30 @@ class EnvSource:
         )
 
     def names(self) -> dict[str, str | None] | None:
-        """The env and the preprocessing as another process can import them. None if it cannot."""
+        """Returns importable names for the env and the preprocessing, or None if either has no such name."""
         env = self.env if isinstance(self.env, str) else importable_name(self.env)
         if not callable(self.settings.preprocess):
             return {"env": env, "preprocess": self.settings.preprocess} if env else None
         is_named = env and user_code.is_importable(self.settings.preprocess)
         return {"env": env, "preprocess": user_code.name_of(self.settings.preprocess)} if is_named else None
 
-    def with_args(self, env_args: Mapping[str, Any]) -> "EnvSource":
-        """The same, with these keywords over its own."""
+    def with_args(self, env_args: Mapping[str, object]) -> "EnvSource":
+        """Returns a new source in which `env_args` override this source's env args."""
         env_args = {**self.settings.env_args, **env_args}
         return EnvSource(self.env, replace(self.settings, env_args=env_args))
 
     def probe(self) -> EnvSpec:
-        """The spec, from one env that is made and closed here."""
+        """Makes one env, returns its spec and closes it."""
         with WorkingFolder().active(), seeding.GlobalStreams(0).active(), closing(self.make()) as env:
             single = FirstOfVector(env) if isinstance(env, VectorEnv) else env
             return self.spec_of(single, *reset_with_seed(single, 0))
 
     def make(self, num_envs: int = 1, seed: int = 0, device: torch.device | None = None) -> Any:
-        """A new env. A factory that takes `num_envs` gets it, and may then take `seed` and `device` too.
+        """Makes an env. A factory that takes `num_envs` receives it, and may also take `seed` and `device`.
 
-        Without a `device`, the factory's own default stands, or else the CPU.
+        If `device` is None, the factory's default applies, or the CPU if it has no default.
         """
-        offered: dict[str, Any] = (
+        offered: dict[str, object] = (
             {"num_envs": num_envs, "seed": seed} if "num_envs" in self._parameters else {}
         )
         if "device" in self._parameters and (device or self._needs_device):
@@ -116,16 +117,16 @@ class EnvSource:
                 "envpool is seeded only as it is made. Give a factory such as "
                 "`lambda num_envs, seed: envpool.make_gymnasium(ID, num_envs=num_envs, seed=seed)`."
             )
-        # A VecEnv of several is preprocessed as it is, so that its own library's wrappers fit.
-        is_kept = is_vec_env(env) and not self._stands_for_one(env)
-        if (wrapped := self._wrap(env if is_kept else self._adapted(env))) is None:
+        # A VecEnv of several envs is preprocessed before it is adapted, so that its library's wrappers fit.
+        wraps_first = is_vec_env(env) and not self._acts_as_single(env)
+        if (wrapped := self._wrap(env if wraps_first else self._adapted(env))) is None:
             raise UsageError(
                 f"The preprocessing {self.settings.preprocess} must return the env that it wraps."
             )
         return self._adapted(wrapped) if is_vec_env(wrapped) or isinstance(wrapped, VectorEnv) else wrapped
 
-    def spec_of(self, env: Any, observation: Any, info: Any) -> EnvSpec:
-        """From what a reset returned."""
+    def spec_of(self, env: Env, observation: object, info: Info) -> EnvSpec:
+        """Returns the spec of `env`, given the observation and info from a reset."""
         normalizer = wrappers.running_observation_normalizer(env)
         if self._training:
             wrappers.refuse_observation_normalizer(normalizer)
@@ -147,12 +148,12 @@ class EnvSource:
         )
 
     def _adapted(self, env: Any) -> Any:
-        """As a gymnasium env, or a gymnasium vector env."""
+        """Returns `env` as a gymnasium env or a gymnasium vector env."""
         env = FromVecEnv(env) if is_vec_env(env) else env
         env = FromSimulator(env) if is_simulator(env, "num_envs" in self._parameters) else env
         if isinstance(env, VectorEnv):
             InfoBatcher.install(env)
-            return FirstOfVector(env) if self._stands_for_one(env) else env
+            return FirstOfVector(env) if self._acts_as_single(env) else env
         for attribute in ("observation_space", "action_space", "reset", "step"):
             if getattr(env, attribute, None) is None:
                 raise UsageError(f"{self.name} made {env!r}, which is not an env: it has no {attribute}.")
@@ -163,12 +164,13 @@ class EnvSource:
             )
         return as_gymnasium(env)
 
-    def _stands_for_one(self, vector_env: Any) -> bool:
+    def _acts_as_single(self, vector_env: Any) -> bool:
+        """Whether to treat it as a single env: it holds one env, and the factory takes no `num_envs`."""
         return vector_env.num_envs == 1 and "num_envs" not in self._parameters
 
 
 def preprocessing_of(spec: EnvSpec | None, given: EnvLike | None) -> EnvLike | None:
-    """What to evaluate an agent with this spec under: as in training, unless another or "none" is given."""
+    """Returns the preprocessing for evaluation: as in training, unless `given` is another or "none"."""
     if given is not None or spec is None:
         return None if given == "none" else given
     if isinstance(spec.preprocess, Unavailable):
@@ -179,13 +181,13 @@ def preprocessing_of(spec: EnvSpec | None, given: EnvLike | None) -> EnvLike | N
     return spec.preprocess
 
 
-def _name_of(function: Callable[..., Any]) -> str | Unavailable:
+def _name_of(function: Callable[..., object]) -> str | Unavailable:
     if user_code.is_named(function):
         return user_code.name_of(function)
     return Unavailable("This policy's envs were preprocessed by a function that has no name to import.")
 
 
-def _wrapper_for(preprocess: EnvLike, training: bool) -> Callable[[Any], Any]:
+def _wrapper_for(preprocess: EnvLike, training: bool) -> Callable[[object], object]:
     function = preprocess
     if isinstance(preprocess, str):
         if ":" not in preprocess:
@@ -195,7 +197,7 @@ def _wrapper_for(preprocess: EnvLike, training: bool) -> Callable[[Any], Any]:
         raise UsageError(f"preprocess must be a name, or a function that wraps an env, not {preprocess!r}")
     options = {"training": training} if "training" in inspect.signature(function).parameters else {}
 
-    def wrap(env: Any) -> Any:
+    def wrap(env: object) -> object:
         try:
             return function(env, **options)
         except (ValueError, gymnasium.error.DependencyNotInstalled) as error:
@@ -204,8 +206,8 @@ def _wrapper_for(preprocess: EnvLike, training: bool) -> Callable[[Any], Any]:
     return wrap
 
 
-def reset_with_seed(env: Any, seed: int, options: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
-    """Seed the env's spaces too."""
+def reset_with_seed(env: Any, seed: int, options: Mapping[str, object] | None = None) -> tuple[object, Info]:
+    """Seeds the env's spaces, resets the env with `seed`, and returns the observation and info."""
     spaces.seed_spaces(env, seed)
     result = env.reset(seed=seed, options=copy.deepcopy(options)) if options else env.reset(seed=seed)
     return values.read_reset(result)

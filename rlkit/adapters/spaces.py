@@ -1,4 +1,4 @@
-"""The spaces that rlkit takes: checking them, walking them and storing them as JSON."""
+"""Checks and traverses the spaces that rlkit supports, and converts them to and from JSON."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from rlkit import seeding
-from rlkit.buffers import Tree
+from rlkit.buffers import Array, Tree
 from rlkit.errors import UsageError
 
-# gymnasium's classes are generic in what they hold, which is the user's choice.
+# gymnasium's classes are generic in their observation and action types, which the user chooses.
 Space = gymnasium.Space[Any]
 Env = gymnasium.Env[Any, Any]
 VectorEnv = gymnasium.vector.VectorEnv[Any, Any, Any]
@@ -22,8 +22,8 @@ _KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Box", "Dict", "Tuple")
 
 
 def to_json(space: Any, path: str) -> dict[str, Any]:
-    """Describe a space of gymnasium or of old gym, or refuse it by name."""
-    # By name, because old gym's classes are not gymnasium's.
+    """Describes a gymnasium or old gym space. `path` names the space in the error if it is unsupported."""
+    # Classes are matched by name, because old gym's classes are not gymnasium's.
     kind = next((base.__name__ for base in type(space).__mro__ if base.__name__ in _KINDS), None)
     if kind is None:
         raise UsageError(
@@ -64,22 +64,22 @@ def from_json(data: dict[str, Any]) -> Space:
     return MultiDiscrete(data["sizes"], dtype=dtype, start=data["start"])
 
 
-def _bound_to_json(bound: Any) -> list[Any]:
-    """Flat, and one value if all are equal. JSON has no infinity, so that is a string."""
+def _bound_to_json(bound: Array) -> list[float | str]:
+    """Returns a flat list, with a single value if all are equal. Infinity, which JSON lacks, is a string."""
     values = np.ravel(bound)
     values = values[:1] if (values == values[:1]).all() else values
     return [value if np.isfinite(value) else str(value) for value in values.tolist()]
 
 
-def children(space: Space) -> list[tuple[Any, Space]] | None:
-    """The keys and parts of a Dict or Tuple. None for any other space."""
+def children(space: Space) -> list[tuple[str | int, Space]] | None:
+    """Returns the keys and subspaces of a Dict or Tuple, and None for any other space."""
     if isinstance(space, Dict):
         return list(space.spaces.items())
     return list(enumerate(space.spaces)) if isinstance(space, Tuple) else None
 
 
-def without_text(space: Any, path: str = "") -> tuple[Any, list[str]]:
-    """A Dict less its fields of text, at any depth, and their names. No network here can read them."""
+def without_text(space: Space, path: str = "") -> tuple[Any, list[str]]:
+    """Returns the space without its text fields, which no network here can read, and the fields' names."""
     if not isinstance(space, Dict):
         return space, []
     kept, left_out = [], []
@@ -95,7 +95,7 @@ def without_text(space: Any, path: str = "") -> tuple[Any, list[str]]:
 
 
 def leaf_spaces(space: Space) -> Iterator[Space]:
-    """In the order of the leaves of an observation's tree."""
+    """Yields the leaf spaces in the same order as the leaves of an observation's tree."""
     parts = children(space)
     if parts is None:
         yield space
@@ -103,8 +103,8 @@ def leaf_spaces(space: Space) -> Iterator[Space]:
         yield from leaf_spaces(part)
 
 
-def nest(space: Space, leaves: Iterator[Any]) -> Any:
-    """`leaves` in plain dicts and tuples, nested as `space` is."""
+def nest(space: Space, leaves: Iterator[object]) -> Any:
+    """Arranges `leaves` in plain dicts and tuples with the structure of `space`."""
     parts = children(space)
     if parts is None:
         return next(leaves)
@@ -112,26 +112,26 @@ def nest(space: Space, leaves: Iterator[Any]) -> Any:
     return values if isinstance(space, Dict) else tuple(values.values())
 
 
-def tree(space: Space, leaves: Iterable[Any]) -> Any:
-    """`leaves` as a buffer holds them: a `Tree`, or the only one if the space has no parts."""
+def tree(space: Space, leaves: Iterable[object]) -> Any:
+    """Arranges `leaves` as a buffer stores them: a `Tree` for a Dict or Tuple, otherwise the single leaf."""
     nested = nest(space, iter(leaves))
     return nested if children(space) is None else Tree(nested)
 
 
-def example(space: Space) -> Any:
-    """Zeros with the shapes and dtypes of `space`."""
+def example(space: Space) -> object:
+    """Returns zeros with the shapes and dtypes of `space`."""
     return nest(space, (np.zeros(leaf.shape or (), leaf.dtype) for leaf in leaf_spaces(space)))
 
 
-def choices(space: Space) -> tuple[Any, Any] | None:
-    """The number of values and the first value of each discrete part of a space. None if it has none.
+def choices(space: Space) -> tuple[Array, Array] | None:
+    """Returns the number of values and the first value of each discrete part, or None if there are none.
 
-    The parts of a Dict or Tuple are those of its leaves, side by side.
+    For a Dict or Tuple, the parts of all its leaves are concatenated.
     """
     if children(space) is not None:
-        found = [own for leaf in leaf_spaces(space) if (own := choices(leaf))]
-        sizes, starts = ([np.ravel(own[i]) for own in found] for i in (0, 1))
-        return (np.concatenate(sizes), np.concatenate(starts)) if found else None
+        per_leaf = [pair for leaf in leaf_spaces(space) if (pair := choices(leaf))]
+        sizes, starts = ([np.ravel(pair[i]) for pair in per_leaf] for i in (0, 1))
+        return (np.concatenate(sizes), np.concatenate(starts)) if per_leaf else None
     if isinstance(space, Discrete):
         return np.array(space.n, np.int64), np.array(space.start, np.int64)
     if isinstance(space, MultiDiscrete):
@@ -145,15 +145,15 @@ def boxes(space: Space) -> list[Box]:
     return [leaf for leaf in leaf_spaces(space) if isinstance(leaf, Box)]
 
 
-def seed_spaces(env: Any, seed: int) -> None:
-    """A scripted opponent often samples from them."""
+def seed_spaces(env: Env, seed: int) -> None:
+    """Seeds the observation and action spaces, because a scripted opponent often samples from them."""
     seeds = seeding.derive_seeds(seed, seeding.Stream.SPACES, count=2)
-    for space, own_seed in zip((env.observation_space, env.action_space), seeds, strict=True):
-        space.seed(own_seed)
+    for space, space_seed in zip((env.observation_space, env.action_space), seeds, strict=True):
+        space.seed(space_seed)
 
 
 def outline(space: Space) -> str:
-    """The space in brief, without a Box's bounds. Spaces with one outline fit the same model."""
+    """Describes the space briefly, without a Box's bounds. Spaces with equal outlines fit the same model."""
     if isinstance(space, Dict):
         return f"Dict({', '.join(f'{key}: {outline(part)}' for key, part in space.spaces.items())})"
     if isinstance(space, Tuple):

@@ -1,4 +1,4 @@
-"""All that an agent needs to know of an env."""
+"""Everything that an agent needs to know about an env."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -18,7 +18,7 @@ from rlkit.errors import UsageError
 
 @dataclass(frozen=True)
 class Unavailable:
-    """Stands for a preprocessing that cannot, or may not, be imported."""
+    """A placeholder for a preprocessing function that cannot be imported, or is not allowed to be."""
 
     reason: str
 
@@ -26,29 +26,29 @@ class Unavailable:
 @dataclass(frozen=True)
 class EnvSpec:
     observation_space: Space
-    """What the agent sees: the env's own space, less the key that holds the mask."""
+    """What the agent sees: the env's observation space without the mask's key."""
     action_space: Space
     mask_source: MaskSource | None = None
-    """Where the env gives its masks. None if it has none."""
+    """Where the env provides its action masks, or None if it has no masks."""
     masks: bool = True
     mask_key: str | None = None
-    """The sampler's two mask options, which evaluation follows."""
+    """`masks` and `mask_key` are the sampler's mask settings, which evaluation reuses."""
     tags: dict[str, str] = field(default_factory=dict)
     """What the env declares in `metadata["tags"]`, such as the version of its features."""
     duration_key: str | None = None
-    """The key of `info` that says how long each step took, if steps differ."""
+    """The key of `info` that holds each step's duration, if durations vary."""
     clipped_to: Space | None = None
-    """The bounds that a ClipAction hides behind an action space without any."""
+    """The bounds that a ClipAction hides behind an unbounded action space."""
     normalizer: str | None = None
     """The name of a wrapper that is still learning how to scale observations."""
     normalizes_rewards: bool = False
     """Whether a wrapper is still learning how to scale rewards."""
     preprocess: "str | Unavailable | None" = field(default=None, compare=False)
-    """The name of what wrapped the env, which evaluation follows."""
+    """The name of the preprocessing that wrapped the env, which evaluation reuses."""
     ignored_keys: tuple[str, ...] = ()
-    """Keys that have been left out of a Dict observation. An env may have them or not."""
+    """Keys that are left out of a Dict observation. An env does not need to have them."""
     text_fields: tuple[str, ...] = field(default=(), compare=False)
-    """Those of the env's observation, which have been left out."""
+    """The text fields of the env's observation, which are left out."""
 
     @classmethod
     def of(cls, env: Any, mask_source: MaskSource | None, **options: Any) -> "EnvSpec":
@@ -59,7 +59,7 @@ class EnvSpec:
             )
         observation_space, text_fields = spaces.without_text(observation_space)
         tags = checks.tags("the env's metadata['tags']", env.metadata.get("tags", {}))
-        # The round trip refuses what we cannot take, and leaves plain spaces that can be pickled.
+        # The round trip refuses unsupported spaces, and leaves plain spaces that can be pickled.
         spec = cls.from_json(
             cls(observation_space, env.action_space, mask_source, tags=tags, **options).to_json()
         )
@@ -84,14 +84,14 @@ class EnvSpec:
         return self.mask_source.given if self.mask_source else ()
 
     def without(self, keys: tuple[str, ...]) -> "EnvSpec":
-        """For a policy that does not see these keys of the observation."""
+        """Returns the spec for a policy that does not see these keys of the observation."""
         if not (keys and isinstance(self.observation_space, Dict)):
             return self
         kept = Dict([item for item in self.observation_space.items() if item[0] not in keys])
         return replace(self, observation_space=kept, ignored_keys=keys)
 
     def difference(self, other: "EnvSpec") -> str | None:
-        """Why an agent built for this spec cannot act in `other`, or None. It raises if no agent can."""
+        """Returns why an agent built for this spec cannot act in `other`, or None. Raises if no agent can."""
         refuse_observation_normalizer(other.normalizer)
         other = other.without(self.ignored_keys)
         mine, theirs = spaces.outline(self.observation_space), spaces.outline(other.observation_space)
@@ -100,7 +100,7 @@ class EnvSpec:
             was_input = source and source.place == "observation" and source.key in keys
             fix = f" (masks=False or --no-masks keeps {source} as an input)" if was_input else ""
             return f"observations are {theirs}, not {mine}{fix}"
-        # Two Dicts are equal whatever the order of their keys, which a policy depends on.
+        # Dict equality ignores the order of the keys, but a policy depends on that order.
         mine, theirs = spaces.outline(self.action_space), spaces.outline(other.action_space)
         if self.action_space != other.action_space or mine != theirs:
             return f"actions are {other.action_space}, not {self.action_space}"
@@ -118,8 +118,10 @@ class EnvSpec:
         if self.text_fields:
             observations += f", leaving out the text in {', '.join(self.text_fields)}"
         masks = f"from {self.mask_source}" if self.mask_source else "none"
-        if pairs := [f"part {i} given {list(parts)}" for i, parts in enumerate(self.mask_given) if parts]:
-            masks += f", with {' and '.join(pairs)}"
+        if dependencies := [
+            f"part {i} given {list(parts)}" for i, parts in enumerate(self.mask_given) if parts
+        ]:
+            masks += f", with {' and '.join(dependencies)}"
         clip = f", clipped to {self.clipped_to}" if self.clipped_to else ""
         lines = {"observations": observations, "actions": f"{self.action_space}{clip}", "masks": masks}
         return lines | ({"durations": f"from info[{self.duration_key!r}]"} if self.duration_key else {})
@@ -142,13 +144,13 @@ class EnvSpec:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvSpec":
         action_space = spaces.from_json(data["action_space"])
-        # Version 1 looked for masks in fewer places, and a policy must not get any that it trained without.
-        found_none = "version" not in data and not data["mask_source"] and spaces.choices(action_space)
+        # Version 1 looked for masks in fewer places, and a policy trained without masks must not get them.
+        had_no_masks = "version" not in data and not data["mask_source"] and spaces.choices(action_space)
         return cls(
             spaces.from_json(data["observation_space"]),
             action_space,
             MaskSource(**data["mask_source"]) if data["mask_source"] else None,
-            data["masks"] and not found_none,
+            data["masks"] and not had_no_masks,
             data["mask_key"],
             data["tags"],
             data["duration_key"],

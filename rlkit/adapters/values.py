@@ -1,6 +1,6 @@
-"""Checking what an env returns, and shaping the actions that it gets.
+"""Checks what an env returns, and converts stored actions to the form that the env expects.
 
-These run at every step, so each has a short way out for a value that is already as it should be.
+These functions run at every step, so each has a fast path for a value that is already in the right form.
 """
 
 import math
@@ -16,47 +16,47 @@ from torch import Tensor
 
 from rlkit.adapters import spaces
 from rlkit.adapters.conversion import from_tensor, with_shape
-from rlkit.adapters.spaces import Space
+from rlkit.adapters.spaces import Info, Space
 from rlkit.buffers import Array, leaves
 from rlkit.errors import UsageError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-# Up to this many values, Python checks them faster than numpy is called.
-_FEW = 48
+# Up to this many values, Python checks them faster than a call to numpy would.
+_MAX_SHORT_LENGTH = 48
 _PLAIN_NUMBERS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
 
 
 def observation_reader(
     space: Space, path: str = "observation", batch: tuple[int, ...] = ()
-) -> Callable[[Any], Any]:
-    """A function that checks a raw observation, or a `batch` of them, and gives what a buffer takes."""
+) -> Callable[[object], Any]:
+    """Returns a function that checks a raw observation (or a `batch`) and converts it for a buffer."""
     parts = spaces.children(space)
     if parts is None:
         return _leaf_reader(space, path, batch)
     readers = [(key, observation_reader(part, f"{path}[{key!r}]", batch)) for key, part in parts]
 
-    def read(value: Any) -> dict[str, Any]:
+    def read(value: object) -> dict[str, object]:
         return {str(key): read_part(_field(value, key, path)) for key, read_part in readers}
 
     return read
 
 
-def _field(value: Any, key: str | int, path: str) -> Any:
+def _field(value: Any, key: str | int, path: str) -> object:
     try:
         return value[key]
     except (LookupError, TypeError):
-        # A spec's keys are strings, whatever the env's own are.
-        for own_key in value if isinstance(value, dict) else ():
-            if str(own_key) == key:
-                return value[own_key]
+        # A spec's keys are always strings, but the env's keys may not be.
+        for env_key in value if isinstance(value, dict) else ():
+            if str(env_key) == key:
+                return value[env_key]
         raise UsageError(f"{path} has no part {key!r}, which its space declares: {value!r:.200}") from None
 
 
-def _leaf_reader(space: Space, path: str, batch: tuple[int, ...]) -> Callable[[Any], Any]:
+def _leaf_reader(space: Space, path: str, batch: tuple[int, ...]) -> Callable[[Any], object]:
     shape, dtype = batch + (space.shape or ()), np.dtype(space.dtype)
     choices = spaces.choices(space)
 
-    def convert(value: Any) -> Array:
+    def convert(value: object) -> Array:
         array = with_shape(value, path, space.shape or (), batch)
         if array.dtype.kind == "f" and not (np.abs(array) <= np.float32(FLOAT32_MAX)).all():
             raise UsageError(f"{path} holds NaN, infinity or a value too large for float32: {array!r:.200}")
@@ -74,9 +74,9 @@ def _leaf_reader(space: Space, path: str, batch: tuple[int, ...]) -> Callable[[A
         )
     if choices:
         return convert
-    is_float, is_short = dtype.kind == "f", len(shape) == 1 and shape[0] <= _FEW
+    is_float, is_short = dtype.kind == "f", len(shape) == 1 and shape[0] <= _MAX_SHORT_LENGTH
 
-    def read_box(value: Any) -> Any:
+    def read_box(value: Any) -> object:
         fits = type(value) is np.ndarray and value.shape == shape and value.dtype == dtype
         if fits and (not is_float or (is_short and math.hypot(*value.tolist()) < FLOAT32_MAX)):
             return value
@@ -95,14 +95,14 @@ def five_values(result: Any) -> tuple[Any, Any, Any, Any, Any]:
     return observation, reward, terminated, truncated, info
 
 
-def read_step(result: Any) -> tuple[Any, float, bool, bool, Any]:
-    """What a single env's `step` returned, with all but the observation checked."""
+def read_step(result: object) -> tuple[object, float, bool, bool, Info]:
+    """Unpacks the result of a single env's `step`, and checks everything except the observation."""
     observation, reward, terminated, truncated, info = five_values(result)
     flags = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
     return observation, read_reward(reward), *flags, read_info(info)
 
 
-def read_reset(result: Any) -> tuple[Any, Any]:
+def read_reset(result: Any) -> tuple[object, Info]:
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if not (is_pair and isinstance(result[1], Mapping | None)):
         raise UsageError(f"reset must return an observation and an info dict, not {result!r:.200}")
@@ -110,7 +110,7 @@ def read_reset(result: Any) -> tuple[Any, Any]:
 
 
 def read_reward(reward: Any) -> float:
-    """Any one finite number, such as a numpy scalar, a list of one value or a tensor."""
+    """Accepts a single finite number in any form, such as a numpy scalar, a one-element list or a tensor."""
     try:
         value = float(reward) if type(reward) in _PLAIN_NUMBERS else _one_number(reward)
     except OverflowError:
@@ -122,8 +122,8 @@ def read_reward(reward: Any) -> float:
     return value
 
 
-def read_flag(flag: Any, name: str) -> bool:
-    """None is false, as it is what a function such as `is_done` returns by falling off its end."""
+def read_flag(flag: object, name: str) -> bool:
+    """None counts as false, because a function such as `is_done` may end without a return statement."""
     if type(flag) is bool or type(flag) is np.bool_ or flag is None:
         return bool(flag)
     number = _one_number(flag)
@@ -132,8 +132,8 @@ def read_flag(flag: Any, name: str) -> bool:
     return bool(number)
 
 
-def read_flags(flags: Any, name: str, n_envs: int) -> Array:
-    """A vector env's, as bools."""
+def read_flags(flags: object, name: str, n_envs: int) -> Array:
+    """Returns a vector env's flags as bools of shape [n_envs]."""
     if type(flags) is np.ndarray and flags.dtype == bool and flags.shape == (n_envs,):
         return flags
     numbers = with_shape(flags, name, (), (n_envs,))
@@ -142,16 +142,16 @@ def read_flags(flags: Any, name: str, n_envs: int) -> Array:
     return numbers.astype(bool)
 
 
-def read_duration(info: Any, key: str) -> float:
-    """How long a step took, in the unit that gamma discounts."""
-    given = info.get(key)
-    duration = given if type(given) in _PLAIN_NUMBERS else _one_number(given)
+def read_duration(info: Mapping[str, Any], key: str) -> float:
+    """Returns how long a step took. Gamma is the discount per unit of this duration."""
+    raw = info.get(key)
+    duration = raw if type(raw) in _PLAIN_NUMBERS else _one_number(raw)
     if duration is None or not 0 <= duration <= FLOAT32_MAX:
-        raise UsageError(f"info[{key!r}] is {given!r:.200}, but each step's must be a number of at least 0")
+        raise UsageError(f"info[{key!r}] is {raw!r:.200}, but each step's must be a number of at least 0")
     return float(duration)
 
 
-def _one_number(value: Any) -> float | None:
+def _one_number(value: object) -> float | None:
     if type(value) is np.ndarray and value.size == 1 and value.dtype.kind in "biuf":
         return float(value.item())
     with suppress(UsageError):
@@ -159,7 +159,7 @@ def _one_number(value: Any) -> float | None:
     return None
 
 
-def read_info(info: Any) -> Mapping[Any, Any]:
+def read_info(info: object) -> Info:
     if type(info) is dict or isinstance(info, Mapping):
         return info
     if info is None:
@@ -167,12 +167,12 @@ def read_info(info: Any) -> Mapping[Any, Any]:
     raise UsageError(f"info must be a dict or None, not {info!r:.200}")
 
 
-def copy_info(info: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A copy that the env cannot change later and that can leave its process."""
+def copy_info(info: Info) -> dict[Any, Any]:
+    """Returns a copy that the env cannot change later and that can be sent to another process."""
     return {key: copy_value(value) for key, value in info.items()}
 
 
-def copy_value(value: Any) -> Any:
+def copy_value(value: object) -> object:
     if value is None or isinstance(value, str | int | float | np.number):
         return value
     if type(value) is np.ndarray and value.dtype != object:
@@ -188,7 +188,7 @@ def copy_value(value: Any) -> Any:
 
 
 def stored_action(space: Space) -> Any:
-    """Zeros in the form that a buffer holds one action in."""
+    """Returns one action of zeros, with the shapes and dtypes that a buffer stores."""
     parts = spaces.leaf_spaces(space)
     return spaces.nest(
         space, (np.zeros(p.shape or (), np.float32 if isinstance(p, Box) else np.int64) for p in parts)
@@ -196,7 +196,7 @@ def stored_action(space: Space) -> Any:
 
 
 def actions_for_env(space: Space) -> Callable[[Any], Any]:
-    """From N stored actions to new arrays of members of `space`, which envs may keep or change."""
+    """Returns a function that converts N stored actions to `space`, as copies that envs may keep or edit."""
     if spaces.children(space) is not None:
         for_leaves = [actions_for_env(leaf) for leaf in spaces.leaf_spaces(space)]
         return lambda actions: spaces.nest(space, map(operator.call, for_leaves, leaves(actions)))
@@ -213,12 +213,12 @@ def actions_for_env(space: Space) -> Callable[[Any], Any]:
 
 
 def one_by_one(actions: Any, space: Space) -> list[Any]:
-    """What `actions_for_env` gave, as a list of N actions."""
+    """Splits a batch from `actions_for_env` into a list of N actions."""
     if not isinstance(actions, np.ndarray):
         parts = {key: one_by_one(actions[key], part) for key, part in spaces.children(space) or ()}
-        rows = zip(*parts.values(), strict=True)
-        return [dict(zip(parts, row, strict=True)) if isinstance(actions, dict) else row for row in rows]
-    # A Box of shape () holds arrays, where iterating would give scalars.
+        per_env = zip(*parts.values(), strict=True)
+        return [dict(zip(parts, one, strict=True)) if isinstance(actions, dict) else one for one in per_env]
+    # The members of a Box of shape () are arrays, but iterating would yield scalars.
     if actions.ndim == 1 and isinstance(space, Box):
         return [np.array(action) for action in actions]
     return [*actions.flat] if actions.ndim == 1 else list(actions)
