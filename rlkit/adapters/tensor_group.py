@@ -1,4 +1,4 @@
-"""A vector env in torch, as the device sampler steps it."""
+"""The device sampler's interface to a torch vector env."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from torch import Tensor
 from rlkit.adapters import spaces, values, vector
 from rlkit.adapters.masks import MaskReader, refuse_late_masks
 from rlkit.adapters.source import EnvSource
+from rlkit.adapters.spaces import Info
 from rlkit.adapters.tensor_reader import TensorReader
 from rlkit.adapters.vector_info import batched_info, info_of
 from rlkit.adapters.wrappers import OwnRewards
@@ -21,16 +22,21 @@ from rlkit.buffers.tree import map_nested, tensors_in
 from rlkit.errors import UsageError
 
 Results = dict[tuple[Any, ...], Tensor]
-"""A step's tensors [N, ...], each under a key such as ("reward",), ("info", "success") or ("seen", 0)."""
+"""A step's tensors [N, ...], each under a key such as ("reward",), ("info", "success") or ("input", 0).
+
+"input" holds the policy's inputs (see `TensorReader`), and "final" those of a final observation.
+"own reward" is the reward before any normalising wrapper.
+"""
 
 
 class TensorGroup:
-    """Gives each step as `Results`, whatever form the env has them in.
+    """Returns each step as `Results`, whatever format the env uses.
 
-    The state of a pure env goes in and comes out as a list of tensors. That of any other is an empty list.
+    A pure env is one whose step only calls a stateless `transition`. Its state is passed in and returned
+    as a list of tensors. For any other env, that list is empty.
     """
 
-    def __init__(self, source: EnvSource, env: Any, n_envs: int, device: torch.device, seed: int) -> None:
+    def __init__(self, source: EnvSource, env: object, n_envs: int, device: torch.device, seed: int) -> None:
         if not isinstance(env, VectorEnv):
             raise UsageError(_needs_tensors(f"{source.name} is a single env"))
         if env.num_envs != n_envs:
@@ -45,13 +51,13 @@ class TensorGroup:
         self.source, self.env, self.n_envs, self.device = source, env, n_envs, device
         self.resets_in_same_step = mode is AutoresetMode.SAME_STEP
         observation, info = self._reset(seed)
-        if not (given := tensors_in(dict(observation) if hasattr(observation, "keys") else observation)):
+        if not (tensors := tensors_in(dict(observation) if hasattr(observation, "keys") else observation)):
             raise UsageError(_needs_tensors(f"{source.name} gives no tensors"))
-        own = (
+        first_reset = (
             vector.observation_of(observation, 0, n_envs, env.single_observation_space),
             info_of(info, 0, n_envs),
         )
-        self.spec = spec = source.spec_of(vector.FirstOfVector(env), *own)
+        self.spec = spec = source.spec_of(vector.FirstOfVector(env), *first_reset)
         masks = spec.mask_source
         method = vector.mask_method(env, masks.key) if masks and masks.place == "method" else None
         self.reader = TensorReader(spec, n_envs, device, method)
@@ -59,14 +65,16 @@ class TensorGroup:
         self._watch_for_masks = (
             source.settings.masks and not masks and spaces.choices(spec.action_space) is not None
         )
-        self._prepare_actions(given[0].device)
+        self._prepare_actions(tensors[0].device)
         self.is_pure = (
-            _is_pure(env) and not (self.resets_in_same_step or method) and given[0].device.type == device.type
+            _is_pure(env)
+            and not (self.resets_in_same_step or method)
+            and tensors[0].device.type == device.type
         )
         self.noise_size: int = getattr(env, "noise_size", 0) if self.is_pure else 0
-        self._take_start(observation, info)
+        self._record_start(observation, info)
         if masks:
-            raw = masks.getter(vector.FirstOfVector(env))(*own)
+            raw = masks.getter(vector.FirstOfVector(env))(*first_reset)
             if (
                 MaskReader(spec.action_space, masks).read(raw) != self.start[0][-1][0].numpy(force=True)
             ).any():
@@ -75,26 +83,28 @@ class TensorGroup:
                 )
 
     def reset(self, seed: int) -> None:
-        self._take_start(*self._reset(seed))
+        self._record_start(*self._reset(seed))
 
     def step(
         self, state: Sequence[Tensor], action: Sequence[Tensor], noise: Tensor
     ) -> tuple[list[Tensor], Results]:
-        """From the leaves of the agent's actions, and for a pure env its state and noise."""
-        fitted = [self._for_env(leaf, *form) for leaf, form in zip(action, self._action_forms, strict=True)]
-        nested = map_nested(lambda place: fitted[place], self._action_nesting, int)
+        """Returns the next state and the results. `action` is a list of leaves. `noise` is for pure envs."""
+        leaves = [self._for_env(leaf, *form) for leaf, form in zip(action, self._action_forms, strict=True)]
+        nested = map_nested(lambda index: leaves[index], self._action_nesting, int)
         if self.is_pure:
-            nested_state = map_nested(lambda place: state[place], self._state_nesting, int)
-            after, *given = self.env.transition(nested_state, nested, noise)  # type: ignore[attr-defined]
-            return self._alike(_in_order_of(self._state_nesting, after), state), self._results(
-                *values.five_values(given)
+            nested_state = map_nested(lambda index: state[index], self._state_nesting, int)
+            after, *outputs = self.env.transition(nested_state, nested, noise)  # type: ignore[attr-defined]
+            return self._checked_state(_in_order_of(self._state_nesting, after), state), self._results(
+                *values.five_values(outputs)
             )
         results = self._results(*vector.step(self.env, nested, self._own_rewards))
         if self._own_rewards:
             results["own reward",] = self.reader.fitted(self._own_rewards.latest, "the reward", torch.float32)
         return [], results
 
-    def _results(self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Results:
+    def _results(
+        self, observation: object, reward: object, terminated: object, truncated: object, info: object
+    ) -> Results:
         reader, info = self.reader, info if type(info) is dict else batched_info(info, self.n_envs)
         if self._watch_for_masks:
             refuse_late_masks(info)
@@ -103,7 +113,7 @@ class TensorGroup:
             ("terminated",): reader.fitted(terminated, "terminated", torch.bool),
             ("truncated",): reader.fitted(truncated, "truncated", torch.bool),
         }
-        results |= {("seen", i): leaf for i, leaf in enumerate(reader.seen(observation, info))}
+        results |= {("input", i): leaf for i, leaf in enumerate(reader.policy_inputs(observation, info))}
         results |= {("info", key): numbers for key, numbers in reader.numbers(info).items()}
         if finals := reader.finals(info):
             if not self.resets_in_same_step:
@@ -114,35 +124,35 @@ class TensorGroup:
             results |= {("final", i): leaf for i, leaf in enumerate(finals[0])} | {("has final",): finals[1]}
         return results
 
-    def _reset(self, seed: int) -> tuple[Any, Any]:
+    def _reset(self, seed: int) -> tuple[Any, Info]:
         return vector.reset_with_seeds(self.env, seed, range(self.n_envs))
 
-    def _take_start(self, observation: Any, info: Any) -> None:
+    def _record_start(self, observation: object, info: Info) -> None:
         state = self.env.state if self.is_pure else ()  # type: ignore[attr-defined]
-        places = itertools.count()
-        self._state_nesting = map_nested(lambda _: next(places), state)
-        self.start = self.reader.seen(observation, info), _in_order_of(self._state_nesting, state)
-        """What the agent sees after the last reset, and the state then."""
+        indices = itertools.count()
+        self._state_nesting = map_nested(lambda _: next(indices), state)
+        self.start = self.reader.policy_inputs(observation, info), _in_order_of(self._state_nesting, state)
+        """The policy's inputs and the env's state after the last reset."""
 
     def _prepare_actions(self, device: torch.device) -> None:
         self._action_device, space = device, self.spec.action_space
         self._action_nesting = spaces.nest(space, itertools.count())
-        self._action_forms: list[tuple[torch.dtype, Any]] = []
+        self._action_forms: list[tuple[torch.dtype, list[Tensor]]] = []
         for leaf in spaces.leaf_spaces(space):
-            ends = (leaf.low, leaf.high) if isinstance(leaf, Box) else ()
+            bounds = (leaf.low, leaf.high) if isinstance(leaf, Box) else ()
             dtype = to_device(np.zeros((), leaf.dtype), device).dtype
-            # As floats, so that a whole number is clipped before it can overflow.
+            # The bounds are floats, so that an integer action is clipped before it can overflow.
             kind = dtype if dtype.is_floating_point else torch.float32
-            self._action_forms.append((dtype, [to_device(np.array(end), device).to(kind) for end in ends]))
+            self._action_forms.append((dtype, [to_device(np.array(x), device).to(kind) for x in bounds]))
 
-    def _for_env(self, action: Tensor, dtype: torch.dtype, bounds: Any) -> Tensor:
-        """A member of the space, which the env may keep or change."""
+    def _for_env(self, action: Tensor, dtype: torch.dtype, bounds: Sequence[Tensor]) -> Tensor:
+        """Returns the action with its space's dtype and bounds. The env may keep or change the result."""
         if not bounds:
             return action.to(self._action_device, dtype, copy=not self.is_pure)
         action = action.to(self._action_device, bounds[0].dtype)
         return (action if dtype.is_floating_point else action.round()).clamp(*bounds).to(dtype)
 
-    def _alike(self, after: list[Tensor], before: Sequence[Tensor]) -> list[Tensor]:
+    def _checked_state(self, after: list[Tensor], before: Sequence[Tensor]) -> list[Tensor]:
         forms = [[(tuple(each.shape), each.dtype) for each in state] for state in (after, before)]
         if forms[0] != forms[1]:
             raise UsageError(
@@ -151,13 +161,13 @@ class TensorGroup:
         return after
 
 
-def _is_pure(env: Any) -> bool:
-    """Only with the `step` of `rlkit_envs.TensorEnv`. A wrapper's or a subclass's own must run."""
+def _is_pure(env: spaces.VectorEnv) -> bool:
+    """True only if `step` is `rlkit_envs.TensorEnv.step`, because an override must not be skipped."""
     return getattr(env.step, "only_calls_transition", False) and not getattr(env, "render_mode", None)
 
 
-def _in_order_of(nesting: Any, state: Any) -> list[Tensor]:
-    """The tensors of `state`, whatever the order of its dicts' keys."""
+def _in_order_of(nesting: object, state: object) -> list[Tensor]:
+    """Returns the tensors of `state` in the order of `nesting`, whatever the order of its dict keys."""
     if isinstance(nesting, dict) and isinstance(state, dict) and nesting.keys() == state.keys():
         return [leaf for key in nesting for leaf in _in_order_of(nesting[key], state[key])]
     if isinstance(nesting, tuple | list) and isinstance(state, tuple | list) and len(nesting) == len(state):

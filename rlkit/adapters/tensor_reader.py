@@ -1,4 +1,4 @@
-"""Reading what a vector env in torch gives, with no wait for its device."""
+"""Reading the outputs of a torch vector env without waiting for its device."""
 
 import itertools
 import math
@@ -12,26 +12,29 @@ from torch import Tensor
 from rlkit.adapters import spaces
 from rlkit.adapters.conversion import as_numbers
 from rlkit.adapters.masks import MaskReader
-from rlkit.adapters.spaces import Space
+from rlkit.adapters.spaces import Info, Space
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.vector_info import FINAL_INFO, FINAL_OBSERVATION
 from rlkit.buffers import to_device
 from rlkit.buffers.arrays import widened
 from rlkit.errors import UsageError
 
-# The second is ManiSkill's.
+# ManiSkill uses the second key.
 _FINAL_KEYS = FINAL_OBSERVATION, "final_observation"
+
+_Path = tuple[Any, ...]
+"""The keys and indices that lead to one leaf of a nested value."""
 
 
 class TensorReader:
-    """What an agent sees is a list here: the leaves of the observation, and then any flat mask."""
+    """Converts an env's raw outputs to tensors [n_envs, ...] on the device."""
 
     def __init__(
-        self, spec: EnvSpec, n_envs: int, device: torch.device, mask_method: Callable[[], Any] | None
+        self, spec: EnvSpec, n_envs: int, device: torch.device, mask_method: Callable[[], object] | None
     ) -> None:
         self._n_envs, self._device, self._mask_method = n_envs, device, mask_method
         self._mask_source, self._mask_size = spec.mask_source, spec.mask_size
-        self._one_mask: Any = spec.mask_source and MaskReader(spec.action_space, spec.mask_source)
+        self._mask_reader: Any = spec.mask_source and MaskReader(spec.action_space, spec.mask_source)
         self._paths, self._part_paths = _paths(spec.observation_space), _paths(spec.action_space)
         arrays = [
             np.zeros(leaf.shape or (), leaf.dtype) for leaf in spaces.leaf_spaces(spec.observation_space)
@@ -39,14 +42,15 @@ class TensorReader:
         examples = [to_device(array, device) for array in arrays]
         self._forms = [(tuple(each.shape), each.dtype) for each in examples]
         self.info_dtypes: dict[str, torch.dtype] = {}
-        """Of the keys that `numbers` has met."""
+        """The original dtype of each info key that `numbers` has read."""
 
-    def seen(self, observation: Any, info: Any) -> list[Tensor]:
+    def policy_inputs(self, observation: object, info: Info) -> list[Tensor]:
+        """Returns the leaves of the observation, followed by the flat mask if the env has masks."""
         raw = self._mask_method() if self._mask_method else self._mask_in(observation, info)
         return self._observation(observation) + self._mask(raw)
 
-    def fitted(self, value: Any, name: str, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Tensor:
-        """As [n_envs, *shape] on the device. Dimensions of 1 may come or go."""
+    def fitted(self, value: object, name: str, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Tensor:
+        """Returns `value` as [n_envs, *shape] on the device. Axes of size 1 may be added or dropped."""
         tensor, wanted = self._tensor(value, name), (self._n_envs, *shape)
         if tensor.shape != wanted:
             if [size for size in tensor.shape if size != 1] != [size for size in wanted if size != 1]:
@@ -55,67 +59,70 @@ class TensorReader:
         return tensor.detach().to(self._device, dtype)
 
     def numbers(self, info: Mapping[Any, Any]) -> dict[str, Tensor]:
-        """The keys with a number for each env, as floats that are NaN where an env has none.
+        """Returns the info entries that hold one number per env, as floats with NaN where an env has none.
 
-        For an env that has just been reset, they are those of the episode that ended.
+        For an env that has just been reset, the values come from the episode that ended.
         """
-        found = {}
+        numbers = {}
         for key, value in info.items():
             is_array = isinstance(value, Tensor) or (
                 isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
             )
             is_number = is_array and tuple(value.shape) in ((self._n_envs,), (self._n_envs, 1))
             if is_number and isinstance(key, str) and not key.startswith("_"):
-                own = self._tensor(value, key)
+                tensor = self._tensor(value, key)
                 if key not in self.info_dtypes:
-                    self.info_dtypes[key] = own.dtype
-                found[key] = torch.where(
-                    self._having(info, key), widened(own.to(self._device).reshape(-1)), math.nan
+                    self.info_dtypes[key] = tensor.dtype
+                numbers[key] = torch.where(
+                    self._has_key(info, key), widened(tensor.to(self._device).reshape(-1)), math.nan
                 )
         if isinstance(final := info.get(FINAL_INFO), Mapping):
-            for key, own in self.numbers(final).items():
-                is_final = self._having(info, FINAL_INFO) & ~own.isnan()
-                found[key] = torch.where(is_final, own, found.get(key, math.nan))
-        return found
+            for key, tensor in self.numbers(final).items():
+                is_final = self._has_key(info, FINAL_INFO) & ~tensor.isnan()
+                numbers[key] = torch.where(is_final, tensor, numbers.get(key, math.nan))
+        return numbers
 
-    def finals(self, info: Mapping[Any, Any]) -> tuple[list[Tensor], Tensor] | None:
-        """After a same-step reset: what the agent would have seen last, and which envs give that."""
+    def finals(self, info: Info) -> tuple[list[Tensor], Tensor] | None:
+        """Returns the policy's inputs for a same-step reset's final observations, and which envs have one."""
         if (key := next((key for key in _FINAL_KEYS if info.get(key) is not None), None)) is None:
             return None
-        final, having = info[key], self._having(info, key)
+        final, has_final = info[key], self._has_key(info, key)
         if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):
-            # One for each env, as gymnasium's own vector envs give them.
-            if (some := next((each for each in final if each is not None), None)) is None:
+            # gymnasium's vector envs return one entry per env, which is None if the episode did not end.
+            if (filler := next((each for each in final if each is not None), None)) is None:
                 return None
-            having = self.fitted([each is not None for each in final], key, torch.bool)
-            final = _stacked([some if each is None else each for each in final])
+            has_final = self.fitted([each is not None for each in final], key, torch.bool)
+            final = _stacked([filler if each is None else each for each in final])
         raw = None if self._mask_method else self._mask_in(final, info.get(FINAL_INFO) or {})
-        return self._observation(final) + self._mask(raw), having
+        return self._observation(final) + self._mask(raw), has_final
 
-    def _having(self, info: Mapping[Any, Any], key: str) -> Tensor:
+    def _has_key(self, info: Info, key: str) -> Tensor:
         if f"_{key}" in info:
             return self.fitted(info[f"_{key}"], f"info['_{key}']", torch.bool)
         return torch.ones(self._n_envs, dtype=torch.bool, device=self._device)
 
-    def _observation(self, observation: Any) -> list[Tensor]:
+    def _observation(self, observation: object) -> list[Tensor]:
         return [
             self.fitted(_at(observation, path, "observation"), _name("observation", path), dtype, shape)
             for path, (shape, dtype) in zip(self._paths, self._forms, strict=True)
         ]
 
-    def _mask_in(self, observation: Any, info: Any) -> Any:
+    def _mask_in(self, observation: Any, info: Any) -> object:
         source = self._mask_source
         return source and (observation if source.place == "observation" else info).get(source.key)
 
-    def _mask(self, raw: Any) -> list[Tensor]:
-        """One that is missing has no legal action, which only an episode's last observation may have."""
+    def _mask(self, raw: object) -> list[Tensor]:
+        """Returns a list with the flat mask, or an empty list if the env has no masks.
+
+        A missing mask becomes all false, which is allowed only for an episode's last observation.
+        """
         if not self._mask_size:
             return []
         if raw is None:
             return [torch.zeros((self._n_envs, self._mask_size), dtype=torch.bool, device=self._device)]
-        if isinstance(raw, list) and not isinstance(raw[0], Tensor):  # each env's own, from its method
-            nothing = np.zeros(self._mask_size, bool)
-            raw = np.array([self._one_mask.read(each, nothing) for each in raw], bool)
+        if isinstance(raw, list) and not isinstance(raw[0], Tensor):  # one mask per env, from its method
+            all_illegal = np.zeros(self._mask_size, bool)
+            raw = np.array([self._mask_reader.read(each, all_illegal) for each in raw], bool)
         if isinstance(raw, Mapping):
             raw = tuple(_at(raw, path, "the mask") for path in self._part_paths if path[0] in raw)
         parts = [self._tensor(part, "the mask") for part in (raw if isinstance(raw, tuple) else [raw])]
@@ -123,20 +130,20 @@ class TensorReader:
         flat = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return [self.fitted(flat, "the mask", torch.bool, (self._mask_size,))]
 
-    def _tensor(self, value: Any, name: str) -> Tensor:
+    def _tensor(self, value: object, name: str) -> Tensor:
         if isinstance(value, Tensor):
             return value
         return to_device(np.array(as_numbers(value, name)), self._device)
 
 
-def _paths(space: Space) -> list[tuple[Any, ...]]:
-    """The keys that lead to each leaf."""
+def _paths(space: Space) -> list[_Path]:
+    """Returns the path of keys to each leaf."""
     if (parts := spaces.children(space)) is None:
         return [()]
     return list(itertools.chain(*([(key, *path) for path in _paths(part)] for key, part in parts)))
 
 
-def _at(nest: Any, path: tuple[Any, ...], name: str) -> Any:
+def _at(nest: Any, path: _Path, name: str) -> object:
     for key in path:
         if not (
             key in nest if isinstance(nest, Mapping) else isinstance(nest, tuple | list) and key < len(nest)
@@ -146,13 +153,13 @@ def _at(nest: Any, path: tuple[Any, ...], name: str) -> Any:
     return nest
 
 
-def _name(whole: str, path: tuple[Any, ...]) -> str:
+def _name(whole: str, path: _Path) -> str:
     return whole + "".join([f"[{key!r}]" for key in path])
 
 
-def _stacked(each_envs: list[Any]) -> Any:
-    if isinstance(first := each_envs[0], Mapping):
-        return {key: _stacked([each[key] for each in each_envs]) for key in first}
+def _stacked(observations: list[Any]) -> object:
+    if isinstance(first := observations[0], Mapping):
+        return {key: _stacked([each[key] for each in observations]) for key in first}
     if isinstance(first, tuple):
-        return tuple(_stacked(list(part)) for part in zip(*each_envs, strict=True))
-    return torch.stack([torch.as_tensor(each) for each in each_envs])
+        return tuple(_stacked(list(part)) for part in zip(*observations, strict=True))
+    return torch.stack([torch.as_tensor(each) for each in observations])

@@ -1,10 +1,10 @@
-"""One vector env for a whole group, with no Python loop over the envs that go on."""
+"""A group that steps one vector env. It normally loops in Python only over the envs whose episodes end."""
 
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -16,22 +16,25 @@ from rlkit.adapters.conversion import as_arrays, as_numbers, device_of, with_sha
 from rlkit.adapters.group import Group
 from rlkit.adapters.heartbeat import Phase
 from rlkit.adapters.masks import mask_shapes, mask_spans, refuse_late_masks
+from rlkit.adapters.spaces import Info, VectorEnv
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.vector_info import FINAL_INFO, FINAL_OBSERVATION, batched_info, info_of, split_at_reset
 from rlkit.adapters.wrappers import OwnRewards
 from rlkit.buffers import Array, Episode, Tree
 from rlkit.errors import UsageError
 
+T = TypeVar("T")
+
 
 class VectorGroup(Group):
-    """An env that resets on the next step spends an invalid row on each final observation by itself.
+    """Writes a vector env's steps into the buffer, where a final observation takes an invalid row.
 
-    One that resets on the same step does not, and no env of a vector can wait a row for the others.
-    So its final observations are set aside, and put into their columns when the batch ends. Stepping
-    stops as soon as some column would have no room left.
+    With next-step resets, the env produces that row itself. With same-step resets it does not, and one
+    sub-env cannot pause while the others step. So final observations are set aside and inserted into their
+    columns when the batch ends. Stepping stops as soon as any column would run out of rows.
     """
 
-    def probe(self, first_env: Any) -> EnvSpec:
+    def probe(self, first_env: VectorEnv) -> EnvSpec:
         self._env, size = first_env, len(self.columns)
         self._unclosed[self.columns[0]] = first_env
         if first_env.num_envs != size:
@@ -51,14 +54,14 @@ class VectorGroup(Group):
         self._heartbeat.enter(self.columns[0], Phase.RESET)
         observation, info = self._probed = vector.reset_with_seeds(first_env, self._seed, self.columns)
         self._device = device_of(observation)
-        own = self._observation_of(observation, 0), info_of(info, 0, size)
-        self._own_spec = self.source.spec_of(vector.FirstOfVector(first_env), *own)
-        return self._own_spec
+        first_reset = self._observation_of(observation, 0), info_of(info, 0, size)
+        self._probed_spec = self.source.spec_of(vector.FirstOfVector(first_env), *first_reset)
+        return self._probed_spec
 
     def _start(self) -> None:
         size = len(self.columns)
         self._heartbeat.enter(self.columns[0], Phase.RESET)
-        self._require_alike(self._own_spec)
+        self._require_alike(self._probed_spec)
         self._read_observations = values.observation_reader(self.spec.observation_space, batch=(size,))
         if source := self.spec.mask_source:
             method = vector.mask_method(self._env, source.key) if source.place == "method" else None
@@ -69,24 +72,27 @@ class VectorGroup(Group):
         self._own_rewards = OwnRewards.of(self._env)
         self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)
         self._resetting = np.zeros(size, bool)
-        self._calls, self._is_narrowed_down = 0, False
-        # For same-step resets, by env: the rows that its final observations belong in, and those states.
-        self._set_aside: dict[int, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
+        self._calls, self._error_env_is_known = 0, False
+        # For same-step resets: maps each env to the (row, state) of each of its final observations.
+        self._set_aside: dict[int, list[tuple[int, dict[str, object]]]] = defaultdict(list)
         self._first[0] = True
         self._write(0, *self._probed)
 
     def begin(self, buffer: Tree, restarts_left: int) -> None:
         super().begin(buffer, restarts_left)
-        self._most_set_aside = int(bool(self._set_aside))
+        self._max_set_aside = int(bool(self._set_aside))
 
     def _step(self, row: int, stop: object) -> None:
-        if row + self._most_set_aside >= len(self._valid) - 1:
+        if row + self._max_set_aside >= len(self._valid) - 1:
             self.hold(slice(row, row + 1))
             return
         self._calls += 1
         self._heartbeat.enter(self.columns[0], Phase.STEP)
-        actions, own, size = self._actions_for_env(self._action[row]), self._own_rewards, len(self.columns)
-        observation, reward, terminated, truncated, info = vector.step(self._env, actions, own, self._device)
+        actions, size = self._actions_for_env(self._action[row]), len(self.columns)
+        own_rewards = self._own_rewards
+        observation, reward, terminated, truncated, info = vector.step(
+            self._env, actions, own_rewards, self._device
+        )
         terminated = values.read_flags(terminated, "terminated", size)
         truncated = values.read_flags(truncated, "truncated", size)
         if type(info) is not dict:
@@ -95,7 +101,7 @@ class VectorGroup(Group):
             refuse_late_masks(info)
         self._valid[row] = stepped = ~self._resetting
         self._reward[row] = reward = self._rewards(reward, stepped)
-        self._returns += reward if own is None else np.where(stepped, own.latest, 0)
+        self._returns += reward if own_rewards is None else np.where(stepped, own_rewards.latest, 0)
         self._lengths += stepped
         ended = (terminated | truncated) & stepped
         self._first[row + 1] = ended if self._same_step else self._resetting
@@ -105,7 +111,7 @@ class VectorGroup(Group):
             self._resetting = ended
         self._write(row + 1, observation, info)
         if ended.any():
-            info = as_arrays(info) if self._device else info  # or each entry would be a wait for the device
+            info = as_arrays(info) if self._device else info  # avoids a device sync for every entry
             self._terminated[row] = terminated = terminated & stepped
             self._truncated[row] = ended & ~terminated
             for i in np.flatnonzero(ended).tolist():
@@ -123,13 +129,13 @@ class VectorGroup(Group):
             column[is_final] = 0
             for row, state in finals:
                 self._state[row, i] = state
-                if row == last:  # which is the next batch's first
+                if row == last:  # the last row is also the next batch's row 0
                     self._set_aside[i].append((0, state))
         return episodes
 
-    def _restore(self, state: Mapping[str, Any]) -> list[int]:
-        """Its envs draw from one generator, so no single episode can be replayed."""
-        if vector.is_envpool(self._env):  # which takes a seed only as it is made
+    def _restore(self, state: Mapping[str, object]) -> list[int]:
+        """Restart all envs. They share one random generator, so a single episode cannot be replayed."""
+        if vector.is_envpool(self._env):  # envpool can be seeded only at construction
             self.close()
             self._env = self.source.make(len(self.columns), seeding.next_seed(self._seed, self.columns[0]))
         self.probe(self._env)
@@ -138,26 +144,26 @@ class VectorGroup(Group):
 
     def _place(self) -> tuple[int | str, str]:
         column, span = self._heartbeat.env, f"{self.columns[0]} to {self.columns[-1]}"
-        return column if self._is_narrowed_down else span, f"in step {self._calls} of a vector env"
+        return column if self._error_env_is_known else span, f"in step {self._calls} of a vector env"
 
-    def _end_episode(self, row: int, i: int, info: Any) -> None:
+    def _end_episode(self, row: int, i: int, info: Info) -> None:
         if self._same_step:
-            final_observation, own, _ = split_at_reset(self._env, info, i)
+            final_observation, env_info, _ = split_at_reset(self._env, info, i)
             final_row = row + len(self._set_aside.get(i, ()))
             if self._truncated[row, i]:
-                state = self._naming(i, lambda _: self._final_state(row, i, final_observation, own))
+                state = self._read_env(i, lambda _: self._final_state(row, i, final_observation, env_info))
                 self._set_aside[i].append((final_row + 1, state))
-                self._most_set_aside = max(self._most_set_aside, len(self._set_aside[i]))
+                self._max_set_aside = max(self._max_set_aside, len(self._set_aside[i]))
         else:
-            own, final_row = info_of(info, i, len(self.columns)), row
+            env_info, final_row = info_of(info, i, len(self.columns)), row
         total, length = float(self._returns[i]), int(self._lengths[i])
-        self._episodes.append(Episode(total, length, values.copy_info(own), self.columns[i], final_row))
+        self._episodes.append(Episode(total, length, values.copy_info(env_info), self.columns[i], final_row))
 
-    def _final_state(self, row: int, i: int, observation: Any, info: Any) -> dict[str, Any]:
+    def _final_state(self, row: int, i: int, observation: object, info: Info) -> dict[str, object]:
         if observation is None and self._device:
-            # A simulator may keep none, and the one before stands in.
-            before = {name: copy.deepcopy(field[row, i]) for name, field in self._state.items()}
-            return before | {"first": False}
+            # A simulator may keep no final observation, so the previous observation is used.
+            previous = {name: copy.deepcopy(field[row, i]) for name, field in self._state.items()}
+            return previous | {"first": False}
         if observation is None:
             raise UsageError(
                 "a truncated episode's final observation is missing. Give it in "
@@ -169,61 +175,61 @@ class VectorGroup(Group):
             state["mask"] = self._read_mask(raw, self._mask[row, i]).copy()
         return state
 
-    def _durations(self, info: Any, key: str, stepped: Array, ended: Array) -> Array:
+    def _durations(self, info: Info, key: str, stepped: Array, ended: Array) -> Array:
         size, was_reset = len(self.columns), ended & self._same_step
 
-        def of_all(own: Any) -> Any:
+        def read_all(infos: object) -> Any:
             with suppress(UsageError):
-                if isinstance(own, Mapping) and key in own:
-                    has_one = as_numbers(own.get(f"_{key}", True), key)
-                    return np.where(has_one, with_shape(own[key], key, (), (size,)), np.nan)
+                if isinstance(infos, Mapping) and key in infos:
+                    is_present = as_numbers(infos.get(f"_{key}", True), key)
+                    return np.where(is_present, with_shape(infos[key], key, (), (size,)), np.nan)
             return np.nan
 
-        def of_one(i: int) -> float:
-            own = split_at_reset(self._env, info, i)[1] if was_reset[i] else info_of(info, i, size)
-            return values.read_duration(own, key) if stepped[i] else 0.0
+        def read_one(i: int) -> float:
+            env_info = split_at_reset(self._env, info, i)[1] if was_reset[i] else info_of(info, i, size)
+            return values.read_duration(env_info, key) if stepped[i] else 0.0
 
-        durations = of_all(info)
+        durations = read_all(info)
         if self._same_step:
-            durations = np.where(was_reset, of_all(info.get(FINAL_INFO)), durations)
+            durations = np.where(was_reset, read_all(info.get(FINAL_INFO)), durations)
         durations = np.where(stepped, durations, 0)
-        are_fine = ((durations >= 0) & (durations <= values.FLOAT32_MAX)).all()
-        return durations if are_fine else np.array(self._one_by_one(of_one))
+        all_valid = ((durations >= 0) & (durations <= values.FLOAT32_MAX)).all()
+        return durations if all_valid else np.array(self._one_by_one(read_one))
 
-    def _rewards(self, given: Any, stepped: Array) -> Array:
+    def _rewards(self, raw: Any, stepped: Array) -> Array:
         size = len(self.columns)
 
-        def of_one(i: int) -> float:
-            return values.read_reward(vector.row_of(given, i, size, "the reward")) if stepped[i] else 0.0
+        def read_one(i: int) -> float:
+            return values.read_reward(vector.entry_of(raw, i, size, "the reward")) if stepped[i] else 0.0
 
         try:
-            is_plain = type(given) is np.ndarray and given.shape == (size,) and given.dtype.kind in "fiu"
-            reward = np.where(stepped, given if is_plain else with_shape(given, "the reward", (), (size,)), 0)
+            is_plain = type(raw) is np.ndarray and raw.shape == (size,) and raw.dtype.kind in "fiu"
+            reward = np.where(stepped, raw if is_plain else with_shape(raw, "the reward", (), (size,)), 0)
             if float(np.abs(reward).max()) <= values.FLOAT32_MAX:
                 return reward
         except UsageError:
             pass
-        return np.array(self._one_by_one(of_one))
+        return np.array(self._one_by_one(read_one))
 
-    def _observation_of(self, batch: Any, i: int) -> Any:
+    def _observation_of(self, batch: object, i: int) -> object:
         return vector.observation_of(batch, i, len(self.columns), self._env.single_observation_space)
 
-    def _write(self, row: int, observation: Any, info: Any) -> None:
+    def _write(self, row: int, observation: object, info: Info) -> None:
         try:
             self._observation[row] = self._read_observations(observation)
         except UsageError:
-            each = self._one_by_one(lambda i: self._read_observation(self._observation_of(observation, i)))
-            for i, own in enumerate(each):
-                self._observation[row, i] = own
+            by_env = self._one_by_one(lambda i: self._read_observation(self._observation_of(observation, i)))
+            for i, env_observation in enumerate(by_env):
+                self._observation[row, i] = env_observation
         if self._read_mask:
             self._write_masks(row, observation, info)
 
-    def _write_masks(self, row: int, observation: Any, info: Any) -> None:
-        raw, mask, before = self._get_masks(observation, info), self._mask[row], self._mask[row - 1]
+    def _write_masks(self, row: int, observation: object, info: Info) -> None:
+        raw, mask, previous = self._get_masks(observation, info), self._mask[row], self._mask[row - 1]
         if type(raw) is not np.ndarray and isinstance(raw, Tensor):
             raw = as_numbers(raw, "the mask")
         is_numbers = isinstance(raw, np.ndarray) and raw.dtype.kind in "biuf"
-        if is_numbers and raw.ndim > 2 and len(self._part_starts) == 1:  # boards
+        if is_numbers and raw.ndim > 2 and len(self._part_starts) == 1:  # flatten board-shaped masks
             raw = raw.reshape(len(raw), -1)
         is_flat = is_numbers and raw.shape == mask.shape
         if is_flat and not self.spec.mask_given:
@@ -231,24 +237,25 @@ class VectorGroup(Group):
             has_legal = np.logical_or.reduceat(mask, self._part_starts, 1).all(1)
             if (has_legal | self._resetting).all() and (raw.dtype == bool or (mask == raw).all()):
                 for i in np.flatnonzero(~has_legal).tolist():
-                    mask[i] = self._read_mask(raw[i], before[i])
+                    mask[i] = self._read_mask(raw[i], previous[i])
                 return
 
-        def of_one(i: int) -> Any:
+        def read_one(i: int) -> object:
             if self.spec.mask_source and self.spec.mask_source.place == "observation":
-                own = self._get_masks(self._observation_of(observation, i), info)
+                env_mask = self._get_masks(self._observation_of(observation, i), info)
             else:
-                own = vector.mask_of(raw, i, len(mask), self.spec.action_space)
-            return self._read_mask(own, before[i] if self._resetting[i] else None)
+                env_mask = vector.mask_of(raw, i, len(mask), self.spec.action_space)
+            return self._read_mask(env_mask, previous[i] if self._resetting[i] else None)
 
-        mask[:] = self._one_by_one(of_one)
+        mask[:] = self._one_by_one(read_one)
 
-    def _one_by_one(self, read: Callable[[int], Any]) -> list[Any]:
-        """The slow way, for odd forms, and to find the env that an error should name."""
-        return [self._naming(i, read) for i in range(len(self.columns))]
+    def _one_by_one(self, read: Callable[[int], T]) -> list[T]:
+        """Read each env separately. This slow path handles unusual formats and finds the env at fault."""
+        return [self._read_env(i, read) for i in range(len(self.columns))]
 
-    def _naming(self, i: int, read: Callable[[int], Any]) -> Any:
+    def _read_env(self, i: int, read: Callable[[int], T]) -> T:
+        """Returns `read(i)`. If that raises, the error message names env i rather than the whole group."""
         self._heartbeat.enter(self.columns[i], self._heartbeat.phase)
-        self._is_narrowed_down = True
-        result, self._is_narrowed_down = read(i), False
+        self._error_env_is_known = True
+        result, self._error_env_is_known = read(i), False
         return result

@@ -1,4 +1,4 @@
-"""Evaluation on a device sampler's own env, with an episode in each of its envs at once."""
+"""Evaluation on a device sampler's vector env, with one episode per sub-env in parallel."""
 
 import copy
 import inspect
@@ -31,7 +31,7 @@ from rlkit.samplers.device_collector import DeviceCollector
 
 
 def sampler_for(source: EnvSource, n_envs: int, seed: int, timeout: float) -> DeviceSampler | None:
-    """One on a new instance, on the device of its tensors. None for an env that is not in torch."""
+    """Returns a sampler for a new instance of the env, on that env's device, or None for a non-torch env."""
     make = (
         env_maker(source.env, source.settings.env_args, source.settings.vectorized)
         if isinstance(source.env, str)
@@ -70,23 +70,23 @@ def play_on_device(
     step_limit: StepLimit,
     hooks: Hooks,
 ) -> list[Outcome]:
-    """In rounds, each of which resets the env and takes the first episode of each of its envs.
+    """Play `episodes` in rounds. Each round resets the vector env and keeps each sub-env's first episode.
 
-    Short episodes finish first and would bias the mean, so a round waits for all of its own.
+    Short episodes finish first and would bias the mean, so a round waits for all of its episodes.
     """
     if not isinstance(agent, NetworkAgent):
         raise UsageError(
             f"Only rlkit's own agents play a tensor env side by side, not {type(agent).__name__}."
         )
-    # The env may have all of the critic's keys, or none.
-    if (difference := agent.spec.difference(sampler.spec)) and not _is_shipped(agent, sampler.spec):
+    # The env may have all of the critic-only observation keys, or none of them.
+    if (difference := agent.spec.difference(sampler.spec)) and not _fits_policy(agent, sampler.spec):
         raise UsageError(f"The policy was trained on another kind of env: here, {difference}.")
     if agent.device != sampler.device:
         agent = copy.deepcopy(agent).to(sampler.device)
     outcomes: list[Outcome] = []
     for number in range(math.ceil(episodes / sampler.n_envs)):
-        (own_seed,) = seeding.derive_seeds(seed, seeding.Stream.EVALUATION, number)
-        with sampler.lent(own_seed, greedy=not stochastic) as collector:
+        (round_seed,) = seeding.derive_seeds(seed, seeding.Stream.EVALUATION, number)
+        with sampler.lent(round_seed, greedy=not stochastic) as collector:
             limit = step_limit.for_env(collector.group.env)
             first = _FirstEpisodes(collector, min(sampler.n_envs, episodes - len(outcomes)), limit)
             while first.is_playing.any() and not (hooks.stop and hooks.stop()):
@@ -100,16 +100,16 @@ def play_on_device(
     return outcomes
 
 
-def _is_shipped(agent: Agent, spec: EnvSpec) -> bool:
+def _fits_policy(agent: Agent, spec: EnvSpec) -> bool:
     return not replace(policy_spec(agent), ignored_keys=()).difference(spec)
 
 
 class _FirstEpisodes:
-    """Of the first `count` envs of a collector that has just been reset."""
+    """Tracks the first episode in each of the first `count` envs of a collector that has just been reset."""
 
     def __init__(self, collector: DeviceCollector, count: int, limit: int) -> None:
         self._count, self._limit = count, limit
-        # An episode that is cut needs what a batch leaves out: each step's info, and its unscaled reward.
+        # An episode cut at the step limit needs what a batch omits: each step's info and unscaled reward.
         self._results, self._info_dtypes = collector.results, collector.group.reader.info_dtypes
         self.outcomes: dict[int, Outcome] = {}
         self.is_playing = np.ones(count, bool)
@@ -117,7 +117,7 @@ class _FirstEpisodes:
         self._total, self._total_at_half = np.zeros((2, count))
 
     def add(self, batch: Batch) -> None:
-        self._take_ended(batch)
+        self._record_ended(batch)
         fields = batch.valid, self._results.get(("own reward",), batch.reward)
         valid, reward = to_host([field[:, : self._count] for field in fields])
         steps = self._steps + valid.cumsum(0)
@@ -127,10 +127,10 @@ class _FirstEpisodes:
         if len(envs := np.flatnonzero(self.is_playing & (self._steps >= self._limit))):
             self._cut(envs, (steps[:, envs] >= self._limit).argmax(0))
 
-    def _take_ended(self, batch: Batch) -> None:
-        envs, places = np.unique(column(batch.episodes, "env"), return_index=True)
-        places = places[np.isin(envs, np.flatnonzero(self.is_playing))]
-        for episode in (batch.episodes[place] for place in places.tolist()):
+    def _record_ended(self, batch: Batch) -> None:
+        envs, indices = np.unique(column(batch.episodes, "env"), return_index=True)
+        indices = indices[np.isin(envs, np.flatnonzero(self.is_playing))]
+        for episode in (batch.episodes[index] for index in indices.tolist()):
             if episode.length <= self._limit:
                 info = metrics.numbers_in(episode.info)
                 self._end(episode.env, Outcome(episode.total_reward, episode.length, info, False, False))
@@ -141,8 +141,8 @@ class _FirstEpisodes:
         dtypes = [self._info_dtypes[key] for key in keys]
         kinds = [bool if each == torch.bool else float if each.is_floating_point else int for each in dtypes]
         for i, env in enumerate(envs.tolist()):
-            found = zip(keys, kinds, columns, strict=True)
-            info = {key: kind(values[i]) for key, kind, values in found if math.isfinite(values[i])}
+            entries = zip(keys, kinds, columns, strict=True)
+            info = {key: kind(values[i]) for key, kind, values in entries if math.isfinite(values[i])}
             total = float(self._total[env])
             self._end(env, Outcome(total, self._limit, info, True, bool(total <= self._total_at_half[env])))
 

@@ -1,4 +1,4 @@
-"""Sampling that never leaves the device, from a vector env in torch."""
+"""Sampling from a torch vector env, with all data staying on the device."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -21,7 +21,7 @@ from rlkit.samplers.settings import SamplerSettings
 from rlkit.system.devices import auto_device, resolve_device
 from rlkit.system.working_folder import WorkingFolder
 
-# Short, since an evaluation ends only between batches.
+# The horizon for evaluation is short, because an evaluation can end only between batches.
 _LENT_HORIZON = 16
 
 
@@ -30,8 +30,8 @@ class DeviceSampler(Sampler):
 
     Args:
         env: an id, or a function `make_env(num_envs, device)` that makes such a vector env.
-        device: of the env and the batch, and where the agent must be. "auto" takes any GPU.
-        settings: see `Sampler`. Here `overlap` is for a pure env on the CPU.
+        device: where the env and the batches are. The agent must be there too. "auto" picks any GPU.
+        settings: see `Sampler`. In this mode, `overlap` needs a pure env on the CPU.
     """
 
     mode = "device"
@@ -46,19 +46,20 @@ class DeviceSampler(Sampler):
         **settings: object,
     ) -> None:
         wanted = auto_device(worth_a_gpu=True)[0] if device == "auto" else resolve_device(device)
-        self.device = torch.empty(0, device=wanted).device  # with its index, as a tensor's has
+        self.device = torch.empty(0, device=wanted).device  # adds the index, to match `Tensor.device`
         super().__init__(env, n_envs, horizon, **settings)
 
     @contextmanager
     def lent(self, seed: int, greedy: bool = True) -> Iterator[DeviceCollector]:
-        """Batches from new episodes of the same env, since a simulator may allow no second instance.
+        """Lend the env for evaluation, because a simulator may not allow a second instance.
 
-        Afterwards a pure env goes on where it was. Any other starts new episodes.
+        Yields a collector that starts new episodes. Afterwards a pure env continues where training left
+        off, and any other env starts new episodes again.
         """
         self._require_open()
         with self._closing_on_error():
             self._reset(seed)
-            # Kept, and with it any graph.
+            # The collector is cached, so that its captured graph is reused.
             if greedy not in self._lent:
                 self._lent[greedy] = self._new_collector(seed, min(self.horizon, _LENT_HORIZON), greedy)
             self._lent[greedy].restart(seed)
@@ -68,13 +69,13 @@ class DeviceSampler(Sampler):
 
     def _start(self, seed: int) -> None:
         self._heartbeat, self._folder, self._env = WatchedHeartbeat(), WorkingFolder(), None
-        self._beside = ThreadPoolExecutor(1, "rlkit sampler") if self.settings.overlap else None
+        self._executor = ThreadPoolExecutor(1, "rlkit sampler") if self.settings.overlap else None
         self._lent: dict[bool, DeviceCollector] = {}
         self._global_streams = seeding.GlobalStreams(seed, device=self.device)
         with self._calling_envs(), naming_the_env(self._making, self._heartbeat):
             self._heartbeat.enter(0, Phase.CONSTRUCTOR)
-            (own_seed,) = seeding.derive_seeds(seed, seeding.Stream.ENV)
-            self._env = self._making.make(self.n_envs, own_seed, self.device)
+            (env_seed,) = seeding.derive_seeds(seed, seeding.Stream.ENV)
+            self._env = self._making.make(self.n_envs, env_seed, self.device)
             self._heartbeat.enter(0, Phase.RESET)
             self._group = TensorGroup(self._making, self._env, self.n_envs, self.device, seed)
         self.spec, self.may_probe = self._group.spec, self._group.is_pure
@@ -82,14 +83,14 @@ class DeviceSampler(Sampler):
             raise UsageError(
                 "In device mode, overlap is for an env with a pure step on the CPU. Leave it out."
             )
-        self._collector = self._new_collector(seed, self.horizon, beside=self._beside)
+        self._collector = self._new_collector(seed, self.horizon, executor=self._executor)
 
     def _new_collector(
-        self, seed: int, horizon: int, greedy: bool = False, beside: Executor | None = None
+        self, seed: int, horizon: int, greedy: bool = False, executor: Executor | None = None
     ) -> DeviceCollector:
-        # A pure step draws nothing, opens nothing and cannot hang.
+        # A pure step needs no guards: it uses no global random generator, opens no files and cannot hang.
         context = nullcontext if self._group.is_pure else self._calling_envs
-        return DeviceCollector(self._group, horizon, seed, self._heartbeat, context, greedy, beside)
+        return DeviceCollector(self._group, horizon, seed, self._heartbeat, context, greedy, executor)
 
     def _reset(self, seed: int) -> None:
         with self._calling_envs(), naming_the_env(self._making, self._heartbeat):
@@ -117,7 +118,7 @@ class DeviceSampler(Sampler):
             agent, self._folder.outside(stop) if stop and self._folder.has_moved() else stop
         )
 
-    def _call_components(self, method: str, *args: Any) -> list[Any]:
+    def _call_components(self, method: str, *args: Any) -> list[object]:
         return [{"device": self._collector.state_dict()} if method == "state_dict" else self._load(*args)]
 
     def _load(self, state: Mapping[str, Any], seed: int) -> list[int]:
@@ -129,16 +130,16 @@ class DeviceSampler(Sampler):
 
     def _shut_down(self) -> None:
         env, self._env = self._env, None
-        if self._beside:
-            self._beside.shutdown()
-        vars(self).pop("_collector", None)  # or the memory check of a new start would count both
+        if self._executor:
+            self._executor.shutdown()
+        vars(self).pop("_collector", None)  # free its buffers before the memory check of a restart
         self._lent = {}
         if env is not None:
             with self._calling_envs(close_seconds(self.settings.timeout)):
                 self._heartbeat.enter(0, Phase.CLOSE)
                 try:
                     env.close()
-                except Exception as error:  # raising would hide any error that led here
+                except Exception as error:  # raising would hide the error that caused the shutdown
                     warn(f"{self.source.name} failed in close: {describe(error)}")
 
     @contextmanager

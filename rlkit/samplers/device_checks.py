@@ -1,28 +1,28 @@
-"""The checks of what a tensor env gave. They run on its device, once a batch."""
+"""Checks of a tensor env's outputs. They run on the env's device, once per batch."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 from torch import Tensor
 
 from rlkit.adapters.tensor_group import TensorGroup
-from rlkit.buffers import Batch, leaves
-from rlkit.buffers.arrays import quickest, to_host
+from rlkit.buffers import ArrayOrTensor, Batch, leaves
+from rlkit.buffers.arrays import Values, quickest, to_host
 from rlkit.buffers.tree import named_leaves
 from rlkit.errors import EnvError, NonFiniteError
 from rlkit.samplers import device_layout
 from rlkit.samplers.device_stepper import DeviceStepper
 
-Check = tuple[str, Any]
-"""A fault in words, and where it is not found: [T or T + 1, B, ...]."""
+Check = tuple[str, ArrayOrTensor]
+"""An error message, and flags [T or T + 1, B, ...] that are true where the check passes."""
 _BAD_ACTION = "The policy gave a NaN or infinite action. Check the model's outputs."
 
 
 def checks_of(
     batch: Batch, stepper: DeviceStepper, group: TensorGroup, spans: Sequence[tuple[int, int]]
 ) -> list[Check]:
-    checks = []
+    checks: list[Check] = []
     for i, (name, leaf) in enumerate(named_leaves(batch.observation, "observation")):
         if i in stepper.index_bounds:
             checks.append(
@@ -32,8 +32,8 @@ def checks_of(
             checks.append((f"{name} is NaN or infinite", _is_finite(leaf)))
     checks += [(_BAD_ACTION, _is_finite(leaf)) for leaf in leaves(batch.action) if _are_floats(leaf)]
     checks.append(("the reward is NaN or infinite", _is_finite(batch.reward)))
-    for is_fine in device_layout.has_legal(batch.mask, spans):
-        checks.append(("the mask is missing, or has no legal action. Allow one, or end the episode", is_fine))
+    for passes in device_layout.has_legal(batch.mask, spans):
+        checks.append(("the mask is missing, or has no legal action. Allow one, or end the episode", passes))
     if (duration := batch.duration) is not None:
         fault = f"info[{group.spec.duration_key!r}] is missing, or is no duration of 0 or more"
         checks.append((fault, _is_finite(duration) & (duration >= 0)))
@@ -54,14 +54,14 @@ def checks_of(
 def raise_first_fault(
     checks: Sequence[Check], group: TensorGroup, horizon: int, steps_before: int
 ) -> NoReturn:
-    """The earliest, since it has likely caused the others."""
+    """Raise an error for the earliest failed check, because that fault probably caused the others."""
     faults = []
-    for number, (fault, is_fine) in enumerate(checks):
-        if len(places := np.argwhere(~to_host([is_fine])[0])):
-            row, env = places[0, :2].tolist()
-            # What is seen in row t comes from the step in the row before.
-            is_seen = len(is_fine) > horizon
-            faults.append((row + (not is_seen), fault != _BAD_ACTION, number, env))
+    for number, (fault, passes) in enumerate(checks):
+        if len(indices := np.argwhere(~to_host([passes])[0])):
+            row, env = indices[0, :2].tolist()
+            # The policy's inputs in row t come from the step in row t - 1.
+            is_input = len(passes) > horizon
+            faults.append((row + (not is_input), fault != _BAD_ACTION, number, env))
     step, _, number, env = min(faults)
     if (fault := checks[number][0]) == _BAD_ACTION:
         raise NonFiniteError(fault)
@@ -70,9 +70,9 @@ def raise_first_fault(
     )
 
 
-def _are_floats(values: Any) -> bool:
+def _are_floats(values: ArrayOrTensor) -> bool:
     return bool(values.is_floating_point() if isinstance(values, Tensor) else values.dtype.kind == "f")
 
 
-def _is_finite(values: Any) -> Any:
-    return abs(values) < np.inf  # half of the operations of torch's isfinite
+def _is_finite(values: Values) -> Values:
+    return abs(values) < np.inf  # half as many operations as torch.isfinite
