@@ -1,4 +1,4 @@
-"""Makes a torch function fast by tracing it: onnxruntime runs the graph on a CPU, and CUDA replays it."""
+"""Speeds up a torch function by tracing it, and running the graph on onnxruntime or as a CUDA graph."""
 
 from rlkit.buffers.tree import map_nested
 from rlkit.capture.captured import Captured

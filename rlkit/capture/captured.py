@@ -1,16 +1,16 @@
-"""One function, run eagerly or as a graph, with the same results either way."""
+"""Runs a function eagerly or as a captured graph, with the same results either way."""
 
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from rlkit import private_apis
-from rlkit.buffers import Array, require_memory
+from rlkit.buffers import ArrayOrTensor, require_memory
 from rlkit.buffers.arrays import to_host
 from rlkit.buffers.tree import map_nested, tensors_in
 from rlkit.capture.loop import Loop
@@ -18,12 +18,17 @@ from rlkit.capture.staging import Staging, uploaded
 from rlkit.errors import warn
 from rlkit.system.resources import without_collecting
 
-# Each new graph takes a second or so. A function that needs more than this in a row, or one more often than
-# every so many preparations, is faster without.
+if TYPE_CHECKING:
+    from rlkit.capture.tracing import Tracer
+
+Results = TypeVar("Results")
+
+# Building a graph takes about a second. A function is faster run eagerly if it needs more than _MAX_GRAPHS
+# in a row, or more than one per _PREPARATIONS_PER_GRAPH calls of `prepare` or `scan`.
 _MAX_GRAPHS, _PREPARATIONS_PER_GRAPH = 6, 100
-# For the libraries that trace and translate.
+# The memory needed by the libraries that trace and export a graph.
 _TRACING_BYTES = 300 * 2**20
-# Of an output's length. Sums in another order stay far below it.
+# The allowed error, relative to an output's norm. Summing in another order causes far less.
 _TOLERANCE = 1e-2
 CHANGES_TOO_OFTEN = (
     "some Python value that it reads keeps changing. Keep that in a tensor, and change it in place"
@@ -31,39 +36,39 @@ CHANGES_TOO_OFTEN = (
 
 
 class Captured:
-    """The graphs of one function. A copy of this starts with none.
+    """Builds and caches the graphs of one function. A copy or a pickle of this object has no graphs.
 
     Args:
-        what: the function in words, for the notice that it cannot be captured.
+        what: describes the function, for the warning that it cannot be captured.
     """
 
     def __init__(self, what: str) -> None:
         self.what = what
         self.obstacle: str | None = None
-        """Why it runs eagerly for good, if it does."""
+        """The reason why capture was given up and the function runs eagerly, or None."""
         self.graphs = 0
-        """How many have been built and checked."""
+        """The number of graphs that have been built and checked."""
         self._allowance = float(_MAX_GRAPHS)
         self._preparations, self._binds_each_call = 0, False
-        self._tracer: Any = None
-        self._stagings: dict[tuple[Any, ...], Staging] = {}
+        self._tracer: Tracer | None = None
+        self._stagings: dict[tuple[object, ...], Staging] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Captured"], tuple[str]]:
         return Captured, (self.what,)
 
-    def state_dict(self) -> dict[str, Any]:
-        """What decides whether it gives up, so that a resumed run rounds as an unbroken one does."""
+    def state_dict(self) -> dict[str, object]:
+        """The state that decides when capture is given up, so that a resumed run rounds identically."""
         return {"obstacle": self.obstacle, "allowance": self._allowance + bool(self.graphs)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # Any other obstacle is met again at once, unless the user has removed it.
+        # Other obstacles are not restored: they come up again at once, unless the user has fixed them.
         self.obstacle = state["obstacle"] if state["obstacle"] == CHANGES_TOO_OFTEN else None
         self._allowance = state["allowance"]
 
     def prepare(
         self,
-        function: Callable[..., Any],
-        *fixed: Any,
+        function: Callable[..., object],
+        *fixed: object,
         device: torch.device,
         enabled: bool,
         parameters: Sequence[Tensor] | None = None,
@@ -71,87 +76,89 @@ class Captured:
         as_arrays: bool | None = None,
         quiet: bool = False,
     ) -> Callable[..., Any]:
-        """From N rows of arrays or tensors, to `function(*fixed, *those as tensors)`. Prepare it each update.
+        """Returns a callable that turns arrays [N, ...] into tensors and runs `function(*fixed, *tensors)`.
 
-        The graph follows the values in all tensors that `function` uses. Python's state counts as it is at
-        the first call. Results last until the next call. By default they are arrays only on the CPU.
+        Call `prepare` again for each update. The graph reads the current values of all tensors that
+        `function` uses, but Python state is frozen at the first call. Results are valid until the next
+        call. By default they are arrays on the CPU, and tensors on other devices.
 
-        With `parameters`, `function` gives a loss and anything else. The loss's gradient replaces the values
-        in each parameter's `grad`, and only the rest is returned.
+        With `parameters`, `function` must return `(loss, rest)`. The loss's gradient overwrites each
+        parameter's `grad`, and only `rest` is returned.
         """
         is_cpu = device.type == "cpu"
         export = _as_arrays if (is_cpu if as_arrays is None else as_arrays) else _detached
 
-        def eager(*arrays: Array | Tensor) -> Any:
+        def eager(*arrays: ArrayOrTensor) -> object:
             return export(_run(function, (*fixed, *uploaded(arrays, device)), parameters))
 
         if not enabled or self.obstacle:
             return eager
         self._count_preparation()
-        calls: dict[int, Callable[..., Any]] = {}
-        seen: dict[int, Callable[[], None]] = {}
+        calls: dict[int, Callable[..., object]] = {}
+        first_runs: dict[int, Callable[[], None]] = {}
 
-        def call(*arrays: Array | Tensor) -> Any:
-            if (known := calls.get(len(arrays[0]))) is None:
+        def call(*arrays: ArrayOrTensor) -> object:
+            if (replay := calls.get(len(arrays[0]))) is None:
                 staging, graphs = self._staging_for(arrays, device), self.graphs
                 try:
                     args, fill = (*fixed, *staging.tensors), partial(staging.fill, arrays)
                     run, results = self._bind(function, args, parameters, threads, fill)
-                    known = _replaying(staging, run, results, export, is_cpu)
-                    # Once a graph is new, look again at the next call: Python's state may change that often.
-                    if seen.setdefault(len(arrays[0]), run) is not run:
+                    replay = _replaying(staging, run, results, export, is_cpu)
+                    # After a new graph, the next call binds again, in case Python state changes every call.
+                    if first_runs.setdefault(len(arrays[0]), run) is not run:
                         if self.graphs > graphs or not is_cpu:
                             raise NotImplementedError(CHANGES_TOO_OFTEN)
-                        self._binds_each_call = True  # only an address is new, as a numpy number's always is
+                        self._binds_each_call = True  # only an address changed, as with a numpy scalar
                 except Exception as error:
-                    results = eager(*arrays)  # if the fault is the function's own, it is raised here, plainly
+                    results = eager(*arrays)  # a bug in the function itself is raised here
                     self._give_up(error, quiet)
                     calls[len(arrays[0])] = eager
                     return results
                 if self.graphs == graphs and not self._binds_each_call:
-                    calls[len(arrays[0])] = known
-            return known(*arrays)
+                    calls[len(arrays[0])] = replay
+            return replay(*arrays)
 
         return call
 
     def scan(
         self,
-        function: Callable[..., Any],
-        *fixed: Any,
+        function: Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]],
+        *fixed: object,
         loop: Loop,
         threads: int = 1,
         on: Executor | None = None,
     ) -> Callable[[], None] | None:
-        """Start `loop` over `partial(function, *fixed)` as one graph, and give a function that finishes it.
+        """Starts `loop` over `partial(function, *fixed)` as one graph. Returns a function that finishes it.
 
-        If there can be no graph, it does nothing and gives None. A graph takes no Python between its rows, so
-        it can run `on` another thread. It then works with copies of the weights as they are now.
+        If the loop cannot be captured, this does nothing and returns None. The graph runs no Python between
+        rows, so it can run `on` another thread. In that case it uses a snapshot of the current weights.
         """
         if self.obstacle:
             return None
         self._count_preparation()
 
-        def agrees(run: Callable[[], None], _: Any) -> bool:
-            # Only over the first rows, since a difference in rounding may grow from row to row.
+        def agrees(run: Callable[[], None], _: object) -> bool:
+            # Only the first rows are compared, because rounding differences can grow from row to row.
             expected = loop.first_rows(partial(function, *fixed), 2)
             run()
             return all(
-                _agree(rows[: len(own)], own) for rows, own in zip(loop.outputs, expected, strict=True)
+                _agree(output[: len(reference)], reference)
+                for output, reference in zip(loop.outputs, expected, strict=True)
             )
 
         try:
-            run, last = self._checked(
+            run, final_carry = self._checked(
                 lambda tracer: tracer.bind_loop(function, fixed, loop, threads, bool(on)), agrees
             )
         except Exception as error:
-            loop.first_rows(partial(function, *fixed), 1)  # a fault of the function's own is raised here
+            loop.first_rows(partial(function, *fixed), 1)  # a bug in the function itself is raised here
             self._give_up(error, quiet=False)
             return None
         wait = on.submit(run).result if on else run
 
         def finish() -> None:
             wait()
-            private_apis.copy_all(loop.carry, last)
+            private_apis.copy_all(loop.carry, final_carry)
 
         return finish
 
@@ -159,7 +166,7 @@ class Captured:
         self._allowance = min(_MAX_GRAPHS, self._allowance + 1 / _PREPARATIONS_PER_GRAPH)
         self._preparations += 1
 
-    def _staging_for(self, arrays: Sequence[Array | Tensor], device: torch.device) -> Staging:
+    def _staging_for(self, arrays: Sequence[ArrayOrTensor], device: torch.device) -> Staging:
         key = (device, *[(array.shape, array.dtype) for array in arrays])
         if key not in self._stagings:
             self._stagings[key] = Staging(arrays, device)
@@ -167,38 +174,40 @@ class Captured:
 
     def _bind(
         self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        parameters: Any,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        parameters: Sequence[Tensor] | None,
         threads: int,
         fill: Callable[[], None],
-    ) -> tuple[Callable[[], None], Any]:
-        def agrees(run: Callable[[], None], results: Any) -> bool:
+    ) -> tuple[Callable[[], None], object]:
+        def agrees(run: Callable[[], None], results: object) -> bool:
             fill()
-            expected = [each.clone() for each in _effects(_run(function, args, parameters), parameters)]
+            expected = [each.clone() for each in _compared(_run(function, args, parameters), parameters)]
             run()
-            found = _effects(results, parameters)
+            actual = _compared(results, parameters)
             sizes = [each.numel() for each in parameters or ()]
-            return all(map(_agree, found, expected)) and (
-                not sizes or _each_agrees(found[-1], expected[-1], sizes)
+            return all(map(_agree, actual, expected)) and (
+                not sizes or _each_gradient_agrees(actual[-1], expected[-1], sizes)
             )
 
         return self._checked(lambda tracer: tracer.bind(function, args, parameters, threads), agrees)
 
     def _checked(
-        self, bind: Callable[[Any], tuple[Any, Any, bool]], agrees: Callable[[Any, Any], bool]
-    ) -> tuple[Callable[[], None], Any]:
-        """What `bind` gets from the tracer, once it is known to give torch's results."""
+        self,
+        bind: Callable[["Tracer"], tuple[Callable[[], None], Results, bool]],
+        agrees: Callable[[Callable[[], None], Results], bool],
+    ) -> tuple[Callable[[], None], Results]:
+        """Calls `bind` with the tracer, and checks that a new graph agrees with eager torch."""
         if self._tracer is None:
             require_memory("capture", {"torch's tracer": _TRACING_BYTES}, lambda _: "")
             with without_collecting():
-                from rlkit.capture.tracing import Tracer  # which takes a second
+                from rlkit.capture.tracing import Tracer  # this import takes a second
 
                 self._tracer = Tracer()
         run, results, is_new = bind(self._tracer)
         if is_new and self._allowance < 1:
             raise NotImplementedError(CHANGES_TOO_OFTEN)
-        # Again now and then, since the guards miss a few changes, such as a new method on a class.
+        # Old graphs are rechecked at times, because Dynamo's guards miss changes such as a new method.
         if is_new or self._preparations % _PREPARATIONS_PER_GRAPH == 0:
             tracer, self._tracer = self._tracer, None  # so that an interrupt leaves no graph unchecked
             if not agrees(run, results):
@@ -215,7 +224,7 @@ class Captured:
             warn(f"{self.what} runs eagerly, which is as right but slower: {self.obstacle}")
 
 
-def _run(function: Callable[..., Any], args: Sequence[Any], parameters: Sequence[Tensor] | None) -> Any:
+def _run(function: Callable[..., Any], args: Sequence[object], parameters: Sequence[Tensor] | None) -> object:
     with torch.set_grad_enabled(parameters is not None):
         if parameters is None:
             return function(*args)
@@ -226,12 +235,16 @@ def _run(function: Callable[..., Any], args: Sequence[Any], parameters: Sequence
 
 
 def _replaying(
-    staging: Staging, run: Callable[[], None], results: Any, export: Callable[[Any], Any], is_cpu: bool
-) -> Callable[..., Any]:
-    # On the CPU what is exported are views, which the graph fills.
+    staging: Staging,
+    run: Callable[[], None],
+    results: object,
+    export: Callable[[object], object],
+    is_cpu: bool,
+) -> Callable[..., object]:
+    # On the CPU the exported results are views of the graph's outputs, so they are exported only once.
     fill, views = staging.fill, export(results) if is_cpu else None
 
-    def replay(*arrays: Array | Tensor) -> Any:
+    def replay(*arrays: ArrayOrTensor) -> object:
         fill(arrays)
         run()
         return export(results) if views is None else views
@@ -239,42 +252,43 @@ def _replaying(
     return replay
 
 
-def _as_arrays(results: Any) -> Any:
+def _as_arrays(results: object) -> object:
     arrays = iter(to_host(tensors_in(results)))
     return map_nested(lambda _: next(arrays), results)
 
 
-def _detached(results: Any) -> Any:
+def _detached(results: object) -> object:
     return map_nested(Tensor.detach, results)
 
 
-def _effects(results: Any, parameters: Sequence[Any] | None) -> list[Tensor]:
+def _compared(results: object, parameters: Sequence[Any] | None) -> list[Tensor]:
+    """The tensors to check against torch: those in `results`, then one flat tensor of gradients."""
     gradient = [torch.cat([each.grad.flatten() for each in parameters])] if parameters else []
     return [each.detach() for each in (*tensors_in(results), *gradient)]
 
 
-def _agree(found: Tensor, expected: Tensor) -> bool:
+def _agree(actual: Tensor, expected: Tensor) -> bool:
     if not expected.is_floating_point():
-        # Rounding may settle a near tie the other way.
-        return bool((found != expected).sum() <= expected.numel() // 100 + (expected.numel() >= 8))
+        # Rounding can break a near tie the other way, so about 1% of the values may differ.
+        return bool((actual != expected).sum() <= expected.numel() // 100 + (expected.numel() >= 8))
     is_finite = expected.isfinite()
-    difference = (found[is_finite] - expected[is_finite]).norm()
+    difference = (actual[is_finite] - expected[is_finite]).norm()
     is_close = difference <= _TOLERANCE * expected[is_finite].norm() + 1e-6
-    return bool(is_close) and torch.equal(found.isfinite(), is_finite)
+    return bool(is_close) and torch.equal(actual.isfinite(), is_finite)
 
 
-def _each_agrees(found: Tensor, expected: Tensor, sizes: list[int]) -> bool:
-    """A small parameter's gradient could be wrong within the tolerance of the whole.
+def _each_gradient_agrees(actual: Tensor, expected: Tensor, sizes: list[int]) -> bool:
+    """Compares parameter by parameter, because an error in a small one could hide in the total norm.
 
-    The bound is wider, as one ReLU that rounds to the other side of 0 counts for more here.
+    The tolerance is wider here, because one ReLU input that rounds to the other side of 0 has more effect.
     """
-    pairs = zip((found - expected).split(sizes), expected.split(sizes), strict=True)
-    errors, norms = torch.stack([torch.stack([error.norm(), own.norm()]) for error, own in pairs]).unbind(1)
+    splits = zip((actual - expected).split(sizes), expected.split(sizes), strict=True)
+    errors, norms = torch.stack([torch.stack([diff.norm(), grad.norm()]) for diff, grad in splits]).unbind(1)
     return not (errors > 5 * _TOLERANCE * norms + 1e-3 * norms.norm() + 1e-6).any()
 
 
 def _reason(error: BaseException) -> str:
-    """The first line of the first cause, and the user's line if the tracer names one."""
+    """The first line of the root cause's message, with the place in user code if the tracer names one."""
     lines = re.findall(r'File "(.*)", line (\d+)', str(error).partition("from user code:")[2])
     while error.__cause__:
         error = error.__cause__

@@ -1,4 +1,4 @@
-"""Replaying a graph on CUDA, which saves launching its kernels one by one."""
+"""Replays a traced graph as a CUDA graph, which saves launching its kernels one by one."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +13,12 @@ from rlkit.system.resources import without_collecting
 
 
 class CudaEngine:
-    """A CUDA graph holds addresses, so it is recorded again when a tensor has moved."""
+    """A CUDA graph stores addresses, so it must be recorded again when a tensor has moved."""
 
     def __init__(self, graph: GraphModule, loop: LoopShape | None = None) -> None:
-        # Each result is copied to its place anyway.
+        # A loop copies each result into its output anyway, so clones of the results are dropped.
         for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
-            if loop and all(_only_hands_on(user) for user in node.users):
+            if loop and all(_only_feeds_output(user) for user in node.users):
                 node.replace_all_uses_with(node.args[0])
                 graph.graph.erase_node(node)
         graph.recompile()
@@ -28,7 +28,7 @@ class CudaEngine:
         if any(tensor.is_cpu for tensor in inputs):
             raise NotImplementedError("it reads a tensor on the CPU. Keep that on the agent's device")
 
-        self._graph.to(outputs[0].device)  # its constants, such as the list in x[:, [0, 2]]
+        self._graph.to(outputs[0].device)  # moves the graph's constants, such as the list in x[:, [0, 2]]
 
         def run() -> None:
             if self._loop:
@@ -49,9 +49,9 @@ class CudaEngine:
         _copy(outputs[:carried], carry)
 
 
-def _only_hands_on(node: torch.fx.Node) -> bool:
+def _only_feeds_output(node: torch.fx.Node) -> bool:
     is_alias = node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-    return node.op == "output" or (is_alias and all(map(_only_hands_on, node.users)))
+    return node.op == "output" or (is_alias and all(map(_only_feeds_output, node.users)))
 
 
 def _copy(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
@@ -60,10 +60,10 @@ def _copy(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """A recording that waits for the GPU fails in a way that leaves torch on the wrong stream."""
+def _forbidding_sync() -> Iterator[None]:
+    """Makes a GPU sync raise. During a recording, a sync would fail and leave torch on the wrong stream."""
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+    with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
         try:
             yield
@@ -72,10 +72,10 @@ def _refusing_to_wait() -> Iterator[None]:
 
 
 def _record(function: Callable[[], None]) -> torch.cuda.CUDAGraph:
-    # cuDNN and cuBLAS set themselves up at their first calls, which a recording does not allow.
+    # Warm up first: cuDNN and cuBLAS initialise on their first calls, which a recording does not allow.
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream), _refusing_to_wait():
+    with torch.cuda.stream(stream), _forbidding_sync():
         function()
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()

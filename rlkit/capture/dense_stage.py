@@ -1,4 +1,4 @@
-"""Products that the kernel runs together, as tasks of a few hundred rows each."""
+"""Plans a stage of matrix products for the kernel, as tasks of a few hundred rows each."""
 
 import functools
 import itertools
@@ -7,21 +7,22 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from onnxscript import ir
 from torch import Tensor
 
 from rlkit.capture.products import Product
 from rlkit.capture.step import Kind, Step, host_lanes
 from rlkit.errors import describe
 
-# A task's activations stay in its core's cache.
+# The maximum rows per task, so that a task's activations stay in its core's cache.
 _MAX_ROWS = 256
-_FLOATS_PER_LINE = 16
+_FLOATS_PER_CACHE_LINE = 16
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 @functools.cache
 def kernel_obstacle() -> str | None:
-    """Why this system cannot run the kernel, if it cannot. Asking loads LLVM."""
+    """Returns the reason why this system cannot run the kernel, or None. Calling this loads LLVM."""
     try:
         from rlkit.capture.kernel import kernel
 
@@ -32,10 +33,12 @@ def kernel_obstacle() -> str | None:
 
 
 class DenseStage:
-    """Results are the same for any number of threads: sizes alone set the tasks, and sums have a fixed order.
+    """Runs a group of products on the kernel.
+
+    Results do not depend on the number of threads: sizes alone define the tasks, and sums have a fixed order.
 
     Args:
-        shared: the names of the values that pass between stages. The rest lie in each thread's scratch space.
+        shared: the names of the values that pass between stages. The rest are in per-thread scratch space.
         splits: whether there is enough work to share among threads.
     """
 
@@ -51,7 +54,7 @@ class DenseStage:
     def bind(self, memory: Mapping[str, Tensor]) -> Callable[[], None]:
         addresses = {name: memory[name].data_ptr() for name in self._names}
         if addresses != self._addresses:
-            # Planning frees what the old steps point to, so they must be gone even if it is interrupted.
+            # Planning frees the memory that the old steps use. Drop them first, in case it is interrupted.
             self._calls: list[Callable[[], None]] = []
             self._addresses = None
             self._tensors = {name: memory[name].detach() for name in self._names}
@@ -65,10 +68,10 @@ class DenseStage:
             call()
 
     def _plan(self) -> list[Callable[[], None]]:
-        from rlkit.capture.thread_pool import thread_pool  # which loads LLVM
+        from rlkit.capture.thread_pool import thread_pool  # this import loads LLVM
 
-        room = max(sum(map(_scratch_for, chain)) for chain in self._chains)
-        self._scratch = _ONE.new_empty(self._threads, room)
+        scratch_size = max(sum(map(_scratch_size, chain)) for chain in self._chains)
+        self._scratch = _ONE.new_empty(self._threads, scratch_size)
         self._parts: dict[Product, Tensor] = {}
         tasks, sums = [], []
         for chain in self._chains:
@@ -83,19 +86,19 @@ class DenseStage:
         pool = thread_pool(self._threads, host_lanes())
         return [pool.prepare(each, self._scratch) for each in (in_order, sums) if each]
 
-    def _sum(self, product: Product, count: int) -> Step:
-        """Allocate each task's partial sum, and give the step that adds them up, as a product with ones."""
+    def _sum(self, product: Product, count: int) -> Step[int]:
+        """Allocates a partial sum per task. Returns the step that adds them up, as a product with ones."""
         size = product.m * product.n
         parts = self._parts[product] = _ONE.new_empty(count, _padded(size))
         return _multiplying(_ONE.expand(1, count), parts[:, :size], self._tensors[product.c.name].view(1, -1))
 
-    def _steps(self, chain: Sequence[Product], task: int, start: int, stop: int) -> Iterator[Step]:
-        free, own = self._scratch[0], dict[Any, Tensor]()
+    def _steps(self, chain: Sequence[Product], task: int, start: int, stop: int) -> Iterator[Step[int]]:
+        free, in_scratch = self._scratch[0], dict[ir.Value, Tensor]()
 
         def scratch(height: int, width: int) -> Tensor:
             nonlocal free
-            taken, free = free.tensor_split([height * _padded(width)])
-            return taken.view(height, -1)[:, :width]
+            block, free = free.tensor_split([height * _padded(width)])
+            return block.view(height, -1)[:, :width]
 
         def whole(value: Any, width: int) -> Tensor:
             return self._tensors[value.name].view(-1, width)
@@ -103,9 +106,9 @@ class DenseStage:
         def rows(value: Any, width: int) -> Tensor:
             if value.name in self._tensors:
                 return whole(value, width)[start:stop]
-            if value not in own:
-                own[value] = scratch(stop - start, width)
-            return own[value]
+            if value not in in_scratch:
+                in_scratch[value] = scratch(stop - start, width)
+            return in_scratch[value]
 
         for each in chain:
             m, k, n = each.m, each.k, each.n
@@ -122,15 +125,15 @@ class DenseStage:
                 continue
             a, b = rows(each.a, m), rows(each.b, n)
             c = self._parts[each][task, : m * n].view(m, n) if each in self._parts else whole(each.c, n)
-            if n < min(m, _FLOATS_PER_LINE):  # rows too short to fill a vector, so work out the transpose
-                yield _multiplying(b.T, a, turned := scratch(n, m))
-                yield _transposing(turned, c)
+            if n < min(m, _FLOATS_PER_CACHE_LINE):  # too narrow for a vector, so compute the transpose
+                yield _multiplying(b.T, a, transposed := scratch(n, m))
+                yield _transposing(transposed, c)
             else:
                 yield _multiplying(a.T, b, c)
 
 
 def _chains(products: Sequence[Product]) -> list[list[Product]]:
-    """Groups of products that do not depend on each other, such as those of two networks."""
+    """Splits the products into groups that are independent of each other, such as those of two networks."""
     chains: list[list[Product]] = []
     for product in products:
         needed = [chain for chain in chains if any(each.c in product.operands for each in chain)]
@@ -139,20 +142,20 @@ def _chains(products: Sequence[Product]) -> list[list[Product]]:
     return chains
 
 
-def _scratch_for(product: Product) -> int:
+def _scratch_size(product: Product) -> int:
     if product.sums_rows:
         return product.n * _padded(product.m)
     return (product.k + _MAX_ROWS) * _padded(product.n)
 
 
 def _padded(floats: int) -> int:
-    """Round up to an odd number of cache lines, so that a matrix's rows fall into different cache sets."""
-    return (math.ceil(floats / _FLOATS_PER_LINE) | 1) * _FLOATS_PER_LINE
+    """Rounds up to an odd number of cache lines, so that a matrix's rows fall into different cache sets."""
+    return (math.ceil(floats / _FLOATS_PER_CACHE_LINE) | 1) * _FLOATS_PER_CACHE_LINE
 
 
 def _multiplying(
     a: Tensor, b: Tensor, c: Tensor, kind: Kind = Kind.PLAIN, *bias_and_y: Tensor | None
-) -> Step:
+) -> Step[int]:
     (m, k), n = a.shape, b.shape[1]
     _require(a, m, k, any_strides=True)
     _require(b, k, n)
@@ -162,13 +165,13 @@ def _multiplying(
     return Step(kind, m, k, n, *_place(a), 4 * a.stride(1), *others)
 
 
-def _transposing(a: Tensor, c: Tensor) -> Step:
+def _transposing(a: Tensor, c: Tensor) -> Step[int]:
     _require(a, *c.T.shape)
     _require(c, *a.T.shape)
     return Step(Kind.TRANSPOSE, *a.shape, 0, *_place(a), 4, *_place(c))  # type: ignore[call-arg]
 
 
-def _masking(a: Tensor, mask: Tensor, fill: Tensor, c: Tensor) -> Step:
+def _masking(a: Tensor, mask: Tensor, fill: Tensor, c: Tensor) -> Step[int]:
     _require(a, *c.shape)
     _require(c, *a.shape)
     _require(mask, *a.shape, dtype=torch.bool)
@@ -178,7 +181,7 @@ def _masking(a: Tensor, mask: Tensor, fill: Tensor, c: Tensor) -> Step:
 def _require(
     matrix: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32, any_strides: bool = False
 ) -> None:
-    """The kernel checks nothing, so a mistake in planning must stop here, before it touches other memory."""
+    """The kernel checks nothing, so a planning mistake must be caught here, before it corrupts memory."""
     if matrix is None:
         return
     has_dense_rows = any_strides or matrix.stride(1) == 1 or shape[1] == 1
@@ -189,4 +192,5 @@ def _require(
 
 
 def _place(matrix: Tensor | None) -> tuple[int, int]:
+    """Returns the matrix's address and its row stride in bytes."""
     return (0, 0) if matrix is None else (matrix.data_ptr(), matrix.itemsize * matrix.stride(0))

@@ -1,13 +1,13 @@
 """Machine code for dense layers: a matrix product with its activation, a transposition and a mask.
 
 A task is a list of `Step`s, which hold all sizes and addresses, so the code is compiled only once. Threads
-take tasks from a `TaskQueue`. No result depends on which thread took which.
+take tasks from a `TaskQueue`. Results do not depend on which thread runs which task.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -25,24 +25,24 @@ _IDLE_POLLS = 1000
 class TaskQueue(NamedTuple):
     """The addresses of the int64s that the threads share."""
 
-    tasks: Any
-    """Points to int64 [tasks, threads, 2]: where each thread's copy of a task's steps begins and ends."""
-    unclaimed: Any
-    """A thread claims a task by lowering this count. If that makes it negative, none was left."""
-    back: Any
+    tasks: Value
+    """Points to int64 [tasks, threads, 2]: the start and end of each thread's copy of each task's steps."""
+    unclaimed: Value
+    """A thread claims a task by decrementing this count. A negative result means that no task was left."""
+    back: Value
     """The index of the last task that a worker took."""
-    unfinished: Any
-    float_mode: Any
-    """The caller's. Workers adopt it, since `torch.set_flush_denormal` changes only one thread."""
+    unfinished: Value
+    float_mode: Value
+    """The calling thread's mode. Workers copy it, because `torch.set_flush_denormal` affects one thread."""
 
 
 class Kernel(NamedTuple):
-    """`pause` is the address of a C function that yields the core."""
+    """The compiled entry points. `pause` is the address of a C function that yields the core."""
 
     run_tasks: Callable[..., None]
-    """(queue, threads, pause, tasks, their count): fills the queue, and returns when all tasks are done."""
+    """(queue, threads, pause, tasks, task count): fills the queue, and returns when all tasks are done."""
     worker_loop: Callable[..., None]
-    """(queue, threads, pause, this thread's number): returns when the queue has been empty for a while."""
+    """(queue, threads, pause, thread index): returns when the queue has been empty for a while."""
 
 
 @functools.cache
@@ -65,7 +65,7 @@ def _run_tasks(f: Function, run_task: Function) -> None:
     queue = _queue_at(address)
     f.write(queue.tasks, tasks)
     f.save_float_mode(queue.float_mode)
-    for counter in (queue.back, queue.unfinished, queue.unclaimed):  # the last one lets the workers start
+    for counter in (queue.back, queue.unfinished, queue.unclaimed):  # writing `unclaimed` starts the workers
         f.write(counter, count)
     task = Variable(f.integer(0))
     with f.repeat(lambda: f.count_down(queue.unclaimed) > -1):
@@ -106,8 +106,8 @@ def _run_task(f: Function) -> None:
             _multiply(f, step)
 
 
-def _multiply(f: Function, step: Step) -> None:
-    # A tile's sums stay in registers: 16 of AVX-512's 32, or 12 of AVX2's 16.
+def _multiply(f: Function, step: Step[Value]) -> None:
+    # A tile's sums stay in registers: they take 16 of the 32 in AVX-512, or 12 of the 16 in AVX2.
     height, width = (4, 4) if f.lanes == 16 else (6, 2)
     rows, columns = step.m / height * height, step.n / (width * f.lanes) * (width * f.lanes)
     with f.loop(0, columns, width * f.lanes) as column:
@@ -122,13 +122,18 @@ def _multiply(f: Function, step: Step) -> None:
 
 
 def _tile(
-    f: Function, step: Step, rows: Sequence[Value], column: Value, width: int, mask: Value | None = None
+    f: Function,
+    step: Step[Value],
+    rows: Sequence[Value],
+    column: Value,
+    width: int,
+    mask: Value | None = None,
 ) -> None:
     offsets = [(column + j * f.lanes) * 4 for j in range(width)]
-    places = list(itertools.product(rows, offsets))
-    sums = [Variable(f.vector(0)) for _ in places]
+    positions = list(itertools.product(rows, offsets))
+    sums = [Variable(f.vector(0)) for _ in positions]
     with f.when(step.bias > 0):
-        for total, (row, offset) in zip(sums, places, strict=True):
+        for total, (row, offset) in zip(sums, positions, strict=True):
             total.set(f.load(step.bias + row * step.bias_row + offset, mask))
     starts = [step.a + row * step.a_row for row in rows]
     with f.loop(0, step.k) as k:
@@ -139,9 +144,9 @@ def _tile(
                 total.set(f.multiply_add(left, vector, total.get()))
     for kind in (Kind.TANH, Kind.RELU, Kind.TANH_GRADIENT, Kind.RELU_GRADIENT):
         with f.when(step.kind.equals(kind)):
-            for total, (row, offset) in zip(sums, places, strict=True):
+            for total, (row, offset) in zip(sums, positions, strict=True):
                 total.set(_activated(f, kind, total.get(), step.y + row * step.y_row + offset, mask))
-    for total, (row, offset) in zip(sums, places, strict=True):
+    for total, (row, offset) in zip(sums, positions, strict=True):
         f.store(step.c + row * step.c_row + offset, total.get(), mask)
 
 
@@ -160,7 +165,7 @@ def _polynomial(f: Function, terms: Sequence[float], x: Value) -> Value:
     return functools.reduce(lambda total, term: f.multiply_add(total, x, term), map(f.vector, terms))
 
 
-def _mask(f: Function, step: Step) -> None:
+def _mask(f: Function, step: Step[Value]) -> None:
     def choose(row: Value, column: Value, within: Value | None) -> None:
         is_kept = f.load_bools(step.y + row * step.y_row + column, within)
         kept = f.broadcast(step.bias).unless(is_kept, f.load(step.a + row * step.a_row + column * 4, within))
@@ -173,15 +178,15 @@ def _mask(f: Function, step: Step) -> None:
         choose(row, columns, f.first_lanes(step.k - columns))
 
 
-def _transpose(f: Function, step: Step) -> None:
-    """One square of lanes x lanes at a time. Interleaving its two halves log2(lanes) times transposes it."""
+def _transpose(f: Function, step: Step[Value]) -> None:
+    """Transposes one lanes x lanes block at a time, by interleaving its two halves log2(lanes) times."""
     lanes, half = f.lanes, f.lanes // 2
     orders = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, half)]
     with f.loop(0, step.m, lanes) as row, f.loop(0, step.k, lanes) as column:
-        across, down = f.first_lanes(step.k - column), f.first_lanes(step.m - row)
+        load_mask, store_mask = f.first_lanes(step.k - column), f.first_lanes(step.m - row)
         starts = (step.a + (row + i).at_most(step.m - 1) * step.a_row for i in range(lanes))
-        square = [f.load(start + column * 4, across) for start in starts]
+        block = [f.load(start + column * 4, load_mask) for start in starts]
         for _ in range(half.bit_length()):
-            square = [f.shuffle(square[i], square[i + half], order) for i in range(half) for order in orders]
+            block = [f.shuffle(block[i], block[i + half], order) for i in range(half) for order in orders]
         for i in reversed(range(lanes)):  # so that the last real row overwrites those past the end
-            f.store(step.c + (column + i).at_most(step.k - 1) * step.c_row + row * 4, square[i], down)
+            f.store(step.c + (column + i).at_most(step.k - 1) * step.c_row + row * 4, block[i], store_mask)

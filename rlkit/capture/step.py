@@ -1,13 +1,17 @@
-"""The steps that the kernel can run. They are apart from it so that planning a graph does not load LLVM."""
+"""The steps that the kernel can run. They have their own module so that planning does not load LLVM."""
 
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
+Integer = TypeVar("Integer")
+"""`int` while a step is planned, and `machine_code.Value` in the code that reads the step."""
+_UNUSED: Any = 0
+
 
 class Kind(IntEnum):
-    """What a step leaves in c, where z = a @ b + bias, and y is an activation's output."""
+    """What a step writes to c. Here z = a @ b + bias, and y is an activation's output."""
 
     PLAIN = 0
     TANH = 1
@@ -19,30 +23,33 @@ class Kind(IntEnum):
     TRANSPOSE = 5
     """a, transposed"""
     MASK = 6
-    """a where the bools y are true, and elsewhere the float that `bias` points to"""
+    """a where the boolean mask y is true, and elsewhere the float that `bias` points to"""
 
 
-class Step(NamedTuple):
-    """Addresses and strides in bytes. a is [m, k], b is [k, n], and c, bias and y are [m, n]."""
+class Step(NamedTuple, Generic[Integer]):
+    """One matrix operation. a is [m, k], b is [k, n], and c, bias and y are [m, n].
 
-    kind: Any
-    m: Any
-    k: Any
-    n: Any
-    a: Any
-    a_row: Any
-    a_column: Any
-    c: Any
-    c_row: Any
-    b: Any = 0
-    b_row: Any = 0
-    bias: Any = 0
-    """0 for none."""
-    bias_row: Any = 0
-    y: Any = 0
-    y_row: Any = 0
+    Each matrix is an address. The `_row` and `_column` fields are its strides in bytes.
+    """
+
+    kind: Integer
+    m: Integer
+    k: Integer
+    n: Integer
+    a: Integer
+    a_row: Integer
+    a_column: Integer
+    c: Integer
+    c_row: Integer
+    b: Integer = _UNUSED
+    b_row: Integer = _UNUSED
+    bias: Integer = _UNUSED
+    """0 if there is no bias."""
+    bias_row: Integer = _UNUSED
+    y: Integer = _UNUSED
+    y_row: Integer = _UNUSED
 
 
 def host_lanes() -> int:
-    """The floats in one of this CPU's vectors, or 0 if the kernel does not support it, as on Arm."""
+    """The number of floats per SIMD vector, or 0 on a CPU that the kernel does not support, such as Arm."""
     return {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 0)

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -19,7 +18,7 @@ from rlkit.capture.step import Step
 class ThreadPool:
     """Thread 0 is the caller, and the rest are workers.
 
-    The caller runs tasks too, and waits only for those that a worker has begun. So a worker that gets no core
+    The caller runs tasks too, and waits only for tasks that a worker has started, so a worker without a core
     delays nothing. This is not a `ThreadPoolExecutor`, because Ctrl-C inside one can leave its locks held.
     """
 
@@ -30,16 +29,16 @@ class ThreadPool:
         self.reset()
 
     def reset(self) -> None:
-        """Start with no workers and no tasks. A forked child has lost the threads, and maybe a held lock."""
+        """Clears workers and tasks. After a fork, the child has no workers and the lock may be held."""
         self._queue[:], self._lock = 0, threading.Lock()
         self._wakeups: dict[int, SimpleQueue[None]] = {}
         self._polling: set[int] = set()
 
-    def prepare(self, tasks: Sequence[Sequence[Step]], scratch: Tensor) -> Callable[[], None]:
-        """A function that runs `tasks`. The caller must keep alive the tensors that their steps point to.
+    def prepare(self, tasks: Sequence[Sequence[Step[int]]], scratch: Tensor) -> Callable[[], None]:
+        """Returns a function that runs `tasks`. The caller must keep the steps' tensors alive.
 
-        `scratch` has a row for each thread. Steps point into the first, and each thread gets a copy of the
-        steps that points into its own.
+        `scratch` has one row per thread. The steps point into row 0, and each thread gets a copy of the
+        steps that points into its own row.
         """
         steps = np.array([step for task in tasks for step in task], np.int64)
         start, size = scratch.data_ptr(), scratch[0].nbytes
@@ -52,7 +51,7 @@ class ThreadPool:
         workers = range(1, min(self._threads, len(tasks)))
         return functools.partial(self._run, run_tasks, workers, (tables, spans))
 
-    def _run(self, run_tasks: Callable[[], None], workers: range, _kept_alive: Any) -> None:
+    def _run(self, run_tasks: Callable[[], None], workers: range, _kept_alive: object) -> None:
         with self._lock:
             for number in workers:
                 if number not in self._polling:
@@ -76,7 +75,7 @@ class ThreadPool:
 
 
 def thread_pool(threads: int, lanes: int) -> ThreadPool:
-    """Graphs share their workers. With a pool each, idle workers would compete for the same cores."""
+    """Graphs share one pool. With a pool per graph, idle workers would compete for the same cores."""
     return _shared_pool(threads, lanes) if threads > 1 else ThreadPool(threads, lanes)
 
 

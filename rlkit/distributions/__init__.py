@@ -1,4 +1,4 @@
-"""Action distributions: sampled in numpy from given noise, scored in torch."""
+"""Action distributions. They sample from noise that is passed in, and score actions, both in torch."""
 
 from rlkit.distributions.base import Distribution
 from rlkit.distributions.box import Beta, Gaussian, SquashedGaussian

@@ -1,36 +1,37 @@
-"""What an agent asks of a distribution."""
+"""The interface of an action distribution."""
 
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor, nn
+
+from rlkit.buffers import Array
 
 
 class Distribution(nn.Module, ABC):
-    """Turns a model's `size` outputs a row into an action, in the env's own shape and units.
+    """Turns a model's outputs [N, size] into N actions, in the env's own shape and units.
 
-    N actions are one tensor, or a list of them where an action has several leaves. All of it is torch, and
-    the randomness is an input, so that acting can be captured and a seed gives the same actions in any mode.
+    The actions are one tensor, or a list of tensors if an action has several leaves. Sampling is pure torch
+    with the noise as an input, so that acting can be captured and a seed gives the same actions in any mode.
     """
 
     size: int
     noise_size: int
-    """The number of random values that one action takes."""
+    """The number of random values needed per action."""
 
-    def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
-        """[rows, noise_size] for `sample`: standard normal, unless a subclass needs another kind."""
+    def noise(self, generator: np.random.Generator, rows: int) -> Array:
+        """Draws noise [rows, noise_size] for `sample`. By default it is standard normal."""
         return generator.standard_normal((rows, self.noise_size))
 
     @abstractmethod
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Any:
-        """One action for each of the N rows of `outputs`."""
+        """Returns N sampled actions for `outputs` [N, size]."""
 
     @abstractmethod
     def greedy(self, outputs: Tensor, mask: Tensor | None) -> Any:
-        """The likeliest actions, or the means."""
+        """Returns the most likely actions, or the means."""
 
     @abstractmethod
     def score(self, outputs: Tensor, mask: Tensor | None, action: Any) -> tuple[Tensor, Tensor]:
-        """The log-probability of `action` and the entropy, each [N]."""
+        """Returns the log-probability of `action` and the entropy, each [N]."""

@@ -1,4 +1,4 @@
-"""Distributions over a Box: a Gaussian, plain or squashed, and a Beta. All work in the units of `Bounds`."""
+"""Gaussian, squashed Gaussian and Beta distributions over a Box, and the `Bounds` that scale actions."""
 
 import math
 
@@ -10,22 +10,22 @@ from torch import Tensor, nn
 from rlkit.distributions.base import Distribution
 from rlkit.errors import UsageError
 
+Floats = NDArray[np.float64]
+
 # Envs write "no bound" as 1e10, or as the largest float, about as often as they write infinity.
 _LARGEST_REAL_BOUND = 1e9
-# The nearest that float32 gets to a bound, with room for the rounding of scaling there and back.
-EDGE = 1 - 1e-6
-
-Floats = NDArray[np.float64]
+# Scaled actions are clamped to this, just inside the bounds, with room for float32 rounding in the scaling.
+_ACTION_LIMIT = 1 - 1e-6
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-# Noise is drawn before the shapes are known, so rejection gets a fixed number of tries. Each passes
-# 95% of the time or more, and one draw in three million keeps a try that did not.
-_TRIES = 5
+# Beta samples Gamma variates by rejection. The number of tries is fixed, because noise is drawn before the
+# shapes are known. At least 95% of tries are accepted, so one sample in three million keeps a rejected try.
+_GAMMA_TRIES = 5
 
 
 class Bounds(torch.nn.Module):
-    """Converts between a Box's own units and flat ones in which its bounds are -1 and 1.
+    """Converts between a Box's own units and flat, scaled units in which its bounds are -1 and 1.
 
-    So one set of defaults suits any Box. A dimension without two bounds keeps the env's units.
+    This lets one set of defaults suit any Box. A dimension that lacks either bound keeps the env's scale.
     """
 
     center: Tensor
@@ -44,7 +44,7 @@ class Bounds(torch.nn.Module):
             )
         bounded &= low < high
         self.confines = needed_by is not None
-        """Whether the policy's actions stay within them."""
+        """Whether the policy's actions always stay within the bounds."""
         self._limits, self._zero = (low, high), np.clip(0, low, high)
         self._low, self._high = (
             np.where(bounded, low, self._zero - 1),
@@ -55,7 +55,10 @@ class Bounds(torch.nn.Module):
         self.register_buffer("radius", torch.tensor((self._high - self._low) / 2, dtype=torch.float32))
 
     def narrow_to(self, reach: Floats) -> None:
-        """Let -1 and 1 lie only this share of the way from the action nearest to 0 to the farther bound."""
+        """Narrows the range that -1 and 1 map to.
+
+        `reach` is a fraction of the distance from the action nearest to 0 to the farther bound.
+        """
         low = np.maximum(self._low, self._zero - reach * self._extent)
         high = np.minimum(self._high, self._zero + reach * self._extent)
         self.center.copy_(torch.tensor((high + low) / 2, dtype=torch.float32))
@@ -67,7 +70,7 @@ class Bounds(torch.nn.Module):
         return np.where(is_whole, 1.0, (abs(center - self._zero) + radius) / self._extent)
 
     def sizes(self, actions: Floats) -> Floats:
-        """Of flat actions as the env gets them: 0 for that nearest to 0, and 1 at the farther bound."""
+        """Returns the sizes of flat actions after clipping: 0 nearest to 0, and 1 at the farther bound."""
         return abs(actions.clip(*self._limits) - self._zero) / self._extent  # type: ignore[no-any-return]
 
     def scaled(self, action: Tensor) -> Tensor:
@@ -78,7 +81,7 @@ class Bounds(torch.nn.Module):
 
 
 class BoxDistribution(Distribution):
-    """Its outputs, log-probabilities and entropies are in the scaled units of `Bounds`."""
+    """A distribution whose inputs, log-probabilities and entropies are in the scaled units of `Bounds`."""
 
     def __init__(self, bounds: Bounds) -> None:
         super().__init__()
@@ -87,7 +90,7 @@ class BoxDistribution(Distribution):
 
 
 class Gaussian(BoxDistribution):
-    """The model gives the mean, and the spread is a weight of its own."""
+    """The model outputs the mean. The log standard deviation is a separate, state-independent parameter."""
 
     def __init__(self, low: ArrayLike, high: ArrayLike, log_std: float = 0.0) -> None:
         super().__init__(Bounds(low, high))
@@ -100,7 +103,7 @@ class Gaussian(BoxDistribution):
         return self.bounds.action(outputs)
 
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
-        return _score(self.bounds.scaled(action), outputs.float(), self.log_std)
+        return _score_gaussian(self.bounds.scaled(action), outputs.float(), self.log_std)
 
 
 class SquashedGaussian(BoxDistribution):
@@ -124,10 +127,10 @@ class SquashedGaussian(BoxDistribution):
         return self.bounds.action(outputs.tanh())
 
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
-        mean, drawn = outputs.float(), self.bounds.scaled(action).clamp(-EDGE, EDGE).atanh()
-        log_prob, entropy = _score(drawn, mean, self.log_std)
+        mean, raw = outputs.float(), self.bounds.scaled(action).clamp(-_ACTION_LIMIT, _ACTION_LIMIT).atanh()
+        log_prob, entropy = _score_gaussian(raw, mean, self.log_std)
         at_nodes = log_tanh_slope(mean[..., None] + self.log_std.exp()[:, None] * self.nodes)
-        return log_prob - log_tanh_slope(drawn).sum(1), entropy + (at_nodes * self.node_weights).sum((1, 2))
+        return log_prob - log_tanh_slope(raw).sum(1), entropy + (at_nodes * self.node_weights).sum((1, 2))
 
 
 def log_tanh_slope(x: Tensor) -> Tensor:
@@ -135,14 +138,14 @@ def log_tanh_slope(x: Tensor) -> Tensor:
     return 2 * (math.log(2) - x - nn.functional.softplus(-2 * x))
 
 
-def _score(drawn: Tensor, mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
+def _score_gaussian(x: Tensor, mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
     log_normalizer = log_std.sum() + len(log_std) * HALF_LOG_2PI
-    log_prob = -0.5 * ((drawn - mean) / log_std.exp()).square().sum(1) - log_normalizer
+    log_prob = -0.5 * ((x - mean) / log_std.exp()).square().sum(1) - log_normalizer
     return log_prob, (log_normalizer + 0.5 * len(log_std)).expand_as(log_prob)
 
 
 class Beta(BoxDistribution):
-    """The model gives all alphas and then all betas, before 1 + softplus, so that there is one peak.
+    """The model outputs all alphas and then all betas. Each goes through 1 + softplus, to give a single peak.
 
     The greedy action is the mean.
     """
@@ -150,20 +153,21 @@ class Beta(BoxDistribution):
     def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
         super().__init__(Bounds(low, high, needed_by="A Beta distribution"))
         self.size = 2 * self.bounds.size
-        self.noise_size = self.size * 3 * _TRIES
+        self.noise_size = self.size * 3 * _GAMMA_TRIES
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
-        up, down = _gamma(torch.cat(_shapes(outputs), 1), noise).chunk(2, 1)
-        return self.bounds.action((up - down) / (up + down))
+        gamma_alpha, gamma_beta = _gamma(torch.cat(_alpha_and_beta(outputs), 1), noise).chunk(2, 1)
+        return self.bounds.action((gamma_alpha - gamma_beta) / (gamma_alpha + gamma_beta))
 
     def greedy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        alpha, beta = _shapes(outputs)
+        alpha, beta = _alpha_and_beta(outputs)
         return self.bounds.action((alpha - beta) / (alpha + beta))
 
     def score(self, outputs: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
-        (alpha, beta), x = _shapes(outputs), self.bounds.scaled(action).clamp(-EDGE, EDGE)
+        alpha, beta = _alpha_and_beta(outputs)
+        x = self.bounds.scaled(action).clamp(-_ACTION_LIMIT, _ACTION_LIMIT)
         total = alpha + beta
-        # The 2 is the width from -1 to 1.
+        # log(2) accounts for the width of the interval from -1 to 1.
         log_normalizer = alpha.lgamma() + beta.lgamma() - total.lgamma() + math.log(2)
         log_prob = (alpha - 1) * torch.log((1 + x) / 2) + (beta - 1) * torch.log((1 - x) / 2) - log_normalizer
         entropy = log_normalizer + (total - 2) * total.digamma()
@@ -171,15 +175,15 @@ class Beta(BoxDistribution):
         return log_prob.sum(1), entropy.sum(1)
 
 
-def _shapes(outputs: Tensor) -> tuple[Tensor, ...]:
+def _alpha_and_beta(outputs: Tensor) -> tuple[Tensor, ...]:
     return (1 + nn.functional.softplus(outputs.float())).chunk(2, 1)
 
 
 def _gamma(shapes: Tensor, noise: Tensor) -> Tensor:
     """Gamma variates for shapes of at least 1 (Marsaglia and Tsang, 2000), from normal noise."""
-    normal, *pair = noise.reshape(*shapes.shape, 3, _TRIES).unbind(2)
+    normal, *pair = noise.reshape(*shapes.shape, 3, _GAMMA_TRIES).unbind(2)
     log_uniform = -(pair[0].square() + pair[1].square()) / 2
     d = shapes[..., None] - 1 / 3
     cube = ((1 + normal / (9 * d).sqrt()) ** 3).clamp(min=1e-30)
-    passes = log_uniform < normal.square() / 2 + d * (1 - cube + cube.log())
-    return (d * cube).gather(2, passes.float().argmax(2, keepdim=True))[..., 0]
+    accepted = log_uniform < normal.square() / 2 + d * (1 - cube + cube.log())
+    return (d * cube).gather(2, accepted.float().argmax(2, keepdim=True))[..., 0]

@@ -1,27 +1,27 @@
-"""One or several choices, each among its legal values."""
+"""A categorical distribution over one or more choices, with action masks that may depend on other choices."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from rlkit.buffers.arrays import namespace
+from rlkit.buffers.arrays import Array, namespace
 from rlkit.distributions.base import Distribution
 
 # Low enough for a probability of exactly 0, yet finite, so that 0 * log 0 gives no NaN.
 _ILLEGAL_LOGIT = -1e20
-_MIN_WAIT = 1e-30
+# Added to exponential noise, which can be exactly 0, before taking its logarithm.
+_MIN_EXPONENTIAL = 1e-30
 
 
 class Categorical(Distribution):
-    """Part i takes `sizes[i]` values from `start[i]` on. An action has the shape of `sizes`.
+    """An action has the shape of `sizes`. Its part i is one of `sizes[i]` values, counted from `start[i]`.
 
-    Logits and masks are flat: all the values of one part, then those of the next. With `given`, a mask
-    holds the tables of `Conditions`, and the entropy is each part's given the action's earlier ones.
+    Logits and masks are flat: all the values of one part, then those of the next. With `given`, a mask holds
+    the tables of `Conditions`, and each part's entropy is conditional on the action's earlier parts.
     """
 
     starts: Tensor
@@ -37,7 +37,7 @@ class Categorical(Distribution):
         self._sizes, self._n_parts = counts.tolist(), len(counts)
         self._has_starts = bool(np.any(start))
         self.conditions = Conditions(self._sizes, given) if any(given) else None
-        # Parts of one size are worked on together: (their size, their number), in the order of `part_order`.
+        # Parts of equal size are processed together. Each group is (size, count), ordered as `part_order`.
         self._groups = [(size, self._sizes.count(size)) for size in sorted(set(self._sizes))]
         part_order, column_order = (
             np.argsort(counts, kind="stable"),
@@ -47,11 +47,11 @@ class Categorical(Distribution):
         for name, table in (tables | {"starts": np.broadcast_to(start, self.shape).ravel()}).items():
             self.register_buffer(name, torch.tensor(table.astype(np.int64)), persistent=False)
 
-    def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
-        """Gumbel noise: the largest of the logits plus this is a sample."""
-        waits = generator.standard_exponential((rows, self.size), np.float32)  # a quarter of gumbel's time
-        waits += _MIN_WAIT  # as one may be 0
-        return -namespace(waits).log(waits, out=waits)  # type: ignore[no-any-return]
+    def noise(self, generator: np.random.Generator, rows: int) -> Array:
+        """Draws Gumbel noise. The argmax of the logits plus this noise is a sample."""
+        samples = generator.standard_exponential((rows, self.size), np.float32)  # 4x faster than gumbel
+        samples += _MIN_EXPONENTIAL
+        return -namespace(samples).log(samples, out=samples)  # type: ignore[no-any-return]
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
         return self._best(outputs.clamp(min=_ILLEGAL_LOGIT) + noise, mask)
@@ -63,18 +63,18 @@ class Categorical(Distribution):
         if mask is None or self.conditions is None:
             parts = self._argmax(scores if mask is None else torch.where(mask, scores, -math.inf))
         else:
-            # The scores stay the same, so each round settles one more link of every chain.
+            # The scores are fixed, so each pass settles one more part in every chain of dependencies.
             parts = torch.zeros_like(scores[:, : self._n_parts]).long()
             for _ in range(self.conditions.depth):
                 parts = self._argmax(torch.where(self.conditions(mask, parts), scores, -math.inf))
         return (parts + self.starts if self._has_starts else parts).reshape(-1, *self.shape)
 
     def _argmax(self, scores: Tensor) -> Tensor:
-        """[N, parts]"""
+        """Returns the index of the highest score within each part, [N, parts]."""
         if self._n_parts == 1:
             return scores.argmax(1, keepdim=True)
         groups = zip(self._grouped(scores), self._groups, strict=True)
-        best = [own.reshape(-1, count, size).argmax(2) for own, (size, count) in groups]
+        best = [group.reshape(-1, count, size).argmax(2) for group, (size, count) in groups]
         return best[0] if len(best) == 1 else torch.cat(best, 1).index_select(1, self.part_places)
 
     def _grouped(self, logits: Tensor) -> Sequence[Tensor]:
@@ -104,24 +104,25 @@ class Categorical(Distribution):
 
 
 def _score_equal_parts(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """For `logits` [N, parts * size] and `chosen` [N, parts]."""
-    rows, parts = chosen.shape
+    """Returns the log-probability and entropy, for `logits` [N, parts * size] and `chosen` [N, parts]."""
+    batch_size, parts = chosen.shape
     if parts == 1:
         log_p = logits.log_softmax(1)
-        taken = log_p.gather(1, chosen)
+        chosen_log_p = log_p.gather(1, chosen)
     else:
-        by_part = logits.reshape(rows, parts, -1).log_softmax(2)
-        log_p, taken = by_part.flatten(1), by_part.gather(2, chosen[..., None])[..., 0]
-    # The entropy's first derivative through the logarithm sums to 0, and a graph takes no second one.
+        by_part = logits.reshape(batch_size, parts, -1).log_softmax(2)
+        log_p, chosen_log_p = by_part.flatten(1), by_part.gather(2, chosen[..., None])[..., 0]
+    # The entropy's gradient through log_p sums to 0. A graph takes no second derivative, so it can detach.
     factor = log_p.detach() if torch.compiler.is_compiling() else log_p
-    entropy = -(log_p.exp() * factor.clamp(min=_ILLEGAL_LOGIT)).sum(1)  # a model may give -inf itself
-    return taken.clamp(min=_ILLEGAL_LOGIT).sum(1), entropy
+    entropy = -(log_p.exp() * factor.clamp(min=_ILLEGAL_LOGIT)).sum(1)  # a model may output -inf
+    return chosen_log_p.clamp(min=_ILLEGAL_LOGIT).sum(1), entropy
 
 
 class Conditions(nn.Module):
-    """Part i's mask is a table with an axis for each part in `given[i]`, and then one for its own values.
+    """Action masks that depend on the values chosen for other parts of the action.
 
-    The tables lie flat and side by side. Picking a row of each leaves an ordinary mask.
+    Part i's mask is a table with one axis per part in `given[i]`, and a last axis for its own values. The
+    tables are flattened and concatenated. Selecting one row of each gives an ordinary mask.
     """
 
     strides: Tensor
@@ -143,9 +144,9 @@ class Conditions(nn.Module):
         for _ in sizes:
             depths = [1 + max((depths[parent] for parent in parents), default=0) for parents in given]
         self.depth = max(depths)
-        """The longest chain of parts that each depend on the one before."""
+        """The length of the longest chain of parts in which each depends on the previous one."""
 
     def forward(self, tables: Tensor, chosen: Tensor) -> Tensor:
-        """The mask [N, values] that holds after `chosen` [N, parts], which counts from 0."""
-        rows = (chosen[:, :, None] * self.strides).sum(1)
-        return tables.gather(1, rows.index_select(1, self.part_of) + self.columns)
+        """Returns the mask [N, values], given the zero-based choices `chosen` [N, parts]."""
+        row_offsets = (chosen[:, :, None] * self.strides).sum(1)
+        return tables.gather(1, row_offsets.index_select(1, self.part_of) + self.columns)

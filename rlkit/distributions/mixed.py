@@ -1,22 +1,21 @@
-"""Actions with several leaves, discrete and continuous."""
+"""A distribution over actions with several leaves, which may be discrete or continuous."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from rlkit.buffers import Array
 from rlkit.distributions.base import Distribution
 
 
 class Mixed(Distribution):
-    """One distribution over all discrete leaves side by side, and one over all Boxes. Either may be absent.
+    """Combines one distribution over all discrete leaves with one over all Boxes. Either may be None.
 
-    The outputs are the first's and then the second's. `leaves` gives each leaf's shape and whether it
-    is a Box.
+    The model's outputs for the discrete distribution come first. `leaves` holds each leaf's shape and whether
+    it is a Box.
     """
 
     def __init__(
@@ -30,40 +29,43 @@ class Mixed(Distribution):
         self.size = sum(part.size for part in (discrete, continuous) if part)
         self.noise_size = sum(part.noise_size for part in (discrete, continuous) if part)
 
-    def noise(self, generator: np.random.Generator, rows: int) -> NDArray[Any]:
-        if not isinstance(generator, np.random.Generator):  # one for tensors, which draws whole batches
+    def noise(self, generator: np.random.Generator, rows: int) -> Array:
+        if not isinstance(generator, np.random.Generator):  # a tensor generator draws whole batches
             return torch.cat([part.noise(generator, rows) for _, part, _ in self._parts()], 1)
-        # Row by row, so that a row's noise does not depend on how many are drawn at once.
+        # Drawn one action at a time, so that an action's noise does not depend on the batch size.
         return np.block([[part.noise(generator, 1) for _, part, _ in self._parts()] for _ in range(rows)])
 
-    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Any:
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> list[Tensor]:
         return self._split(
-            {is_box: part.sample(outputs[:, own], mask, noise[:, own]) for is_box, part, own in self._parts()}
+            {
+                is_box: part.sample(outputs[:, columns], mask, noise[:, columns])
+                for is_box, part, columns in self._parts()
+            }
         )
 
-    def greedy(self, outputs: Tensor, mask: Tensor | None) -> Any:
+    def greedy(self, outputs: Tensor, mask: Tensor | None) -> list[Tensor]:
         return self._split(
-            {is_box: part.greedy(outputs[:, own], mask) for is_box, part, own in self._parts()}
+            {is_box: part.greedy(outputs[:, columns], mask) for is_box, part, columns in self._parts()}
         )
 
-    def score(self, outputs: Tensor, mask: Tensor | None, action: Any) -> tuple[Tensor, Tensor]:
+    def score(self, outputs: Tensor, mask: Tensor | None, action: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         scores = []
-        for is_box, part, own in self._parts():
-            ours = (leaf for leaf, (_, kind) in zip(action, self._leaves, strict=True) if kind == is_box)
-            flat = torch.cat([leaf.flatten(1) if leaf.ndim > 1 else leaf[:, None] for leaf in ours], 1)
-            scores.append(torch.stack(part.score(outputs[:, own], mask, flat)))
+        for is_box, part, columns in self._parts():
+            leaves = (leaf for leaf, (_, kind) in zip(action, self._leaves, strict=True) if kind == is_box)
+            flat = torch.cat([leaf.flatten(1) if leaf.ndim > 1 else leaf[:, None] for leaf in leaves], 1)
+            scores.append(torch.stack(part.score(outputs[:, columns], mask, flat)))
         log_prob, entropy = torch.stack(scores).sum(0)
         return log_prob, entropy
 
     def _parts(self) -> list[tuple[bool, Distribution, slice]]:
-        """Each with whether it is the Boxes', and its columns of the outputs and of the noise."""
+        """Returns (is_box, distribution, its columns of the outputs and the noise) for each distribution."""
         n = self.discrete.size if self.discrete else 0
         both = (False, self.discrete, slice(n)), (True, self.continuous, slice(n, None))
         return [(is_box, part, columns) for is_box, part, columns in both if part]
 
-    def _split(self, flat: dict[bool, Any]) -> list[Any]:
-        taken, leaves = {False: 0, True: 0}, []
+    def _split(self, flat: dict[bool, Tensor]) -> list[Tensor]:
+        offsets, leaves = {False: 0, True: 0}, []
         for shape, is_box in self._leaves:
-            start, taken[is_box] = taken[is_box], taken[is_box] + math.prod(shape)
-            leaves.append(flat[is_box][:, start : taken[is_box]].reshape(flat[is_box].shape[0], *shape))
+            start, offsets[is_box] = offsets[is_box], offsets[is_box] + math.prod(shape)
+            leaves.append(flat[is_box][:, start : offsets[is_box]].reshape(flat[is_box].shape[0], *shape))
         return leaves

@@ -1,4 +1,4 @@
-"""The built-in encoders: of images, of small grids, and of lists of candidates."""
+"""The built-in encoders for images, small grids and lists of candidates, and the candidates' scorer."""
 
 import math
 
@@ -12,14 +12,14 @@ CNNS = {
     "nature": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512),
     "small": ([(16, 4, 2), (32, 4, 2), (32, 3, 2)], 256),
 }
-"""Each layer's filters, kernel and stride, and the features. "nature" is that of Mnih et al. (2015)."""
-WIDTH = 64
-"""Of a candidate's embedding."""
-_FILTERS = 32
+"""Each CNN's layers as (filters, kernel, stride), and its output size. "nature" is Mnih et al. (2015)."""
+CANDIDATE_WIDTH = 64
+"""The size of a candidate's embedding."""
+_GRID_FILTERS = 32
 
 
 class Cnn(nn.Module):
-    """For images in any layout that `image_layout` knows."""
+    """A CNN for images in any layout that `image_layout` recognises."""
 
     def __init__(self, shape: tuple[int, ...], kind: str) -> None:
         super().__init__()
@@ -45,9 +45,9 @@ class Cnn(nn.Module):
 
 
 class GridEncoder(nn.Module):
-    """How strongly each of some 3 x 3 patterns shows anywhere, beside the cells themselves.
+    """Concatenates a 3 x 3 convolution, max-pooled over the whole grid, with the flattened cells.
 
-    What is learned of a pattern then holds in every place, and a task that needs none is little harder.
+    A learned pattern then applies at every position, and a task that needs no patterns is barely harder.
     """
 
     def __init__(self, shape: tuple[int, ...]) -> None:
@@ -55,9 +55,9 @@ class GridEncoder(nn.Module):
         layout = grid_layout(shape)
         assert layout is not None
         channels, self._height, self._width, self._channels_last = layout
-        # A convolution, as a dense layer over patches: in that form its gradient can be captured.
-        self.filters = orthogonal(nn.Linear(PATCH_SIDE * PATCH_SIDE * channels, _FILTERS))
-        self.n_features = _FILTERS + math.prod(shape)
+        # The convolution is written as a dense layer over patches, so that its gradient can be captured.
+        self.filters = orthogonal(nn.Linear(PATCH_SIDE * PATCH_SIDE * channels, _GRID_FILTERS))
+        self.n_features = _GRID_FILTERS + math.prod(shape)
 
     def forward(self, grid: Tensor) -> Tensor:
         cells = nn.functional.pad(grid if self._channels_last else grid.movedim(1, -1), (0, 0, 1, 1, 1, 1))
@@ -67,33 +67,36 @@ class GridEncoder(nn.Module):
 
 
 class CandidateEncoder(nn.Module):
-    """Embeds each candidate with the same weights, and sums the legal ones up by mean, maximum and count."""
+    """Embeds each candidate with shared weights, and pools the legal ones by mean, maximum and count."""
 
-    n_pooled = 2 * WIDTH + 1
+    n_pooled = 2 * CANDIDATE_WIDTH + 1
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.embed = Mlp(shape[1], [], [WIDTH, WIDTH], "relu", gain=1.0)
+        self.embed = Mlp(shape[1], [], [CANDIDATE_WIDTH, CANDIDATE_WIDTH], "relu", gain=1.0)
 
     def forward(self, features: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
-        """From [N, n, F] and [N, n], to the embeddings [N, n, WIDTH] and the summary [N, n_pooled]."""
-        counts = torch.ones_like(features[..., :1]).bool() if legal is None else legal[..., None]
-        # Padding may hold anything, so it is wiped before it can overflow.
-        embedded = self.embed(torch.where(counts, features, 0), None).relu() * counts
-        total = counts.sum(1).clamp(min=1).float()
-        return embedded, torch.cat([embedded.sum(1) / total, embedded.amax(1), total.log()], 1)
+        """Returns the embeddings [N, n, CANDIDATE_WIDTH] and the pooled features [N, n_pooled].
+
+        `features` is [N, n, F] and `legal` is [N, n].
+        """
+        mask = torch.ones_like(features[..., :1]).bool() if legal is None else legal[..., None]
+        # Padding may hold any values, so it is zeroed before it can overflow.
+        embedded = self.embed(torch.where(mask, features, 0), None).relu() * mask
+        n_legal = mask.sum(1).clamp(min=1).float()
+        return embedded, torch.cat([embedded.sum(1) / n_legal, embedded.amax(1), n_legal.log()], 1)
 
 
 class CandidateScorer(nn.Module):
-    """A logit for each candidate: its key times a query that stands for everything else.
+    """Computes each candidate's logit as the dot product of its key and a query from the policy MLP.
 
-    A query that was added to the keys could cancel in the softmax, which would leave the policy blind to it.
+    A query added to the keys instead could cancel in the softmax, and the policy would then ignore it.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.key = orthogonal(nn.Linear(WIDTH, WIDTH))
+        self.key = orthogonal(nn.Linear(CANDIDATE_WIDTH, CANDIDATE_WIDTH))
 
     def forward(self, candidates: Tensor, query: Tensor) -> Tensor:
         keys = in_float32(self.key, candidates).relu()
-        return (keys * query[:, None]).sum(2) / math.sqrt(WIDTH)
+        return (keys * query[:, None]).sum(2) / math.sqrt(CANDIDATE_WIDTH)

@@ -1,4 +1,4 @@
-"""The part of every built-in network that comes before its heads."""
+"""The feature extractor that comes before the heads in every built-in network."""
 
 import itertools
 import math
@@ -17,17 +17,18 @@ from rlkit.models.recurrent import Memory, Past
 class Encoded(NamedTuple):
     dense: Tensor | None
     indices: Tensor | None
-    """With `dense`, what an `Mlp` takes."""
+    """`dense` and `indices` are the two inputs of an `Mlp`."""
     candidates: Tensor | None = None
-    """[N, n, width]"""
+    """The candidates' embeddings [N, n, CANDIDATE_WIDTH]."""
     hidden: Tensor | None = None
-    """The memory's state afterwards."""
+    """The recurrent state after these inputs."""
 
 
 class Features(nn.Module):
-    """Puts all inputs side by side: images through a CNN, candidates pooled, and a memory's output too.
+    """Encodes and concatenates all inputs: vectors, CNN features, pooled candidates and the RNN's output.
 
-    The heads see the present inputs beside the memory, so a task that needs none is no harder with one.
+    The heads see the current inputs as well as the RNN's output, so an RNN does not hinder a task that needs
+    no memory.
     """
 
     offsets: Tensor
@@ -44,10 +45,10 @@ class Features(nn.Module):
         self.index_leaves = [i for i, leaf in enumerate(inputs) if isinstance(leaf, IndexInput)]
         self._list = next((i for i, leaf in enumerate(inputs) if isinstance(leaf, CandidateInput)), None)
         self._grids = [i for i, leaf in enumerate(inputs) if grid_cnn and leaf.is_grid]
-        taken = [*self._images, *self._grids, *self.index_leaves, self._list]
-        self.vector_leaves = [i for i, leaf in enumerate(inputs) if leaf.size and i not in taken]
+        non_vectors = [*self._images, *self._grids, *self.index_leaves, self._list]
+        self.vector_leaves = [i for i, leaf in enumerate(inputs) if leaf.size and i not in non_vectors]
         self.categories = [size for leaf in inputs if isinstance(leaf, IndexInput) for size in leaf.sizes]
-        # All discrete inputs share one table, each in rows of its own.
+        # All discrete inputs share one embedding table, in which each has its own range of rows.
         offsets = [0, *itertools.accumulate(self.categories)][:-1]
         self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
         self.cnns = nn.ModuleList(Cnn(inputs[i].shape, cnn) for i in self._images)
@@ -61,7 +62,7 @@ class Features(nn.Module):
         self.n_dense += self.memory.width if self.memory else 0
 
     def forward(self, leaves: Sequence[Tensor], legal: Tensor | None, past: Past | None) -> Encoded:
-        """From each `Input`'s output. `legal` says which candidates count."""
+        """`leaves` holds the output of each `Input`, and `legal` is the mask of legal candidates."""
         parts = [leaves[i] for i in self.vector_leaves]
         parts += [cnn(leaves[i]) for cnn, i in zip(self.cnns, self._images, strict=True)]
         parts += [grid(leaves[i]) for grid, i in zip(self.grids, self._grids, strict=True)]
@@ -74,17 +75,17 @@ class Features(nn.Module):
         if indices is not None:
             indices = indices + self.offsets
         if self.memory:
-            remembered, hidden = self.memory(dense, indices, past)
-            dense = remembered if dense is None else torch.cat([dense, remembered], 1)
+            rnn_output, hidden = self.memory(dense, indices, past)
+            dense = rnn_output if dense is None else torch.cat([dense, rnn_output], 1)
         return Encoded(dense, indices, candidates, hidden)
 
     def head(self, widths: Sequence[int], activation: str, gain: float | None, n_extra: int = 0) -> Mlp:
-        """A perceptron over these features and `n_extra` further floats."""
+        """Returns a new MLP that takes these features and `n_extra` more floats."""
         return Mlp(self.n_dense + n_extra, self.categories, widths, activation, gain)
 
 
 def side_by_side(parts: list[Tensor]) -> Any:
-    """Tensors [N, ...] as one of [N, all their values], or None if there are none."""
+    """Flattens tensors [N, ...] and concatenates them into [N, total]. Returns None for an empty list."""
     if not parts:
         return None
     flat = [part if part.ndim == 2 else part.reshape(-1, math.prod(part.shape[1:])) for part in parts]

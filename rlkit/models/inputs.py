@@ -1,4 +1,4 @@
-"""One module for each leaf of an observation, from its stored form to what a network takes."""
+"""Input modules. Each converts one leaf of an observation from its stored form to a network's input."""
 
 import math
 from collections.abc import Iterable
@@ -7,18 +7,19 @@ from typing import Any, cast
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from rlkit.buffers.arrays import Moments, namespace, placed_like, to_host, widened
+from rlkit.buffers.arrays import Moments, Values, namespace, placed_like, to_host, widened
 
-# The least height and width that the Nature CNN can take.
+# The minimum height and width that the Nature CNN accepts.
 _MIN_IMAGE_SIDE = 36
 PATCH_SIDE = 3
-"""Of the patches that a grid's encoder looks at."""
+"""The height and width of the patches that `GridEncoder` convolves."""
 
 
 class Input(nn.Module):
-    """Values as float32, unchanged."""
+    """Converts values to float32, and otherwise leaves them unchanged."""
 
     def __init__(self, shape: tuple[int, ...], is_image: bool = False) -> None:
         super().__init__()
@@ -34,12 +35,12 @@ class Input(nn.Module):
 
 
 class IndexInput(Input):
-    """Discrete values as int64, counted from 0."""
+    """Converts discrete values to int64 indices that start at 0."""
 
     is_grid = False
     start: Tensor
 
-    def __init__(self, sizes: Any, start: Any) -> None:
+    def __init__(self, sizes: ArrayLike, start: ArrayLike) -> None:
         super().__init__(np.shape(sizes))
         self.sizes: list[int] = np.ravel(sizes).tolist()
         self.register_buffer("start", torch.tensor(np.array(start, np.int64)), persistent=False)
@@ -49,26 +50,26 @@ class IndexInput(Input):
 
 
 class NormalizedInput(Input):
-    """Values less their running mean, over their running spread. Unchanged unless `reset` turns that on.
+    """Normalises values by their running mean and standard deviation, if `reset` has turned that on.
 
-    Each value has a mean of its own. Along `shared_axes` they have one spread, as an image's pixels do.
+    Each value has its own mean. Values along `shared_axes`, such as an image's pixels, share one std.
     """
 
-    # A spread below this share of the mean is float32's rounding. No floor is in the env's units.
+    # A std below this fraction of the mean is float32 rounding. The floor is relative, to suit any units.
     _MIN_RELATIVE_STD, _TINY = 1e-6, 1e-30
 
     mean: Tensor
     std: Tensor
     count: Tensor
     limit: Tensor
-    """What it clips to: infinity if it gives raw values, and 0 while it waits for its first statistics."""
+    """The clipping bound. It is infinite if normalising is off, and 0 until the first statistics arrive."""
 
     def __init__(
         self, shape: tuple[int, ...], is_image: bool = False, shared_axes: tuple[int, ...] = ()
     ) -> None:
         super().__init__(shape, is_image)
         self._shared_axes = shared_axes
-        # One bright pixel on a dark ground comes to the second of these.
+        # One bright pixel on a dark background normalises to this square root, and should not be clipped.
         self._clip = max(10.0, math.prod(shape[axis] for axis in shared_axes) ** 0.5)
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("std", torch.ones(shape))
@@ -79,7 +80,7 @@ class NormalizedInput(Input):
         return ((raw.float() - self.mean) / self.std).clamp(-self.limit, self.limit)
 
     def reset(self, normalizes: bool) -> None:
-        """For untrained weights: give zeros until there are statistics, or the values as they are."""
+        """For an untrained network. If `normalizes`, it outputs zeros until the first statistics arrive."""
         self.limit.fill_(0 if normalizes else math.inf)
 
     @property
@@ -91,38 +92,37 @@ class NormalizedInput(Input):
         return bool(self.limit.isinf())
 
     def forget(self) -> None:
-        """Let the next observations replace the statistics."""
+        """Makes the next observations replace the statistics instead of being merged into them."""
         self.count.zero_()
 
     def observe(self, seen: Iterable[Moments]) -> None:
-        """Merge these into the statistics, unless it gives the values as they are."""
-        seen, own = list(seen), [self.count, self.mean, self.std, self.limit]
+        """Merges the moments in `seen` into the running statistics, unless normalising is off."""
+        seen, stats = list(seen), [self.count, self.mean, self.std, self.limit]
         if self.mean.is_cpu and not (seen and isinstance(seen[0].mean, Tensor)):
-            own = to_host(own)  # views, on which numpy is quicker
-        elif seen and not isinstance(
-            seen[0].mean, Tensor
-        ):  # an upload waits for nothing, as a download would
+            stats = to_host(stats)  # numpy views, because numpy is faster on small arrays
+        elif seen and not isinstance(seen[0].mean, Tensor):
+            # Upload the new moments, because downloading the statistics would wait for the GPU.
             n, *arrays = Moments.joined(seen)
             seen = [Moments(n, *(placed_like(np.asarray(array), self.mean) for array in arrays))]
-        count, mean, std, limit = cast(Any, own)
+        count, mean, std, limit = cast(Any, stats)
         total = Moments.joined([Moments(count, widened(mean), widened(std) ** 2), *seen])
         xp = namespace(count)
         is_raw = xp.isinf(limit)
-        variance = total.variance.clip(self._least_std(total.mean) ** 2)
+        variance = total.variance.clip(self._min_std(total.mean) ** 2)
         if self._shared_axes:
             variance = variance.mean(self._shared_axes, keepdims=True)
-        spread = (variance**0.5).clip(self._TINY)
-        for old, new in ((mean, total.mean), (std, spread), (limit, self._clip), (count, total.n)):
+        new_std = (variance**0.5).clip(self._TINY)
+        for old, new in ((mean, total.mean), (std, new_std), (limit, self._clip), (count, total.n)):
             old[...] = xp.where(is_raw, old, new)
 
-    def _least_std(self, mean: Any) -> Any:
+    def _min_std(self, mean: Values) -> Values:
         return self._MIN_RELATIVE_STD * abs(mean)
 
 
 class BoundedInput(NormalizedInput):
-    """A value that rests near a bound and may change its sign, as a cosine does, keeps a wide spread.
+    """Keeps a large std for a value that stays near a bound but can change sign, such as a cosine.
 
-    Its first wobbles would otherwise outweigh all other inputs, and a greedy policy would explore by them.
+    Otherwise its first small changes would outweigh all other inputs and drive a greedy policy's exploration.
     """
 
     inverse_bound: Tensor
@@ -132,16 +132,16 @@ class BoundedInput(NormalizedInput):
         bound = np.where((space.low < 0) & (space.high > 0), np.maximum(-1.0 * space.low, space.high), np.inf)
         self.register_buffer("inverse_bound", torch.tensor(np.array(1 / bound), dtype=torch.float32))
 
-    def _least_std(self, mean: Any) -> Any:
+    def _min_std(self, mean: Values) -> Any:
         inverse = self.inverse_bound if isinstance(mean, Tensor) else self.inverse_bound.numpy()
         return abs(mean) * (abs(mean) * inverse).clip(self._MIN_RELATIVE_STD, 1)
 
 
 class ImageInput(NormalizedInput):
-    """Pixels. Taking off each one's mean removes a still background, and leaves what moves.
+    """Normalises pixels. Subtracting each pixel's mean removes a static background and leaves what moves.
 
-    Without normalising, and always for a user's module, they are only divided by their largest bound.
-    They are stored, and travel, in their own dtype.
+    If normalising is off, as it always is for a user's module, pixels are only divided by their largest
+    bound. They are stored and transferred in their original dtype.
     """
 
     def __init__(self, space: Box, bound: float, is_built_in: bool) -> None:
@@ -159,13 +159,13 @@ class ImageInput(NormalizedInput):
     def forward(self, raw: Tensor) -> Tensor:
         mean, std = self.mean, self.std
         if self.interleave and raw.is_cpu:
-            # Only the order in memory changes. Done to the bytes, it takes a fifth of the time.
+            # Changes only the memory layout. Doing so before the cast to float32 is five times faster.
             raw, mean, std = (torch.stack(each.unbind(-3), -1).movedim(-1, -3) for each in (raw, mean, std))
         return raw.to(torch.float32, copy=True).sub_(mean).div_(std).clamp_(-self.limit, self.limit)
 
 
 class CandidateInput(NormalizedInput):
-    """A list of candidates [n, F]. All share their statistics, so that their order does not matter."""
+    """A list of candidates [n, F]. They share one set of statistics, so that their order does not matter."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__(shape[1:])
@@ -173,7 +173,10 @@ class CandidateInput(NormalizedInput):
 
 
 def input_for(space: Space[Any], is_built_in: bool = False) -> Input:
-    """A user's module may count on contiguous memory, and on pixels within 1. The built-in CNN does not."""
+    """Returns the input module for a leaf's space.
+
+    A user's module may rely on contiguous memory and on pixels within [-1, 1]. The built-in CNN does not.
+    """
     if isinstance(space, Discrete):
         return IndexInput(space.n, space.start)
     if isinstance(space, MultiDiscrete):
@@ -190,7 +193,7 @@ def input_for(space: Space[Any], is_built_in: bool = False) -> Input:
 
 
 def image_layout(shape: tuple[int, ...]) -> tuple[int, int, int, bool] | None:
-    """Channels, height, width and whether colours come last; None for what is no image.
+    """Returns (channels, height, width, colours_last), or None if `shape` is not an image's.
 
     Leading dimensions, such as a stack of frames, count as channels.
     """
@@ -198,7 +201,7 @@ def image_layout(shape: tuple[int, ...]) -> tuple[int, int, int, bool] | None:
         return None
     colours_last = False
     if len(shape) > 2:
-        # Two equal sizes side by side are the sides. Failing that, the colours are the shorter end.
+        # Two equal neighbouring sizes are the height and width. Otherwise the smaller end is the colours.
         first, middle, last = shape[-3:]
         colours_last = middle != last and (first == middle >= _MIN_IMAGE_SIDE or last < first)
     height, width = shape[-3:-1] if colours_last else shape[-2:]
@@ -208,7 +211,7 @@ def image_layout(shape: tuple[int, ...]) -> tuple[int, int, int, bool] | None:
 
 
 def grid_layout(shape: tuple[int, ...]) -> tuple[int, int, int, bool] | None:
-    """Channels, height, width and whether the channels come last; None for what is no grid."""
+    """Returns (channels, height, width, channels_last), or None if `shape` is not a grid's."""
     if len(shape) != 3:
         return None
     first, middle, last = shape

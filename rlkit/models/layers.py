@@ -1,4 +1,4 @@
-"""Dense layers: their first weights, their memory check, and a perceptron over floats and discrete values."""
+"""Building blocks of the networks: a memory check, weight initialisation, a fast linear layer and an MLP."""
 
 import itertools
 import math
@@ -12,26 +12,26 @@ from torch import Tensor, nn
 from rlkit import private_apis
 from rlkit.buffers import require_memory
 
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
 HIDDEN_GAIN = math.sqrt(2)
-# A float32 weight, its gradient and Adam's two moments. Making it orthogonal takes no more than that.
+# These work in place, because nothing else needs a layer's output.
+ACTIVATIONS = {"tanh": torch.tanh_, "relu": torch.relu_}
+# Embeddings that start near 0 differ only by what is learned. On Taxi, ten times this learns worse routes.
+_EMBEDDING_INIT_SCALE = 0.03
+# A float32 weight, its gradient and Adam's two moments. Orthogonal initialisation needs no more than that.
 _BYTES_PER_WEIGHT = 4 * 4
 
-Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
-# Below this many multiplications, the call costs more than it saves.
-_MIN_FOR_ONEDNN = 2**21
-# It gains where the default BLAS leaves AVX-512 unused. With AVX2 alone it takes a tenth longer.
+# For smaller products, calling oneDNN costs more than it saves.
+_ONEDNN_MIN_MULTIPLICATIONS = 2**21
+# oneDNN is faster where the default BLAS leaves AVX-512 unused. With only AVX2 it takes 10% longer.
 _ONEDNN_IS_FASTER = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
-# In place, as nothing else needs a layer's output.
-ACTIVATIONS = {"tanh": torch.tanh_, "relu": torch.relu_}
-
-# Rows that start near 0 differ only by what is learned. On Taxi, ten times this ends on worse routes.
-_TABLE_SCALE = 0.03
 
 
 def require_room_for(weights: Mapping[str, int]) -> None:
-    """Refuse layers with these numbers of weights before the time goes into making them."""
+    """Raises if layers with these numbers of weights would not fit in memory. Call before building them."""
     needs = {name: _BYTES_PER_WEIGHT * count for name, count in weights.items()}
     require_memory("the model", needs, "Use smaller layers: {:.2%} of these weights would fit.".format)
 
@@ -43,27 +43,27 @@ def orthogonal(layer: Layer, gain: float = HIDDEN_GAIN) -> Layer:
     return layer
 
 
-def _is_plain(layer: nn.Linear, x: Tensor) -> bool:
-    """Whether nothing is lost by going round the layer's own call."""
+def _can_bypass(layer: nn.Linear, x: Tensor) -> bool:
+    """Whether oneDNN can replace `layer(x)`: x is a matrix on the CPU, with no hooks or autocast to skip."""
     return (
         x.is_cpu and x.ndim == 2 and not (private_apis.has_hooks(layer) or torch.is_autocast_enabled("cpu"))
     )
 
 
 def _gains_from_onednn(multiplications: int) -> bool:
-    return multiplications >= _MIN_FOR_ONEDNN and _ONEDNN_IS_FASTER
+    return multiplications >= _ONEDNN_MIN_MULTIPLICATIONS and _ONEDNN_IS_FASTER
 
 
 def linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    """`layer(x)`"""
+    """Returns `layer(x)`, computed by oneDNN where that is faster."""
     if torch.compiler.is_compiling() or type(layer) is not nn.Linear:
         return layer(x)  # type: ignore[no-any-return]
-    if _gains_from_onednn(x.numel() * layer.out_features) and _is_plain(layer, x):
-        return _Linear.apply(x, layer.weight, layer.bias)  # type: ignore[no-any-return, no-untyped-call]
+    if _gains_from_onednn(x.numel() * layer.out_features) and _can_bypass(layer, x):
+        return _OneDnnLinear.apply(x, layer.weight, layer.bias)  # type: ignore[no-any-return, no-untyped-call]
     return layer(x)  # type: ignore[no-any-return]
 
 
-class _Linear(torch.autograd.Function):
+class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -80,18 +80,18 @@ class _Linear(torch.autograd.Function):
 
 
 def in_float32(layer: nn.Module, x: Tensor) -> Tensor:
-    """For outputs, even under autocast: bfloat16 would leave values and logits three digits."""
+    """Runs an output layer in float32 even under autocast, because bfloat16 keeps only three digits."""
     is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     with torch.autocast(x.device.type, enabled=False) if is_on else nullcontext():
         return layer(x.float())  # type: ignore[no-any-return]
 
 
 class Mlp(nn.Module):
-    """Takes `n_dense` floats, and indices that each pick one of `categories[i]` one-hot inputs.
+    """An MLP over `n_dense` floats and discrete inputs, of which input i has `categories[i]` values.
 
-    The one-hot part of the first layer is a table lookup, which gives the same sums for less work.
-    `widths` are those of the hidden layers and the output, and `gain` scales the output's weights. Without
-    a gain, all layers start as torch's do, which suits Q-learning better than orthogonal ones.
+    The first layer looks discrete inputs up in a table, which is equivalent to one-hot encoding but cheaper.
+    `widths` are the sizes of the hidden layers and the output, and `gain` scales the output's weights.
+    Without a gain, layers use torch's default initialisation, which suits Q-learning better than orthogonal.
     """
 
     def __init__(
@@ -109,8 +109,8 @@ class Mlp(nn.Module):
         gains = [HIDDEN_GAIN] * (len(widths) - 1) + [gain or 1.0]
         self.table = None
         if categories:
-            spread = _TABLE_SCALE * gains[0] / math.sqrt(len(categories))
-            self.table = nn.Parameter(spread * torch.randn(sum(categories), widths[0]))
+            std = _EMBEDDING_INIT_SCALE * gains[0] / math.sqrt(len(categories))
+            self.table = nn.Parameter(std * torch.randn(sum(categories), widths[0]))
         self.layers: Any = nn.ModuleList(
             orthogonal(nn.Linear(n_in, n_out), layer_gain) if gain else nn.Linear(n_in, n_out)
             for (n_in, n_out), layer_gain in zip(itertools.pairwise([n_dense, *widths]), gains, strict=True)
@@ -118,18 +118,18 @@ class Mlp(nn.Module):
         )
 
     def forward(self, dense: Tensor | None, indices: Tensor | None) -> Tensor:
-        """From `dense` [N, n_dense] and `indices` [N, len(categories)], which are rows of the table."""
+        """`dense` is [N, n_dense]. `indices` is [N, len(categories)], and holds row numbers of the table."""
         x: Any = dense
-        looked_up = (
+        embedded = (
             None
             if self.table is None or indices is None
             else nn.functional.embedding(indices, self.table).sum(1)
         )
         if dense is None:
-            x, looked_up = looked_up, None
+            x, embedded = embedded, None
         for number, layer in enumerate(self.layers, 1):
             x = x if x is dense else ACTIVATIONS[self.activation](x)
             x = in_float32(layer, x) if number == len(self.layers) else linear(layer, x)
-            if looked_up is not None:
-                x, looked_up = x + looked_up, None
+            if embedded is not None:
+                x, embedded = x + embedded, None
         return x  # type: ignore[no-any-return]

@@ -1,4 +1,7 @@
-"""The recurrent part of a network, run over whole sequences whose episodes may end anywhere."""
+"""The recurrent part of a network: an LSTM or GRU, and its input from the previous action and reward.
+
+It runs one step at a time, or over whole sequences in which episodes may end anywhere.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,14 +17,15 @@ from rlkit.buffers.tree import map_nested
 from rlkit.models.inputs import NormalizedInput
 from rlkit.models.layers import Mlp, require_room_for
 
-# Padding of up to this many rows costs less than another call of the RNN.
-_FREE_PADDING = 512
+# Padding with up to this many steps costs less than another call of the RNN.
+_FREE_PADDING_STEPS = 512
 
 
 class PreviousStep(nn.Module):
-    """A step is packed as floats: 1 and the action's raw values, if wanted, and then the reward, if wanted.
+    """Encodes the previous action and reward as inputs of the RNN.
 
-    `action_values` has, for each value in an action, the range that it is one of, or None for a Box's.
+    A step is packed as floats: a 1 and the action's raw values, if used, and then the reward, if used.
+    `action_values` has the range of each discrete value in an action, and None for each Box value.
     """
 
     one_hot_columns: Tensor
@@ -45,7 +49,7 @@ class PreviousStep(nn.Module):
         self._real_columns, self.normalizer = real, NormalizedInput((len(real),)) if real else None
 
     def forward(self, packed: Tensor) -> Tensor:
-        """Discrete values become one-hot, and the rest are normalised, and squeezed by a signed logarithm."""
+        """One-hot encodes the discrete values. The rest are normalised and squashed by a signed logarithm."""
         features = []
         if len(self.one_hot_columns):
             features.append(
@@ -57,12 +61,12 @@ class PreviousStep(nn.Module):
         return torch.cat(features, 1)
 
     def real_values(self, action: Sequence[Values], reward: Values) -> Values:
-        """What the normaliser takes of some steps [N]."""
+        """Returns the normaliser's inputs for N steps: any continuous action values, and any reward."""
         packed = self.pack(action, reward)
         return namespace(packed).stack([packed[:, i] for i in self._real_columns], 1)  # type: ignore[no-any-return]
 
     def pack(self, action: Sequence[Values], reward: Values) -> Values:
-        """[..., size], from the leaves of some actions and their rewards [...]."""
+        """Packs the leaves of actions and their rewards [...] into [..., size]."""
         xp = namespace(reward)
         parts: list[Any] = [xp.ones_like(reward), *action] if self.takes_action else []
         parts += [reward] * self.takes_reward
@@ -71,22 +75,22 @@ class PreviousStep(nn.Module):
 
 
 class Past(NamedTuple):
-    """What came before L rows of n sequences. The rows are flat, with row t of sequence i at t * n + i."""
+    """The context of n sequences of L steps. Steps are flat, with step t of sequence i at t * n + i."""
 
     hidden: Tensor
-    """[n, hidden_size], before the first row."""
+    """[n, hidden_size]: the recurrent state before the first step."""
     previous: Tensor
-    """[L * n, previous.size]: for each row, the step before it. Zeros at an episode's start."""
+    """[L * n, previous.size]: the packed previous action and reward. Zeros at an episode's start."""
     first: Array | None = None
-    """[L, n]: where an episode starts, and the state is reset. None for a single step."""
+    """[L, n]: true where an episode starts and the state is reset. None for a single step."""
     wants_hidden: bool = False
-    """Whether to work out the state after a sequence, which rules out padding."""
-    cuts: dict[str, Any] | None = None
-    """`find_cuts(first, wants_hidden)` on the device, from a caller that uploads it with something else."""
+    """Whether to compute the state after the last step, which rules out padding."""
+    cuts: dict[str, object] | None = None
+    """The result of `find_cuts(first, wants_hidden)`, if the caller has uploaded it with other data."""
 
 
 class Memory(nn.Module):
-    """An LSTM or GRU. An agent's state for one env is `hidden_size` values and then the previous step."""
+    """An LSTM or GRU. An agent's state per env is `hidden_size` values and then the packed previous step."""
 
     def __init__(
         self, n_dense: int, categories: Sequence[int], kind: str, width: int, previous: PreviousStep
@@ -98,7 +102,7 @@ class Memory(nn.Module):
         self.hidden_size = 2 * width if self._is_lstm else width
         self.embed = Mlp(n_dense + previous.n_features, categories, [width], "tanh", gain=1.0)
         if self.embed.table is not None:
-            # No layer follows that could learn to magnify small rows, and gates need a clear signal.
+            # The gates need a clear signal, and no later layer could learn to scale up small embeddings.
             nn.init.normal_(self.embed.table, std=len(categories) ** -0.5)
         layer: Any = nn.LSTM if self._is_lstm else nn.GRU
         self.rnn = layer(width, width)
@@ -107,17 +111,19 @@ class Memory(nn.Module):
                 nn.init.orthogonal_(weight)
             self.rnn.bias_ih_l0.zero_()
             self.rnn.bias_hh_l0.zero_()
-            # The second gate keeps the old state, in both kinds. These biases start the units at time scales
-            # from 2 to 50 steps (Tallec and Ollivier, 2018), so that an early cue can reach a late reward.
+            # In both LSTM and GRU, the second gate keeps the old state. These biases give the units time
+            # scales of 2 to 50 steps (Tallec and Ollivier, 2018), so an early cue can reach a late reward.
             self.rnn.bias_hh_l0[width : 2 * width] = keep = torch.linspace(0, 4, width)
             if self._is_lstm:
                 self.rnn.bias_hh_l0[:width] = -keep
 
-    def forward(self, dense: Tensor | None, indices: Tensor | None, past: Past) -> tuple[Tensor, Any]:
-        """The output for each row, and the hidden state after the last row."""
+    def forward(
+        self, dense: Tensor | None, indices: Tensor | None, past: Past
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the output at every step, and the hidden state after the last step."""
         if self.previous.size:
-            before = self.previous(past.previous)
-            dense = before if dense is None else torch.cat([dense, before], 1)
+            previous_features = self.previous(past.previous)
+            dense = previous_features if dense is None else torch.cat([dense, previous_features], 1)
         x = self.embed(dense, indices).float().tanh()
         with torch.autocast(x.device.type, enabled=False):
             return self._step(x, past.hidden) if past.first is None else self._unroll(x, past.first, past)
@@ -131,17 +137,17 @@ class Memory(nn.Module):
         return output, torch.cat([output, cell], 1)
 
     def _unroll(self, x: Tensor, first: Array, past: Past) -> tuple[Tensor, Tensor | None]:
-        """Cuts the sequences where episodes start, and runs pieces of like length side by side."""
+        """Cuts sequences into segments at episode starts, and runs segments of similar length together."""
 
-        def placed(array: Array) -> Tensor:
+        def on_device(array: Array) -> Tensor:
             return torch.from_numpy(array).to(x.device, non_blocking=x.is_cuda)
 
-        cuts = map_nested(placed, past.cuts or find_cuts(first, past.wants_hidden), np.ndarray)
+        cuts = map_nested(on_device, past.cuts or find_cuts(first, past.wants_hidden), np.ndarray)
         initial = past.hidden[cuts["columns"]] * cuts["goes_on"][:, None]
         outputs, finals = [], []
-        for group, rows in cuts["groups"]:
+        for group, step_indices in cuts["groups"]:
             hidden = [part.contiguous()[None] for part in initial[group].split(self.width, 1)]
-            inputs = x.index_select(0, rows.ravel()).view(*rows.shape, -1)
+            inputs = x.index_select(0, step_indices.ravel()).view(*step_indices.shape, -1)
             output, final = self.rnn(inputs, tuple(hidden) if self._is_lstm else hidden[0])
             outputs.append(output.flatten(0, 1))
             finals.append((torch.cat(final, 2) if self._is_lstm else final)[0])
@@ -149,25 +155,32 @@ class Memory(nn.Module):
         return output, torch.cat(finals)[cuts["lasts"]] if past.wants_hidden else None
 
 
-def find_cuts(first: Array, wants_hidden: bool) -> dict[str, Any]:
-    """The arrays by which sequences are cut into pieces, run in groups, and put together again."""
+def find_cuts(first: Array, wants_hidden: bool) -> dict[str, object]:
+    """Returns the index arrays that cut sequences into segments, batch the segments and restore the order.
+
+    - columns: the sequence that each segment belongs to.
+    - goes_on: whether each segment continues an episode, and so starts from the given state.
+    - groups: for each batch, its segments and their flat step indices [length, segments].
+    - places: the position of each step in the batches' concatenated outputs.
+    - lasts: with `wants_hidden`, the position of each sequence's last segment among the batches' segments.
+    """
     n_rows, n = first.shape
     columns, starts = np.nonzero((first | (np.arange(n_rows) == 0)[:, None]).T)
     lengths = np.diff(columns * n_rows + starts, append=n * n_rows)
-    groups, rows_of_groups = _like_lengths(lengths, exact=wants_hidden), []
-    place_of, n_done = np.empty(first.size, np.int64), 0
+    groups, batches = _like_lengths(lengths, exact=wants_hidden), []
+    positions, n_done = np.empty(first.size, np.int64), 0
     for group in groups:
         steps = np.arange(lengths[group[0]])[:, None]
         is_real = steps < lengths[group]
-        rows = np.where(is_real, (starts[group] + steps) * n + columns[group], 0)
-        rows_of_groups.append((group, rows))
-        place_of[rows[is_real]] = n_done + np.flatnonzero(is_real)
-        n_done += rows.size
+        step_indices = np.where(is_real, (starts[group] + steps) * n + columns[group], 0)
+        batches.append((group, step_indices))
+        positions[step_indices[is_real]] = n_done + np.flatnonzero(is_real)
+        n_done += step_indices.size
     cuts = {
         "columns": columns,
         "goes_on": ~first[starts, columns],
-        "groups": rows_of_groups,
-        "places": place_of,
+        "groups": batches,
+        "places": positions,
     }
     if wants_hidden:
         cuts["lasts"] = np.concatenate(groups).argsort()[np.flatnonzero(starts + lengths == n_rows)]
@@ -175,12 +188,12 @@ def find_cuts(first: Array, wants_hidden: bool) -> dict[str, Any]:
 
 
 def _like_lengths(lengths: Array, exact: bool) -> list[Array]:
-    """Groups of indices, each with its longest first. Padding to that at most doubles a large group."""
-    left, groups = np.argsort(-lengths, kind="stable"), []
-    while len(left):
-        real = np.cumsum(lengths[left])
-        padding = lengths[left[0]] * np.arange(1, len(left) + 1) - real
-        size = np.count_nonzero(padding <= (0 if exact else np.maximum(real, _FREE_PADDING)))
-        groups.append(left[:size])
-        left = left[size:]
+    """Groups indices by similar length, longest first. Padding at most doubles the size of a large group."""
+    remaining, groups = np.argsort(-lengths, kind="stable"), []
+    while len(remaining):
+        real = np.cumsum(lengths[remaining])
+        padding = lengths[remaining[0]] * np.arange(1, len(remaining) + 1) - real
+        size = np.count_nonzero(padding <= (0 if exact else np.maximum(real, _FREE_PADDING_STEPS)))
+        groups.append(remaining[:size])
+        remaining = remaining[size:]
     return groups
