@@ -1,4 +1,4 @@
-"""Agents: the weights that choose actions. They hold no episode state."""
+"""Agents: the networks that choose actions. They hold no episode state."""
 
 from rlkit.agents.actor_critic import ActorCriticAgent
 from rlkit.agents.actor_q import ActorQAgent

@@ -8,14 +8,15 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import torch
 from gymnasium.spaces import Dict
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlkit import checks
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.agents.actions import CandidateSet, distribution_for
+from rlkit.agents.base import ActionTensors
 from rlkit.agents.network_agent import NetworkAgent, OwnModule
 from rlkit.agents.settings import MemorySettings
-from rlkit.buffers import Array, Tree, leaves, to_device
+from rlkit.buffers import Array, Field, Tree, leaves, to_device
 from rlkit.capture import map_nested
 from rlkit.distributions import Distribution
 from rlkit.errors import UsageError
@@ -56,7 +57,7 @@ class ActorCriticSettings(MemorySettings):
 class ActorCriticAgent(NetworkAgent):
     """For PPO and A2C. See `NetworkAgent` for the arguments.
 
-    `model` is a module of your own as the whole network. It maps observations to the distribution's
+    `model` replaces the whole network with your own module. It maps observations to the distribution's
     inputs (logits, or a Gaussian's means) [N, size] and values [N].
     """
 
@@ -64,7 +65,7 @@ class ActorCriticAgent(NetworkAgent):
     Settings = ActorCriticSettings
     default_hidden = (64, 64)
     settings: ActorCriticSettings
-    model: Any
+    model: nn.Module
 
     def __init__(self, spec: EnvSpec, *, model: OwnModule | None = None, **options: Any) -> None:
         if model is not None:
@@ -79,15 +80,15 @@ class ActorCriticAgent(NetworkAgent):
                     "Leave out critic_only, or pass the model as encoder=."
                 )
             self.own_module = "model"
-        self._pending = [model]  # in a list, since a module cannot be set before Module.__init__
+        self._pending = [model]  # in a list, because a module cannot be set before Module.__init__
         super().__init__(spec, **options)
 
     def forward(
         self, observation: Sequence[Tensor], mask: Tensor | None = None, past: Past | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The distribution's inputs [N, size], the values [N] and any hidden state, from raw leaves.
+        """Returns the distribution's inputs [N, size], the values [N] and any hidden state.
 
-        In acting, the leaves under `critic_only` are None, and the values are then NaN.
+        `observation` holds raw leaves. When acting, the `critic_only` leaves are None and the values are NaN.
         """
         with self.autocast():
             if self.own_module == "model":
@@ -96,33 +97,37 @@ class ActorCriticAgent(NetworkAgent):
                 encoded = self.encode(
                     observation, past, self._candidates.legal(mask) if self._candidates else None
                 )
-                further = [self._for_critic(observation)] if self._critic_leaves else []
-                (outputs, value), hidden = self.model(encoded, *further), encoded.hidden
+                critic_inputs = [self._for_critic(observation)] if self._critic_leaves else []
+                (outputs, value), hidden = self.model(encoded, *critic_inputs), encoded.hidden
         return outputs.float(), value.float().reshape(-1), hidden
 
-    def _for_critic(self, observation: Sequence[Any]) -> list[Tensor] | None:
+    def _for_critic(self, observation: Sequence[Tensor | None]) -> list[Tensor] | None:
         if observation[self._critic_leaves[0]] is None:
             return None
         return [self.inputs[i](observation[i]) for i in self._critic_leaves]
 
     def score(
-        self, observation: Sequence[Tensor], mask: Tensor | None, action: Any, past: Past | None = None
+        self,
+        observation: Sequence[Tensor],
+        mask: Tensor | None,
+        action: ActionTensors,
+        past: Past | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The log-probability of `action`, the entropy and the value, each [N]."""
+        """Returns the log-probability of `action`, the entropy and the value, each [N]."""
         outputs, value, _ = self(observation, mask, past)
         return (*self.distribution.score(outputs, mask, action), value)
 
     def act(
         self, observation: Sequence[Tensor], mask: Tensor | None, noise: Tensor | None, past: Past | None
-    ) -> tuple[Any, Tensor, Tensor | None]:
-        seen = self.for_policy(observation) if self._critic_leaves else observation
-        outputs, _, hidden = self(seen, mask, past)
+    ) -> tuple[ActionTensors, Tensor, Tensor | None]:
+        policy_view = self.for_policy(observation) if self._critic_leaves else observation
+        outputs, _, hidden = self(policy_view, mask, past)
         if noise is None:
             return self.distribution.greedy(outputs, mask), outputs, hidden
         return self.distribution.sample(outputs, mask, noise), outputs, hidden
 
     def make_distribution(self) -> Distribution:
-        """Override it for a distribution of your own. The policy's head gets its `size` outputs."""
+        """Override this to use your own distribution. The policy head gets `distribution.size` outputs."""
         return distribution_for(self.spec, self.settings.distribution, self.settings.log_std)
 
     def learning_outputs(
@@ -153,7 +158,7 @@ class ActorCriticAgent(NetworkAgent):
         return self.distribution.noise_size
 
     @torch.no_grad()
-    def log_prob(self, outputs: Array, mask: Array | None, action: Any) -> Array:
+    def log_prob(self, outputs: Array, mask: Array | None, action: Field) -> Array:
         inputs = outputs, mask, leaves(action) if isinstance(action, Tree) else action
         placed = map_nested(lambda array: to_device(array, self.device), inputs, np.ndarray)
         return self.distribution.score(*placed)[0].numpy(force=True)
@@ -168,10 +173,10 @@ class ActorCriticAgent(NetworkAgent):
             )
         checks.known("critic_only key", keys, space.keys())
         owners = [key for key, part in space.items() for _ in spaces.leaf_spaces(part)]
-        seen = [i for i, key in enumerate(owners) if key not in keys]
-        if not seen:
+        policy_leaves = [i for i, key in enumerate(owners) if key not in keys]
+        if not policy_leaves:
             raise UsageError("critic_only names every key of the observation. Leave some for the policy.")
-        return seen, [i for i, key in enumerate(owners) if key in keys]
+        return policy_leaves, [i for i, key in enumerate(owners) if key in keys]
 
     def _may_lack_hidden_layers(self) -> bool:
         return all(self.inputs[i].is_image for i in self._critic_leaves)
@@ -209,8 +214,10 @@ class ActorCriticAgent(NetworkAgent):
 
     def _build_heads(self, hidden: Sequence[int]) -> None:
         scored = self._candidates.logits if self._candidates else None
-        size, unseen = self.distribution.size, [self.inputs[i] for i in self._critic_leaves]
-        for_critic = Features(unseen, self.settings.cnn, self.settings.grid_cnn) if unseen else None
+        size, critic_inputs = self.distribution.size, [self.inputs[i] for i in self._critic_leaves]
+        for_critic = (
+            Features(critic_inputs, self.settings.cnn, self.settings.grid_cnn) if critic_inputs else None
+        )
         self.model = ActorCriticModel(
             self.features, size, hidden, self.settings.activation, scored, for_critic
         )

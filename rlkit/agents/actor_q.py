@@ -1,7 +1,6 @@
-"""An agent for a Box, with a policy and critics that value its actions."""
+"""An agent for Box actions, with a policy and Q-function critics."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ LOG_STD_RANGE = -20.0, 2.0
 class ActorQAgent(NetworkAgent):
     """For DDPG, TD3 and SAC. See `NetworkAgent` for the arguments.
 
-    The policy is the tanh of a Gaussian, of which DDPG and TD3 use only the mean. DDPG uses only the first
+    The policy is a tanh-squashed Gaussian. DDPG and TD3 use only its mean. DDPG uses only the first
     of the two critics. Any encoder is shared, and learns from the critics alone.
     """
 
@@ -31,7 +30,10 @@ class ActorQAgent(NetworkAgent):
     exploration: Tensor
 
     def explore(self, uniform: bool = False, by_policy: bool = False, std: float = 0.0) -> None:
-        """Act uniformly at random, or sample the policy; and add noise, in the units of `Bounds`."""
+        """Sets how to explore: uniformly at random, or with noise of `std` in the units of `Bounds`.
+
+        The noise is added to a sample of the policy with `by_policy`, and otherwise to its greedy action.
+        """
         self.exploration.copy_(torch.tensor([uniform, by_policy, std]), non_blocking=self.exploration.is_cuda)
 
     def forward(self, observation: Sequence[Tensor]) -> Encoded:
@@ -39,20 +41,20 @@ class ActorQAgent(NetworkAgent):
             return self.encode(observation)
 
     def gaussian(self, encoded: Encoded) -> tuple[Tensor, Tensor]:
-        """The mean and log spread, before the tanh."""
+        """Returns the policy's mean and log standard deviation, before the tanh."""
         with self.autocast():
             mean, log_std = self.policy(encoded.dense, encoded.indices).chunk(2, 1)
         return mean, log_std.clamp(*LOG_STD_RANGE)
 
     def q_values(self, encoded: Encoded, scaled_action: Tensor, n_critics: int) -> Tensor:
-        """[n_critics, N]"""
+        """Returns the Q-values [n_critics, N] of actions that are scaled to [-1, 1]."""
         dense = scaled_action if encoded.dense is None else torch.cat([encoded.dense, scaled_action], 1)
         with self.autocast():
             return torch.cat([self.critics[i](dense, encoded.indices) for i in range(n_critics)], 1).t()
 
     def act(
         self, observation: Sequence[Tensor], mask: Tensor | None, noise: Tensor | None, past: Past | None
-    ) -> tuple[Any, Tensor, None]:
+    ) -> tuple[Tensor, Tensor, None]:
         mean, log_std = self.gaussian(self(observation))
         if noise is None:
             return self.bounds.action(mean.tanh()), mean, None

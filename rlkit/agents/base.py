@@ -1,4 +1,4 @@
-"""What samplers and policies ask of an agent, and how they notice that its structure has changed."""
+"""The agent interface that samplers and policies use, and a snapshot that detects changes to an agent."""
 
 import types
 import zlib
@@ -12,12 +12,15 @@ from torch import Tensor, nn
 
 from rlkit import private_apis
 from rlkit.adapters import EnvSpec
-from rlkit.buffers import Array
+from rlkit.buffers import Array, Field
 from rlkit.capture import Captured
 
+ActionTensors = Tensor | list[Tensor]
+"""A batch of actions: one tensor, or the list of leaves for a Dict or Tuple space."""
+
 _PLAIN = {bool, int, float, str, type(None), types.FunctionType, types.MethodType}
-# torch's own bookkeeping, and what is fixed as the agent is made.
-_PASSED_OVER = {
+# Attributes that `structure_of` skips: bookkeeping, and values that are fixed at construction.
+_SKIPPED = {
     *vars(nn.Module()),
     "arguments",
     "is_untrained",
@@ -34,30 +37,32 @@ class ActFunction(Protocol):
         mask: Array | None,
         noise: Array | None,
         state: Array | None = None,
-    ) -> tuple[Any, Array, Array | None]:
-        """From the leaves of N raw observations, their masks, their noise (none for greedy) and any state:
-        the actions as a buffer holds them, the outputs that they were drawn from, and the hidden state."""
+    ) -> tuple[Field, Array, Array | None]:
+        """Acts on the leaves of N raw observations. Without `noise` the actions are greedy.
+
+        Returns the actions in buffer layout, the network outputs they were chosen from, and any hidden state.
+        """
 
 
 class Agent(nn.Module, ABC):
     spec: EnvSpec
     seed: int
     settings: Any
-    """A dataclass of all that is needed, beside `spec`, to build the agent again."""
+    """A dataclass with everything besides `spec` that is needed to rebuild the agent."""
     noise_size: int
-    """The number of random values that one action takes."""
+    """The number of random values needed to sample one action."""
     state_size: int = 0
-    """The number of values that it remembers of an episode. They are zeros at the episode's start."""
+    """The size of the recurrent state, which is all zeros at the start of an episode."""
     is_captured: bool = False
-    """Whether samplers act through a graph. The algo turns it on."""
+    """Whether samplers act through a captured graph. The algorithm turns this on."""
     _anchor: Tensor
     useful_threads: int
-    """The most torch threads that still make it faster."""
+    """The maximum number of torch threads that still speeds the agent up."""
 
     def __init__(self) -> None:
         super().__init__()
         self.acting = Captured("Acting")
-        # It moves with the weights, and is found far sooner than any of them.
+        # This empty buffer moves with the weights, and is a much faster way to look up their device.
         self.register_buffer("_anchor", torch.zeros(0, dtype=torch.float32), persistent=False)
 
     @property
@@ -66,41 +71,41 @@ class Agent(nn.Module, ABC):
 
     @abstractmethod
     def noise(self, generator: np.random.Generator, rows: int, column: int = 0) -> Array:
-        """[rows, noise_size] for the next steps of the env in this column."""
+        """Returns the noise [rows, noise_size] for the next `rows` steps of the env in `column`."""
 
     @abstractmethod
     def actor(self, capture: bool = False, quiet: bool = False) -> ActFunction:
-        """A pure function that acts with the present weights. Get a new one after they change.
+        """Returns a pure function that acts with the current weights. Get a new one after they change.
 
-        With `capture` its results last only until its next call, and `quiet` hides any notice of that.
+        With `capture`, its results are valid only until its next call. `quiet` hides notices about capture.
         """
 
-    def next_state(self, hidden: Array, action: Any, reward: Array) -> Array:
-        """[N, state_size], once the steps that an actor chose have been taken."""
+    def next_state(self, hidden: Array, action: Field, reward: Array) -> Array:
+        """Returns the recurrent state [N, state_size] after the envs have taken `action`."""
         return hidden
 
-    def log_prob(self, outputs: Array, mask: Array | None, action: Any) -> Array:
-        """[N], of what an actor gave. NaN for an agent that no algo asks this of."""
+    def log_prob(self, outputs: Array, mask: Array | None, action: Field) -> Array:
+        """Returns the log-probabilities [N] of an actor's actions. NaN for agents that never need them."""
         return np.full(len(outputs), np.nan, np.float32)
 
 
-def structure_of(agent: Agent) -> list[Any]:
-    """Its layers with their hooks, attributes and tensors' shapes. Compare two with ==."""
-    found: list[Any] = [agent.device]
-    layers: list[Any] = [agent]
+def structure_of(agent: Agent) -> list[object]:
+    """Returns a snapshot of the layers, hooks, attributes and tensor shapes. Compare two with ==."""
+    structure: list[object] = [agent.device]
+    layers: list[nn.Module] = [agent]
     for layer in layers:
-        own, (children, tensors, hooks) = vars(layer), private_apis.module_parts(layer)
+        attributes, (children, tensors, hooks) = vars(layer), private_apis.module_parts(layer)
         layers += children
-        found += layer, *hooks, *[(each.shape, each.dtype) for each in tensors]
+        structure += layer, *hooks, *[(each.shape, each.dtype) for each in tensors]
         if layer is not agent and type(layer).__module__.startswith(("torch.", "rlkit.")):
-            found += [value for value in own.values() if type(value) in _PLAIN]
+            structure += [value for value in attributes.values() if type(value) in _PLAIN]
         else:
-            found += [_snapshot(value) for name, value in own.items() if name not in _PASSED_OVER]
-    return found
+            structure += [_snapshot(value) for name, value in attributes.items() if name not in _SKIPPED]
+    return structure
 
 
-def _snapshot(value: Any) -> Any:
-    """None for an object of any other kind."""
+def _snapshot(value: object) -> object:
+    """Returns a comparable copy or checksum of `value`, or None for an unsupported type."""
     if type(value) in _PLAIN or isinstance(value, np.generic):
         return value
     if isinstance(value, dict):

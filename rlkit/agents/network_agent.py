@@ -1,4 +1,4 @@
-"""What the built-in agents share: their inputs, features, memory and device."""
+"""The base class of the built-in agents: inputs, features, recurrent memory, device and user modules."""
 
 import itertools
 from abc import abstractmethod
@@ -17,8 +17,8 @@ from rlkit.adapters.mask_forms import part_sizes
 from rlkit.agents.acting import actor_of
 from rlkit.agents.base import ActFunction, Agent
 from rlkit.agents.settings import MemorySettings, NetworkSettings
-from rlkit.buffers import Array, leaves, to_device
-from rlkit.buffers.arrays import namespace, placed_like, to_host
+from rlkit.buffers import Array, ArrayOrTensor, Field, leaves, to_device
+from rlkit.buffers.arrays import Values, namespace, placed_like, to_host
 from rlkit.buffers.tree import tensors_in
 from rlkit.capture import map_nested, uploaded
 from rlkit.errors import UsageError
@@ -41,22 +41,22 @@ OwnModule = nn.Module | Callable[[EnvSpec], nn.Module]
 
 
 class NetworkAgent(NotesArguments, Agent):
-    """Picks its encoders from the spaces in `spec`. Takes any field of its `Settings` as a keyword.
+    """An agent whose encoders follow from the spaces in `spec`. Takes any field of `Settings` as a keyword.
 
-    `encoder` is a module of your own that maps observations to features [N, F]. Give it as it is, or as
-    a function of `spec`, which is then called under the agent's seed.
+    `encoder` is your own module that maps observations to features [N, F]. Pass the module, or a function of
+    `spec` that builds it. The function is called under the agent's seed.
 
-    The agent applies the masks itself. It acts in eval mode, and only `training_layers` leaves that.
+    The agent applies the action masks itself. It stays in eval mode, except inside `training_layers`.
     """
 
     kind: ClassVar[str]
-    """Its name in checkpoints."""
+    """The name of this kind of agent in checkpoints."""
     Settings: ClassVar[type[NetworkSettings]]
     default_hidden: ClassVar[tuple[int, ...]]
     own_module: str | None = None
-    """The keyword by which it got a module of the user's."""
+    """The keyword ("encoder" or "model") through which the user passed a module, if any."""
     is_untrained = True
-    """Until it learns, or takes other weights."""
+    """True until the agent learns or loads weights."""
     features: Features
 
     def __init__(
@@ -65,21 +65,21 @@ class NetworkAgent(NotesArguments, Agent):
         *,
         encoder: OwnModule | None = None,
         device: str | torch.device = "cpu",
-        **settings: Any,
+        **settings: object,
     ) -> None:
         super().__init__()
         if not isinstance(spec, EnvSpec):
             raise UsageError(
                 f"An agent is built from a sampler's spec, as in Agent(sampler.spec), not {spec!r}"
             )
-        given = self.Settings.from_keywords(settings, also=("encoder", "device"))
-        self.spec, self.seed = spec, seeding.resolve_seed(given.seed)
-        self.settings = replace(given, seed=self.seed)
+        requested = self.Settings.from_keywords(settings, also=("encoder", "device"))
+        self.spec, self.seed = spec, seeding.resolve_seed(requested.seed)
+        self.settings = replace(requested, seed=self.seed)
         self.own_module = self.own_module or (None if encoder is None else "encoder")
         self._nesting = spaces.nest(spec.observation_space, itertools.count())
         self._policy_leaves, self._critic_leaves = self._split_leaves()
         require_room_for({"the outputs": sum(part_sizes(spec.action_space))})
-        # On one thread, so that the first weights do not depend on the number of cores.
+        # On one thread, so that the initial weights do not depend on the number of cores.
         streams = seeding.GlobalStreams(self.seed, seeding.Stream.WEIGHTS)
         with streams.active(), torch_threads(1), float32_by_default():
             self.inputs: Any = nn.ModuleList(self._make_inputs())
@@ -91,23 +91,23 @@ class NetworkAgent(NotesArguments, Agent):
         self.place(device)
 
     def _split_leaves(self) -> tuple[list[int], list[int]]:
-        """The places of the observation's leaves that the policy sees, and of those that it does not."""
+        """Returns the indices of the observation leaves that the policy sees, and of the critic-only ones."""
         return list(range(len(list(spaces.leaf_spaces(self.spec.observation_space))))), []
 
     def place(self, device: str | torch.device) -> None:
-        """As `to`, but it takes "auto" too, and refuses a device that is not there."""
+        """Like `to`, but also accepts "auto", and raises if the device is not available."""
         self.device_reason = None
-        """Why "auto" chose as it did."""
+        """The reason for the device that "auto" chose."""
         if device == "auto":
             device, self.device_reason = auto_device(worth_a_gpu=self.is_large)
         self.to(resolve_device(device))
 
-    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
+    def _load_from_state_dict(self, *args: object, **options: object) -> None:
         self.is_untrained = False
         super()._load_from_state_dict(*args, **options)
 
     def settle(self) -> None:
-        """Bring the layers that a subclass added after this constructor in line with the rest."""
+        """Puts layers that a subclass added after `__init__` in eval mode, in float32 and on the device."""
         self.eval().to(self.device)
         in_float32(self)
         for name, layer in self.named_modules():
@@ -118,14 +118,16 @@ class NetworkAgent(NotesArguments, Agent):
                 )
 
     def unused_settings(self) -> dict[str, str]:
-        """Those that do nothing in this agent, each with the reason."""
+        """Returns the settings that have no effect on this agent, each with the reason."""
         built_in = [self.inputs[i] for i in self._critic_leaves] if self.own_module else self.inputs
         has_cnn = any(leaf.is_image for leaf in built_in)
         reason = "with a module of your own" if self.own_module else "without an image of 36 x 36 or more"
-        own = unused_unless(has_cnn, f"{reason}. Use it for images and the built-in encoder", "cnn")
+        unused = unused_unless(has_cnn, f"{reason}. Use it for images and the built-in encoder", "cnn")
         has_grid = any(leaf.is_grid for leaf in built_in)
-        own |= unused_unless(has_grid, "without a grid for the built-in encoder. Use it for one", "grid_cnn")
-        return self.settings.unused() | own  # type: ignore[no-any-return]
+        unused |= unused_unless(
+            has_grid, "without a grid for the built-in encoder. Use it for one", "grid_cnn"
+        )
+        return self.settings.unused() | unused  # type: ignore[no-any-return]
 
     @property
     def is_large(self) -> bool:
@@ -139,33 +141,35 @@ class NetworkAgent(NotesArguments, Agent):
     def act(
         self, observation: Sequence[Tensor], mask: Tensor | None, noise: Tensor | None, past: Past | None
     ) -> tuple[Any, Tensor, Tensor | None]:
-        """The actions (a list, if they have several leaves), the outputs [N, size] that they were chosen by,
-        and any hidden state. Without `noise` the actions are greedy."""
+        """Returns the actions, the outputs [N, size] that they were chosen from, and any hidden state.
 
-    def __call__(self, observation: Any, *args: Any, **options: Any) -> Any:
-        """Takes observations nested as the space is, too. `forward` gets the list of their leaves."""
+        The actions are a list if they have several leaves. Without `noise` they are greedy.
+        """
+
+    def __call__(self, observation: object, *args: object, **options: object) -> Any:
+        """Also accepts observations nested like their space. `forward` receives the list of leaves."""
         return super().__call__(_as_leaves(observation), *args, **options)
 
     def actor(self, capture: bool = False, quiet: bool = False) -> ActFunction:
         return actor_of(self, capture, quiet)
 
     def for_policy(self, observation: Sequence[Any]) -> list[Any]:
-        """From all leaves, or the policy's alone: all, with None for each that only the critic sees."""
+        """Returns all leaves, with None for the critic-only ones. Accepts all leaves or only the policy's."""
         if not self._critic_leaves:
             return list(observation)
         if len(observation) == len(self.inputs):
             observation = [observation[i] for i in self._policy_leaves]
-        seen = dict(zip(self._policy_leaves, observation, strict=True))
-        return [seen.get(i) for i in range(len(self.inputs))]
+        by_index = dict(zip(self._policy_leaves, observation, strict=True))
+        return [by_index.get(i) for i in range(len(self.inputs))]
 
     @property
     def captures_learning(self) -> bool:
-        """Sequences are cut up wherever episodes start, so their shapes keep changing."""
+        """False for recurrent agents: sequences are split at episode starts, so their shapes vary."""
         return self.is_captured and not self.state_size
 
     @property
     def gains_from_capture(self) -> bool:
-        """On a CPU, convolutions and very large layers are arithmetic, at which torch is as fast."""
+        """On a CPU, convolutions and very large layers are compute-bound, so eager torch is just as fast."""
         if self.device.type != "cpu":
             return self.device.type == "cuda"
         is_light = sum(p.numel() for p in self.parameters()) <= _MAX_CAPTURED_WEIGHTS
@@ -175,10 +179,10 @@ class NetworkAgent(NotesArguments, Agent):
     def learning_outputs(
         self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
     ) -> Sequence[Tensor]:
-        """Run all that a gradient step runs, for `probes` to watch."""
+        """Runs the forward passes of a gradient step, so that `probes` can measure them."""
 
     def train(self, mode: bool = True) -> Self:
-        """Stays in eval mode."""
+        """Keeps the agent in eval mode, whatever `mode` is. See `training_layers`."""
         user_modules.note_modes(self)
         user_modules.keep_rnns_learning(super().train(False))
         return self
@@ -197,7 +201,7 @@ class NetworkAgent(NotesArguments, Agent):
     def training_layers(
         self, seed: int, layers: Sequence[nn.Module] | None = None
     ) -> AbstractContextManager[None]:
-        """In this block the user's dropout is on, drawing from `seed`, and their batch norm learns."""
+        """Returns a context in which the user's dropout (seeded by `seed`) and batch norm are training."""
         return user_modules.training(
             self.layers_that_train() if layers is None else layers, seed, self.device
         )
@@ -207,7 +211,7 @@ class NetworkAgent(NotesArguments, Agent):
         assert self.features.memory is not None
         return self.features.memory
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[object]:
         # The cache of cast weights would outlive a gradient step inside a CUDA graph.
         if self.settings.bfloat16:
             return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
@@ -216,7 +220,7 @@ class NetworkAgent(NotesArguments, Agent):
     def encode(
         self, observation: Sequence[Tensor], past: Past | None = None, legal: Tensor | None = None
     ) -> Encoded:
-        """The features of the leaves of raw observations."""
+        """Returns the features for the leaves of raw observations."""
         if self.state_size and past is None:
             raise UsageError(
                 "A recurrent agent needs its state. Act with rlkit.Policy(agent), which keeps it."
@@ -227,16 +231,24 @@ class NetworkAgent(NotesArguments, Agent):
         )
 
     def past_of(self, state: Tensor | Array | None) -> Past | None:
-        """For a single step from `state`."""
+        """Returns the `Past` for a single step from `state`."""
         if state is None:
             return None
         state = state if isinstance(state, Tensor) else to_device(state, self.device)
         return Past(state[:, : self.memory.hidden_size], state[:, self.memory.hidden_size :])
 
-    def past_along(self, state: Any, first: Any, action: Any, reward: Any, placed_first: Any = None) -> Past:
-        """For L rows [L, n] that start from `state`, given the actions and rewards of all but the last.
+    def past_along(
+        self,
+        state: ArrayOrTensor,
+        first: ArrayOrTensor,
+        action: Field | Tensor,
+        reward: Values,
+        placed_first: ArrayOrTensor | None = None,
+    ) -> Past:
+        """Returns the `Past` for n sequences of L rows that start from `state`.
 
-        `placed_first` is `first` where `state` lies, from a caller that has it there already.
+        `first` is [L, n], and `action` and `reward` cover all rows but the last. A caller that already has
+        `first` on the device of `state` can pass it as `placed_first`.
         """
         xp, size, (first,) = namespace(state), self.memory.hidden_size, to_host([first])
         previous = xp.concatenate([state[None, :, size:], self.memory.previous.pack(leaves(action), reward)])
@@ -257,17 +269,17 @@ class NetworkAgent(NotesArguments, Agent):
 
     @property
     def takes_raw_values(self) -> bool:
-        """Whether its weights were trained on observations that were not normalised."""
+        """Whether the weights were trained on unnormalised observations."""
         is_raw = [] if self.is_untrained else [normalizer.is_raw for normalizer in self.normalizers()]
         return bool(is_raw) and all(is_raw)
 
     @property
     def normalizes_by_default(self) -> bool:
-        """A user's module may count on raw values, such as the zeros that mark padding."""
+        """False for a user's module, which may rely on raw values such as zeros that mark padding."""
         return not (self.own_module or self.takes_raw_values)
 
     def values_to_observe(self, leaf: Input, raw: Array, mask: Array | None) -> Array:
-        """The part of these rows that the statistics take."""
+        """Returns the part of these raw observations that is added to the normaliser's statistics."""
         return raw
 
     def _make_inputs(self) -> list[Input]:
@@ -308,27 +320,29 @@ class NetworkAgent(NotesArguments, Agent):
         return Memory(n_dense, categories, settings.recurrent, settings.recurrent_size, previous)
 
     def _prepare(self, observation: Sequence[Tensor]) -> Any:
-        """What the policy sees: a flat list for the built-in model; nested for a user's module."""
-        pairs = zip(self.inputs, self.for_policy(_as_leaves(observation)), strict=True)
-        prepared = [None if leaf is None else prepare(leaf) for prepare, leaf in pairs]
+        """Returns the policy's inputs: a flat list for the built-in model, or nested for a user's module."""
+        inputs_and_leaves = zip(self.inputs, self.for_policy(_as_leaves(observation)), strict=True)
+        prepared = [None if leaf is None else prepare(leaf) for prepare, leaf in inputs_and_leaves]
         return (
             self._for_own_module(prepared) if self.own_module else [prepared[i] for i in self._policy_leaves]
         )
 
-    def _for_own_module(self, leaves: Sequence[Any]) -> Any:
-        nested, unseen = self.nested(leaves), critic_keys(self)
-        return {key: part for key, part in nested.items() if key not in unseen} if unseen else nested
+    def _for_own_module(self, leaves: Sequence[Tensor | None]) -> object:
+        nested, hidden_keys = self.nested(leaves), critic_keys(self)
+        return (
+            {key: part for key, part in nested.items() if key not in hidden_keys} if hidden_keys else nested
+        )
 
-    def nested(self, leaves: Sequence[Any]) -> Any:
-        """An observation's leaves, in dicts and tuples as its space nests them."""
-        return map_nested(lambda place: leaves[place], self._nesting, int)
+    def nested(self, leaves: Sequence[object]) -> Any:
+        """Nests an observation's leaves in dicts and tuples, as in the observation space."""
+        return map_nested(lambda index: leaves[index], self._nesting, int)
 
     def _built(self, module: OwnModule) -> nn.Module:
         return built(module, self.spec.without(critic_keys(self)), self.own_module)
 
     @torch.no_grad()
-    def _shapes_from(self, module: nn.Module) -> Any:
-        """The shapes of what a user's module makes of three blank observations."""
+    def _shapes_from(self, module: nn.Module) -> object:
+        """Returns the shapes of a user's module's outputs for three blank observations."""
         blank = [
             torch.zeros(
                 (3, *leaf.shape), dtype=torch.int64 if isinstance(leaf, IndexInput) else torch.float32
@@ -346,31 +360,31 @@ class NetworkAgent(NotesArguments, Agent):
 
 
 def critic_keys(agent: Agent) -> tuple[str, ...]:
-    """The keys of the observation that its policy does not see."""
+    """Returns the observation keys that the agent's policy does not see."""
     return getattr(agent.settings, "critic_only", ())
 
 
-def _as_leaves(observation: Any) -> list[Tensor]:
+def _as_leaves(observation: object) -> list[Tensor]:
     return observation if type(observation) is list else tensors_in(observation)
 
 
 def built(module: OwnModule, spec: EnvSpec, role: str | None) -> nn.Module:
-    """`role` is the keyword by which it was given."""
-    made = module(spec) if callable(module) and not isinstance(module, nn.Module) else module
-    if not isinstance(made, nn.Module):
-        raise UsageError(f"{role} must be an nn.Module, or a function of the spec for one, not {made!r}")
-    if not all(isinstance(value, Tensor) for value in made.state_dict().values()):
+    """Builds the user's module if needed, and checks it. `role` is the keyword that it was passed as."""
+    instance = module(spec) if callable(module) and not isinstance(module, nn.Module) else module
+    if not isinstance(instance, nn.Module):
+        raise UsageError(f"{role} must be an nn.Module, or a function of the spec for one, not {instance!r}")
+    if not all(isinstance(value, Tensor) for value in instance.state_dict().values()):
         raise UsageError(f"The {role}'s state_dict must hold only tensors, or it cannot be saved.")
-    user_modules.note_modes(made)
-    return in_float32(made)
+    user_modules.note_modes(instance)
+    return in_float32(instance)
 
 
 def in_float32(module: nn.Module) -> nn.Module:
-    """Layers that were made while float64 was torch's default dtype."""
+    """Converts a module that was made while float64 was torch's default dtype."""
     return module.float() if any(p.dtype == torch.float64 for p in module.parameters()) else module
 
 
-def shapes_of(value: Any) -> Any:
+def shapes_of(value: object) -> object:
     if isinstance(value, list | tuple):
         return [shapes_of(part) for part in value]
     return list(value.shape) if isinstance(value, Tensor) else type(value).__name__

@@ -1,6 +1,6 @@
-"""Finding out what a network does, by running it on a few blank observations."""
+"""Measures a network's memory use and training-mode effects, by running it on blank observations."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,10 +9,11 @@ from torch import Tensor
 from rlkit.adapters import spaces
 from rlkit.agents.network_agent import NetworkAgent
 from rlkit.buffers import to_device
+from rlkit.models import Past
 from rlkit.models.user_modules import has_rnn_dropout
 from rlkit.system.resources import torch_threads
 
-# On the way back, the widest layer has a gradient coming in, one going out, and one being worked out.
+# In the backward pass, the widest layer holds an incoming, an outgoing and an intermediate gradient.
 _COPIES_OF_THE_WIDEST = 3
 _BYTES_PER_STATE_VALUE = 64
 
@@ -25,18 +26,18 @@ class TrainingEffects(NamedTuple):
 
 
 def bytes_per_sample(agent: NetworkAgent) -> int:
-    """About the most memory that one row takes in a forward and backward pass."""
-    # The difference leaves out what does not grow with the rows, such as the weights.
+    """Estimates the peak memory per sample of a forward and backward pass."""
+    # The difference leaves out memory that does not grow with the batch size, such as the weights.
     sizes = [
         abs(more - fewer) for fewer, more in zip(_held_bytes(agent, 2), _held_bytes(agent, 3), strict=False)
     ]
-    # An RNN keeps far more for a sequence, padding included, than for the single step that was tried.
+    # An RNN keeps far more for a padded sequence than for the single step that is measured here.
     return _BYTES_PER_STATE_VALUE * agent.state_size + max(1, sum(sizes) + _COPIES_OF_THE_WIDEST * max(sizes))
 
 
 @torch_threads(1)
-def _held_bytes(agent: NetworkAgent, rows: int) -> list[int]:
-    """The sizes of the inputs, of the outputs, and of what autograd keeps for the backward pass."""
+def _held_bytes(agent: NetworkAgent, batch_size: int) -> list[int]:
+    """Returns the sizes of the inputs, the outputs, and the tensors that autograd saves for backward."""
     held: dict[int, torch.UntypedStorage] = {}
 
     def hold(tensor: Tensor) -> Tensor:
@@ -44,7 +45,7 @@ def _held_bytes(agent: NetworkAgent, rows: int) -> list[int]:
             held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor.detach()
 
-    observation, mask, past = _blank_inputs(agent, rows)
+    observation, mask, past = _blank_inputs(agent, batch_size)
     with (
         torch.enable_grad(),
         torch.random.fork_rng([]),
@@ -62,20 +63,20 @@ def training_effects(agent: NetworkAgent) -> TrainingEffects:
         return TrainingEffects(False, False)
     inputs, before = _blank_inputs(agent, 3), [buffer.clone() for buffer in agent.buffers()]
 
-    def draws() -> bool:
+    def uses_rng() -> bool:
         state = _random_state(agent.device)
         agent.learning_outputs(*inputs)
         return not torch.equal(state, _random_state(agent.device))
 
     with torch.random.fork_rng([]):
-        always_draws = draws()  # then the noise is part of the policy, and none of our business
+        always_random = uses_rng()  # noise that is also drawn in eval mode is part of the policy
     with agent.training_layers(seed=0):
-        is_random = draws() and not always_draws
+        is_random = uses_rng() and not always_random
     is_random |= has_rnn_dropout(agent.layers_that_train())
-    pairs = list(zip(agent.buffers(), before, strict=True))
-    keeps_statistics = not all(torch.equal(now, old) for now, old in pairs)
-    for now, old in pairs:
-        now.copy_(old)
+    buffers = list(zip(agent.buffers(), before, strict=True))
+    keeps_statistics = not all(torch.equal(buffer, old) for buffer, old in buffers)
+    for buffer, old in buffers:
+        buffer.copy_(old)
     return TrainingEffects(is_random, keeps_statistics)
 
 
@@ -86,11 +87,13 @@ def _random_state(device: torch.device) -> Tensor:
     return state
 
 
-def _blank_inputs(agent: NetworkAgent, rows: int) -> tuple[list[Tensor], Tensor | None, Any]:
+def _blank_inputs(agent: NetworkAgent, batch_size: int) -> tuple[list[Tensor], Tensor | None, Past | None]:
     spec, observation = agent.spec, []
     for leaf in spaces.leaf_spaces(spec.observation_space):
         first = choices[1] if (choices := spaces.choices(leaf)) else 0
-        observation.append(to_device(np.full((rows, *(leaf.shape or ())), first, leaf.dtype), agent.device))
-    mask = to_device(np.ones((rows, spec.mask_size), bool), agent.device) if spec.mask_source else None
-    state = np.zeros((rows, agent.state_size), np.float32) if agent.state_size else None
+        observation.append(
+            to_device(np.full((batch_size, *(leaf.shape or ())), first, leaf.dtype), agent.device)
+        )
+    mask = to_device(np.ones((batch_size, spec.mask_size), bool), agent.device) if spec.mask_source else None
+    state = np.zeros((batch_size, agent.state_size), np.float32) if agent.state_size else None
     return observation, mask, agent.past_of(state)

@@ -1,4 +1,4 @@
-"""An agent that takes the legal action of highest value, and sometimes a random one."""
+"""An epsilon-greedy agent that learns the value of each discrete action."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from torch import Tensor
 from rlkit import checks
 from rlkit.adapters import spaces
 from rlkit.agents.actions import distribution_for
+from rlkit.agents.base import ActionTensors
 from rlkit.agents.network_agent import NetworkAgent
 from rlkit.agents.settings import MemorySettings
 from rlkit.buffers import Array
@@ -24,8 +25,9 @@ from rlkit.settings import (
 )
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
-# A greedy policy is worth more than the exploring one has been paid, so the atoms reach further.
-_ROOM, _STRIDE = 1.1, 1.5
+# A greedy policy earns more than the exploring one, so the atoms must reach _MARGIN times beyond the returns
+# so far. When they do not, they grow to _GROWTH times those returns.
+_MARGIN, _GROWTH = 1.1, 1.5
 _IF_CATEGORICAL = OnlyIf(lambda settings: settings.categorical, "unless categorical is on. Turn that on")
 
 
@@ -60,30 +62,30 @@ class QAgent(NetworkAgent):
     exploration: Tensor
 
     def explore(self, epsilon: float, spread: float = 0.0) -> None:
-        """Envs act at random with chances from `epsilon` down to `epsilon ** (1 + spread)`."""
+        """Sets the chance of a random action: from `epsilon` to `epsilon ** (1 + spread)` across envs."""
         self.exploration.copy_(torch.tensor([epsilon, spread]), non_blocking=self.exploration.is_cuda)
 
     def forward(
         self, observation: Sequence[Tensor], mask: Tensor | None = None, past: Past | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Values [N, actions], or if categorical their logits [N, actions, atoms]; and any hidden state."""
+        """Returns Q-values [N, actions] (if categorical, logits [N, actions, atoms]) and any hidden state."""
         with self.autocast():
             dense, indices, _, hidden = self.encode(observation, past)
             outputs = self.actions(dense, indices).view(-1, self.distribution.size, len(self.support))
             if self.value:
-                # Over the legal actions alone, since the others are never trained.
+                # The mean is over the legal actions only, because the others are never trained.
                 legal = torch.ones_like(outputs, dtype=torch.bool) if mask is None else mask[..., None]
                 mean = torch.where(legal, outputs, 0).sum(1, True) / legal.sum(1, True).clamp(min=1)
                 outputs = outputs - mean + self.value(dense, indices)[:, None]
         return outputs if self.settings.categorical else outputs[..., 0], hidden
 
     def values(self, outputs: Tensor) -> Tensor:
-        """The expected returns, from what `forward` gave."""
+        """Returns the expected return of each action, from the outputs of `forward`."""
         return outputs.softmax(-1) @ self.support if self.settings.categorical else outputs
 
     def act(
         self, observation: Sequence[Tensor], mask: Tensor | None, noise: Tensor | None, past: Past | None
-    ) -> tuple[Any, Tensor, Tensor | None]:
+    ) -> tuple[ActionTensors, Tensor, Tensor | None]:
         outputs, hidden = self(observation, mask, past)
         scores = values = self.values(outputs)
         if noise is not None:
@@ -97,30 +99,33 @@ class QAgent(NetworkAgent):
         self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
     ) -> Sequence[Tensor]:
         outputs = self(observation, mask, past)[0]
-        return outputs, outputs.clone(), outputs.clone()  # a step also holds two networks' on the successors
+        # A gradient step also holds the online and target outputs for the next observations.
+        return outputs, outputs.clone(), outputs.clone()
 
     def cover(self, low: float, high: float) -> None:
-        """Widen the atoms' range if it does not hold these returns with room to spare.
+        """Widens the atoms' range unless it covers returns from `low` to `high` with a margin.
 
-        The actions keep their order, and the network learns the new scale. Large strides make that rare.
+        The actions keep their order, and the network learns the new scale. Large increments keep this rare.
         """
-        least, most = ends = self.support[[0, -1]].tolist()
-        least = _STRIDE * low if low < 0 and _ROOM * low < least else least
-        most = _STRIDE * high if high > 0 and _ROOM * high > most else most
-        if [least, most] != ends:
-            self.support.copy_(torch.linspace(least, most, len(self.support), dtype=torch.float32))
+        v_min, v_max = ends = self.support[[0, -1]].tolist()
+        v_min = _GROWTH * low if low < 0 and _MARGIN * low < v_min else v_min
+        v_max = _GROWTH * high if high > 0 and _MARGIN * high > v_max else v_max
+        if [v_min, v_max] != ends:
+            self.support.copy_(torch.linspace(v_min, v_max, len(self.support), dtype=torch.float32))
 
     def noise(self, generator: np.random.Generator, rows: int, column: int = 0) -> Array:
         noise = generator.random((rows, self.noise_size))
-        # The env's place in the spread. Any number of columns covers 0 to 1 evenly.
+        # The env's position in the spread. The golden ratio covers [0, 1) evenly for any number of envs.
         noise[:, 1] = column * _GOLDEN_RATIO % 1
         return noise
 
     def _make_inputs(self) -> list[Input]:
-        pairs: Any = zip(super()._make_inputs(), spaces.leaf_spaces(self.spec.observation_space), strict=True)
+        inputs_and_spaces: Any = zip(
+            super()._make_inputs(), spaces.leaf_spaces(self.spec.observation_space), strict=True
+        )
         return [
             BoundedInput(space) if type(leaf) is NormalizedInput and not leaf.is_image else leaf
-            for leaf, space in pairs
+            for leaf, space in inputs_and_spaces
         ]
 
     def _build_heads(self, hidden: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""Algorithms, one to a file, and the pure functions that they are made of."""
+"""The algorithms, one per file, and the parts that they share."""
 
 from rlkit.algos.a2c import A2C
 from rlkit.algos.base import Algo, AlgoSettings
@@ -13,7 +13,7 @@ from rlkit.algos.schedules import Linear
 from rlkit.algos.td3 import TD3
 
 ALGORITHMS: dict[str, type[Algo]] = {kind.name: kind for kind in (PPO, A2C, DQN, R2D1, DDPG, TD3, SAC)}
-"""Those that the command line knows by name. It takes any other as module:Class."""
+"""The algorithms that the command line knows by name. Any other is given as module:Class."""
 
 __all__ = [
     "A2C",

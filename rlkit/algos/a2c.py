@@ -9,7 +9,7 @@ from rlkit.algos.on_policy import OnPolicy, OnPolicySettings
 from rlkit.algos.schedules import Linear, Schedule
 from rlkit.settings import AUTO
 
-# A2C takes so few steps that a Gaussian would hardly narrow, so its log spread moves this many times as far.
+# A2C takes too few steps for a Gaussian to narrow, so each step of log_std is scaled by this factor.
 _LOG_STD_SPEED = 5.0
 
 

@@ -1,7 +1,7 @@
-"""Finding how much of a Box's declared range is of use."""
+"""Finds the useful part of a Box action space whose declared bounds are too loose."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -13,101 +13,114 @@ from rlkit.buffers import Array, Batch, leaves
 from rlkit.buffers.arrays import Moments, to_host
 from rlkit.distributions.box import Bounds
 
-# Bounds count as loose while the size of the actions alone explains this share of the reward's variance.
+# Bounds count as loose while the actions' magnitudes alone explain this fraction of the reward's variance.
 _LOOSE = 0.65
 _NARROWING, _MIN_REACH = 3.0, 1e-6
-# Rewards that differ by less than this share are equal, but for float32's rounding.
+# Rewards that differ by less than this fraction count as equal, allowing for float32 rounding.
 _ROUNDING = 1e-5
-# A range widens by this factor at each look that finds too many of the actions at its edge.
+# The range widens by _WIDENING after each window in which too many actions lie beyond _EDGE of it.
 _WIDENING, _EDGE = 1.05, 0.95
-_STEPS_PER_LOOK, _STEPS_PER_DIMENSION = 256, 32
+_STEPS_PER_WINDOW, _STEPS_PER_DIMENSION = 256, 32
 
 
-class _Look(NamedTuple):
+class _Window(NamedTuple):
     sizes: Array
-    """[N, size], of the actions."""
+    """[N, action size]: the magnitude of each action in each dimension."""
     reward: Array
 
 
-class ActionRange:
-    """Narrows an untrained agent's `Bounds` towards 0 while its random actions drown all else in the reward.
+class _State(TypedDict):
+    is_searching: bool
+    reach: Array
+    seen: Array
 
-    If nothing else shows at any size, as with a sparse reward and a cost of acting, the whole range comes
-    back. A narrowed range widens again whenever the policy crowds its edge.
+
+class ActionRange:
+    """Narrows an untrained agent's `Bounds` towards 0 while the cost of random actions dominates the reward.
+
+    If no other signal appears at any scale, as with a sparse reward and an action cost, the full range is
+    restored. A narrowed range widens again whenever many of the policy's actions lie at its edge.
     """
 
     def __init__(self, agent: NetworkAgent, bounds: Bounds) -> None:
         self._bounds = bounds
         self._is_box = [isinstance(leaf, Box) for leaf in spaces.leaf_spaces(agent.spec.action_space)]
-        self._least_reach = _least_reach(spaces.boxes(agent.spec.bounded_action_space))
-        self._batches_since = math.inf
-        """Since it narrowed. Batches with as much lag were taken before that."""
+        self._min_reach = _min_reach(spaces.boxes(agent.spec.bounded_action_space))
+        self._batches_since_change = math.inf
+        """Batches since the search changed the range. A batch with at least this lag used the old range."""
         self.is_searching = False
         self.reach = np.ones(bounds.size)
-        """Each dimension's share of its declared range."""
-        self._seen = np.zeros((0, bounds.size + 1))
-        """Since the last look, each step's sizes and then its reward."""
+        """The fraction of its declared range that each dimension uses."""
+        self._pending = np.zeros((0, bounds.size + 1))
+        """The steps of the unfinished window: each step's action magnitudes, then its reward."""
 
     def start_from(self, agent: NetworkAgent) -> None:
-        """Before the first update. Trained weights keep the range that they have."""
+        """Call before the first update. Trained weights keep their range."""
         self.is_searching, self.reach = agent.is_untrained, self._bounds.reach()
 
     def rejects(self, batch: Batch) -> bool:
-        """Before learning from a batch: whether the steps so far were taken in a range that is now gone."""
-        self._batches_since += 1
-        if self._batches_since < math.inf and self._batches_since <= max(distributed.all_gather(batch.lag)):
+        """Call before learning. Returns whether the steps so far used a range that has been replaced."""
+        self._batches_since_change += 1
+        if self._batches_since_change < math.inf and self._batches_since_change <= max(
+            distributed.all_gather(batch.lag)
+        ):
             return True
-        if not (self.is_searching and (look := self._look(batch))):
+        if not (self.is_searching and (window := self._next_window(batch))):
             return False
         narrower = self.reach / _NARROWING
-        blame = share_explained(look.sizes, -look.reward) * (narrower >= self._least_reach)
-        is_loose, is_flat = blame.sum() >= _LOOSE, look.reward.std() <= _ROUNDING * abs(look.reward.mean())
+        explained = share_explained(window.sizes, -window.reward) * (narrower >= self._min_reach)
+        is_loose, is_flat = (
+            explained.sum() >= _LOOSE,
+            window.reward.std() <= _ROUNDING * abs(window.reward.mean()),
+        )
         if (is_loose and narrower.min() < _MIN_REACH) or (is_flat and self.reach.min() < 1):
             self.is_searching, reach = False, np.ones_like(narrower)
         elif is_loose:
-            reach = np.where(blame > blame.max() / _NARROWING**2, narrower, self.reach)
+            reach = np.where(explained > explained.max() / _NARROWING**2, narrower, self.reach)
         else:
             self.is_searching = False
             return False
-        self._batches_since = 0
+        self._batches_since_change = 0
         self._set_reach(reach)
         return True
 
     def follow_policy(self, batch: Batch) -> None:
-        """After learning from a batch of the policy's own actions."""
-        if not self.is_searching and self.reach.min() < 1 and (look := self._look(batch)):
+        """Widens the range if needed. Call after learning from a batch of the policy's own actions."""
+        if not self.is_searching and self.reach.min() < 1 and (window := self._next_window(batch)):
             # A plain Gaussian can leave the range, and a third of its first actions do.
-            is_crowded = (look.sizes > _EDGE * self.reach).mean(0) > (0.05 if self._bounds.confines else 0.5)
+            is_crowded = (window.sizes > _EDGE * self.reach).mean(0) > (
+                0.05 if self._bounds.confines else 0.5
+            )
             self._set_reach((self.reach * np.where(is_crowded, _WIDENING, 1)).clip(max=1))
 
     def figures(self) -> dict[str, float]:
         return {"action_range": float(self.reach.mean())}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"is_searching": self.is_searching, "reach": self.reach, "seen": self._seen}
+    def state_dict(self) -> _State:
+        return {"is_searching": self.is_searching, "reach": self.reach, "seen": self._pending}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.is_searching, self.reach, self._seen = state["is_searching"], state["reach"], state["seen"]
+    def load_state_dict(self, state: _State) -> None:
+        self.is_searching, self.reach, self._pending = state["is_searching"], state["reach"], state["seen"]
 
-    def _look(self, batch: Batch) -> _Look | None:
-        """The steps since the last look, once there are enough."""
+    def _next_window(self, batch: Batch) -> _Window | None:
+        """Collects the batch's valid steps, and returns them as a window once there are enough."""
         boxes = [leaf for leaf, is_box in zip(leaves(batch.action), self._is_box, strict=True) if is_box]
         valid, *columns = to_host([batch.valid, *boxes, batch.reward])
         steps = np.hstack([each.reshape(valid.size, -1)[valid.ravel()] for each in columns], dtype=float)
         steps[:, :-1] = self._bounds.sizes(steps[:, :-1])
-        self._seen = seen = np.concatenate([self._seen, *distributed.all_gather(steps)])
-        if len(seen) < max(_STEPS_PER_LOOK, _STEPS_PER_DIMENSION * self._bounds.size):
+        self._pending = pending = np.concatenate([self._pending, *distributed.all_gather(steps)])
+        if len(pending) < max(_STEPS_PER_WINDOW, _STEPS_PER_DIMENSION * self._bounds.size):
             return None
-        self._seen = seen[:0]
-        return _Look(seen[:, :-1], seen[:, -1])
+        self._pending = pending[:0]
+        return _Window(pending[:, :-1], pending[:, -1])
 
     def _set_reach(self, reach: Array) -> None:
         self.reach = reach
         self._bounds.narrow_to(reach)
 
 
-def _least_reach(boxes: list[Box]) -> Array:
-    """Whole numbers keep a range of 2, or they would nearly all round to 0."""
+def _min_reach(boxes: list[Box]) -> Array:
+    """Integer actions keep a range of at least 2, because in a smaller one nearly all would round to 0."""
     spans = [
         np.maximum(box.high.astype(float) - box.low, 1) if box.dtype.kind in "iu" else np.inf for box in boxes
     ]
@@ -117,9 +130,14 @@ def _least_reach(boxes: list[Box]) -> Array:
 
 
 def share_explained(causes: Array, effect: Array) -> Array:
-    """Of the variance of `effect` [N], by each of the independent `causes` [N, n] that raises it."""
-    own, theirs = Moments.of(effect), Moments.of(causes)
-    covariance = (effect - own.mean) @ (causes - theirs.mean) / len(effect)
-    spread = own.variance * theirs.variance
-    shares: Array = np.divide(covariance.clip(0) ** 2, spread, np.zeros_like(spread), where=spread > 0)
+    """Returns the fraction of the variance of `effect` [N] explained by each of `causes` [N, n].
+
+    The causes are taken to be independent. A cause that lowers the effect gets 0.
+    """
+    effect_moments, cause_moments = Moments.of(effect), Moments.of(causes)
+    covariance = (effect - effect_moments.mean) @ (causes - cause_moments.mean) / len(effect)
+    variances = effect_moments.variance * cause_moments.variance
+    shares: Array = np.divide(
+        covariance.clip(0) ** 2, variances, np.zeros_like(variances), where=variances > 0
+    )
     return shares

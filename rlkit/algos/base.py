@@ -33,9 +33,9 @@ from rlkit.settings import (
 from rlkit.system.resources import float32_by_default, reuse_freed_memory, torch_threads, usable_cores
 from rlkit.user_code import NotesArguments
 
-# A run that has come this far is likely to earn back the seconds that capture takes.
+# A run that gets this far is likely to earn back the seconds that graph capture costs.
 CAPTURE_AFTER_STEPS, CAPTURE_AFTER_UPDATES = 2**15, 2**9
-# What default schedules are fitted to if the run's length is not known.
+# The run length that default schedules assume when the real one is unknown.
 _UNPLANNED_STEPS = 300_000
 
 
@@ -56,11 +56,11 @@ class AlgoSettings(Settings):
 
 
 class Algo(NotesArguments, ABC):
-    """A subclass names its `Agent` and `Settings`, and writes `loss` and `learn`.
+    """The base class of algorithms. A subclass sets `Agent` and `Settings`, and defines `loss` and `learn`.
 
     Args:
-        optimizer: a function from parameters to a torch optimiser, instead of Adam. Its own learning rate
-            stands unless `lr` is given.
+        optimizer: a function from parameters to a torch optimiser, to use instead of Adam. The optimiser's
+            learning rate is kept unless `lr` is given.
         settings: any field of `Settings`.
     """
 
@@ -69,37 +69,37 @@ class Algo(NotesArguments, ABC):
     Agent: ClassVar[type[NetworkAgent]]
     adam_eps: ClassVar[float] = 1e-8
     takes_tensors: ClassVar[bool] = False
-    """Whether `learn` takes a batch that lies on the agent's GPU as it is. Others come as numpy arrays."""
+    """Whether `learn` accepts a batch of tensors on the agent's GPU. All other batches arrive as arrays."""
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
-        if "learn" in vars(cls):  # which may have been written for arrays
+        if "learn" in vars(cls):  # an override may have been written for arrays only
             cls.takes_tensors = vars(cls).get("takes_tensors", False)
 
     @staticmethod
     def run_defaults(steps: int | None) -> dict[str, object]:
-        """The config of a run of this length, where it differs from the defaults in Python."""
+        """Returns the config values for a run of this length that differ from the Python API's defaults."""
         return {}
 
     def defaults(self) -> dict[str, object]:
-        """For the settings that are left at None. They may depend on `agent` and on the other settings."""
+        """Returns values for the settings left at None. They may depend on `agent` and on other settings."""
         return {}
 
     @property
     def planned_steps(self) -> int:
-        """The length to fit default schedules to."""
+        """The run length that default schedules are fitted to."""
         return self.settings.planned_steps or _UNPLANNED_STEPS
 
     def __init__(
-        self, agent: NetworkAgent, *, optimizer: MakeOptimizer | None = None, **settings: Any
+        self, agent: NetworkAgent, *, optimizer: MakeOptimizer | None = None, **settings: object
     ) -> None:
         title = type(self).__name__
         if not isinstance(agent, self.Agent):
             raise UsageError(
                 f"{title} takes an agent made with {self.Agent.__name__}(spec), not {type(agent).__name__}."
             )
-        given = self.Settings.from_keywords(settings, f"{title} setting", also=["optimizer"])
-        given.refuse_unused()
+        requested = self.Settings.from_keywords(settings, f"{title} setting", also=["optimizer"])
+        requested.refuse_unused()
         agent.settle()
         if agent.has_convolutions:
             reuse_freed_memory()
@@ -107,61 +107,61 @@ class Algo(NotesArguments, ABC):
         distributed.broadcast_module(agent)
         self.agent = agent
         self.settings = replace(
-            given, seed=distributed.broadcast(agent.seed if given.seed is None else given.seed)
+            requested, seed=distributed.broadcast(agent.seed if requested.seed is None else requested.seed)
         )
-        chosen: dict[str, Any] = {
-            name: value for name, value in self.defaults().items() if getattr(given, name) is None
+        defaults: dict[str, Any] = {
+            name: value for name, value in self.defaults().items() if getattr(requested, name) is None
         }
-        self.settings, self._left_open = replace(self.settings, **chosen), set(chosen)
+        self.settings, self._defaulted = replace(self.settings, **defaults), set(defaults)
         normalization.prepare(agent, getattr(self.settings, "normalize_observations", False))
         bounds = [layer for layer in agent.modules() if isinstance(layer, Bounds)]
         self._action_range = ActionRange(agent, bounds[0]) if bounds else None
         self.steps = 0
-        """The env steps learned from, which is the clock of the schedules."""
+        """The number of env steps learned from. Schedules are functions of it."""
         self.updates = 0
-        """The gradient steps taken."""
+        """The number of gradient steps taken."""
         self.make_optimizer, self._cores = optimizer, usable_cores()
         self.objectives: dict[str, Objective] = {}
-        """By the name of the method that gives the loss."""
+        """One objective per loss, keyed by the name of the loss method."""
         self._add_objectives()
         if optimizer and settings.get("lr") is None:
-            self._left_open.discard("lr")
+            self._defaulted.discard("lr")
             self.settings = replace(self.settings, lr=next(iter(self.objectives.values())).optimizer.own_lr)
         self._capture_chosen_for: tuple[bool, torch.device] | None = None
         self._choose_capture()
 
     def loss(self, minibatch: Minibatch) -> LossAndStats:
-        """A scalar to descend, and a dict of scalars whose means reach the log. Plain torch."""
+        """Returns the scalar to minimise, and a dict of statistics whose means are logged."""
         raise NotImplementedError(f"{type(self).__name__} has no method loss(minibatch).")
 
     @abstractmethod
     def learn(self, batch: Batch) -> dict[str, float]:
-        """Take the gradient steps for a batch. May give figures for the log, beside those of the loss."""
+        """Takes the gradient steps for a batch. May return statistics to log besides those of the loss."""
 
     def explore(self) -> dict[str, float]:
-        """Tell the agent how to explore from `steps` on, which reaches any sampler with its weights."""
+        """Sets the agent's exploration for the current `steps`. Samplers receive it with the weights."""
         return {}
 
     def update(self, batch: Batch) -> dict[str, float]:
-        """Learn from a batch, and give figures for the log."""
+        """Learns from a batch, and returns statistics to log."""
         if not self._stays_on_device(batch):
             batch = batch.numpy()
         steps_by_rank = distributed.all_gather(batch.steps)
         self._batch_steps, self._is_batch_empty = sum(steps_by_rank), not all(steps_by_rank)
         self.lr = learning_rate(self.settings.lr, self._clock())
         with self._learning(batch):
-            own = self._learn_in_range(batch)
+            local_stats = self._learn_in_range(batch)
         for network in self._networks() if self._layers else ():
             distributed.broadcast_module(network)  # each rank's batch norm has seen other minibatches
         for objective in self.objectives.values():
-            own = objective.means() | own
-        stats = checked_stats(own, self.steps)
+            local_stats = objective.means() | local_stats
+        stats = checked_stats(local_stats, self.steps)
         self.steps += self._batch_steps
         self._choose_capture()
         return stats | self.explore() | {"lr": self.lr}
 
     def gradient_step(self, minibatch: Sequence[Microbatch]) -> None:
-        """Descend `loss` on one of a `Rollout`'s minibatches."""
+        """Takes one gradient step on `loss`, with a minibatch from `Rollout.minibatches`."""
         objective = self.objectives["loss"]
         with self.training_layers():
             objective.backward(minibatch)
@@ -169,11 +169,11 @@ class Algo(NotesArguments, ABC):
         self.updates += 1
 
     def generator(self) -> np.random.Generator:
-        """For this update's draws. It follows from the seed and the step count, so it needs no saving."""
+        """Returns this update's generator. It depends only on the seed and `steps`, so it is not saved."""
         return seeding.generator(self.settings.seed, seeding.Stream.MINIBATCHES, self.steps)
 
     def training_layers(self) -> AbstractContextManager[None]:
-        """In this block the user's dropout is on and their batch norm learns."""
+        """Returns a context in which the user's dropout and batch norm layers are in training mode."""
         if not self.agent.has_users_layers:
             return nullcontext()
         return self.agent.training_layers(
@@ -181,7 +181,7 @@ class Algo(NotesArguments, ABC):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """All that it has gathered beside the agent's weights: numbers, arrays and tensors, nested."""
+        """Returns the training state, except the agent's weights, as nested numbers, arrays and tensors."""
         objectives = self.objectives.items()
         return {
             "steps": self.steps,
@@ -195,9 +195,9 @@ class Algo(NotesArguments, ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Settings that were left to `defaults` take the values that the run was trained with."""
-        kept = {name: value for name, value in state["settings"].items() if name in self._left_open}
-        self.settings = replace(self.settings, seed=state["seed"], **kept)
-        self._follow_settings()
+        restored = {name: value for name, value in state["settings"].items() if name in self._defaulted}
+        self.settings = replace(self.settings, seed=state["seed"], **restored)
+        self._apply_settings()
         for name, objective in self.objectives.items():
             objective.optimizer.load_state_dict(state["optimizers"][name])
         for name, captured in self._captures().items():
@@ -211,36 +211,36 @@ class Algo(NotesArguments, ABC):
     def _networks(self) -> list[NetworkAgent]:
         return [self.agent]
 
-    def _follow_settings(self) -> None:
-        """Bring whatever was built from the settings in line with them."""
+    def _apply_settings(self) -> None:
+        """Updates whatever was built from the settings, after they have changed."""
 
-    def _start_again(self) -> None:
-        """Forget the steps so far."""
+    def _reset_experience(self) -> None:
+        """Discards what was gathered from the steps so far, after the action range has changed."""
 
     def _acts_at_random(self) -> bool:
         return False
 
     def _learn_in_range(self, batch: Batch) -> dict[str, float]:
-        """`learn`, unless the batch shows that the actions' bounds are far too loose."""
+        """Calls `learn`, unless the search for the action range rejects the batch."""
         if not self._batch_steps:
             return self.learn(batch) or {}
-        scope = self._action_range if getattr(self.settings, "scale_actions", False) else None
-        if scope and not self.steps:
-            scope.start_from(self.agent)  # which may have been given weights since the algo was made
-        if scope and scope.rejects(batch):
-            self._start_again()
+        action_range = self._action_range if getattr(self.settings, "scale_actions", False) else None
+        if action_range and not self.steps:
+            action_range.start_from(self.agent)  # weights may have been loaded since __init__
+        if action_range and action_range.rejects(batch):
+            self._reset_experience()
             normalization.forget(self.agent)
-            return scope.figures()
+            return action_range.figures()
         if not self.updates:
             normalization.begin(self.agent, batch)
         self.agent.is_untrained = False
         stats = self.learn(batch) or {}
-        if scope and not self._acts_at_random():
-            scope.follow_policy(batch)
-        return stats | scope.figures() if scope else stats
+        if action_range and not self._acts_at_random():
+            action_range.follow_policy(batch)
+        return stats | action_range.figures() if action_range else stats
 
     def _stays_on_device(self, batch: Batch) -> bool:
-        """On the CPU numpy is quicker, and several ranks exchange their figures through the host."""
+        """Only on a GPU with one rank: numpy is faster on the CPU, and ranks communicate through the host."""
         device: Any = batch.valid.device
         return (
             self.takes_tensors
@@ -250,9 +250,9 @@ class Algo(NotesArguments, ABC):
         )
 
     def _captures(self) -> dict[str, Captured]:
-        found = {name: objective.captured for name, objective in self.objectives.items()}
-        found |= {name: part.captured for name, part in vars(self).items() if isinstance(part, Rollout)}
-        return found | {"acting": self.agent.acting}
+        captures = {name: objective.captured for name, objective in self.objectives.items()}
+        captures |= {name: part.captured for name, part in vars(self).items() if isinstance(part, Rollout)}
+        return captures | {"acting": self.agent.acting}
 
     def _add_objectives(self) -> None:
         self._add_objective("loss", self.agent.named_parameters)
@@ -262,19 +262,19 @@ class Algo(NotesArguments, ABC):
         self.objectives[method] = Objective(f"{type(self).__name__}.{method}", self.agent, optimizer)
 
     def _clock(self) -> int:
-        """The step count that this update's schedules go by."""
+        """Returns the step count at which this update evaluates its schedules."""
         return self.steps
 
     def _choose_capture(self) -> None:
-        """By counts alone, so that a seed or a resumed run switches at the same update."""
+        """Decides by counts alone, so that a repeated or resumed run starts capture at the same update."""
         is_due = self.steps >= CAPTURE_AFTER_STEPS or self.updates >= CAPTURE_AFTER_UPDATES
-        wanted = is_due if self.settings.compile is None else self.settings.compile
-        if (key := (wanted, self.agent.device)) != self._capture_chosen_for:
-            self._capture_chosen_for, self.agent.is_captured = key, wanted and self.agent.gains_from_capture
+        enabled = is_due if self.settings.compile is None else self.settings.compile
+        if (key := (enabled, self.agent.device)) != self._capture_chosen_for:
+            self._capture_chosen_for, self.agent.is_captured = key, enabled and self.agent.gains_from_capture
 
     @contextmanager
     def _learning(self, batch: Batch) -> Iterator[None]:
-        """Takes only the cores that sampling leaves. numpy keeps quiet, as any NaN is reported later."""
+        """Uses only the cores that sampling leaves free. Silences numpy, because NaNs are reported later."""
         agent, free = self.agent, batch.free_cores or self._cores
         self._layers = agent.layers_that_train()
         with torch_threads(min(agent.useful_threads, free)), float32_by_default(), np.errstate(all="ignore"):
@@ -283,11 +283,11 @@ class Algo(NotesArguments, ABC):
             yield
 
 
-def checked_stats(own: Mapping[str, float], steps: int) -> dict[str, float]:
-    """The means over the ranks, which must be finite."""
-    every = distributed.all_gather(own)
-    found = {name: [each[name] for each in every if name in each] for name in own}
-    stats = {name: sum(values) / len(values) for name, values in found.items()}
+def checked_stats(local_stats: Mapping[str, float], steps: int) -> dict[str, float]:
+    """Returns each statistic's mean over the ranks. Raises `NonFiniteError` if any is not finite."""
+    stats_by_rank = distributed.all_gather(local_stats)
+    values_by_name = {name: [each[name] for each in stats_by_rank if name in each] for name in local_stats}
+    stats = {name: sum(values) / len(values) for name, values in values_by_name.items()}
     if broken := [name for name, value in stats.items() if not math.isfinite(value)]:
         raise NonFiniteError(
             f"NaN or infinite {', '.join(broken)} in the update after step {steps}. "

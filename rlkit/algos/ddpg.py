@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ class DDPGSettings(OffPolicySettings):
 class DDPG(OffPolicy):
     """`DDPG(ActorQAgent(spec))` takes any field of `DDPGSettings` as a keyword.
 
-    Its minibatches also have standard normal `noise` and `next_noise`, each [N, the action's size].
+    Its minibatches also have standard normal `noise` and `next_noise`, each [N, action size].
     """
 
     name = "ddpg"
@@ -52,7 +52,7 @@ class DDPG(OffPolicy):
         return super().defaults() | {"scale_actions": True}
 
     def critic_loss(self, minibatch: Minibatch) -> LossAndStats:
-        """Trains the critics and any encoder."""
+        """Returns the mean squared TD error, which trains the critics and any encoder."""
         agent = self.agent
         with torch.no_grad():
             target = minibatch.reward + minibatch.discount * self.next_value(minibatch)
@@ -64,13 +64,13 @@ class DDPG(OffPolicy):
         return loss, {"critic_loss": loss, "q_mean": values.mean(), PRIORITY: errors.abs().mean(0)}
 
     def actor_loss(self, minibatch: Minibatch) -> LossAndStats:
-        """Trains the policy's head alone."""
+        """Returns the negated Q-value of the policy's action, which trains only the policy head."""
         encoded = self.agent(minibatch.observation)
         loss = -self.agent.q_values(encoded, self.agent.gaussian(encoded)[0].tanh(), 1).mean()
         return loss, {"policy_loss": loss}
 
     def next_value(self, minibatch: Minibatch) -> Tensor:
-        """[N], the value of each `next_observation`."""
+        """Returns the value [N] of each `next_observation`, for the critics' target."""
         encoded = self.target(minibatch.next_observation)
         return self.target.q_values(encoded, self.target.gaussian(encoded)[0].tanh(), self.n_critics).amin(0)
 
@@ -97,14 +97,14 @@ class DDPG(OffPolicy):
         self._add_objective("actor_loss", self._actor_weights)
 
     def _critic_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """All but the policy's and an idle critic's, so also any that a subclass of the agent adds."""
-        others = "policy.", *(f"critics.{i}." for i in range(self.n_critics, len(self.agent.critics)))
-        return ((name, p) for name, p in self.agent.named_parameters() if not name.startswith(others))
+        """Returns all weights, including a subclass's, except those of the policy and of unused critics."""
+        excluded = "policy.", *(f"critics.{i}." for i in range(self.n_critics, len(self.agent.critics)))
+        return ((name, p) for name, p in self.agent.named_parameters() if not name.startswith(excluded))
 
     def _actor_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
         return self.agent.policy.named_parameters()
 
-    def _fields(self, sample: Sample, generator: np.random.Generator) -> dict[str, Any]:
+    def _minibatch_fields(self, sample: Sample, generator: np.random.Generator) -> dict[str, object]:
         source = seeding.TensorGenerator(generator, gpu) if (gpu := self.replay.gpu) else generator
-        noises = source.standard_normal((2, len(sample.units), self.agent.bounds.size), np.float32)
-        return super()._fields(sample, generator) | {"next_noise": noises[0], "noise": noises[1]}
+        noises = source.standard_normal((2, len(sample.indices), self.agent.bounds.size), np.float32)
+        return super()._minibatch_fields(sample, generator) | {"next_noise": noises[0], "noise": noises[1]}

@@ -65,35 +65,37 @@ class DQN(OffPolicy):
     def defaults(self) -> dict[str, object]:
         steps = self.planned_steps
         lr = 4e-4 if self.agent.is_large else 1e-3
-        own = {"lr": Linear(lr, lr / 20, steps), "epsilon": Linear(1, 0.05, -(-steps // 4)), "n_step": 3}
-        return super().defaults() | own
+        defaults = {"lr": Linear(lr, lr / 20, steps), "epsilon": Linear(1, 0.05, -(-steps // 4)), "n_step": 3}
+        return super().defaults() | defaults
 
-    def __init__(self, agent: QAgent, **settings: Any) -> None:
+    def __init__(self, agent: QAgent, **settings: object) -> None:
         super().__init__(agent, **settings)
         reason = "in a categorical agent, whose loss is a cross-entropy. Turn categorical off"
         self.settings.refuse_unused(unused_unless(not agent.settings.categorical, reason, "huber_delta"))
         self._return_range, self._first_action = ReturnRange(), int(agent.spec.action_space.start)  # type: ignore[attr-defined]
-        self._covered: tuple[Any, ...] = ()
+        self._covered: tuple[object, ...] = ()
 
     def loss(self, minibatch: Minibatch) -> LossAndStats:
         agent, legal = self.agent, minibatch.next_mask
         outputs, next_outputs, next_target = self._outputs(minibatch)
         with torch.no_grad():
             values = agent.values(next_outputs if self.settings.double else next_target)
-            best = (values if legal is None else values.masked_fill(~legal, -torch.inf)).argmax(1)
-            target = self._targets(_of_action(next_target, best), minibatch)
-        # A sequence's invalid rows have no weight, and may hold any action.
-        taken = _of_action(outputs, (minibatch.action - self._first_action).clamp(0, outputs.shape[1] - 1))
+            next_action = (values if legal is None else values.masked_fill(~legal, -torch.inf)).argmax(1)
+            target = self._targets(_of_action(next_target, next_action), minibatch)
+        # The invalid steps of a sequence have weight 0 and may hold any action, hence the clamp.
+        chosen = _of_action(outputs, (minibatch.action - self._first_action).clamp(0, outputs.shape[1] - 1))
         if agent.settings.categorical:
-            each = -(target * taken.log_softmax(1)).sum(1)
-            errors = each + (target * target.clamp(min=1e-30).log()).sum(1)  # the KL divergence
+            losses = -(target * chosen.log_softmax(1)).sum(1)
+            errors = losses + (target * target.clamp(min=1e-30).log()).sum(1)  # the KL divergence
         else:
-            errors = taken - target
+            errors = chosen - target
             slope = errors.detach().clamp(-self.settings.huber_delta, self.settings.huber_delta)
-            each = slope * (errors - slope / 2)  # Huber's loss
-        loss = (minibatch.weight * each).mean()
+            losses = slope * (errors - slope / 2)  # Huber's loss
+        loss = (minibatch.weight * losses).mean()
         value = (
-            returns.unrescaled(agent.values(taken)) if self.settings.value_rescaling else agent.values(taken)
+            returns.unrescaled(agent.values(chosen))
+            if self.settings.value_rescaling
+            else agent.values(chosen)
         )
         return loss, {"loss": loss, "q_mean": value.mean(), PRIORITY: errors}
 
@@ -113,21 +115,22 @@ class DQN(OffPolicy):
     def _store(self, batch: Batch) -> None:
         super()._store(batch)
         if self.agent.settings.categorical:
-            seen, settings = self._return_range, self.settings
-            seen.add(batch, self._rewards_of(batch) / self.reward_scale, settings.gamma)
-            # Reading the atoms waits for a GPU, so that is left until they or the returns have changed.
+            return_range, settings = self._return_range, self.settings
+            return_range.add(batch, self._rewards_of(batch) / self.reward_scale, settings.gamma)
+            # Reading the atoms waits for the GPU, so do it only when they or the return range have changed.
             if self._covered != self._coverage():
-                ends = torch.tensor([seen.low, seen.high], dtype=torch.float32)
+                ends = torch.tensor([return_range.low, return_range.high], dtype=torch.float32)
                 for network in (self.agent, self.target):
                     network.cover(*(returns.rescaled(ends) if settings.value_rescaling else ends).tolist())
                 self._covered = self._coverage()
 
-    def _counts_on_raw_rewards(self) -> bool:
+    def _needs_raw_rewards(self) -> bool:
         is_given = self.settings.huber_delta != DQNSettings.huber_delta
         is_given |= self.agent.settings.value_range != QSettings.value_range
-        return is_given or super()._counts_on_raw_rewards()
+        return is_given or super()._needs_raw_rewards()
 
-    def _coverage(self) -> tuple[Any, ...]:
+    def _coverage(self) -> tuple[object, ...]:
+        """Returns a key that changes whenever the return range or either network's atoms change."""
         atoms = [
             (id(network.support), private_apis.write_count(network.support))
             for network in (self.agent, self.target)
@@ -148,15 +151,15 @@ class DQN(OffPolicy):
         return objective
 
     def _outputs(self, minibatch: Minibatch) -> tuple[Tensor, Any, Tensor]:
-        """The agent's on the steps; and on their successors, the agent's and the target's."""
+        """Returns the online outputs, then the next step's online (if `double`) and target outputs."""
         successor = minibatch.next_observation, minibatch.next_mask
         with torch.no_grad():
-            ours = self.agent(*successor)[0] if self.settings.double else None
-            targets = self.target(*successor)[0]
-        return self.agent(minibatch.observation, minibatch.mask)[0], ours, targets
+            next_online = self.agent(*successor)[0] if self.settings.double else None
+            next_target = self.target(*successor)[0]
+        return self.agent(minibatch.observation, minibatch.mask)[0], next_online, next_target
 
-    def _targets(self, ahead: Tensor, minibatch: Minibatch) -> Tensor:
-        """From the target network's outputs for the best next action: a value, or chances over the atoms."""
+    def _targets(self, next_outputs: Tensor, minibatch: Minibatch) -> Tensor:
+        """Returns TD targets [N], or distributions [N, atoms], from the next action's target outputs."""
 
         def backed_up(value: Tensor) -> Tensor:
             if self.settings.value_rescaling:
@@ -164,12 +167,12 @@ class DQN(OffPolicy):
             return minibatch.reward + minibatch.discount * value  # type: ignore[no-any-return]
 
         if not self.agent.settings.categorical:
-            return backed_up(ahead)
+            return backed_up(next_outputs)
         support = self.agent.support
-        return returns.projected(backed_up(support[:, None]).t(), ahead.softmax(1), support)
+        return returns.projected(backed_up(support[:, None]).t(), next_outputs.softmax(1), support)
 
 
 def _of_action(outputs: Tensor, action: Tensor) -> Tensor:
-    """[N] of outputs [N, actions], or [N, atoms] of [N, actions, atoms]."""
+    """Selects each sample's action: [N, actions] becomes [N], and [N, actions, atoms] becomes [N, atoms]."""
     index = action.view(-1, *[1] * (outputs.ndim - 1)).expand(-1, 1, *outputs.shape[2:])
     return outputs.gather(1, index).squeeze(1)

@@ -1,6 +1,6 @@
-"""What a loss is given."""
+"""The minibatch that a loss receives, and the arrays that it is built from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,11 +13,11 @@ class Source(NamedTuple):
     """Where the fields of an update's minibatches come from."""
 
     layout: dict[str, Any]
-    """The fields that a draw brings along, as nests of places among its arrays."""
-    columns: dict[str, Any]
-    """The fields that are picked from longer tensors, by the draw's field `rows`."""
-    past: Any = None
-    """For a recurrent agent, whose every draw has a source of its own."""
+    """The fields that each microbatch carries, as nested indices into its `arrays`."""
+    columns: Mapping[str, object]
+    """The fields that are gathered from longer tensors, at the microbatch's `source_indices`."""
+    past: object = None
+    """The history for a recurrent agent. Each microbatch then has its own source."""
 
 
 class Microbatch(NamedTuple):
@@ -26,7 +26,7 @@ class Microbatch(NamedTuple):
     source: Source
     arrays: Sequence[Array]
     steps: int
-    """Its rows that count."""
+    """The number of valid steps, without padding."""
 
 
 class Minibatch:
@@ -42,12 +42,12 @@ class Minibatch:
     """[N, ...] in the env's units. For a Dict or Tuple space, the list of its leaves."""
     reward: Tensor
     next_observation: Any
-    """It has no meaning after a termination."""
+    """Meaningless after a termination."""
     next_mask: Tensor | None
     weight: Tensor
-    """[N]. A mean over the steps is `(weight * x).mean()`. Rows that only fill a shape have 0."""
+    """[N]. A mean over the steps is `(weight * x).mean()`. Padding has weight 0."""
     past: Any
-    """What a recurrent agent takes beside the observations. None for any other."""
+    """The history that a recurrent agent takes with the observations. None for other agents."""
 
     def __init__(self, source: Source, tensors: Sequence[Tensor]) -> None:
         self._source, self._tensors, self.past = source, tensors, source.past
@@ -57,10 +57,10 @@ class Minibatch:
             raise AttributeError(name)
         layout, columns, _ = self._source
         if name in layout:
-            value = map_nested(lambda place: self._tensors[place], layout[name], int)
+            value = map_nested(lambda index: self._tensors[index], layout[name], int)
         elif name in columns:
-            rows = self._tensors[layout["rows"]]
-            value = map_nested(lambda column: column.index_select(0, rows), columns[name])
+            indices = self._tensors[layout["source_indices"]]
+            value = map_nested(lambda column: column.index_select(0, indices), columns[name])
         else:
             raise AttributeError(f"This minibatch has no {name!r}. It has {', '.join([*layout, *columns])}.")
         setattr(self, name, value)

@@ -1,25 +1,24 @@
-"""Keeping an agent's normalisers up with the batches."""
+"""Updates the running statistics of an agent's input normalisers."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from rlkit import distributed
 from rlkit.agents import NetworkAgent
-from rlkit.buffers import Batch, leaves
-from rlkit.buffers.arrays import Moments, flat, true_places
+from rlkit.buffers import Array, Batch, leaves
+from rlkit.buffers.arrays import Moments, Values, flat, true_places
 from rlkit.errors import warn
 from rlkit.models.inputs import CandidateInput, NormalizedInput
 
-# Statistics are taken over so many values at a time, which bounds the float64 copy.
-_VALUES_AT_ONCE = 2**20
+# Statistics are computed over this many values at a time, which limits the size of the float64 copy.
+_CHUNK_VALUES = 2**20
 _MAX_IMAGES = 32
 
 
 def prepare(agent: NetworkAgent, normalizes: bool) -> None:
-    """Raw values may be of any size, so an untrained agent first acts on zeros.
+    """Resets an untrained agent's normalisers. It first acts on zeros, because raw values may be huge.
 
-    Trained weights go on getting their inputs as they have had them.
+    A trained agent keeps the normalisation that it was trained with.
     """
     for normalizer in agent.normalizers() if agent.is_untrained else ():
         normalizer.reset(normalizes)
@@ -28,10 +27,13 @@ def prepare(agent: NetworkAgent, normalizes: bool) -> None:
 
 
 def begin(agent: NetworkAgent, batch: Batch) -> None:
-    """Before the first gradient step. With its first weights, the agent would have acted much the same."""
+    """Initialises the statistics before the first gradient step.
+
+    The batch stays usable, because the initial weights would have acted much the same on normalised inputs.
+    """
     if any(normalizer.is_blank for normalizer in agent.normalizers()):
         observe(agent, batch)
-        forget(agent)  # the batch is counted later, as any other is
+        forget(agent)  # the batch is counted later, like any other
 
 
 def forget(agent: NetworkAgent) -> None:
@@ -40,20 +42,22 @@ def forget(agent: NetworkAgent) -> None:
 
 
 def observe(agent: NetworkAgent, batch: Batch) -> None:
-    """Add the valid steps to the statistics of all that the agent takes in."""
-    rows = true_places(flat(batch.valid), batch.steps)
+    """Adds the batch's valid steps to the statistics of all the agent's inputs."""
+    indices = true_places(flat(batch.valid), batch.steps)
     mask = None if batch.mask is None else flat(batch.mask)
-    observe_inputs(agent, [flat(leaf) for leaf in leaves(batch.observation)], rows, mask)
-    observe_previous(agent, [flat(leaf) for leaf in leaves(batch.action)], flat(batch.reward), rows)
+    observe_inputs(agent, [flat(leaf) for leaf in leaves(batch.observation)], indices, mask)
+    observe_previous(agent, [flat(leaf) for leaf in leaves(batch.action)], flat(batch.reward), indices)
 
 
-def observe_inputs(agent: NetworkAgent, observation: Sequence[Any], rows: Any, mask: Any = None) -> None:
-    """Add these `rows` of raw observations to the statistics of their Boxes."""
+def observe_inputs(
+    agent: NetworkAgent, observation: Sequence[Array], indices: Array, mask: Array | None = None
+) -> None:
+    """Adds the raw observations at `indices` to the statistics of their Box leaves."""
     for leaf, raw in zip(agent.inputs, observation, strict=True):
         if isinstance(leaf, NormalizedInput):
-            size = max(1, _VALUES_AT_ONCE // max(1, leaf.size))
-            # Images are much alike, and taking all of them would cost a tenth of the update.
-            used = rows[:: 1 + len(rows) // _MAX_IMAGES] if leaf.is_image else rows
+            size = max(1, _CHUNK_VALUES // max(1, leaf.size))
+            # Images are much alike, and using all of them would cost a tenth of the update.
+            used = indices[:: 1 + len(indices) // _MAX_IMAGES] if leaf.is_image else indices
             legal = mask if isinstance(leaf, CandidateInput) else None
             chunks = (used[start : start + size] for start in range(0, len(used), size))
             values = (
@@ -62,13 +66,13 @@ def observe_inputs(agent: NetworkAgent, observation: Sequence[Any], rows: Any, m
             _add(leaf, [Moments.of(each) for each in values])
 
 
-def observe_previous(agent: NetworkAgent, action: list[Any], reward: Any, rows: Any) -> None:
-    """For a memory that is fed the previous action or reward."""
+def observe_previous(agent: NetworkAgent, action: list[Values], reward: Values, indices: Values) -> None:
+    """Updates the statistics of the previous action and reward, if a recurrent agent takes them."""
     if agent.state_size and (normalizer := (previous := agent.memory.previous).normalizer):
-        values = previous.real_values([leaf[rows] for leaf in action], reward[rows])
-        _add(normalizer, [Moments.of(values)] if len(rows) else [])
+        values = previous.real_values([leaf[indices] for leaf in action], reward[indices])
+        _add(normalizer, [Moments.of(values)] if len(indices) else [])
 
 
 def _add(normalizer: NormalizedInput, moments: list[Moments]) -> None:
-    """With those of the other ranks, so that all keep the same statistics."""
+    """Adds the moments of every rank, so that all ranks keep the same statistics."""
     normalizer.observe(itertools.chain(*distributed.all_gather(moments)))

@@ -1,10 +1,10 @@
-"""What the algorithms that learn from a replay share."""
+"""The base class of the algorithms that learn from a replay."""
 
 import copy
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
@@ -24,7 +24,7 @@ from rlkit.algos.normalization import observe
 from rlkit.algos.objective import PRIORITY, Objective
 from rlkit.algos.reward_statistics import RewardSize
 from rlkit.algos.schedules import FractionSchedule, Schedule, value_at
-from rlkit.buffers import Array, Batch
+from rlkit.buffers import Array, ArrayOrTensor, Batch
 from rlkit.buffers.arrays import to_host
 from rlkit.capture import map_nested
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
@@ -39,11 +39,11 @@ from rlkit.settings import (
     Positive,
 )
 
-# Small minibatches are drawn many at a time, up to this many bytes; and from a replay on a GPU, this many.
+# Small minibatches are sampled in blocks of up to this many bytes, from a replay on the host and on a GPU.
 _BLOCK_BYTES, _GPU_BLOCK_BYTES = 2**22, 2**26
-# More gradient steps than this for one batch mean settings that were made for a few envs.
+# More gradient steps than this per batch suggest that the settings were meant for far fewer envs.
 _MANY_GRADIENT_STEPS = 10_000
-# What working out an n-step return takes for each of its steps, beside the action.
+# The bytes needed per step of an n-step window, not counting the action.
 _WINDOW_BYTES = 64
 
 
@@ -66,30 +66,31 @@ class OffPolicySettings(ReplaySettings, AlgoSettings):
 
 
 class OffPolicy(Algo):
-    """Takes any field of its `Settings` as a keyword. `update` stores the batch and takes the gradient
-    steps that the replay ratio has earned, so that ratio holds in every mode, whatever the batch's size.
+    """Stores each batch in a replay, and takes as many gradient steps as `replay_ratio` calls for.
 
-    In a minibatch, `reward` is the discounted sum over `n_step` steps, `next_observation` follows those, and
-    `discount` is what its value is worth: 0 after a termination.
+    The ratio holds in every mode and for any batch size. Any field of `Settings` can be given as a keyword.
 
-    Several ranks all store each other's batches, and each draws its own minibatches.
+    In a minibatch, `reward` is the discounted sum over `n_step` steps, `next_observation` follows those
+    steps, and `discount` multiplies its value. The discount is 0 after a termination.
+
+    In distributed training, every rank stores the batches of all ranks and samples its own minibatches.
     """
 
     Settings: ClassVar[type[OffPolicySettings]]
     takes_tensors = True
     settings: OffPolicySettings
     fixed_for_a_run = "n_envs", "horizon", "ranks", "algo.compress"
-    """The keys of a config that resuming cannot change."""
+    """The config keys that cannot change when a run is resumed."""
 
     def __init__(self, agent: NetworkAgent, **settings: Any) -> None:
         super().__init__(agent, **settings)
         self._first_step = 0
-        """Where the warm-up began. It begins again if the actions' range narrows."""
+        """The step at which the warm-up began. The warm-up restarts when the action range is replaced."""
         self._credit = 0.0
-        """Steps that have been earned and not yet learned from."""
+        """The number of samples that the replay ratio allows and that have not been learned from yet."""
         memory.require_room_to_learn(agent, has_target=True)
         self._require_room_for_step(self.settings.minibatch_size)
-        self._checked_rows, self._has_warned = 0, False
+        self._checked_samples, self._has_warned = 0, False
         self._reward_size = RewardSize()
         self.replay = self._new_replay()
         self.checkpoint_bytes = self.replay.least_bytes
@@ -105,30 +106,30 @@ class OffPolicy(Algo):
     def defaults(self) -> dict[str, object]:
         return {
             "normalize_observations": self.agent.normalizes_by_default,
-            "normalize_rewards": not self._counts_on_raw_rewards(),
+            "normalize_rewards": not self._needs_raw_rewards(),
         }
 
     @property
     def reward_scale(self) -> float:
-        """What a reward or a value of 1 in a minibatch is worth in the env's units."""
+        """The factor that converts a minibatch's rewards and values to the env's units."""
         return self._reward_size.mean if self.settings.normalize_rewards else 1.0
 
     def learn(self, batch: Batch) -> dict[str, float]:
-        settings, own = self.settings, batch
+        settings, local_batch = self.settings, batch
         if distributed.world_size() > 1:
             batch = Batch.joined(distributed.all_gather(replace(batch, episodes=[])))
         if batch.steps:
             self._store(batch)
         if batch.steps and settings.normalize_observations:
-            observe(self.agent, own)
+            observe(self.agent, local_batch)
         self._credit += settings.replay_ratio * min(
             batch.steps, max(0, self._clock() - self._first_step - settings.learning_starts)
         )
-        n_units, steps_a_unit, n_rows = self._minibatch_shape(batch)
-        cost = n_units * steps_a_unit * distributed.world_size()
+        n_items, steps_per_item, n_samples = self._minibatch_shape(batch)
+        cost = n_items * steps_per_item * distributed.world_size()
         if (count := int(self._credit // cost)) <= 0:
             return {}
-        self._follow_agent()
+        self._refresh_target()
         if count > _MANY_GRADIENT_STEPS and not self._has_warned:
             self._has_warned = True
             warn(
@@ -136,23 +137,27 @@ class OffPolicy(Algo):
                 f"{settings.replay_ratio:g} and minibatch_size {settings.minibatch_size:,}. With so large a "
                 "batch, raise --algo.minibatch-size and lower --algo.replay-ratio."
             )
-        if n_rows != self._checked_rows:
-            self._require_room_for_step(n_rows)  # again, now that the replay has taken its share
-            self._checked_rows = n_rows
-        for units, draw in self._draws(count, n_units):
+        if n_samples != self._checked_samples:
+            self._require_room_for_step(n_samples)  # again, with the replay allocated
+            self._checked_samples = n_samples
+        for indices, microbatch in self._minibatches(count, n_items):
             self.updates += 1
             self._credit -= cost
             with self.training_layers():
-                objective = self._gradient_steps([draw])
+                objective = self._gradient_steps([microbatch])
             if settings.prioritized:
-                self._set_priorities(units, draw, objective)
+                self._set_priorities(indices, microbatch, objective)
         self._download()
         return next(iter(self.objectives.values())).grad_norm()
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"credit": self._credit, "target": self.target.state_dict(), "replay": self.replay.state_dict()}
-        own |= {"reward_size": self._reward_size.state_dict(), "first_step": self._first_step}
-        return super().state_dict() | own
+        state = {
+            "credit": self._credit,
+            "target": self.target.state_dict(),
+            "replay": self.replay.state_dict(),
+        }
+        state |= {"reward_size": self._reward_size.state_dict(), "first_step": self._first_step}
+        return super().state_dict() | state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -169,23 +174,23 @@ class OffPolicy(Algo):
 
     @abstractmethod
     def _gradient_steps(self, minibatch: list[Microbatch]) -> Objective:
-        """Learn from one minibatch. Gives the objective whose errors are the priorities."""
+        """Learns from one minibatch. Returns the objective whose errors set the priorities."""
 
     def _download(self) -> None:
-        """Of all that the log needs from a GPU, so that an update waits for it once."""
+        """Copies everything that the log needs from the GPU, so that an update waits for it only once."""
         Objective.download(self.objectives.values())
 
-    def _counts_on_raw_rewards(self) -> bool:
-        """Whether a setting has been given that is in the reward's units."""
+    def _needs_raw_rewards(self) -> bool:
+        """Returns whether the user gave a setting that is in the reward's units."""
         return bool(self.settings.clip_rewards)
 
     def _networks(self) -> list[NetworkAgent]:
         return [self.agent, self.target]
 
-    def _follow_settings(self) -> None:
+    def _apply_settings(self) -> None:
         self.replay.settings = self.settings
 
-    def _start_again(self) -> None:
+    def _reset_experience(self) -> None:
         self._reward_size, self._first_step = RewardSize(), self._clock()
         if len(self.replay):
             del self.replay  # so that the memory check does not count it
@@ -195,6 +200,7 @@ class OffPolicy(Algo):
         return bool(self.steps - self._first_step < self.settings.learning_starts)
 
     def _burn_in(self) -> int | None:
+        """Returns the burn-in length of replayed sequences, or None to replay single steps."""
         return None
 
     def _clock(self) -> int:
@@ -205,13 +211,15 @@ class OffPolicy(Algo):
         if self.settings.normalize_rewards:
             self._reward_size.add(self._rewards_of(batch), batch.valid)
 
-    def _rewards_of(self, batch: Batch) -> Any:
+    def _rewards_of(self, batch: Batch) -> Array:
         return batch.reward.clip(-1, 1) if self.settings.clip_rewards else batch.reward
 
     def _learning_bytes(self, batch: Batch) -> int:
         # Each loss's graph keeps its activations, and so does torch's cache from before the capture.
-        a_row = (1 + len(self.objectives)) * bytes_per_sample(self.agent) + 2 * self._drawn_bytes_per_sample()
-        return self._minibatch_shape(batch)[2] * a_row + 2 * _GPU_BLOCK_BYTES
+        per_sample = (1 + len(self.objectives)) * bytes_per_sample(
+            self.agent
+        ) + 2 * self._replay_bytes_per_sample()
+        return self._minibatch_shape(batch)[2] * per_sample + 2 * _GPU_BLOCK_BYTES
 
     @property
     def _gpu(self) -> torch.device | None:
@@ -221,57 +229,62 @@ class OffPolicy(Algo):
         return Replay(self.agent.spec, self.settings, self._burn_in(), self._gpu)
 
     def _minibatch_shape(self, batch: Batch) -> tuple[int, int, int]:
-        """The steps or sequences in a minibatch, the steps of each, and all its rows with any burn-in."""
-        steps_a_unit = len(batch.valid) if self.replay.has_sequences else 1
-        n_units = max(1, self.settings.minibatch_size // steps_a_unit)
-        return n_units, steps_a_unit, n_units * (steps_a_unit + (self._burn_in() or 0))
+        """Returns a minibatch's replay items (steps or sequences), steps per item, and size with burn-in."""
+        steps_per_item = len(batch.valid) if self.replay.has_sequences else 1
+        n_items = max(1, self.settings.minibatch_size // steps_per_item)
+        return n_items, steps_per_item, n_items * (steps_per_item + (self._burn_in() or 0))
 
     def _copy_target(self) -> None:
-        # Moving it, even to where it is, lays an RNN's weights out again as cuDNN needs them.
+        # `to` lays an RNN's weights out as cuDNN needs them, even if the device stays the same.
         self.target = copy.deepcopy(self.agent).requires_grad_(False).to(self.agent.device)
-        self.target.inputs = self.agent.inputs  # so that both see the same normalised values
+        self.target.inputs = self.agent.inputs  # both networks share the normalisers
         if self.agent.state_size:
             self.target.memory.previous = self.agent.memory.previous
-        self._copied = structure_of(self.agent)
+        self._copied_structure = structure_of(self.agent)
 
-    def _follow_agent(self) -> None:
-        """It may have been moved or loaded, or have had an attribute, a hook or a layer changed."""
-        if self._copied != structure_of(self.agent):
-            before = self.target.state_dict()
+    def _refresh_target(self) -> None:
+        """Rebuilds the target if the agent has moved, or an attribute, a hook or a layer has changed.
+
+        Before the first gradient step it also copies the weights, in case others were loaded.
+        """
+        if self._copied_structure != structure_of(self.agent):
+            old_weights = self.target.state_dict()
             self._copy_target()
             for name, tensor in self.target.state_dict().items():
-                if name in before and before[name].shape == tensor.shape:
-                    tensor.copy_(before[name])
+                if name in old_weights and old_weights[name].shape == tensor.shape:
+                    tensor.copy_(old_weights[name])
         if not self.updates:
             self.target.load_state_dict(self.agent.state_dict())
         self._weights: list[list[Tensor]] = []
 
-    def _move_target(self, share: float) -> None:
+    def _move_target(self, tau: float) -> None:
+        """Moves the target's weights a fraction `tau` of the way to the agent's. 1 copies them."""
         if not self._weights:
             self._weights = [[p.detach() for p in each.parameters()] for each in (self.target, self.agent)]
-        private_apis.lerp_all(self._weights[0], self._weights[1], share)
-        if self._layers:  # such as batch norm, whose statistics are averages already
-            for theirs, ours in zip(self.target.buffers(), self.agent.buffers(), strict=True):
-                theirs.copy_(ours)
+        private_apis.lerp_all(self._weights[0], self._weights[1], tau)
+        if self._layers:  # batch norm statistics are averages already, so they are copied
+            for target_buffer, buffer in zip(self.target.buffers(), self.agent.buffers(), strict=True):
+                target_buffer.copy_(buffer)
 
-    def _set_priorities(self, units: Array, draw: Microbatch, objective: Objective) -> None:
+    def _set_priorities(self, indices: Array, microbatch: Microbatch, objective: Objective) -> None:
         if (errors := objective.priority) is None:
             raise UsageError(
                 f"With prioritized on, the loss's statistics need each row's error, as {PRIORITY!r}."
             )
-        (errors,) = to_host([self._errors_of_units(errors, draw, len(units))])
-        for drawn in distributed.all_gather((units, errors)):
-            self.replay.set_errors(*drawn)
+        (errors,) = to_host([self._item_errors(errors, microbatch, len(indices))])
+        for of_rank in distributed.all_gather((indices, errors)):
+            self.replay.set_errors(*of_rank)
 
-    def _errors_of_units(self, errors: Any, draw: Microbatch, n_units: int) -> Any:
+    def _item_errors(self, errors: ArrayOrTensor, microbatch: Microbatch, n_items: int) -> ArrayOrTensor:
+        """Returns one error per replay item, from the loss's per-sample errors."""
         return errors
 
-    def _fields(self, sample: Sample, generator: np.random.Generator) -> dict[str, Any]:
-        """Of a minibatch, where the replay lies."""
+    def _minibatch_fields(self, sample: Sample, generator: np.random.Generator) -> dict[str, object]:
+        """Returns a minibatch's fields, on the replay's device."""
         return {
             "weight": sample.weight,
-            "observation": self.agent.nested(sample.seen.observation),
-            "mask": sample.seen.mask,
+            "observation": self.agent.nested(sample.current.observation),
+            "mask": sample.current.mask,
             "action": sample.action,
             "reward": sample.returns / self.reward_scale,
             "discount": sample.discount,
@@ -279,15 +292,15 @@ class OffPolicy(Algo):
             "next_mask": sample.successor.mask,
         }
 
-    def _draws(self, count: int, size: int) -> Iterator[tuple[Array, Microbatch]]:
-        """`count` minibatches of `size` steps, each with the replay's numbers for them."""
+    def _minibatches(self, count: int, size: int) -> Iterator[tuple[Array, Microbatch]]:
+        """Yields `count` minibatches of `size` items, each with its indices in the replay."""
         source = None
         for sample, generator in self._samples(count, size):
-            layout, arrays = laid_out(self._fields(sample, generator))
-            arrays = placed(arrays, self._gpu)  # one upload for all of these minibatches, and every loss
+            layout, arrays = laid_out(self._minibatch_fields(sample, generator))
+            arrays = placed(arrays, self._gpu)  # one upload serves the whole block and every loss
             source = source or Source(layout, {})
-            for rows in itertools.starmap(slice, itertools.pairwise(range(0, len(sample.units) + 1, size))):
-                yield sample.units[rows], Microbatch(source, [array[rows] for array in arrays], size)
+            for part in itertools.starmap(slice, itertools.pairwise(range(0, len(sample.indices) + 1, size))):
+                yield sample.indices[part], Microbatch(source, [array[part] for array in arrays], size)
 
     def _samples(self, count: int, size: int) -> Iterator[tuple[Sample, np.random.Generator]]:
         settings = self.settings
@@ -296,16 +309,16 @@ class OffPolicy(Algo):
             value_at(settings.priority_beta, self._clock()),
         )
         generator = seeding.generator(seed, seeding.Stream.MINIBATCHES, self._clock())
-        # Each draw by priority has to see the errors of the one before.
+        # Prioritised sampling needs the errors of the previous minibatch.
         one_by_one = settings.prioritized or self.replay.has_sequences
-        most = _GPU_BLOCK_BYTES if self.replay.gpu else _BLOCK_BYTES
-        block = 1 if one_by_one else max(1, most // (size * self._drawn_bytes_per_sample()))
+        max_bytes = _GPU_BLOCK_BYTES if self.replay.gpu else _BLOCK_BYTES
+        block = 1 if one_by_one else max(1, max_bytes // (size * self._replay_bytes_per_sample()))
         for done in range(0, count, block):
             if (sample := self.replay.sample(size * min(block, count - done), generator, beta)) is None:
                 return
             yield sample, generator
 
-    def _drawn_bytes_per_sample(self) -> int:
+    def _replay_bytes_per_sample(self) -> int:
         spec: EnvSpec = self.agent.spec
         observation, action = (
             sum(
@@ -316,19 +329,19 @@ class OffPolicy(Algo):
         )
         return 2 * (observation + spec.mask_size) + int(self.settings.n_step) * (action + _WINDOW_BYTES)
 
-    def _require_room_for_step(self, rows: int) -> None:
-        drawn = {
-            f"{rows:,} drawn steps, with n_step={self.settings.n_step:,}": rows
-            * self._drawn_bytes_per_sample()
+    def _require_room_for_step(self, n_samples: int) -> None:
+        needs = {
+            f"{n_samples:,} drawn steps, with n_step={self.settings.n_step:,}": n_samples
+            * self._replay_bytes_per_sample()
         }
-        memory.require_room_for_step(self.agent, rows, drawn)
+        memory.require_room_for_step(self.agent, n_samples, needs)
 
 
-def laid_out(fields: dict[str, Any]) -> tuple[dict[str, Any], Sequence[Any]]:
-    """The layout of a `Source`, and the arrays of a `Microbatch`."""
-    arrays: list[Any] = []
+def laid_out(fields: Mapping[str, object]) -> tuple[dict[str, Any], Sequence[Any]]:
+    """Splits nested fields into the layout of a `Source` and the arrays of a `Microbatch`."""
+    arrays: list[ArrayOrTensor] = []
 
-    def place(array: Any) -> int:
+    def place(array: ArrayOrTensor) -> int:
         arrays.append(array)
         return len(arrays) - 1
 

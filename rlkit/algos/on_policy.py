@@ -16,8 +16,8 @@ from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_statistics import RewardScale
 from rlkit.algos.rollout import Rollout
 from rlkit.algos.schedules import Schedule, value_at
-from rlkit.buffers import Batch
-from rlkit.buffers.arrays import as_float32, namespace
+from rlkit.buffers import Array, Batch
+from rlkit.buffers.arrays import Values, as_float32, namespace
 from rlkit.errors import UsageError
 from rlkit.models.inputs import IndexInput
 from rlkit.settings import AUTO, Fraction, NonNegative
@@ -48,13 +48,16 @@ class OnPolicySettings(AlgoSettings):
 
 
 class OnPolicy(Algo):
-    """Its minibatches also have `advantage`, the value's `target`, `old_log_prob` and `old_value`."""
+    """The base class of PPO and A2C.
+
+    Its minibatches also have `advantage`, the value `target`, `old_log_prob` and `old_value`.
+    """
 
     Agent = ActorCriticAgent
     adam_eps = 1e-5
     takes_tensors = True
     scheduled: ClassVar[tuple[str, ...]] = ("entropy_coef",)
-    """Settings whose present values are attributes. They are tensors, so they change without a new graph."""
+    """Settings whose current values are kept as tensor attributes, so that a change needs no new graph."""
     agent: ActorCriticAgent
     settings: OnPolicySettings
     entropy_coef: Tensor
@@ -68,7 +71,7 @@ class OnPolicy(Algo):
                 "that chose them. Set its rate to 0, or call .eval() on a new module before passing it in. "
                 "DQN, R2D1, DDPG, TD3, SAC and cloning can use dropout."
             )
-        self._follow_settings()
+        self._apply_settings()
         for name in self.scheduled:
             setattr(self, name, torch.zeros((), dtype=torch.float32))
 
@@ -90,8 +93,8 @@ class OnPolicy(Algo):
         scheduled = {name: value_at(getattr(settings, name), self.steps) for name in self.scheduled}
         if self._is_batch_empty:
             return scheduled
-        for name, present in scheduled.items():
-            setattr(self, name, getattr(self, name).to(self.agent.device).fill_(present))
+        for name, current in scheduled.items():
+            setattr(self, name, getattr(self, name).to(self.agent.device).fill_(current))
 
         rollout.load(batch)
         log_prob, value = rollout.map(self._log_prob_and_value)
@@ -102,7 +105,7 @@ class OnPolicy(Algo):
         stats = checked_stats(objective.means() | objective.grad_norm(), self.steps)
         objective.clear_stats()
 
-        # The normalisers change last, so that the policy has seen its inputs as it did when it acted.
+        # The normalisers are updated last, so that learning sees the same inputs as acting did.
         if settings.normalize_observations:
             rollout.observe()
         if self._has_batch_norm:
@@ -119,22 +122,22 @@ class OnPolicy(Algo):
 
     @abstractmethod
     def _optimize(self) -> None:
-        """Take the gradient steps for the batch that `rollout` holds."""
+        """Takes the gradient steps for the batch in `rollout`."""
 
     @abstractmethod
     def _minibatch_size(self) -> int: ...
 
     @property
     def _needs_small_steps(self) -> bool:
-        """A table's entries share little, so it fits noise quickly. Large or recurrent networks do too."""
+        """Tabular policies fit noise quickly, because states share little. So do large and recurrent ones."""
         is_table = all(isinstance(leaf, IndexInput) for leaf in self.agent.inputs)
         return bool(is_table or self.agent.is_large or self.agent.state_size)
 
-    def _follow_settings(self) -> None:
+    def _apply_settings(self) -> None:
         self.rollout = Rollout(self.agent, self._minibatch_size())
-        self._start_again()
+        self._reset_experience()
 
-    def _start_again(self) -> None:
+    def _reset_experience(self) -> None:
         self._reward_scale = RewardScale(self.settings.gamma)
 
     def _log_prob_and_value(self, minibatch: Minibatch) -> tuple[Tensor, Tensor]:
@@ -150,9 +153,12 @@ class OnPolicy(Algo):
                 for minibatch in self.rollout.tensors(microbatches):
                     self._log_prob_and_value(minibatch)
 
-    def _advantages_and_targets(self, batch: Batch, log_prob: Any, value: Any) -> tuple[Any, Any]:
-        """Under lag this is the decoupled objective (Hilton et al., 2022): the ratio is clipped around the
-        present policy, and each advantage is weighted by how much likelier that makes the action."""
+    def _advantages_and_targets(self, batch: Batch, log_prob: Array, value: Array) -> tuple[Array, Array]:
+        """Returns the advantages and value targets [T, B], from `log_prob` [T, B] and `value` [T + 1, B].
+
+        With policy lag this is the decoupled objective (Hilton et al., 2022): the ratio is clipped around the
+        current policy, and each advantage is multiplied by its action's importance weight.
+        """
         settings, xp = self.settings, namespace(value)
         reward = self._reward_scale(batch) if settings.normalize_rewards else batch.reward
         weight = trust = None
@@ -168,15 +174,16 @@ class OnPolicy(Algo):
             advantage = self._normalized(advantage, reward)
         return advantage if weight is None else weight * advantage, target
 
-    def _normalized(self, advantage: Any, reward: Any) -> Any:
-        """In a batch without rewards, small advantages are only the value's noise, so they are not enlarged.
+    def _normalized(self, advantage: Values, reward: Values) -> Any:
+        """Standardises the advantages, but never scales them up in a batch without rewards.
 
-        Enlarged, they would settle the policy on a few actions before it has found a sparse reward.
+        Such advantages are only noise from the value function. Scaled up, they would collapse the policy onto
+        a few actions before it finds a sparse reward.
         """
         moments = self.rollout.moments(advantage)
         if moments.n < 2:
             return advantage
-        spread = moments.variance**0.5 + 1e-8
+        std = moments.variance**0.5 + 1e-8
         if self.settings.normalize_rewards:  # only then does "small" have a meaning
-            spread = namespace(advantage).where(self.rollout.has_any(reward), spread, spread.clip(1))
-        return (advantage - as_float32(moments.mean)) / as_float32(spread)
+            std = namespace(advantage).where(self.rollout.has_any(reward), std, std.clip(1))
+        return (advantage - as_float32(moments.mean)) / as_float32(std)

@@ -1,4 +1,4 @@
-"""Gradient clipping and then Adam in one fused call, or an optimiser of the user's."""
+"""Gradient clipping followed by fused Adam, or by the user's optimiser."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -12,15 +12,15 @@ from rlkit.buffers import require_memory
 from rlkit.errors import UsageError
 
 NamedWeights = Callable[[], Iterable[tuple[str, nn.Parameter]]]
-"""Such as a module's `named_parameters`. It is asked at each update, as layers may have been swapped."""
+"""A function such as `module.named_parameters`. It is called at each update, because layers may change."""
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 
 class Optimizer:
-    """The same steps as `clip_grad_norm_` and then `torch.optim.Adam`, or what `make` gives.
+    """Equivalent to `clip_grad_norm_` followed by `torch.optim.Adam`, or by the optimiser from `make`.
 
-    For a small model those cost more than the backward pass, and a second of imports. This keeps
-    all gradients in one flat tensor, and skips a step whose gradient is not finite.
+    For a small model, torch's versions cost more than the backward pass, plus a second of imports. This class
+    keeps all gradients in one flat tensor, and skips a step whose gradient is not finite.
     """
 
     def __init__(
@@ -34,22 +34,24 @@ class Optimizer:
         self._constants = {"beta1": 0.9, "beta2": 0.999, "eps": eps, "weight_decay": 0.0}
         self._state: dict[str, Tensor] = {"step": torch.zeros((), dtype=torch.float32)}
         self._layout: list[tuple[str, int, tuple[int, ...]]] = []
-        self._users = make([p for _, p in weights()]) if callable(make) else make
-        if make is not None and not (callable(make) and isinstance(self._users, torch.optim.Optimizer)):
+        self._custom = make([p for _, p in weights()]) if callable(make) else make
+        if make is not None and not (callable(make) and isinstance(self._custom, torch.optim.Optimizer)):
             raise UsageError(
                 "optimizer must be a function such as `lambda parameters: torch.optim.AdamW(parameters)`, "
                 f"not {make!r}"
             )
-        self._first_lrs = [float(group["lr"]) for group in self._users.param_groups] if self._users else []
+        self._initial_lrs = (
+            [float(group["lr"]) for group in self._custom.param_groups] if self._custom else []
+        )
         self._known = {parameter for _, parameter in weights()}
 
     @property
     def own_lr(self) -> float:
-        """That of the user's optimiser. Groups with other rates keep their proportion to it."""
-        return max(self._first_lrs)
+        """The largest initial learning rate of the user's optimiser. Other groups keep their ratio to it."""
+        return max(self._initial_lrs)
 
     def prepare(self) -> None:
-        """Call before a run of steps. It follows parameters that have moved, or been frozen or swapped."""
+        """Call before a series of steps. Picks up parameters that have been moved, frozen or replaced."""
         named = [(name, p) for name, p in self._named_parameters() if p.requires_grad]
         layout = [(name, p.data_ptr(), p.stride()) for name, p in named]
         if layout != self._layout or not named:
@@ -62,29 +64,29 @@ class Optimizer:
             if parameter.grad is not grad:
                 parameter.grad = grad
 
-    def step(self, lr: float, rows: int = 1) -> Any:
-        """Descend the gradients, and give their norm before clipping (a tensor, on CUDA).
+    def step(self, lr: float, n_samples: int = 1) -> Any:
+        """Takes a step, and returns the gradient norm before clipping (a tensor on CUDA).
 
-        With several ranks they are first averaged, each rank's weighted by the `rows` behind it.
+        In distributed training the gradients are first averaged, weighted by each rank's `n_samples`.
         """
-        distributed.all_reduce_mean(self._grad_and_weight, rows)
+        distributed.all_reduce_mean(self._grad_and_weight, n_samples)
         grad, step = self.flat_grad, self._state["step"]
         norm: Any
-        options: dict[str, Any] = {"lr": lr, **self._constants}
-        # Not every torch's MPS kernel heeds the options below.
-        if self._users or grad.is_cpu or grad.is_mps:
+        options: dict[str, float | Tensor] = {"lr": lr, **self._constants}
+        # In some torch versions, the MPS kernel ignores `grad_scale` and `found_inf`.
+        if self._custom or grad.is_cpu or grad.is_mps:
             norm = math.sqrt(grad.dot(grad))
             if not math.isfinite(norm):
                 return norm
             if norm > self._max_grad_norm:
-                scaled = grad if self._on_cpu is None else self._on_cpu[0]
+                scaled = grad if self._numpy_views is None else self._numpy_views[0]
                 scaled *= self._max_grad_norm / norm
-            if self._users:
-                for group, first in zip(self._users.param_groups, self._first_lrs, strict=True):
-                    group["lr"] = lr * first / self.own_lr if self.own_lr else lr
-                self._users.step()
+            if self._custom:
+                for group, initial_lr in zip(self._custom.param_groups, self._initial_lrs, strict=True):
+                    group["lr"] = lr * initial_lr / self.own_lr if self.own_lr else lr
+                self._custom.step()
                 return norm
-            count = step if self._on_cpu is None else self._on_cpu[1]
+            count = step if self._numpy_views is None else self._numpy_views[1]
             count += 1
         else:
             # The kernel clips and skips, so that the host need not wait for the norm.
@@ -96,32 +98,32 @@ class Optimizer:
         return norm
 
     def state_dict(self) -> dict[str, Any]:
-        """`step`, and each parameter's moments as `mean.NAME` and `square.NAME`; or the user's own."""
-        return {type(self._users).__name__: self._users.state_dict()} if self._users else dict(self._state)
+        """Returns `step` and Adam's moments (`mean.NAME`, `square.NAME`), or the user's optimiser's state."""
+        return {type(self._custom).__name__: self._custom.state_dict()} if self._custom else dict(self._state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        ours = type(self._users).__name__ if self._users else "step"
-        if ours not in state:
-            theirs = "rlkit's own Adam" if "step" in state else next(iter(state))
-            raise UsageError(f"This run was trained with {theirs}. Give the algo the same optimizer=.")
-        if self._users:
-            self._users.load_state_dict(state[ours])
+        expected_key = type(self._custom).__name__ if self._custom else "step"
+        if expected_key not in state:
+            saved_with = "rlkit's own Adam" if "step" in state else next(iter(state))
+            raise UsageError(f"This run was trained with {saved_with}. Give the algo the same optimizer=.")
+        if self._custom:
+            self._custom.load_state_dict(state[expected_key])
         else:
             self._state = {key: tensor.clone() for key, tensor in state.items()}
-            self._layout = []  # so that `prepare` puts them where the parameters are
+            self._layout = []  # `prepare` then moves the state to the parameters' device
 
-    def _named_parameters(self) -> list[tuple[str, Any]]:
+    def _named_parameters(self) -> list[tuple[str, nn.Parameter]]:
         named = list(self._weights())
-        if not self._users:
+        if not self._custom:
             return named
         if new := [parameter for _, parameter in named if parameter not in self._known]:
-            self._users.param_groups[0]["params"] += new
+            self._custom.param_groups[0]["params"] += new
             self._known.update(new)
-        every = [parameter for group in self._users.param_groups for parameter in group["params"]]
-        for parameter in every:
+        parameters = [parameter for group in self._custom.param_groups for parameter in group["params"]]
+        for parameter in parameters:
             if not parameter.requires_grad:
-                parameter.grad = None  # or momentum and weight decay would go on moving it
-        return [(str(number), parameter) for number, parameter in enumerate(every)]
+                parameter.grad = None  # otherwise momentum and weight decay would keep moving it
+        return [(str(number), parameter) for number, parameter in enumerate(parameters)]
 
     def _allocate(self, named: list[tuple[str, nn.Parameter]]) -> None:
         device, sizes = named[0][1].device, [p.numel() for _, p in named]
@@ -131,19 +133,19 @@ class Optimizer:
         self._grad_and_weight = torch.zeros(sum(sizes) + 1, dtype=torch.float32, device=device)
         self.flat_grad = self._grad_and_weight[:-1]
         step = self._state["step"] = self._state["step"].to(device)
-        # numpy's arithmetic on them takes a third of the time.
-        self._on_cpu = (self.flat_grad.numpy(), step.numpy()) if step.is_cpu else None
-        # The fused kernel needs gradients and moments laid out in memory as their parameter is.
-        pieces = zip(self.flat_grad.split(sizes), named, strict=True)
-        self._grads = [piece.as_strided(p.shape, p.stride()) for piece, (_, p) in pieces]
-        if not self._users:
+        # On the CPU, arithmetic on numpy views takes a third of the time.
+        self._numpy_views = (self.flat_grad.numpy(), step.numpy()) if step.is_cpu else None
+        # The fused kernel needs gradients and moments to have the same strides as their parameter.
+        chunks = zip(self.flat_grad.split(sizes), named, strict=True)
+        self._grads = [chunk.as_strided(p.shape, p.stride()) for chunk, (_, p) in chunks]
+        if not self._custom:
             means, squares = (
                 [self._moment(f"{kind}.{name}", p) for name, p in named] for kind in ("mean", "square")
             )
             weights, steps = [p.detach() for _, p in named], [step] * len(named)
             self._tensors = private_apis.AdamTensors(weights, self._grads, means, squares, [], steps)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _layout=[])  # a copy's views no longer share their memory
 
     def _moment(self, key: str, parameter: Tensor) -> Tensor:

@@ -42,24 +42,25 @@ class PPO(OnPolicy):
         return {"horizon": 256} if steps and steps >= 100_000 else {}
 
     def defaults(self) -> dict[str, object]:
-        is_careful, lr = self._needs_small_steps, 4e-4
-        if not (is_careful or self.agent.own_module):
-            # Adam moves every weight alike, so one step changes a wider network more.
+        small_steps, lr = self._needs_small_steps, 4e-4
+        if not (small_steps or self.agent.own_module):
+            # Adam moves every weight by a similar amount, so one step changes a wider network more.
             lr = 1e-3 * (64 / max([64, *(self.agent.settings.hidden or ())])) ** 0.5
         return super().defaults() | {
-            # At a constant rate, a rare state's best action keeps flipping, and a few final policies in a
-            # hundred walk in a circle. The rate ends above 0, so that a run can be extended.
+            # At a constant rate, the best action in a rare state keeps flipping, and a few percent of final
+            # policies get stuck in a loop. The rate ends above 0 so that a run can be extended.
             "lr": Linear(lr, lr / 10, self.planned_steps),
-            "epochs": 4 if is_careful else 10,
-            "minibatch_size": 256 if is_careful else 128,
+            "epochs": 4 if small_steps else 10,
+            "minibatch_size": 256 if small_steps else 128,
         }
 
     def loss(self, minibatch: Minibatch) -> LossAndStats:
+        """Returns the clipped surrogate loss plus the value loss, minus the entropy bonus."""
         log_prob, entropy, value = self.agent.score(
             minibatch.observation, minibatch.mask, minibatch.action, minibatch.past
         )
         weight, advantage = minibatch.weight, minibatch.advantage
-        log_ratio = (log_prob - minibatch.old_log_prob) * weight.sign()
+        log_ratio = (log_prob - minibatch.old_log_prob) * weight.sign()  # 0 for padding
         ratio = log_ratio.exp()
         clipped = ratio.detach().clamp(1 - self.clip_range, 1 + self.clip_range)
         surrogate, bound = ratio * advantage, clipped * advantage
@@ -76,7 +77,7 @@ class PPO(OnPolicy):
         }
 
     def _optimize(self) -> None:
-        """Nothing here waits for a GPU, unless there is a target KL to compare with."""
+        """Runs the epochs of minibatch steps. Only the `target_kl` check waits for the GPU."""
         objective, generator = self.objectives["loss"], self.generator()
         target_kl, first_update = self.settings.target_kl, self.updates
         for _ in range(self.settings.epochs):

@@ -26,19 +26,19 @@ from rlkit.settings import (
     NonNegative,
 )
 
-# In a sequence's priority, the share of its largest error. The rest is the mean.
-_SHARE_OF_MAX = 0.9
+# A sequence's priority mixes its maximum error, with this weight, and its mean error (eta in the paper).
+_MAX_ERROR_WEIGHT = 0.9
 
 
 class Sequences(NamedTuple):
-    """A minibatch's `past`. The inputs are observations and masks, flat with time first."""
+    """A minibatch's `past`. `burn_in` and `steps` hold observations and masks, flattened time first."""
 
     whole: Past
-    burn_in: dict[str, Any]
-    steps: dict[str, Any]
-    """With one row more than is learned from."""
-    cuts: list[Any]
-    """Those of the burn-in and of the steps."""
+    burn_in: dict[str, object]
+    steps: dict[str, object]
+    """Includes one extra row at the end, to bootstrap from."""
+    cuts: list[dict[str, object] | None]
+    """The results of `find_cuts` for the burn-in and for the steps."""
 
 
 @dataclass(frozen=True)
@@ -74,45 +74,45 @@ class R2D1(DQN):
             )
         return self.settings.burn_in
 
-    def _errors_of_units(self, errors: Any, draw: Microbatch, n_units: int) -> Any:
-        counts = (draw.arrays[draw.source.layout["weight"]] > 0).reshape(-1, n_units)
-        errors = abs(errors).reshape(counts.shape) * counts
-        mean = errors.sum(0) / counts.sum(0).clip(min=1)
-        return (1 - _SHARE_OF_MAX) * mean + _SHARE_OF_MAX * namespace(errors).amax(errors, 0)
+    def _item_errors(self, errors: Any, microbatch: Microbatch, n_items: int) -> Any:
+        is_valid = (microbatch.arrays[microbatch.source.layout["weight"]] > 0).reshape(-1, n_items)
+        errors = abs(errors).reshape(is_valid.shape) * is_valid
+        mean = errors.sum(0) / is_valid.sum(0).clip(min=1)
+        return (1 - _MAX_ERROR_WEIGHT) * mean + _MAX_ERROR_WEIGHT * namespace(errors).amax(errors, 0)
 
-    def _draws(self, count: int, size: int) -> Iterator[tuple[Array, Microbatch]]:
+    def _minibatches(self, count: int, size: int) -> Iterator[tuple[Array, Microbatch]]:
         agent, burn_in = self.agent, self.settings.burn_in
-        cut = burn_in * size
+        n_burn_in = burn_in * size
         for sample, _ in self._samples(count, size):
             assert sample.history
-            (state, taken, first), seen = sample.history, sample.seen
+            (state, transitions, first), current = sample.history, sample.current
             fields = {
                 "weight": sample.weight,
                 "action": sample.action,
                 "reward": sample.returns / self.reward_scale,
             }
-            fields |= {"discount": sample.discount, "rows": sample.successor}
-            inputs = {"observation": agent.nested(seen.observation), "mask": seen.mask}
-            done = state, seen.first.reshape(-1, size), taken.action, taken.reward
+            fields |= {"discount": sample.discount, "source_indices": sample.successor}
+            inputs = {"observation": agent.nested(current.observation), "mask": current.mask}
+            history = state, current.first.reshape(-1, size), transitions.action, transitions.reward
             cuts = [find_cuts(first[:burn_in], True) if burn_in else None, find_cuts(first[burn_in:], False)]
-            nest = self._on_device({"fields": fields, "inputs": inputs, "done": done, "cuts": cuts})
-            state, placed_first, action, reward = nest["done"]
+            nest = self._on_device({"fields": fields, "inputs": inputs, "history": history, "cuts": cuts})
+            state, placed_first, action, reward = nest["history"]
             whole = agent.past_along(state, first, action, reward, placed_first)
             inputs = map_nested(lambda array: to_device(array, agent.device), nest["inputs"], np.ndarray)
-            steps = map_nested(lambda rows: rows[cut:], inputs)
+            steps = map_nested(lambda field: field[n_burn_in:], inputs)
             layout, arrays = laid_out(nest["fields"])
-            layout |= map_nested(lambda rows: rows[:-size], steps)
-            successors = {f"next_{name}": rows for name, rows in steps.items()}
-            past = Sequences(whole, map_nested(lambda rows: rows[:cut], inputs), steps, nest["cuts"])
-            yield sample.units, Microbatch(Source(layout, successors, past), arrays, len(sample.weight))
+            layout |= map_nested(lambda field: field[:-size], steps)
+            successors = {f"next_{name}": field for name, field in steps.items()}
+            past = Sequences(whole, map_nested(lambda field: field[:n_burn_in], inputs), steps, nest["cuts"])
+            yield sample.indices, Microbatch(Source(layout, successors, past), arrays, len(sample.weight))
 
-    def _on_device(self, nest: dict[str, Any]) -> Any:
-        """For an agent on a GPU, with all its arrays there by one upload."""
+    def _on_device(self, nest: dict[str, object]) -> Any:
+        """Moves all arrays in `nest` to the agent's GPU, if it has one, in a single upload."""
         layout, arrays = laid_out(nest)
         return map_nested(placed(arrays, self._gpu).__getitem__, layout, int)
 
-    def _outputs(self, minibatch: Minibatch) -> tuple[Tensor, Any, Tensor]:
-        (whole, warm_up, steps, cuts), burn_in = minibatch.past, self.settings.burn_in
+    def _outputs(self, minibatch: Minibatch) -> tuple[Tensor, Tensor, Tensor]:
+        (whole, burn_in_inputs, steps, cuts), burn_in = minibatch.past, self.settings.burn_in
         n, (hidden, previous, first, *_) = len(whole.hidden), whole
 
         def unrolled(network: QAgent) -> Tensor:
@@ -125,11 +125,11 @@ class R2D1(DQN):
                         wants_hidden=True,
                         cuts=cuts[0],
                     )
-                    start = network(*warm_up.values(), past)[1]
+                    start = network(*burn_in_inputs.values(), past)[1]
             past = whole._replace(
                 hidden=start, previous=previous[burn_in * n :], first=first[burn_in:], cuts=cuts[1]
             )
             return network(*steps.values(), past)[0]  # type: ignore[no-any-return]
 
-        outputs, successor = unrolled(self.agent), minibatch.rows
+        outputs, successor = unrolled(self.agent), minibatch.source_indices
         return outputs[:-n], outputs.detach()[successor], unrolled(self.target)[successor]

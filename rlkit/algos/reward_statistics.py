@@ -1,22 +1,39 @@
-"""Running statistics of rewards and returns: to normalise by, and for a categorical agent's atoms."""
+"""Running statistics of rewards and returns, used to normalise rewards and to place categorical atoms."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from rlkit import distributed
 from rlkit.algos.returns import discounted_sums
-from rlkit.buffers import Batch
-from rlkit.buffers.arrays import as_float32, namespace, placed_like, to_host, widened
+from rlkit.buffers import Array, Batch
+from rlkit.buffers.arrays import Values, as_float32, namespace, placed_like, to_host, widened
 
 _SIGNS = np.array([[-1.0], [1.0]])
 
 
-class RewardSize:
-    """The mean size of the rewards that are not 0, for algorithms with a replay.
+class _SizeState(TypedDict):
+    total: float
+    count: int
 
-    It moves less than a return's size does as the policy improves, so old values stay nearly right.
+
+class _ScaleState(TypedDict):
+    sum_of_squares: float
+    count: int
+    running: Array
+
+
+class _RangeState(TypedDict):
+    low: float
+    high: float
+    running: Array
+
+
+class RewardSize:
+    """The mean absolute value of the non-zero rewards, by which off-policy algorithms normalise.
+
+    It changes less than the scale of the returns as the policy improves, so learned values stay nearly right.
     """
 
     def __init__(self) -> None:
@@ -26,22 +43,22 @@ class RewardSize:
     def mean(self) -> float:
         return self._total / self._count if self._count else 1.0
 
-    def add(self, reward: Any, valid: Any) -> None:
+    def add(self, reward: Values, valid: Values) -> None:
         sizes = abs(widened(reward)) * valid
         total, count = to_host([sizes.sum(), (sizes > 0).sum()])
         self._total, self._count = self._total + float(total), self._count + int(count)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> _SizeState:
         return {"total": self._total, "count": self._count}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: _SizeState) -> None:
         self._total, self._count = state["total"], state["count"]
 
 
 class RewardScale:
     """Divides rewards by the root mean square of the discounted return, so that values stay near 1.
 
-    The standard deviation would be 0 where all returns are equal, and would call for clipping,
+    The standard deviation would be 0 where all returns are equal, and would require clipping,
     which changes the best policy.
     """
 
@@ -49,23 +66,23 @@ class RewardScale:
         self.gamma = gamma
         self.sum_of_squares: Any = 0.0
         self.count = 0
-        self.running: Any = np.zeros(0)
-        """The discounted return so far in each column's episode."""
+        self.running: Array = np.zeros(0)
+        """The discounted return so far in each env's episode."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> _ScaleState:
         total, running = to_host([self.sum_of_squares, self.running])
         return {"sum_of_squares": float(total), "count": self.count, "running": running}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: _ScaleState) -> None:
         self.sum_of_squares, self.count = state["sum_of_squares"], state["count"]
         self.running = state["running"]
 
     def __call__(self, batch: Batch) -> Any:
-        """Take the batch into the statistics, and give its scaled rewards."""
-        own = batch
-        if distributed.world_size() > 1:  # over every rank's columns, so that all of them have the same state
-            small = replace(batch, observation=None, mask=None, action=None, episodes=[])
-            batch = Batch.joined(distributed.all_gather(small))
+        """Adds the batch to the statistics, and returns its scaled rewards."""
+        local_batch = batch
+        if distributed.world_size() > 1:  # use the envs of all ranks, so that all keep the same state
+            rewards_only = replace(batch, observation=None, mask=None, action=None, episodes=[])
+            batch = Batch.joined(distributed.all_gather(rewards_only))
         xp, reward, valid = namespace(batch.reward), batch.reward, batch.valid
         if len(self.running) != reward.shape[1]:
             self.running = np.zeros(reward.shape[1])
@@ -77,37 +94,37 @@ class RewardScale:
         self.sum_of_squares = self.sum_of_squares + (sums * sums * valid).sum()
         self.count += batch.steps
         scale = xp.where(self.sum_of_squares > 0, (self.sum_of_squares / max(1, self.count)) ** 0.5, 1)
-        return as_float32(widened(own.reward) / scale)
+        return as_float32(widened(local_batch.reward) / scale)
 
 
 class ReturnRange:
-    """The least and the most discounted sum of any run of rewards so far.
+    """The minimum and maximum discounted sum over any stretch of consecutive rewards so far.
 
-    A run ends at a termination, and goes on through a truncation, as a value that is bootstrapped does.
+    Like a bootstrapped value, a stretch ends at a termination and continues through a truncation.
     """
 
     def __init__(self) -> None:
         self.low = self.high = 0.0
-        self._running: Any = np.zeros((2, 0))
-        """For each env, the least sum of the runs that are still open, negated, and the most."""
+        self._running: Array = np.zeros((2, 0))
+        """[2, B]: the negated minimum and the maximum sum over each env's unfinished stretches."""
 
-    def add(self, batch: Batch, reward: Any, gamma: float) -> None:
+    def add(self, batch: Batch, reward: Array, gamma: float) -> None:
         xp, running = namespace(reward), self._running
         if running.shape[1] != reward.shape[1]:
             running = np.zeros((2, reward.shape[1]))
         if namespace(running) is not xp or running.device != reward.device:
             running = placed_like(to_host([running])[0], reward)
-        paid = widened(xp.where(batch.valid, reward, 0))
+        rewards = widened(xp.where(batch.valid, reward, 0))
         discounts, sums = xp.where(batch.valid, batch.discount(gamma), 1.0), []
-        rows = zip(xp.stack([-paid, paid], 1), discounts, ~batch.terminated, strict=True)
-        for both_signs, discount, goes_on in rows:
+        rows = zip(xp.stack([-rewards, rewards], 1), discounts, ~batch.terminated, strict=True)
+        for both_signs, discount, continues in rows:
             sums.append((both_signs + discount * running).clip(0))
-            running = sums[-1] * goes_on
+            running = sums[-1] * continues
         loss, gain = xp.amax(xp.stack(sums), (0, 2)).tolist()
         self.low, self.high, self._running = min(self.low, -loss), max(self.high, gain), running
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> _RangeState:
         return {"low": self.low, "high": self.high, "running": _SIGNS * to_host([self._running])[0]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: _RangeState) -> None:
         self.low, self.high, self._running = state["low"], state["high"], _SIGNS * state["running"]

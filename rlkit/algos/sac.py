@@ -12,7 +12,7 @@ from rlkit.algos.minibatch import Microbatch, Minibatch
 from rlkit.algos.objective import LossAndStats, Objective
 from rlkit.algos.optimizer import Optimizer
 from rlkit.algos.schedules import Schedule, value_at
-from rlkit.buffers import Batch
+from rlkit.buffers import Array, Batch
 from rlkit.distributions.box import HALF_LOG_2PI, log_tanh_slope
 from rlkit.models import Encoded
 from rlkit.settings import (
@@ -46,8 +46,8 @@ class SAC(DDPG):
     Settings = SACSettings
     n_critics = 2
     settings: SACSettings
-    _downloaded: Any = None
-    """The temperature after this update's last step."""
+    _downloaded: Array | None = None
+    """The host's copy of the temperature after this update's last step."""
 
     @property
     def temperature(self) -> Tensor:
@@ -59,7 +59,7 @@ class SAC(DDPG):
         return value - self.temperature * log_prob
 
     def actor_loss(self, minibatch: Minibatch) -> LossAndStats:
-        """The temperature is tuned by the statistic `entropy`."""
+        """Returns the policy loss. Its `entropy` statistic is used to tune the temperature."""
         encoded = self.agent(minibatch.observation)
         action, log_prob = self._sample(encoded, minibatch.noise)
         loss = (self.temperature * log_prob - self.agent.q_values(encoded, action, 2).amin(0)).mean()
@@ -77,21 +77,21 @@ class SAC(DDPG):
         return {"temperature": (self.temperature if downloaded is None else downloaded).item()}
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"log_temperature": self._log_temperature.state_dict(), "tuner": self._tuner.state_dict()}
-        return super().state_dict() | own
+        state = {"log_temperature": self._log_temperature.state_dict(), "tuner": self._tuner.state_dict()}
+        return super().state_dict() | state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._log_temperature.load_state_dict(state["log_temperature"])
         self._tuner.load_state_dict(state["tuner"])
 
-    def _counts_on_raw_rewards(self) -> bool:
-        return super()._counts_on_raw_rewards() or not self.settings.tune_temperature
+    def _needs_raw_rewards(self) -> bool:
+        return super()._needs_raw_rewards() or not self.settings.tune_temperature
 
     def _add_objectives(self) -> None:
         super()._add_objectives()
-        first = torch.tensor([math.log(self.settings.temperature)], dtype=torch.float32)
-        self._log_temperature = nn.ParameterList([first])
+        initial = torch.tensor([math.log(self.settings.temperature)], dtype=torch.float32)
+        self._log_temperature = nn.ParameterList([initial])
         self._tuner = Optimizer(self._log_temperature.named_parameters, math.inf, self.adam_eps)
 
     def _download(self) -> None:
@@ -100,14 +100,16 @@ class SAC(DDPG):
     def _gradient_steps(self, minibatch: list[Microbatch]) -> Objective:
         critics = super()._gradient_steps(minibatch)
         if self.settings.tune_temperature:
-            wanted = self.settings.target_entropy
-            wanted = -self.agent.bounds.size if wanted is None else wanted
-            self._tuner.flat_grad.fill_(self.objectives["actor_loss"].last_stat("entropy") - wanted)
+            target_entropy = self.settings.target_entropy
+            target_entropy = -self.agent.bounds.size if target_entropy is None else target_entropy
+            self._tuner.flat_grad.fill_(self.objectives["actor_loss"].last_stat("entropy") - target_entropy)
             self._tuner.step(self.lr)
         return critics
 
     def _sample(self, encoded: Encoded, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """A scaled action that gradients pass through, and its log-probability."""
+        """Returns a reparameterised action in [-1, 1], and its log-probability."""
         mean, log_std = self.agent.gaussian(encoded)
-        drawn = mean + log_std.exp() * noise
-        return drawn.tanh(), -(noise.square() / 2 + HALF_LOG_2PI + log_std + log_tanh_slope(drawn)).sum(1)
+        pre_tanh = mean + log_std.exp() * noise
+        return pre_tanh.tanh(), -(noise.square() / 2 + HALF_LOG_2PI + log_std + log_tanh_slope(pre_tanh)).sum(
+            1
+        )

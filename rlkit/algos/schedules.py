@@ -1,7 +1,7 @@
 """Settings that change with the step count. They are data, so a config file can hold them."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from rlkit import checks
 from rlkit.errors import UsageError, warn
@@ -9,7 +9,7 @@ from rlkit.errors import UsageError, warn
 
 @dataclass(frozen=True)
 class Linear:
-    """From `start` to `end` over the first `steps` env steps, and `end` from then on."""
+    """Goes from `start` to `end` over the first `steps` env steps, and then stays at `end`."""
 
     start: float
     end: float
@@ -28,7 +28,7 @@ class Linear:
 
 
 def as_schedule(name: str, value: object) -> float | Linear:
-    """A checked schedule, from itself or from its text."""
+    """Validates a schedule that is given as a number, a `Linear` or the text of either."""
     if not isinstance(value, str):
         return value if isinstance(value, Linear) else checks.number(name, value)
     try:
@@ -42,8 +42,8 @@ def as_schedule(name: str, value: object) -> float | Linear:
     raise UsageError(f"{name} must be a number of at least 0 or linear:START:END:STEPS, not {value!r}")
 
 
-def as_plain(setting: object) -> Any:
-    """As a file holds it: a schedule as its text."""
+def as_plain(setting: object) -> object:
+    """Returns a setting in the form that files store: a schedule becomes its text."""
     return str(setting) if isinstance(setting, Linear) else setting
 
 

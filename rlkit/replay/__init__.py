@@ -1,4 +1,4 @@
-"""Experience replay: one design, with options."""
+"""Experience replay. Priorities, n-step returns, sequences and compression are options of one `Replay`."""
 
 from rlkit.replay.replay import Replay, Sample
 from rlkit.replay.storage import ReplaySettings

@@ -1,4 +1,4 @@
-"""A buffer that is only ever appended to, and forgets its oldest entries."""
+"""An append-only ring buffer on the host or on a GPU, and helpers for placing its arrays."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -9,25 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.buffers import Array, Shard, Tree, allocate, leaves, require_memory
-from rlkit.buffers.arrays import namespace, to_host
+from rlkit.buffers import Array, ArrayOrTensor, Shard, Tree, allocate, leaves, require_memory
+from rlkit.buffers.arrays import Values, namespace, to_host
 from rlkit.buffers.tree import dtype_on
 from rlkit.capture import uploaded
 from rlkit.errors import NotEnoughMemoryError, UsageError
 
 SHARD_BYTES = 2**24
-# What a replay on a GPU leaves free, as a share of its own size. Simulators take more memory as they run.
+# A replay on a GPU leaves this fraction of its own size free, because simulators grow as they run.
 _SPARE_SHARE = 0.5
 
 
 class RingBuffer:
-    """Entries are numbered from 0 for ever, and those from `oldest` up to `written` are there.
+    """A ring buffer whose indices count up from 0 and never wrap. It holds `oldest` up to `written`.
 
-    An entry is a list of arrays, shaped as `example`. Nothing that was written changes, so each aligned run
-    of entries is saved once, as a `Shard`.
+    An entry is a list of arrays shaped like `example`. Entries never change, so each aligned block of them is
+    saved only once, as a `Shard`.
 
-    With `gpu` the arrays are tensors there. Those whose places are in `mirrored` can be read on the host
-    without a wait, wherever the ring is. Append them as numpy arrays.
+    With `gpu`, the arrays are tensors on that GPU. The fields listed in `mirrored` are also kept on the host,
+    where reading them does not wait for the GPU. Append those fields as numpy arrays.
     """
 
     def __init__(
@@ -41,22 +41,22 @@ class RingBuffer:
         self._example, self._folder, self._mirrored = example, folder, mirrored
         self.capacity, self.oldest, self.written, self.gpu = capacity, 0, 0, gpu
         self._arrays: list[Any] = zeros_on(gpu, example, capacity) if gpu else self._on_host(example)
-        own: list[Any] = [self._arrays[i] for i in mirrored]
-        copies = self._on_host([example[i] for i in mirrored]) if gpu else own
+        originals: list[Any] = [self._arrays[i] for i in mirrored]
+        copies = self._on_host([example[i] for i in mirrored]) if gpu else originals
         self._mirrors: dict[int, Array] = dict(zip(mirrored, copies, strict=True))
         self._shard_length = max(1, SHARD_BYTES // sum(leaf.nbytes for leaf in example))
         self._shards: dict[int, tuple[int, Shard]] = {}
-        """By the entry that each ends before: the one that it starts at, and itself."""
+        """Maps each shard's stop index to its start index and the shard."""
 
-    def append(self, values: Sequence[Any]) -> None:
+    def append(self, values: Sequence[ArrayOrTensor]) -> None:
         count = len(values[0])
         kept = min(count, self.capacity)
         start = (self.written + count - kept) % self.capacity
         fits = min(kept, self.capacity - start)
-        pairs = list(zip(self._arrays, placed(values, self.gpu), strict=True))
+        writes = list(zip(self._arrays, placed(values, self.gpu), strict=True))
         if self.gpu:
-            pairs += zip(self._mirrors.values(), to_host([values[i] for i in self._mirrors]), strict=True)
-        for array, value in pairs:
+            writes += zip(self._mirrors.values(), to_host([values[i] for i in self._mirrors]), strict=True)
+        for array, value in writes:
             array[start : start + fits] = value[count - kept : count - kept + fits]
             if fits < kept:
                 array[: kept - fits] = value[count - kept + fits :]
@@ -64,7 +64,7 @@ class RingBuffer:
         self.oldest = max(self.oldest, self.written - self.capacity)
 
     def copy(self, capacity: int, gpu: torch.device | None) -> "RingBuffer":
-        """With more room, or on a GPU."""
+        """Returns a copy with a larger capacity, or on a GPU."""
         ring = RingBuffer(self._example, capacity, self._folder, gpu, self._mirrored)
         ring.oldest = ring.written = self.oldest
         for start in range(self.oldest, self.written, self._shard_length):
@@ -72,27 +72,27 @@ class RingBuffer:
         ring._shards = self._shards
         return ring
 
-    def take(self, numbers: Any) -> list[Any]:
-        places = numbers % self.capacity
+    def take(self, indices: ArrayOrTensor) -> list[Any]:
+        slots = indices % self.capacity
         if not self.gpu:
-            return [array.take(places, 0) for array in self._arrays]
-        (places,) = placed([places], self.gpu)
-        return [array[places] for array in self._arrays]
+            return [array.take(slots, 0) for array in self._arrays]
+        (slots,) = placed([slots], self.gpu)
+        return [array[slots] for array in self._arrays]
 
-    def mirror(self, place: int, numbers: Array | int) -> Array:
-        """`take(numbers)[place]`, on the host."""
-        return self._mirrors[place].take(numbers % self.capacity, 0)
+    def mirror(self, field: int, indices: Array | int) -> Array:
+        """Returns `take(indices)[field]` from the host's copy."""
+        return self._mirrors[field].take(indices % self.capacity, 0)
 
     def between(self, start: int, stop: int) -> list[Any]:
-        """Views, unless they wrap round."""
+        """Returns the entries from `start` up to `stop`. They are views, unless the range wraps round."""
         first, last = start % self.capacity, start % self.capacity + stop - start
         if last <= self.capacity:
             return [array[first:last] for array in self._arrays]
         join = namespace(self._arrays[0]).concatenate
         return [join([array[first:], array[: last - self.capacity]]) for array in self._arrays]
 
-    def state_dict(self) -> dict[str, Any]:
-        """Save it before the next `append`, as it holds no copy."""
+    def state_dict(self) -> dict[str, object]:
+        """The result holds no copy of the data, so save it before the next `append`."""
         length, earlier, self._shards = self._shard_length, self._shards, {}
         for edge in range(self.oldest - self.oldest % length, self.written, length):
             start, stop = max(edge, self.oldest), min(edge + length, self.written)
@@ -111,8 +111,8 @@ class RingBuffer:
     def _read(self, start: int, stop: int) -> dict[str, Array]:
         if start < self.oldest:
             raise UsageError("This replay has moved on since its state_dict was taken. Take a new one.")
-        pairs = zip(to_host(self.between(start, stop)), self._example, strict=True)
-        return {str(i): array.astype(leaf.dtype, copy=False) for i, (array, leaf) in enumerate(pairs)}
+        fields = zip(to_host(self.between(start, stop)), self._example, strict=True)
+        return {str(i): array.astype(leaf.dtype, copy=False) for i, (array, leaf) in enumerate(fields)}
 
     def _on_host(self, example: list[Array]) -> list[Array]:
         return (
@@ -120,21 +120,21 @@ class RingBuffer:
         )
 
 
-def gpu_of(values: Any) -> torch.device | None:
+def gpu_of(values: object) -> torch.device | None:
     return values.device if isinstance(values, Tensor) and values.device.type != "cpu" else None
 
 
-def placed(arrays: Sequence[Any], gpu: torch.device | None) -> Sequence[Any]:
-    """On `gpu` by one upload, or without one as they are."""
+def placed(arrays: Sequence[ArrayOrTensor], gpu: torch.device | None) -> Sequence[Any]:
+    """Moves the arrays to `gpu` in one upload. Returns them unchanged if `gpu` is None."""
     return arrays if gpu is None else uploaded(arrays, gpu)
 
 
-def contiguous(values: Any) -> Any:
+def contiguous(values: Values) -> Values:
     return values.contiguous() if isinstance(values, Tensor) else np.ascontiguousarray(values)
 
 
-def where_true(values: Any, chosen: Array) -> Any:
-    """`values[chosen]`, which on a GPU would wait for the count."""
+def where_true(values: Values, chosen: Array) -> Any:
+    """Returns `values[chosen]` without waiting for the GPU, which boolean indexing would do."""
     return values[tuple(placed(chosen.nonzero(), gpu_of(values)))]
 
 

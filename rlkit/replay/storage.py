@@ -1,22 +1,21 @@
-"""What a replay holds: the sampler's rows, in the same layout, with each observation once."""
+"""The replay's settings and its storage, which keeps the sampler's layout and each observation once."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 
 from rlkit import checks, distributed
 from rlkit.adapters import EnvSpec, spaces, values
-from rlkit.buffers import Array, Batch, require_memory
+from rlkit.buffers import Array, ArrayOrTensor, Batch, require_memory
 from rlkit.buffers.arrays import namespace, to_host
 from rlkit.buffers.tree import leaves, named_leaves
 from rlkit.errors import NotEnoughMemoryError, UsageError, warn
 from rlkit.replay import frames
-from rlkit.replay.frames import Frames
+from rlkit.replay.frames import FrameLayout, Frames
 from rlkit.replay.ring import RingBuffer, require_room_on, tensor_dtype
 from rlkit.settings import (
     Count,
@@ -50,78 +49,89 @@ class ReplaySettings(Settings):
     """A folder on whose disk to keep the replay, instead of in memory."""
 
 
+class StorageShape(TypedDict):
+    """The sizes and layouts that are known only once the first batch has arrived."""
+
+    n_envs: int
+    horizon: int
+    layouts: list[FrameLayout | None]
+    state_size: int
+
+
 class Observations(NamedTuple):
-    observation: list[Any]
-    """Its leaves."""
-    mask: Any
-    first: Any
+    observation: list[ArrayOrTensor]
+    """The leaves of the observations."""
+    mask: ArrayOrTensor | None
+    first: ArrayOrTensor
 
 
 class Transitions(NamedTuple):
-    action: Any
-    reward: Any
-    duration: Any
-    terminated: Any
-    truncated: Any
-    valid: Any
+    action: ArrayOrTensor
+    reward: ArrayOrTensor
+    duration: ArrayOrTensor
+    terminated: ArrayOrTensor
+    truncated: ArrayOrTensor
+    valid: ArrayOrTensor
 
 
 _VALID = Transitions._fields.index("valid")
 
 
 class Storage:
-    """Row t of env b is item t * B + b, so an item's successor is B further on.
+    """Stores row t of env b at position t * B + b, so a step's successor is B positions further on.
 
-    The items from `oldest` up to `written` are there, and the observations of one row more. `shape` has
-    what only a first batch shows: `n_envs`, `horizon`, and each leaf's `frames.layout_of`.
+    It holds the positions from `oldest` up to `written`, and the observations of one more row.
 
-    With `gpu` it lies there. The host keeps a copy of the little that it decides by: which rows are valid,
-    which are first, and the numbers of their frames.
+    With `gpu`, the data is on that GPU. The host keeps a copy of what its decisions need: the `valid` and
+    `first` flags, and the frame indices.
     """
 
     def __init__(
         self,
         spec: EnvSpec,
         settings: ReplaySettings,
-        shape: Mapping[str, Any],
-        also: dict[str, int],
+        shape: StorageShape,
+        extra_needs: dict[str, int],
         gpu: torch.device | None,
         reserve: int,
     ) -> None:
-        """`also` are further needs of the replay, for the memory check, and `reserve` those of learning."""
+        """The memory check includes the replay's `extra_needs`, and on a GPU `reserve` bytes for learning."""
         self.n_envs, self._has_mask, self._size = shape["n_envs"], bool(spec.mask_size), settings.replay_size
         self.capacity = self.n_envs * math.ceil(settings.replay_size / self.n_envs)
-        named, batch_rows = _observation_example(spec), self.n_envs * (shape["horizon"] + 1)
+        named, batch_size = _observation_example(spec), self.n_envs * (shape["horizon"] + 1)
         self._frames = [
-            layout and Frames(leaf, layout, self.capacity, batch_rows)
+            layout and Frames(leaf, layout, self.capacity, batch_size)
             for leaf, layout in zip(named.values(), shape["layouts"], strict=True)
         ]
-        pairs = list(zip(named.values(), self._frames, strict=True))
-        seen = [np.zeros(own.depth, np.int64) if own else leaf for leaf, own in pairs]
+        leaves_and_stores = list(zip(named.values(), self._frames, strict=True))
+        fields = [np.zeros(store.depth, np.int64) if store else leaf for leaf, store in leaves_and_stores]
         self._needs = (
-            also
+            extra_needs
             | _other_needs(spec, settings)
             | {
-                name: self.capacity * leaf.nbytes + (own.nbytes() if own else 0)
-                for name, leaf, own in zip(named, seen, self._frames, strict=True)
+                name: self.capacity * leaf.nbytes + (store.nbytes() if store else 0)
+                for name, leaf, store in zip(named, fields, self._frames, strict=True)
             }
         )
-        self._examples, self._batch_rows = list(named.values()), batch_rows
-        folder = None if gpu else _require(spec, settings, self._needs)
+        self._examples, self._batch_size = list(named.values()), batch_size
+        folder = None if gpu else _require_host_room(spec, settings, self._needs)
         if gpu:
             self._require_room_on(gpu, reserve)
-        seen += [np.zeros(spec.mask_size, bool), np.zeros((), bool)]
-        self._first = len(seen) - 1
-        mirrored = [*(i for i, own in enumerate(self._frames) if own), self._first]
-        self._observations = RingBuffer(seen, self.capacity + self.n_envs, folder, gpu, mirrored)
+        fields += [np.zeros(spec.mask_size, bool), np.zeros((), bool)]
+        self._first = len(fields) - 1
+        mirrored = [*(i for i, store in enumerate(self._frames) if store), self._first]
+        self._observations = RingBuffer(fields, self.capacity + self.n_envs, folder, gpu, mirrored)
         self._transitions = RingBuffer(_transition_example(spec), self.capacity, folder, gpu, [_VALID])
-        for own in filter(None, self._frames):
-            own.allocate(folder, gpu)
+        for store in filter(None, self._frames):
+            store.allocate(folder, gpu)
         self.oldest, self._may_grow = 0, True
 
     @staticmethod
     def check_memory(spec: EnvSpec, settings: ReplaySettings, gpu: torch.device | None) -> int:
-        """Refuse at once what could not fit even with frames that stack and compress. Gives those bytes."""
+        """Raises if the replay cannot fit even with frame stacking and compression.
+
+        Returns the minimum bytes that the observations need.
+        """
         if settings.compress:
             frames.lz4()
         needs = {}
@@ -129,10 +139,15 @@ class Storage:
             depth = max((leaf.shape[axis] for axis in frames.stack_axes(leaf)), default=1)
             is_compressed = settings.compress and frames.is_compressible(leaf)
             needs[name] = settings.replay_size * (8 if is_compressed else leaf.nbytes // depth)
-        own, others = sum(needs.values()), distributed.local_world_size() - 1
+        observation_bytes, other_ranks = sum(needs.values()), distributed.local_world_size() - 1
         needs |= _other_needs(spec, settings)
         try:
-            _require(spec, settings, needs | ({"the other ranks' replays": others * own} if others else {}))
+            _require_host_room(
+                spec,
+                settings,
+                needs
+                | ({"the other ranks' replays": other_ranks * observation_bytes} if other_ranks else {}),
+            )
         except NotEnoughMemoryError as error:
             if not gpu:
                 raise
@@ -140,7 +155,7 @@ class Storage:
                 require_room_on(gpu, "the replay", needs)
             except NotEnoughMemoryError:
                 raise error from None
-        return own
+        return observation_bytes
 
     @property
     def written(self) -> int:
@@ -151,94 +166,104 @@ class Storage:
         return self._transitions.gpu
 
     def move_to(self, gpu: torch.device, reserve: int) -> None:
-        """If there is no room, it raises and stays as it was."""
+        """Moves the data to `gpu`. If it does not fit, this raises and changes nothing."""
         self._require_room_on(gpu, reserve)
         self._observations, self._transitions, *others = [
             ring.copy(ring.capacity, gpu) for ring in self._rings()
         ]
-        for own, ring in zip(filter(None, self._frames), others, strict=True):
-            own.ring = ring
+        for store, ring in zip(filter(None, self._frames), others, strict=True):
+            store.ring = ring
 
     def append(self, batch: Batch) -> None:
-        """Of a batch that lies where this does."""
+        """Stores a batch, which must be on the same device as the storage."""
         xp, observation = namespace(batch.valid), leaves(batch.observation)
         if gpu := self.gpu:
-            pairs = zip(observation, self._examples, strict=True)
-            observation = [leaf.to(tensor_dtype(example, gpu)) for leaf, example in pairs]
-        seen = [*observation, batch.first[..., None][..., :0] if batch.mask is None else batch.mask]
+            with_examples = zip(observation, self._examples, strict=True)
+            observation = [leaf.to(tensor_dtype(example, gpu)) for leaf, example in with_examples]
+        observation_fields = [
+            *observation,
+            batch.first[..., None][..., :0] if batch.mask is None else batch.mask,
+        ]
         are_same = []
         if self._observations.written:
             last = self._as_observations(self._observations.between(self.written, self._observations.written))
-            ours = *last.observation, last.mask, last.first
-            compared = zip(ours, [*seen, batch.first], strict=True)
-            are_same = [(kept == given[0]).all() for kept, given in compared if kept is not None]
+            stored = *last.observation, last.mask, last.first
+            compared = zip(stored, [*observation_fields, batch.first], strict=True)
+            are_same = [(old == new[0]).all() for old, new in compared if old is not None]
         first, valid, *are_same = to_host([batch.first, batch.valid, *are_same])
-        seen.append(first)
+        observation_fields.append(first)
         duration = xp.ones_like(batch.reward) if batch.duration is None else batch.duration
-        taken = [batch.action, batch.reward, duration, batch.terminated, batch.truncated, valid]
+        transition_fields = [batch.action, batch.reward, duration, batch.terminated, batch.truncated, valid]
         if self._observations.written and all(are_same):
-            seen = [field[1:] for field in seen]
+            observation_fields = [field[1:] for field in observation_fields]
         elif self._observations.written:
-            # The envs began anew. As after a truncation, their last observations keep an invalid row.
-            self._transitions.append([namespace(field).zeros_like(field[0]) for field in taken])
-        for i, own in enumerate(self._frames):
-            if own:
-                self._make_room(i, own)
+            # The envs were reset. As after a truncation, their last observations get an invalid row.
+            self._transitions.append([namespace(field).zeros_like(field[0]) for field in transition_fields])
+        for i, store in enumerate(self._frames):
+            if store:
+                self._make_room(i, store)
                 written = self._observations.written
-                seen[i] = own.add(seen[i], self._numbers(i, written - self.n_envs) if written else None)
-        for ring, fields in ((self._observations, seen), (self._transitions, taken)):
+                observation_fields[i] = store.add(
+                    observation_fields[i], self._frame_indices(i, written - self.n_envs) if written else None
+                )
+        for ring, fields in (
+            (self._observations, observation_fields),
+            (self._transitions, transition_fields),
+        ):
             ring.append([field.reshape(len(field) * self.n_envs, *field.shape[2:]) for field in fields])
-        self._forget()
+        self._drop_overwritten()
 
-    def observations(self, items: Any) -> Observations:
-        return self._as_observations(self._observations.take(items))
+    def observations(self, positions: ArrayOrTensor) -> Observations:
+        return self._as_observations(self._observations.take(positions))
 
-    def transitions(self, items: Any) -> Transitions:
-        return Transitions(*self._transitions.take(items))
+    def transitions(self, positions: ArrayOrTensor) -> Transitions:
+        return Transitions(*self._transitions.take(positions))
 
-    def is_valid(self, items: Array) -> Array:
-        return self._transitions.mirror(_VALID, items)
+    def is_valid(self, positions: Array) -> Array:
+        return self._transitions.mirror(_VALID, positions)
 
-    def is_first(self, items: Array) -> Array:
-        return self._observations.mirror(self._first, items)
+    def is_first(self, positions: Array) -> Array:
+        return self._observations.mirror(self._first, positions)
 
-    def state_dict(self) -> list[Any]:
+    def state_dict(self) -> list[dict[str, object]]:
         return [ring.state_dict() for ring in self._rings()]
 
-    def load_state_dict(self, state: list[Any]) -> None:
+    def load_state_dict(self, state: list[dict[str, object]]) -> None:
         for ring, saved in zip(self._rings(), state, strict=True):
             ring.load_state_dict(saved)
-        self._forget()
+        self._drop_overwritten()
 
     def _rings(self) -> list[RingBuffer]:
-        return [self._observations, self._transitions, *(own.ring for own in self._frames if own)]
+        return [self._observations, self._transitions, *(store.ring for store in self._frames if store)]
 
-    def _as_observations(self, fields: list[Any]) -> Observations:
+    def _as_observations(self, fields: list[ArrayOrTensor]) -> Observations:
         *stored, mask, first = fields
-        observation = [own.get(leaf) if own else leaf for leaf, own in zip(stored, self._frames, strict=True)]
+        observation = [
+            store.get(leaf) if store else leaf for leaf, store in zip(stored, self._frames, strict=True)
+        ]
         return Observations(observation, mask if self._has_mask else None, first)
 
-    def _numbers(self, i: int, item: int) -> Array:
-        """Those of leaf i's frames, in the row that starts with `item`."""
-        return self._observations.mirror(i, np.arange(item, item + self.n_envs))
+    def _frame_indices(self, i: int, position: int) -> Array:
+        """Returns the frame indices of leaf `i` for the row that starts at `position`."""
+        return self._observations.mirror(i, np.arange(position, position + self.n_envs))
 
     def _require_room_on(self, gpu: torch.device, reserve: int) -> None:
-        storing = {"storing a batch": 3 * self._batch_rows * sum(leaf.nbytes for leaf in self._examples)}
+        storing = {"storing a batch": 3 * self._batch_size * sum(leaf.nbytes for leaf in self._examples)}
         require_room_on(
             gpu, f"a replay of {self._size:,} steps", self._needs | storing | {"learning": reserve}
         )
 
-    def _forget(self) -> None:
-        """A row goes when its own place is taken, or that of one of its frames."""
+    def _drop_overwritten(self) -> None:
+        """Advances `oldest` past the rows that have been overwritten, or whose frames have."""
         self.oldest = max(self.oldest, self._transitions.oldest)
-        for i, own in enumerate(self._frames):
-            while own and self._numbers(i, self.oldest).min() < own.ring.oldest:
+        for i, store in enumerate(self._frames):
+            while store and self._frame_indices(i, self.oldest).min() < store.ring.oldest:
                 self.oldest += self.n_envs
 
-    def _make_room(self, i: int, own: Frames) -> None:
+    def _make_room(self, i: int, store: Frames) -> None:
         if self._may_grow and (kept := self.written - self.oldest):
             try:
-                own.make_room(self._numbers(i, self.oldest).min(), kept)
+                store.make_room(self._frame_indices(i, self.oldest).min(), kept)
             except NotEnoughMemoryError:
                 self._may_grow = False
                 warn(
@@ -262,8 +287,8 @@ def _other_needs(spec: EnvSpec, settings: ReplaySettings) -> dict[str, int]:
     return {"action, reward, mask and flags": settings.replay_size * per_step}
 
 
-def _require(spec: EnvSpec, settings: ReplaySettings, needs: dict[str, int]) -> Path | None:
-    """Gives the folder to allocate in, if any."""
+def _require_host_room(spec: EnvSpec, settings: ReplaySettings, needs: dict[str, int]) -> Path | None:
+    """Raises unless `needs` fit in memory or on disk. Returns the folder to allocate in, if any."""
     size = settings.replay_size
     folder = Path(settings.replay_dir).expanduser() if settings.replay_dir else None
     if folder:

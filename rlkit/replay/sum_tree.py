@@ -1,4 +1,4 @@
-"""Drawing in proportion to priorities."""
+"""A sum tree, for sampling in proportion to priorities."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _WIDTH = 32
 class SumTree:
     def __init__(self, size: int) -> None:
         self._levels: list[Array] = []
-        """From the leaves up. A level's row holds the children of one node of the next."""
+        """The levels from the leaves up. Each row of a level holds the children of one node of the next."""
         while not self._levels or size > 1:
             size = -(-size // _WIDTH)
             self._levels.append(np.full((size, _WIDTH), 0.0))
@@ -20,23 +20,27 @@ class SumTree:
     def total(self) -> float:
         return float(self._levels[-1].sum())
 
-    def __getitem__(self, places: Array) -> Array:
-        return self._levels[0].take(places)
+    def __getitem__(self, indices: Array) -> Array:
+        return self._levels[0].take(indices)
 
-    def __setitem__(self, places: Array, priorities: Array | float) -> None:
-        # Sums are worked out anew, never adjusted, so that rounding cannot build up.
+    def __setitem__(self, indices: Array, priorities: Array | float) -> None:
+        # Sums are recomputed rather than adjusted, so that rounding errors cannot accumulate.
         for level in self._levels:
-            level.reshape(-1)[places] = priorities
-            places = np.unique(places // _WIDTH)
-            priorities = level[places].sum(1)
+            level.reshape(-1)[indices] = priorities
+            indices = np.unique(indices // _WIDTH)
+            priorities = level[indices].sum(1)
 
-    def find(self, shares: Array) -> Array:
-        """The leaves at these shares, from 0 to 1, of the way through the total. None has priority 0."""
-        left, nodes, rows = shares * self.total, np.zeros(len(shares), np.int64), np.arange(len(shares))
+    def find(self, fractions: Array) -> Array:
+        """Returns the leaves at these fractions (0 to 1) of the total priority, never one with priority 0."""
+        remaining, nodes, rows = (
+            fractions * self.total,
+            np.zeros(len(fractions), np.int64),
+            np.arange(len(fractions)),
+        )
         for level in reversed(self._levels):
             sums = level[nodes].cumsum(1)
-            left = np.minimum(left, np.nextafter(sums[:, -1], 0))
-            child = (sums <= left[:, None]).sum(1)
-            left -= np.where(child > 0, sums[rows, child - 1], 0)
+            remaining = np.minimum(remaining, np.nextafter(sums[:, -1], 0))
+            child = (sums <= remaining[:, None]).sum(1)
+            remaining -= np.where(child > 0, sums[rows, child - 1], 0)
             nodes = nodes * _WIDTH + child
         return nodes

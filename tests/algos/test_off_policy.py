@@ -32,8 +32,8 @@ def set_outputs(head, values):
 def drawn(algo, size):
     """A minibatch of `size` steps or sequences from its replay."""
     algo._rank_steps = [0]
-    _, draw = next(algo._draws(1, size))
-    return Minibatch(draw.source, [torch.tensor(array) for array in draw.arrays])
+    _, microbatch = next(algo._minibatches(1, size))
+    return Minibatch(microbatch.source, [torch.tensor(array) for array in microbatch.arrays])
 
 
 def errors(loss, minibatch):

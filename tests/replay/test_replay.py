@@ -66,7 +66,7 @@ def test_every_sample_is_a_step_that_happened_also_after_wrapping(env, options):
             )
         sample = replay.sample(40, np.random.default_rng(number))
         pairs = zip(
-            [*sample.seen.observation, sample.seen.mask],
+            [*sample.current.observation, sample.current.mask],
             [*sample.successor.observation, sample.successor.mask],
             strict=True,
         )
@@ -85,7 +85,7 @@ def test_a_truncated_step_has_its_true_final_observation_after_wrapping():
     replay = filled(lambda: Counter(3, truncate=True), batches=20, n_step=2, gamma=0.5)
     sample = replay.sample(200, np.random.default_rng(0))
     (episode, step), (next_episode, next_step) = (
-        sample.seen.observation[0].T,
+        sample.current.observation[0].T,
         sample.successor.observation[0].T,
     )
     assert (episode == next_episode).all()
@@ -124,7 +124,7 @@ def test_frames_that_compress_worse_than_at_first_get_more_room():
 
     replay = filled(lambda: Noisier(Sampled(FRAME)), batches=40, replay_size=200, compress=True)
     assert len(replay) >= 180
-    assert replay.sample(50, np.random.default_rng(0)).seen.observation[0].std((1, 2)).min() > 60
+    assert replay.sample(50, np.random.default_rng(0)).current.observation[0].std((1, 2)).min() > 60
 
 
 @pytest.mark.parametrize("size", [1, 31, 33, 1500])
@@ -144,8 +144,8 @@ def test_priorities_set_the_odds_and_the_weights():
     replay = filled(lambda: Counter(99), 1, 1, 4, prioritized=True, priority_alpha=0.5)
     replay.set_errors(np.arange(4), np.array([1.0, -1, 4, 16]))
     sample = replay.sample(800, np.random.default_rng(0), beta=1.0)
-    assert np.bincount(sample.units) == pytest.approx([100, 100, 200, 400], abs=1)
-    assert sample.weight == pytest.approx(np.array([1, 1, 0.5, 0.25])[sample.units], rel=1e-4)
+    assert np.bincount(sample.indices) == pytest.approx([100, 100, 200, 400], abs=1)
+    assert sample.weight == pytest.approx(np.array([1, 1, 0.5, 0.25])[sample.indices], rel=1e-4)
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
@@ -160,7 +160,7 @@ def test_sequences_are_whole_and_start_from_their_stored_state(prioritized):
         states[4 * number] = batch.state[0]
         sample = replay.sample(30, np.random.default_rng(number))
         assert (sample is None) == (number == 0)
-    steps = sample.seen.observation[0][:, 1].reshape(8, 30)
+    steps = sample.current.observation[0][:, 1].reshape(8, 30)
     assert (steps == steps[0] + np.arange(8)[:, None]).all()
     assert set(steps[0]) == {28, 32, 36, 40}
     np.testing.assert_allclose(sample.history[0], [states[start] for start in steps[0]], atol=1e-6)
