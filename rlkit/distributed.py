@@ -1,4 +1,7 @@
-"""Several learners, through torch.distributed's default group. With one process, these do nothing."""
+"""Distributed training over torch.distributed's default group. With one process, these are no-ops.
+
+Every rank must call the collectives: `all_gather`, `broadcast`, `broadcast_module` and `all_reduce_mean`.
+"""
 
 import atexit
 import os
@@ -14,14 +17,15 @@ T = TypeVar("T")
 
 
 def join_ranks() -> None:
-    """Under torchrun, join the other ranks and take this one's GPU. Call it before making anything."""
+    """Under torchrun, join the process group and select this rank's GPU. Call it before creating anything."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in os.environ and not dist.is_initialized():
-        # NCCL cannot give two ranks one GPU, and gloo can.
+        # Two ranks can share a GPU with gloo, but not with NCCL.
         has_own_gpu = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         backend = "cpu:gloo,cuda:nccl" if has_own_gpu and dist.is_nccl_available() else "gloo"
-        # The others wait while the first evaluates. A rank that dies is noticed by its connection.
+        # The timeout is long because ranks wait while rank 0 evaluates. A dead rank is still detected,
+        # because its connection closes.
         dist.init_process_group(backend, timeout=timedelta(days=7))
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
@@ -39,16 +43,17 @@ def rank() -> int:
 
 
 def all_gather(value: T) -> list[T]:
-    """Every rank's value, in their order. Like all that follows, every rank must call it."""
-    values: list[Any] = [value] * world_size()
+    """Returns every rank's value, in rank order."""
+    values: list[T] = [value] * world_size()
     if len(values) > 1:
-        # As bytes from cloudpickle, which takes whatever an env's info may hold.
+        # Use cloudpickle, because an env's info may hold objects that pickle cannot handle.
         dist.all_gather_object(values, cloudpickle.dumps(value))
         return [cloudpickle.loads(each) for each in values]
     return values
 
 
-def broadcast(value: Any) -> Any:
+def broadcast(value: object) -> Any:
+    """Returns rank 0's value on every rank."""
     box = [value]
     if world_size() > 1:
         dist.broadcast_object_list(box)
@@ -61,16 +66,16 @@ def broadcast_module(module: torch.nn.Module) -> None:
 
 
 def all_reduce_mean(values_and_weight: torch.Tensor, weight: float) -> None:
-    """Make all but the last entry their weighted mean over the ranks. The last is room for the weight."""
+    """Replace the values with their weighted mean over ranks. The last entry is scratch for the weight."""
     if world_size() > 1:
         values_and_weight[-1] = 1
         _in_place(dist.all_reduce, values_and_weight.mul_(weight))
         values_and_weight /= values_and_weight[-1].clone()
 
 
-def _in_place(collective: Callable[..., Any], tensor: torch.Tensor, *args: Any) -> None:
-    """gloo takes no MPS tensors, so those go by way of the CPU."""
-    carried = tensor.cpu() if tensor.is_mps else tensor
-    collective(carried, *args)
-    if carried is not tensor:
-        tensor.copy_(carried)
+def _in_place(collective: Callable[..., object], tensor: torch.Tensor, *args: object) -> None:
+    """Run `collective` on `tensor`. MPS tensors go through the CPU, because gloo does not support them."""
+    staged = tensor.cpu() if tensor.is_mps else tensor
+    collective(staged, *args)
+    if staged is not tensor:
+        tensor.copy_(staged)

@@ -7,11 +7,11 @@ from rlkit.output import tolerant_output
 
 
 class RlkitError(Exception):
-    """Base of them all."""
+    """The base class of rlkit's errors."""
 
 
 class UsageError(RlkitError, ValueError):
-    """A mistake in what was asked for: a setting, an id, a space, a path."""
+    """A mistake in the user's input, such as a setting, an id, a space or a path."""
 
 
 class DamagedCheckpoint(UsageError):
@@ -20,7 +20,7 @@ class DamagedCheckpoint(UsageError):
 
 
 class NotEnoughMemoryError(RlkitError, MemoryError):
-    """Memory was refused before any of it was taken."""
+    """An allocation would not fit, and was refused before any memory was allocated."""
 
 
 class EnvError(RlkitError, RuntimeError):
@@ -28,11 +28,11 @@ class EnvError(RlkitError, RuntimeError):
 
 
 class OutOfRestarts(EnvError):
-    """An env failed when the restarts of its batch had used up all that were left."""
+    """An env failed after earlier failures in the same batch had used up the remaining restarts."""
 
 
 class PolicyError(RlkitError, RuntimeError):
-    """A user's plain policy raised, or gave no action of the space."""
+    """A user's plain policy raised, or returned something that is not an action of the space."""
 
 
 class WorkerError(RlkitError, RuntimeError):
@@ -44,11 +44,11 @@ class NonFiniteError(RlkitError, FloatingPointError):
 
 
 class Terminated(SystemExit):
-    """SIGTERM or another stopping signal, as KeyboardInterrupt is Ctrl-C."""
+    """Raised on SIGTERM or another stopping signal, as KeyboardInterrupt is raised on Ctrl-C."""
 
 
 class RlkitWarning(UserWarning):
-    """Something that the user should know of, though the work goes on."""
+    """A problem that the user should know about, but that does not stop the run."""
 
 
 def warn(message: str) -> None:
@@ -57,5 +57,5 @@ def warn(message: str) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """An error as the reason inside another's message."""
+    """Formats an error for use as the reason in another error's message."""
     return str(error) if isinstance(error, RlkitError) else f"{type(error).__name__}: {error}"

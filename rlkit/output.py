@@ -1,4 +1,4 @@
-"""Standard output and error whose failure cannot end the work that they report on."""
+"""Wrappers for stdout and stderr, so that a failure to print cannot stop a run."""
 
 import errno
 import io
@@ -17,7 +17,7 @@ class TolerantStream:
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
         self.error: Exception | None = None
-        """Why text was last dropped."""
+        """The error that last caused text to be dropped."""
 
     def write(self, text: str) -> int:
         try:
@@ -26,7 +26,7 @@ class TolerantStream:
             except UnicodeEncodeError:
                 encoding = getattr(self._stream, "encoding", None) or "ascii"
                 self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        except (OSError, ValueError) as error:  # a closed file gives the latter
+        except (OSError, ValueError) as error:  # a closed file raises ValueError
             self._drop_buffer(error)
         return len(text)
 
@@ -44,19 +44,19 @@ class TolerantStream:
         return getattr(self._stream, name)
 
     def _drop_buffer(self, error: Exception) -> None:
-        """Python would try it again as it exits, and then change the exit code to 120."""
+        """Discard the buffered text. Otherwise Python retries it at exit, and exits with code 120."""
         self.error = error
         with suppress(OSError, ValueError, AttributeError), open(os.devnull, "wb") as null:
             descriptor = self._stream.fileno()
             with open(os.dup(descriptor), "wb") as original:
                 os.dup2(null.fileno(), descriptor)
                 self._stream.flush()
-                # A full disk or pipe may get room again, while a closed pipe or terminal is gone for good.
+                # A full disk or pipe may recover, so restore it. A closed pipe or terminal never does.
                 if isinstance(error, OSError) and error.errno in (*DISK_FULL, errno.EAGAIN):
                     os.dup2(original.fileno(), descriptor)
 
 
-class _Nowhere(io.TextIOBase):
+class _NullStream(io.TextIOBase):
     """Stands in for a stream that was closed before Python started."""
 
     def write(self, text: str) -> int:
@@ -65,10 +65,10 @@ class _Nowhere(io.TextIOBase):
 
 @contextmanager
 def tolerant_output() -> Iterator[None]:
-    """Make `sys.stdout` and `sys.stderr` tolerant in this block, for an env's prints as for rlkit's."""
-    originals: dict[str, Any] = {name: getattr(sys, name) for name in ("stdout", "stderr")}
+    """Make `sys.stdout` and `sys.stderr` tolerant in this block. This also covers an env's prints."""
+    originals: dict[str, IO[str] | None] = {name: getattr(sys, name) for name in ("stdout", "stderr")}
     wrappers = {
-        name: TolerantStream(_Nowhere() if stream is None else stream)  # type: ignore[arg-type]
+        name: TolerantStream(_NullStream() if stream is None else stream)  # type: ignore[arg-type]
         for name, stream in originals.items()
         if not isinstance(stream, TolerantStream)
     }

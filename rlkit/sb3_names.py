@@ -1,4 +1,4 @@
-"""What rlkit calls the settings of Stable-Baselines3."""
+"""rlkit's names for the settings of Stable-Baselines3, for error messages."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ _OF_THE_RUN = "the runner's"
 _RATIO = "It is batch_size x gradient_steps / (train_freq x n_envs)."
 _EPSILON = "It takes a schedule, such as linear:1:0.05:STEPS."
 
-# For each name: whose setting it is here, its names (they differ between algorithms), and any catch.
+# For each SB3 name: the setting's owner in rlkit, its names (which vary by algorithm) and a caveat.
 _NAMES: dict[str, tuple[str, tuple[str, ...], str]] = {
     "learning_rate": (_OF_THE_ALGO, ("lr",), ""),
     "batch_size": (_OF_THE_ALGO, ("minibatch_size",), ""),
@@ -45,7 +45,7 @@ _NAMES: dict[str, tuple[str, tuple[str, ...], str]] = {
     "n_eval_episodes": (_OF_THE_RUN, ("eval_episodes", "episodes"), ""),
     "deterministic": ("evaluation's", ("stochastic",), "It means the opposite."),
 }
-_WITHOUT_A_TWIN = (
+_NO_EQUIVALENT = (
     *("use_sde", "sde_sample_freq", "use_sde_at_warmup", "clip_range_vf", "target_noise_clip"),
     *("use_rms_prop", "rms_prop_eps", "ortho_init", "optimize_memory_usage", "stats_window_size"),
     *("replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs"),
@@ -53,12 +53,15 @@ _WITHOUT_A_TWIN = (
 
 
 def explain(name: str, options: Mapping[str, str]) -> str | None:
-    """For one of its names, else None. `options` are the settings at hand, each with its spelling."""
-    if name in _WITHOUT_A_TWIN:
+    """Returns a hint if `name` is a Stable-Baselines3 setting, and otherwise None.
+
+    `options` maps each setting that is valid here to its spelling.
+    """
+    if name in _NO_EQUIVALENT:
         return "rlkit has no such setting as Stable-Baselines3's. Leave it out."
     if name not in _NAMES:
         return None
-    owner, twins, catch = _NAMES[name]
-    here = next((options[twin] for twin in twins if twin in options), None)
-    answer = f"Did you mean {here!r}?" if here else f"In rlkit it is {owner} {twins[0]!r}."
-    return f"That is Stable-Baselines3's name. {answer} {catch}".rstrip()
+    owner, equivalents, caveat = _NAMES[name]
+    spelling = next((options[each] for each in equivalents if each in options), None)
+    answer = f"Did you mean {spelling!r}?" if spelling else f"In rlkit it is {owner} {equivalents[0]!r}."
+    return f"That is Stable-Baselines3's name. {answer} {caveat}".rstrip()

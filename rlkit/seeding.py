@@ -14,7 +14,7 @@ from rlkit import checks
 
 
 class Stream(IntEnum):
-    """What a stream is for. The values are part of what a seed means, so they never change."""
+    """The purpose of a random stream. Never change the values, because seeded results depend on them."""
 
     ENV = 0
     SPACES = 1
@@ -28,18 +28,18 @@ class Stream(IntEnum):
 
 
 def resolve_seed(seed: int | None) -> int:
-    """The seed to use and record: the one given, or a fresh one."""
+    """Returns the seed to use and record: `seed`, or a random seed if it is None."""
     return secrets.randbits(31) if seed is None else checks.seed("seed", seed)
 
 
 def derive_seeds(seed: int, stream: Stream, column: int = 0, count: int = 1) -> list[int]:
-    """Seeds for other libraries, of 31 bits because simulators in C often take a signed int."""
+    """Returns seeds for other libraries. They have 31 bits, because C simulators often take a signed int."""
     words = np.random.SeedSequence(seed, spawn_key=(stream, column)).generate_state(count)
     return [int(word) >> 1 for word in words]
 
 
 def next_seed(seed: int, salt: int = 0) -> int:
-    """For envs that must start again without repeating the episodes that `seed` gave."""
+    """Returns a new seed for envs that must restart without repeating the episodes from `seed`."""
     return derive_seeds(seed, Stream.RESTARTS, salt)[0]
 
 
@@ -52,31 +52,30 @@ def generator(seed: int, stream: Stream, column: int = 0) -> np.random.Generator
 
 
 class TensorGenerator:
-    """The few methods of numpy's generator that rlkit calls, giving float32 tensors on a device."""
+    """The methods of numpy's `Generator` that rlkit uses, returning float32 tensors on a device."""
 
     def __init__(self, seeded_by: np.random.Generator, device: torch.device) -> None:
         self.on_host, self.device = seeded_by, device
-        generator = torch.Generator(device).manual_seed(int(seeded_by.integers(2**63)))
-        self._where: dict[str, Any] = {"generator": generator, "device": device}
+        self._generator = torch.Generator(device).manual_seed(int(seeded_by.integers(2**63)))
 
     def random(self, size: tuple[int, ...]) -> torch.Tensor:
-        return torch.rand(size, dtype=torch.float32, **self._where)
+        return torch.rand(size, dtype=torch.float32, generator=self._generator, device=self.device)
 
     def standard_normal(self, size: tuple[int, ...], dtype: object = None) -> torch.Tensor:
-        return torch.randn(size, dtype=torch.float32, **self._where)
+        return torch.randn(size, dtype=torch.float32, generator=self._generator, device=self.device)
 
     def standard_exponential(self, size: tuple[int, ...], dtype: object = None) -> torch.Tensor:
         return self.random(size).neg_().log1p_().neg_()
 
     def permutation(self, items: torch.Tensor) -> torch.Tensor:
-        return items[torch.randperm(len(items), **self._where)]
+        return items[torch.randperm(len(items), generator=self._generator, device=self.device)]
 
 
 class GlobalStreams:
-    """A private, seeded state for the global generators of `random`, numpy and torch, also on `device`.
+    """A private, seeded state for the global generators of `random`, numpy and torch (CPU and `device`).
 
-    Envs and models often draw from those. Inside `active()` they draw from this state, so a run
-    repeats, and the caller's own state is left as it was.
+    Envs and models often use the global generators. Inside `active()` those generators use this state, so
+    runs are reproducible and the caller's random state is unchanged.
     """
 
     def __init__(
@@ -85,7 +84,7 @@ class GlobalStreams:
         python_seed, numpy_seed, torch_seed = derive_seeds(seed, stream, column, count=3)
         self._gpu = device if device and device.type != "cpu" else None
         self._gpu_state = self._gpu and torch.Generator(self._gpu).manual_seed(torch_seed).get_state()
-        self._parked: tuple[Any, Any, Any] = (
+        self._inactive_state: tuple[Any, Any, torch.Tensor] = (
             random.Random(python_seed).getstate(),
             np.random.RandomState(numpy_seed).get_state(legacy=False),
             torch.Generator().manual_seed(torch_seed).get_state(),
@@ -99,8 +98,8 @@ class GlobalStreams:
         finally:
             self._swap()
 
-    def state_dict(self) -> dict[str, Any]:
-        (version, words, gaussian), numpy_state, torch_state = self._parked
+    def state_dict(self) -> dict[str, object]:
+        (version, words, gaussian), numpy_state, torch_state = self._inactive_state
         return {
             "python": [version, np.array(words), gaussian],
             "numpy": numpy_state,
@@ -109,22 +108,22 @@ class GlobalStreams:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         version, words, gaussian = state["python"]
-        self._parked = (
+        self._inactive_state = (
             (version, tuple(words.tolist()), gaussian),
             state["numpy"],
             torch.tensor(state["torch"]),
         )
 
     def _swap(self) -> None:
-        python_state, numpy_state, torch_state = self._parked
-        self._parked = (random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state())
+        python_state, numpy_state, torch_state = self._inactive_state
+        self._inactive_state = (random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state())
         random.setstate(python_state)
-        # numpy reads the key word by word, and from a list that takes a third of the time.
+        # numpy reads the key word by word, which is three times faster from a list than from an array.
         inner = numpy_state["state"]
         listed = inner | {"key": inner["key"].tolist()} if "pos" in inner else inner
         np.random.set_state(numpy_state | {"state": listed})
         torch.set_rng_state(torch_state)
         if self._gpu:
             module = torch.get_device_module(self._gpu)
-            self._gpu_state, parked = module.get_rng_state(self._gpu), self._gpu_state
-            module.set_rng_state(parked, self._gpu)
+            self._gpu_state, gpu_state = module.get_rng_state(self._gpu), self._gpu_state
+            module.set_rng_state(gpu_state, self._gpu)

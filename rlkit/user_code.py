@@ -1,7 +1,7 @@
-"""Importing what the user names as `module:name`.
+"""Importing the code that the user names as `module:name`.
 
-The current folder goes on `sys.path` only once a module in it is named. Otherwise a file that merely lies
-there, such as a matplotlib.py beside a downloaded run, would be imported in a library's place.
+The current folder is added to `sys.path` only when the user names a module in it. Otherwise a stray file,
+such as a matplotlib.py beside a downloaded run, could be imported in place of a library.
 """
 
 import ast
@@ -21,19 +21,19 @@ from typing import Any, Self
 from rlkit.errors import UsageError
 
 OWN_PACKAGES = ("gymnasium", "ale_py", "rlkit", "rlkit_envs")
-"""Never taken from the current folder, so any run may name them."""
+"""These packages are never imported from the current folder, so any run may name them."""
 
 
 def import_module(name: str) -> ModuleType:
-    """From the current folder if it is there, else as `import` would."""
+    """Import a module from the current folder if it is there, and otherwise as `import` would."""
     if _in_current_folder(package_of(name)) and sys.path[:1] != [os.getcwd()]:
-        sys.path.insert(0, os.getcwd())  # it stays, for the module's own imports and for workers
+        sys.path.insert(0, os.getcwd())  # kept, for the module's own imports and for workers
     return importlib.import_module(name)
 
 
 def resolve(what: str, name: str) -> Any:
     module, colon, _ = name.partition(":")
-    if not colon:  # `trust` takes such a name for one of rlkit's, so it must import nothing
+    if not colon:  # `trust` treats a name without a colon as built in, so it must not import anything
         raise UsageError(f"Cannot load the {what} {name}. Write it as module:name.")
     try:
         import_module(module)
@@ -44,25 +44,25 @@ def resolve(what: str, name: str) -> Any:
         raise UsageError(f"Cannot load the {what} {name}: {error}. {fix}.") from None
 
 
-def name_of(definition: Any) -> str:
-    """Of a class or function, as `resolve` takes it if it `is_importable`."""
+def name_of(definition: object) -> str:
+    """Returns the module:name of a class or function. `resolve` accepts it if `is_importable` is true."""
     named = definition if hasattr(definition, "__qualname__") else type(definition)
     module = "__main__" if named.__module__ == "__mp_main__" else named.__module__
     return f"{module}:{named.__qualname__}"
 
 
-def is_named(definition: Any) -> bool:
-    """Whether its name leads to it in this process. That of a lambda or a local class does not."""
+def is_named(definition: object) -> bool:
+    """Returns whether this process can find `definition` by name. False for lambdas and local classes."""
     module, _, path = name_of(definition).partition(":")
-    found: Any = sys.modules.get(module)
+    resolved: object = sys.modules.get(module)
     for attribute in path.split("."):
-        found = getattr(found, attribute, None)
-    # A class's method is bound anew each time that it is looked up.
-    return found is definition or (inspect.ismethod(found) and found == definition)
+        resolved = getattr(resolved, attribute, None)
+    # A method is bound again on every lookup, so compare methods with ==.
+    return resolved is definition or (inspect.ismethod(resolved) and resolved == definition)
 
 
-def is_importable(definition: Any) -> bool:
-    """Whether another process would find it by its name too, unlike one from a script or notebook."""
+def is_importable(definition: object) -> bool:
+    """Returns whether other processes can import `definition`. False if a script or notebook defines it."""
     return is_named(definition) and package_of(name_of(definition)) != "__main__"
 
 
@@ -71,14 +71,14 @@ def package_of(name: str) -> str:
 
 
 def location(name: str) -> str:
-    """Where its package would be imported from, found without importing it. Empty if nowhere."""
+    """Returns the path of the package in `name` without importing it, or "" if it is not found."""
     spec = _package_spec(name)
     place = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
     return os.path.realpath(place) if place else ""
 
 
 def source_of(name: str) -> bytes:
-    """The content of its module's file, found without importing it. Empty if there is none."""
+    """Returns the source file of the module in `name` without importing it, or b"" if there is none."""
     spec = _package_spec(name)
     for part in name.partition(":")[0].split(".")[1:]:
         spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
@@ -92,12 +92,14 @@ def _package_spec(name: str) -> ModuleSpec | None:
 
 
 def _in_current_folder(package: str) -> ModuleSpec | None:
-    if package in OWN_PACKAGES or not (here := PathFinder.find_spec(package, [os.getcwd()])):
+    if package in OWN_PACKAGES or not (local := PathFinder.find_spec(package, [os.getcwd()])):
         return None
     elsewhere = _on_the_path(package)
-    # As in `import`, a plain folder yields to a real package, and what has been imported stays.
-    yields = elsewhere and elsewhere.origin != here.origin and (not here.origin or package in sys.modules)
-    return None if yields else here
+    # As with `import`, a real package beats a plain folder, and an already imported module is kept.
+    is_shadowed = (
+        elsewhere and elsewhere.origin != local.origin and (not local.origin or package in sys.modules)
+    )
+    return None if is_shadowed else local
 
 
 def _on_the_path(package: str) -> ModuleSpec | None:
@@ -108,28 +110,28 @@ def _on_the_path(package: str) -> ModuleSpec | None:
 
 
 class NotesArguments:
-    """Keeps what its constructor was called with, as a subclass may take arguments of its own."""
+    """Records its constructor's arguments, because a subclass may take arguments of its own."""
 
     arguments: dict[str, str | None]
-    """All but the first: each as a literal, or None if it is no literal."""
+    """Every argument but the first, as the text of a Python literal, or None if it is not a literal."""
     argument_names: dict[str, str]
-    """Those of them that another process can import, each as module:name."""
+    """The module:name of each argument that another process can import."""
 
-    def __new__(cls, *args: Any, **keywords: Any) -> Self:
-        made, given = super().__new__(cls), dict[str, Any]()
-        with suppress(TypeError):  # which the constructor will explain; and a copy is made with no arguments
-            bound = inspect.signature(cls.__init__).bind(made, *args, **keywords)
+    def __new__(cls, *args: object, **keywords: object) -> Self:
+        instance, passed = super().__new__(cls), dict[str, object]()
+        with suppress(TypeError):  # __init__ reports bad arguments, and `copy` passes none
+            bound = inspect.signature(cls.__init__).bind(instance, *args, **keywords)
             for name, value in list(bound.arguments.items())[2:]:
-                is_rest = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-                given |= value if is_rest else {name: value}
-        vars(made)["arguments"] = {name: _as_literal(value) for name, value in given.items()}
-        vars(made)["argument_names"] = {
-            name: name_of(value) for name, value in given.items() if callable(value) and is_importable(value)
+                is_kwargs = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+                passed |= value if is_kwargs else {name: value}
+        vars(instance)["arguments"] = {name: _as_literal(value) for name, value in passed.items()}
+        vars(instance)["argument_names"] = {
+            name: name_of(value) for name, value in passed.items() if callable(value) and is_importable(value)
         }
-        return made
+        return instance
 
 
-def _as_literal(value: Any) -> str | None:
+def _as_literal(value: object) -> str | None:
     text = str(value) if isinstance(value, numbers.Number) else repr(value)  # numpy's repr names its type
     try:
         ast.literal_eval(text)

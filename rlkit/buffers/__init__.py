@@ -1,4 +1,4 @@
-"""Trees of [T, B] arrays, allocated from examples once the memory is known to be there."""
+"""Trees of [T, B] arrays, allocated from an example after a check that there is enough memory."""
 
 from rlkit.buffers.allocation import Shard, allocate, pin, seal
 from rlkit.buffers.arrays import Array, ArrayOrTensor

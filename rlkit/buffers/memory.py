@@ -1,4 +1,4 @@
-"""The check that comes before memory is taken."""
+"""Checking that there is enough memory before allocating it."""
 
 import shutil
 from collections.abc import Callable, Mapping
@@ -22,9 +22,9 @@ def require_memory(
     device: torch.device | None = None,
     folder: Path | None = None,
 ) -> None:
-    """Refuse unless `needs`, in bytes by field, fit together under every limit, or on the disk of `folder`.
+    """Raise unless the total of `needs` (bytes by field) fits in memory, or on the disk of `folder`.
 
-    `advise` is given the share of the request that would fit, and says what to change.
+    `advise` takes the fraction of the request that would fit, and returns advice for the error message.
     """
     if device is not None and device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -45,7 +45,7 @@ def require_memory(
         *(f"  {_gib(size):>15}  {name}" for name, size in sorted(needs.items(), key=lambda need: -need[1])),
         "Free:",
         *(f"  {_gib(size):>15}  {name}" for name, size in free.items()),
-        # Free memory drifts, and the advice should still hold at the next try.
+        # Leave a margin, because free memory fluctuates and the advice should still hold on the next try.
         advise(0.9 * usable / total),
     ]
     raise NotEnoughMemoryError("\n".join(lines))

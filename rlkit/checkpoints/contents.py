@@ -1,4 +1,4 @@
-"""One checkpoint: what it records of its agent, and taking a policy or weights from it."""
+"""Reading a checkpoint: what it records about its agent, and loading a policy or weights from it."""
 
 import copy
 import platform
@@ -29,7 +29,7 @@ from rlkit.version import __version__
 
 
 def describe_agent(agent: NetworkAgent) -> dict[str, Any]:
-    """The part of a checkpoint's meta that its agent is built again from."""
+    """Returns the entries of a checkpoint's meta that are needed to rebuild its agent."""
     return {
         "versions": versions(),
         "agent_kind": agent.kind,
@@ -44,13 +44,13 @@ def describe_agent(agent: NetworkAgent) -> dict[str, Any]:
 
 
 def note_as_own(meta: Mapping[str, Any]) -> None:
-    """Let the user open this checkpoint without --trust-code."""
+    """Record this checkpoint as the user's own, so that it opens without --trust-code."""
     names = {key: meta[key] for key in ("agent_class", "preprocess")} | classes.recorded_modules(meta)
     trust.note_own(meta["config"] | names, names)
 
 
 def architecture(meta: Mapping[str, Any]) -> dict[str, Any]:
-    """The agent's settings that its weights depend on."""
+    """Returns the agent settings that the weights depend on."""
     saved = meta["agent"].items()
     return {key: tuple(v) if isinstance(v, list) else v for key, v in saved if key not in FREE_TO_CHANGE}
 
@@ -68,10 +68,10 @@ class Checkpoint:
 
     @classmethod
     def read(cls, run: PathLike, whole: bool = False) -> "Checkpoint":
-        """The checkpoint that the path names, a run's latest, or with RUN/best its best.
+        """Reads the checkpoint at a path, the latest of a run, or the best of a run given as RUN/best.
 
-        Where there is a choice, a damaged one is reported and the next is taken. `whole` checks any
-        replay too.
+        If the run has other checkpoints, a damaged one is skipped with a warning. With `whole`, any replay
+        shards are verified too.
         """
         *others, last_resort = reversed(candidates(Path(run).expanduser()))
         for path in others:
@@ -101,7 +101,7 @@ class Checkpoint:
         trust_code: bool = False,
     ) -> Policy:
         if isinstance(model, torch.nn.Module):
-            model = copy.deepcopy(model)  # the caller's own may still be training, or serve another policy
+            model = copy.deepcopy(model)  # the original may still be training, or be in another policy
         try:
             agent = classes.rebuilt_agent(self.meta, agent_class, model, trust_code)
         except UsageError as error:
@@ -112,7 +112,7 @@ class Checkpoint:
         return Policy(agent, self.state.get("sampler", {}).get("longest_episode") or None)
 
     def _preprocess(self, trust_code: bool) -> str | Unavailable | None:
-        """Nothing is imported until the policy is evaluated, so only that is refused."""
+        """Untrusted preprocessing becomes `Unavailable`. Only evaluation imports it, so only that fails."""
         config = self.meta["config"]
         if isinstance(named := self.meta["preprocess"] or config.get("preprocess"), dict):
             return Unavailable(**named)
@@ -122,15 +122,17 @@ class Checkpoint:
     def load_into(
         self,
         agent: NetworkAgent,
-        tags: Mapping[str, Any] | None = None,
+        tags: Mapping[str, object] | None = None,
         ignore_tags: Collection[str] = (),
     ) -> None:
-        """Give `agent` these weights, if its env, its layers and any `tags` are as in training."""
+        """Load the weights into `agent`. Raises unless its env, layers and any `tags` match training."""
 
-        def kept(all_tags: Mapping[str, str]) -> dict[str, str]:
+        def without_ignored(all_tags: Mapping[str, str]) -> dict[str, str]:
             return {key: value for key, value in all_tags.items() if key not in ignore_tags}
 
-        trained, now = (replace(spec, tags=kept(spec.tags)) for spec in (self.spec, agent.spec))
+        trained, current = (
+            replace(spec, tags=without_ignored(spec.tags)) for spec in (self.spec, agent.spec)
+        )
         if agent.kind != self.meta["agent_kind"]:
             raise UsageError(
                 f"{self.path} holds an agent for {self.meta['config']['algorithm']}, which a "
@@ -141,17 +143,22 @@ class Checkpoint:
                 f"{self.path} holds the weights of a {name}, which mean something else in a "
                 f"{type(agent).__name__}. Use that class (--agent-class), or a subclass of it."
             )
-        differences = [trained.difference(now), *_layer_differences(self.state["agent"], agent.state_dict())]
+        differences = [
+            trained.difference(current),
+            *_layer_differences(self.state["agent"], agent.state_dict()),
+        ]
         if tags is not None:
-            differences.append(tag_difference(kept(self.meta["tags"]), kept(checks.tags("tags", tags))))
+            differences.append(
+                tag_difference(without_ignored(self.meta["tags"]), without_ignored(checks.tags("tags", tags)))
+            )
         differences += [
             f"the {key} is {getattr(agent.settings, key)}, not {value}"
             for key, value in architecture(self.meta).items()
             if key not in ("hidden", *agent.unused_settings())
             and getattr(agent.settings, key, value) != value
         ]
-        if found := [difference for difference in differences if difference]:
-            raise UsageError(f"The weights in {self.path} do not fit: {'; '.join(found[:6])}.")
+        if mismatches := [difference for difference in differences if difference]:
+            raise UsageError(f"The weights in {self.path} do not fit: {'; '.join(mismatches[:6])}.")
         agent.load_state_dict(self.state["agent"])
 
 
@@ -161,17 +168,17 @@ def load_policy(
     *,
     model: OwnModule | None = None,
     device: str | torch.device = "cpu",
-    tags: Mapping[str, Any] | None = None,
+    tags: Mapping[str, object] | None = None,
     agent_class: classes.AgentClass | None = None,
     trust_code: bool = False,
 ) -> Policy:
-    """The policy of a run's latest checkpoint, of its best as RUN/best, or of the one that `run` names.
+    """Loads a policy from a run's latest checkpoint, its best (RUN/best), or the checkpoint at `run`.
 
-    `model` is your own model or encoder, in the form that the agent took it, if the run had one that cannot
-    be imported.
-    `agent_class` is your subclass of the agent, if the run had one that cannot be imported.
-    `trust_code` lets a run that you did not train here import the code that it names.
-    Each of `tags` must be as the run or its env declared it.
+    `model` is your custom model or encoder, in the form that you passed to the agent. It is needed only if it
+    cannot be imported.
+    `agent_class` is your subclass of the agent. It too is needed only if it cannot be imported.
+    `trust_code` allows a run that you did not train on this machine to import the code that it names.
+    Each of `tags` must match the value that the run or its env declared.
     """
     checkpoint, expected = Checkpoint.read(run), checks.tags("tags", tags or {})
     recorded = checkpoint.spec.tags | checkpoint.meta["tags"]
@@ -184,16 +191,16 @@ def load_weights(
     agent: NetworkAgent,
     run: PathLike,
     *,
-    tags: Mapping[str, Any] | None = None,
+    tags: Mapping[str, object] | None = None,
     ignore_tags: Collection[str] = (),
 ) -> None:
-    """Start a new stage or task from a run's weights and observation statistics, and nothing else."""
+    """Load only a run's weights and observation statistics into `agent`, to start a new stage or task."""
     Checkpoint.read(run).load_into(agent, tags, ignore_tags)
 
 
-def _layer_differences(trained: Mapping[str, torch.Tensor], now: Mapping[str, torch.Tensor]) -> list[str]:
-    theirs, ours = (
-        {name: list(tensor.shape) for name, tensor in weights.items()} for weights in (trained, now)
+def _layer_differences(trained: Mapping[str, torch.Tensor], current: Mapping[str, torch.Tensor]) -> list[str]:
+    saved, shapes = (
+        {name: list(tensor.shape) for name, tensor in weights.items()} for weights in (trained, current)
     )
-    changed = (name for name in theirs | ours if theirs.get(name) != ours.get(name))
-    return [f"{name} is {ours.get(name, 'missing')}, not {theirs.get(name, 'missing')}" for name in changed]
+    changed = (name for name in saved | shapes if saved.get(name) != shapes.get(name))
+    return [f"{name} is {shapes.get(name, 'missing')}, not {saved.get(name, 'missing')}" for name in changed]

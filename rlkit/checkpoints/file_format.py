@@ -1,4 +1,4 @@
-"""A checkpoint's files: tensors in safetensors, all else in JSON. Reading runs none of their content."""
+"""A checkpoint's files: tensors in safetensors, everything else in JSON. Reading never runs code."""
 
 import hashlib
 import json
@@ -25,17 +25,18 @@ _MIN_MAPPED_BYTES = 2**20
 
 
 def new_path(path: files.PathLike) -> Path:
-    """`path` with its parent made, unless something is there already."""
+    """Creates the parent folder of `path` and returns the path. Raises if `path` already exists."""
     if (path := Path(path).expanduser()).exists():
         raise UsageError(f"{path} exists already. Choose a new folder.")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 
 
-def write(path: Path, meta: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-    """`meta` is plain data. `state` may also hold tensors, arrays, shards, tuples and dicts with any keys.
+def write(path: Path, meta: Mapping[str, object], state: Mapping[str, object]) -> None:
+    """Write a checkpoint folder atomically.
 
-    Tensors on the CPU are written from where they lie, and shards one at a time.
+    `meta` is plain data. `state` may also hold tensors, arrays, shards, tuples and dicts with any keys. CPU
+    tensors are written without a copy, and shards are written one at a time.
     """
     tensors, shards = _Tensors(), list[Shard]()
     packed = _pack(state, "", tensors, shards)
@@ -62,13 +63,13 @@ def write(path: Path, meta: Mapping[str, Any], state: Mapping[str, Any]) -> None
 
 
 def read(path: Path, whole: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The meta and the state. Shards are checked as they are read, and with `whole` now as well.
+    """Returns the meta and the state. Shards are verified when they are read, and with `whole` also now.
 
-    Large tensors are mapped from the file, so that a run that just fits in memory can also resume.
+    Large tensors are memory-mapped, so that a run that only just fits in memory can still resume.
     """
     try:
         meta = json.loads((path / META).read_bytes())
-        is_newer, stated = meta["format_version"] > FORMAT_VERSION, meta.pop("sha256")
+        is_newer, expected = meta["format_version"] > FORMAT_VERSION, meta.pop("sha256")
         digest = None if is_newer else _digest(meta, path)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise DamagedCheckpoint(path, f"{type(error).__name__}: {error}") from None
@@ -77,7 +78,7 @@ def read(path: Path, whole: bool = False) -> tuple[dict[str, Any], dict[str, Any
             f"{path} has format version {meta['format_version']}, and this rlkit reads up to "
             f"{FORMAT_VERSION}. Upgrade rlkit."
         )
-    if digest != stated:
+    if digest != expected:
         raise DamagedCheckpoint(path, "it does not match its SHA-256")
     saved = [(path / _shard_name(number), sha256) for number, sha256 in enumerate(meta["pieces"])]
     shards = [Shard(partial(_read_shard, *each), *each) for each in saved]
@@ -89,7 +90,7 @@ def read(path: Path, whole: bool = False) -> tuple[dict[str, Any], dict[str, Any
         raise NotEnoughMemoryError(
             f"Cannot map {path / TENSORS}: {error}. That takes twice its size in address space (ulimit -v)."
         ) from None
-    # Small ones are often kept as they are, and would hold the whole file open.
+    # Copy small tensors, because callers often keep them, and a mapped tensor holds the whole file open.
     tensors = {name: each.clone() if each.nbytes < _MIN_MAPPED_BYTES else each for name, each in mapped}
     return meta, _unpack(meta.pop("state"), tensors, shards)
 
@@ -102,7 +103,7 @@ class _Tensors:
         self._by_storage: dict[int, str] = {}
 
     def add(self, path: str, value: Tensor | Array) -> str:
-        """Gives the name that it is stored under."""
+        """Adds a tensor or array, and returns the name that it is stored under."""
         if isinstance(value, np.ndarray):
             value = torch.from_numpy(np.require(value, requirements=("C", "W")))
         name = path if path not in self.by_name else f"{path}#{len(self.by_name)}"
@@ -121,21 +122,22 @@ def _shard_name(number: int) -> str:
     return f"piece_{number:05d}.safetensors"
 
 
-def _read_shard(path: Path, sha256: str) -> dict[str, Any]:
+def _read_shard(path: Path, sha256: str) -> dict[str, Array]:
     if not path.is_file() or hashlib.sha256(content := path.read_bytes()).hexdigest() != sha256:
         raise DamagedCheckpoint(path.parent, f"{path.name} is missing or does not match its SHA-256")
     return safetensors.numpy.load(content)
 
 
-def _digest(content: Mapping[str, Any], folder: Path) -> str:
-    """Over the JSON's values, not its bytes, so that line ends and indentation do not matter."""
+def _digest(content: Mapping[str, object], folder: Path) -> str:
+    """Hashes the tensor file and the JSON's values, so that line endings and indentation do not matter."""
     with (folder / TENSORS).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
     digest.update(json.dumps(content, sort_keys=True).encode())
     return digest.hexdigest()
 
 
-def _pack(value: Any, path: str, tensors: _Tensors, shards: list[Shard]) -> Any:
+def _pack(value: object, path: str, tensors: _Tensors, shards: list[Shard]) -> object:
+    """Returns `value` as JSON data. Tensors, arrays and shards are collected and replaced by references."""
     pack = partial(_pack, tensors=tensors, shards=shards)
     if isinstance(value, Shard):
         shards.append(value)

@@ -1,4 +1,4 @@
-"""Bringing a checkpoint of an earlier format up to the present one, in memory. Its files stay as they are."""
+"""Upgrading a checkpoint from an older format to the current one, in memory. Its files are not changed."""
 
 import math
 import re
@@ -25,7 +25,7 @@ def migrate(meta: dict[str, Any], state: dict[str, Any]) -> None:
 
 
 def _from_format_1(meta: dict[str, Any], state: dict[str, Any]) -> None:
-    """It recorded no classes, and a categorical agent's atoms never moved."""
+    """Format 1 recorded no classes, and a categorical agent's atoms were fixed."""
     meta |= {"agent_class": None, "agent_arguments": None, "preprocess": None}
     if "env_args" in (config := meta["config"]):
         env_args = _env_args_as_trained(config, split_key_values(config["env_args"]))
@@ -43,14 +43,14 @@ def _from_format_1(meta: dict[str, Any], state: dict[str, Any]) -> None:
 
 
 def _split_optimizers(algo: dict[str, Any], agent_kind: str) -> None:
-    """They now go by the loss that they descend, and the critics' moments by the agent's own names."""
-    if "adam" not in algo:  # an algo of the user's, with a state of its own making
+    """Format 2 keys each optimiser by its loss, and the critics' moments by the agent's parameter names."""
+    if "adam" not in algo:  # a custom algo with its own state layout
         return
     adam, algo["capture"] = algo.pop("adam"), {}
     if agent_kind != "actor-q":
         algo["optimizers"] = {"loss": adam if agent_kind == "actor-critic" else adam["q"]}
         return
-    # The critics' were numbered: the features, any encoder, and then each critic.
+    # Format 1 numbered the critic optimiser's modules: the features, any encoder, and then each critic.
     has_encoder = any(name.startswith("encoder.") for name in algo["target"])
     owners, critics = ["features", *["encoder"] * has_encoder, "critics.0", "critics.1"], {}
     for key, tensor in adam["critic"].items():
@@ -60,12 +60,12 @@ def _split_optimizers(algo: dict[str, Any], agent_kind: str) -> None:
 
 
 def _from_format_2(meta: dict[str, Any], state: dict[str, Any]) -> None:
-    """It flattened grids, and took pixels, replayed rewards and actions' bounds at the env's word."""
+    """Format 2 flattened grids, and trusted the env's scale for pixels, replayed rewards and actions."""
     meta["agent"]["grid_cnn"], spec = False, EnvSpec.from_json(meta["spec"])
     algo = state.get("algo", {})
     for weights in (state["agent"], algo.get("target", {})):
         _add_weights(weights, spec, meta["agent"], meta["agent_kind"])
-    if "optimizers" not in algo:  # weights alone, or an algo of the user's with a state of its own making
+    if "optimizers" not in algo:  # only weights, or a custom algo with its own state layout
         return
     algo |= {"settings": meta["config"]["algo"] | {"scale_actions": False}, "action_range": None}
     if "replay" in algo:
@@ -73,8 +73,10 @@ def _from_format_2(meta: dict[str, Any], state: dict[str, Any]) -> None:
         algo |= {"reward_size": RewardSize().state_dict(), "first_step": 0}
 
 
-def _add_weights(weights: dict[str, Any], spec: EnvSpec, settings: Mapping[str, Any], kind: str) -> None:
-    """Those that format 3 added, with values that change nothing."""
+def _add_weights(
+    weights: dict[str, torch.Tensor], spec: EnvSpec, settings: Mapping[str, Any], kind: str
+) -> None:
+    """Add the weights that format 3 introduced, with values that leave the outputs unchanged."""
     for i, space in enumerate(spaces.leaf_spaces(spec.observation_space)):
         if (scale := weights.pop(f"inputs.{i}.scale", None)) is not None:
             weights |= ImageInput(space, 1 / float(scale), True).state_dict(prefix=f"inputs.{i}.")  # type: ignore[arg-type]
@@ -87,7 +89,7 @@ def _add_weights(weights: dict[str, Any], spec: EnvSpec, settings: Mapping[str, 
 
 
 def as_trained(run: RunConfig, meta: Mapping[str, Any]) -> RunConfig:
-    """The settings of config.toml, changed so that an older run keeps its task and its layers."""
+    """Adjusts the settings from config.toml, so that an older run keeps its task and its layers."""
     if meta["format_version"] < 3:
         run = replace(run, agent=replace(run.agent, grid_cnn=False))
     if meta["format_version"] > 1 or not run.env:
@@ -95,7 +97,7 @@ def as_trained(run: RunConfig, meta: Mapping[str, Any]) -> RunConfig:
     run = replace(run, env_args=_env_args_as_trained(vars(run), run.env_args))
     if not run.masks or EnvSpec.from_json(meta["spec"]).masks:
         return run
-    # It found no masks. Whatever is taken for one now, the weights were not trained with it.
+    # The run was trained without masks, so turn masks off if the env is found to have them.
     assert run.env
     source = EnvSource(run.env, EnvSettings(run.env_args, run.preprocess, run.vectorized))
     try:
@@ -105,10 +107,10 @@ def as_trained(run: RunConfig, meta: Mapping[str, Any]) -> RunConfig:
 
 
 def _env_args_as_trained(config: Mapping[str, Any], env_args: Mapping[str, object]) -> dict[str, object]:
-    """ALE's vector env fired on reset, and the atari preprocessing ignored a frameskip."""
-    given = dict(env_args)
+    """In format 1, ALE's vector env fired on reset, and the atari preprocessing ignored `frameskip`."""
+    args = dict(env_args)
     if config.get("preprocess") == "atari":
-        given.pop("frameskip", None)
+        args.pop("frameskip", None)
     if config["vectorized"] and is_atari(config["env"]):
-        given.setdefault("use_fire_reset", True)
-    return given
+        args.setdefault("use_fire_reset", True)
+    return args

@@ -1,4 +1,4 @@
-"""A run's settings as tables of TOML: describing a run, and resolving files and presets into one."""
+"""A run's settings as TOML tables: describing a run, and resolving files and presets into settings."""
 
 import tomllib
 from collections.abc import Collection, Mapping
@@ -26,8 +26,8 @@ _CODE = "env_args", "preprocess"
 """The settings of an env that may hold Python objects."""
 
 
-def describe_env(source: EnvSource) -> dict[str, Any]:
-    """Its entries of a config. They lack the env, its args and its preprocessing if no file can hold them."""
+def describe_env(source: EnvSource) -> dict[str, object]:
+    """Returns the env's config entries. The env, args and preprocessing are omitted unless all fit a file."""
     settings = source.settings
     entries = {name: value for name, value in settings.as_dict(only=EnvSettings).items() if name not in _CODE}
     entries["vectorized"] = settings.vectorized and isinstance(source.env, str)
@@ -36,11 +36,11 @@ def describe_env(source: EnvSource) -> dict[str, Any]:
 
 
 def describe_run(
-    sampler: Sampler, agent: NetworkAgent, algo: Algo, extras: Mapping[str, Any]
+    sampler: Sampler, agent: NetworkAgent, algo: Algo, extras: Mapping[str, object]
 ) -> dict[str, Any]:
-    """Every resolved setting. `python_only` lists the parts that no file can hold."""
+    """Returns every resolved setting. `python_only` lists the parts that a config file cannot express."""
     env, modules = describe_env(sampler.source), classes.module_names(agent)
-    is_in_the_file = {
+    is_serializable = {
         "env": "env" in env,
         "algorithm": classes.can_be_rebuilt(algo),
         "agent_class": classes.can_be_rebuilt(agent),
@@ -50,7 +50,7 @@ def describe_run(
     }
     left_out = {*EnvSettings.declared(), *sampler.settings.unused()}
     agent_settings, algo_settings = _as_table(agent.settings), _as_table(algo.settings)
-    # A seed that follows from the one above it is left out, so that `--seed` changes them all.
+    # Omit a seed that equals its default (the sampler's or the agent's), so that `--seed` changes them all.
     for table, default in ((agent_settings, sampler.seed), (algo_settings, agent.seed)):
         if table.get("seed") == default:
             del table["seed"]
@@ -59,7 +59,7 @@ def describe_run(
         "agent_class": classes.own_class(agent),
         **modules,
         **env,
-        "python_only": [part for part, is_there in is_in_the_file.items() if not is_there] or None,
+        "python_only": [part for part, is_saved in is_serializable.items() if not is_saved] or None,
         **extras,
         **{name: value for name, value in sampler.settings.as_dict().items() if name not in left_out},
         "ranks": distributed.world_size() if distributed.world_size() > 1 else None,
@@ -71,14 +71,14 @@ def describe_run(
 
 
 def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With the keys of the tables spelled as the flags are, such as algo.lr."""
+    """Flattens the [agent] and [algo] tables into keys that are spelled like the flags, such as algo.lr."""
     tables = {
         f"{name}.{key}": value for name in ("agent", "algo") for key, value in config.get(name, {}).items()
     }
     return {key: value for key, value in config.items() if key not in ("agent", "algo")} | tables
 
 
-def to_toml(config: Mapping[str, Any]) -> bytes:
+def to_toml(config: Mapping[str, object]) -> bytes:
     return tomli_w.dumps(config).encode()
 
 
@@ -95,10 +95,10 @@ def presets(algorithm: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted((_PRESETS / algorithm).glob("*.toml"))}
 
 
-def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
-    """The algorithm and the settings of a run, from tables in the form of config.toml. Later ones win.
+def resolve(*tables: Mapping[str, object]) -> tuple[str, RunConfig]:
+    """Returns a run's algorithm and settings, from tables in the form of config.toml. Later tables win.
 
-    Beneath them lie the `preset` that they name, if any, and the algorithm's own defaults.
+    The tables override any `preset` that they name, which overrides the algorithm's defaults.
     """
     table = merged(*tables)
     if parts := table.pop("python_only", None):
@@ -115,10 +115,9 @@ def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
     kind = classes.algorithm_class(algorithm)
     agent_kind = classes.agent_class(kind, table.get("agent_class"))
     if table["agent"].pop("cuda_graphs", None) is not None and table["algo"].get("compile") is False:
-        del table["algo"][
-            "compile"
-        ]  # in a file of format 1, where it was the default and meant torch.compile
-    table.pop("ranks", None)  # a record of what torchrun started, which no setting can change
+        # The file has format 1, in which compile = false was the default and referred to torch.compile.
+        del table["algo"]["compile"]
+    table.pop("ranks", None)  # only a record of what torchrun started, not a setting
     if (preset := table.pop("preset", None)) is not None:
         checks.known(f"{algorithm} preset", [checks.text("preset", preset)], presets(kind.name))
         table = merged(_preset(presets(kind.name)[preset], table.get("steps")), table)
@@ -135,34 +134,35 @@ def resolve(*tables: Mapping[str, Any]) -> tuple[str, RunConfig]:
     )
 
 
-def _preset(path: Path, steps: Any) -> dict[str, Any]:
-    """With its schedules stretched to fit another number of steps."""
+def _preset(path: Path, steps: object) -> dict[str, object]:
+    """Reads a preset, and stretches its linear schedules to fit `steps`."""
     table = merged(read_table(path))
     stretch = 1 if steps is None else checks.count("steps", steps) / table["steps"]
     for key, value in table["algo"].items():
-        if isinstance(value, str) and isinstance(line := as_schedule(key, value), Linear):
-            table["algo"][key] = Linear(line.start, line.end, max(1, round(line.steps * stretch)))
+        if isinstance(value, str) and isinstance(schedule := as_schedule(key, value), Linear):
+            table["algo"][key] = Linear(schedule.start, schedule.end, max(1, round(schedule.steps * stretch)))
     return table
 
 
 def read_config(
-    path: Path, *overrides: Mapping[str, Any], trust_code: bool = True, replaced: Collection[str] = ()
+    path: Path, *overrides: Mapping[str, object], trust_code: bool = True, replaced: Collection[str] = ()
 ) -> tuple[str, RunConfig]:
-    """Without `trust_code`, what the file names must be the user's own, or be overridden.
+    """Reads and resolves a config file.
 
-    `replaced` are further keys whose values the caller will not use.
+    Without `trust_code`, any code that the file names must be the user's own, or be overridden. `replaced`
+    lists other keys whose values the caller will not use.
     """
     table = read_table(path)
     try:
-        if not merged(table).get("python_only"):  # which is refused below, before anything is imported
+        if not merged(table).get("python_only"):  # `resolve` refuses these before it imports anything
             trust.require(merged(table), trust_code, set(trust.CODE_KEYS).difference(replaced, *overrides))
         return resolve(table, *overrides)
     except UsageError as error:
         raise UsageError(f"In {path}: {error}") from None
 
 
-def merged(*tables: Mapping[str, Any]) -> dict[str, Any]:
-    """Later ones win, key by key within [agent] and [algo]. Keys may be spelled as the flags are."""
+def merged(*tables: Mapping[str, object]) -> dict[str, Any]:
+    """Merges tables. Later ones win, key by key within [agent] and [algo]. Keys may use hyphens."""
     result: dict[str, Any] = {"agent": {}, "algo": {}}
     for table in tables:
         for key, value in table.items():

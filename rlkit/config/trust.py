@@ -1,8 +1,8 @@
-"""Which runs may import the code that they name: the user's own, and any other once they say so.
+"""Deciding whether a run may import the code that it names. Other people's runs need --trust-code.
 
-What is the user's own is recorded in their home folder, so nothing inside a run can claim it. An entry is
-for one name in a run with one seed, and lists where that name's package was at the time, with a hash of
-its module.
+The user's own runs are recorded in their home folder, so no file in a run can claim to be trusted. There is
+one entry per name and seed. It lists each location at which the name's package was found, with a hash of its
+module.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ import pkgutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium
 
@@ -20,42 +20,43 @@ from rlkit import user_code
 from rlkit.errors import UsageError, warn
 
 CODE_KEYS = ("algorithm", "agent_class", "encoder", "model", "env", "preprocess", "address")
-"""Of a config. A Ray cluster's address is among them, since what a cluster sends back is unpickled."""
+"""The config keys that name code. A Ray cluster's address counts, because its replies are unpickled."""
 _ENVS = gymnasium.Env, gymnasium.vector.VectorEnv
 
 
-class _Sighting(NamedTuple):
-    place: str
+class _Fingerprint(NamedTuple):
+    location: str
     sha256: str
 
 
-def note_own(config: Mapping[str, Any], keys: Collection[str] = CODE_KEYS) -> None:
-    """Record that the user has run what `config` names."""
+def note_own(config: Mapping[str, object], keys: Collection[str] = CODE_KEYS) -> None:
+    """Record that the user has run the code that `config` names."""
     for key, name in _names(config, keys).items():
         try:
-            _note(_entry(config, name), _sighting(key, name))
+            _record(_entry(config, name), _fingerprint(key, name))
         except (OSError, RuntimeError) as error:
             warn(f"Cannot record that this run is yours ({error}), so opening it will need --trust-code.")
 
 
-def require(config: Mapping[str, Any], trust_code: bool, keys: Collection[str] = CODE_KEYS) -> None:
-    """Call before importing what these keys of a stored config name."""
+def require(config: Mapping[str, object], trust_code: bool, keys: Collection[str] = CODE_KEYS) -> None:
+    """Raise unless the code that these keys of a stored config name is trusted. Call it before importing."""
     if not trust_code and (reason := refusal(config, keys)):
         raise UsageError(reason)
 
 
-def refusal(config: Mapping[str, Any], keys: Collection[str]) -> str | None:
-    foreign = {key: name for key, name in _names(config, keys).items() if not _is_own(config, key, name)}
-    if not foreign:
+def refusal(config: Mapping[str, object], keys: Collection[str]) -> str | None:
+    """Returns the error message if these keys name untrusted code, and otherwise None."""
+    untrusted = {key: name for key, name in _names(config, keys).items() if not _is_own(config, key, name)}
+    if not untrusted:
         return None
-    names = ", ".join(f"{key} = {name!r}" for key, name in foreign.items())
+    names = ", ".join(f"{key} = {name!r}" for key, name in untrusted.items())
     return (
         f"This run names code that would run on your machine: {names}. There is no record that you trained "
         "it here. If you trust it, pass --trust-code (trust_code=True in Python)."
     )
 
 
-def _names(config: Mapping[str, Any], keys: Collection[str]) -> dict[str, str]:
+def _names(config: Mapping[str, object], keys: Collection[str]) -> dict[str, str]:
     named = {key: name for key in keys if isinstance(name := config.get(key), str)}
     return {key: name for key, name in named.items() if key == "address" or not _is_built_in(key, name)}
 
@@ -65,53 +66,56 @@ def _is_built_in(key: str, name: str) -> bool:
     if not colon or user_code.package_of(module) not in user_code.OWN_PACKAGES:
         return not colon
     try:
-        found = pkgutil.resolve_name(name.removesuffix("()"))
+        resolved = pkgutil.resolve_name(name.removesuffix("()"))
     except (ImportError, AttributeError, ValueError):
-        # A module that is only imported, and then an id. A dotted path may lead somewhere later.
+        # An env may be named as module:id, which only imports the module. A dotted attribute path is not
+        # trusted, because it may resolve later.
         return key == "env" and ("." not in attribute or "-" in attribute)
-    # A factory is called with the run's env args, and `gymnasium:make` would import what those name.
-    if key == "env" and not (isinstance(found, type) and issubclass(found, _ENVS)):
+    # Factories get the run's env args, and `gymnasium:make` would import any module that those name.
+    if key == "env" and not (isinstance(resolved, type) and issubclass(resolved, _ENVS)):
         return False
-    # Its modules import others, and `rlkit.system.files:os.system` is not its own.
-    return "." not in attribute and user_code.package_of(user_code.name_of(found)) in user_code.OWN_PACKAGES
+    # Trusted modules import others, so a name such as `rlkit.system.files:os.system` is not built in.
+    return (
+        "." not in attribute and user_code.package_of(user_code.name_of(resolved)) in user_code.OWN_PACKAGES
+    )
 
 
-def _is_own(config: Mapping[str, Any], key: str, name: str) -> bool:
+def _is_own(config: Mapping[str, object], key: str, name: str) -> bool:
     with suppress(RuntimeError):  # there is no home folder
-        earlier, now = _sightings(entry := _entry(config, name)), _sighting(key, name)
-        # One that is nowhere cannot be imported, and that error is the more helpful.
-        if any(now.place in (each.place, "") for each in earlier):
+        recorded, current = _read_fingerprints(entry := _entry(config, name)), _fingerprint(key, name)
+        # Allow a package that is not found: its import will fail, with a more helpful error.
+        if any(current.location in (each.location, "") for each in recorded):
             return True
-        # The user has moved their project. A name and a seed alone may well be someone else's too.
-        if any(each.sha256 == now.sha256 and not os.path.exists(each.place) for each in earlier):
+        # The project has moved. Compare hashes, because someone else's run may have the same name and seed.
+        if any(each.sha256 == current.sha256 and not os.path.exists(each.location) for each in recorded):
             with suppress(OSError):
-                _note(entry, now)  # so that they may edit it there
+                _record(entry, current)  # so that the user can edit the code in its new location
             return True
     return False
 
 
-def _sighting(key: str, name: str) -> _Sighting:
+def _fingerprint(key: str, name: str) -> _Fingerprint:
     if key == "address":
-        return _Sighting("", "")
-    return _Sighting(user_code.location(name), hashlib.sha256(user_code.source_of(name)).hexdigest())
+        return _Fingerprint("", "")
+    return _Fingerprint(user_code.location(name), hashlib.sha256(user_code.source_of(name)).hexdigest())
 
 
-def _note(entry: Path, sighting: _Sighting) -> None:
-    if sighting not in _sightings(entry):
+def _record(entry: Path, fingerprint: _Fingerprint) -> None:
+    if fingerprint not in _read_fingerprints(entry):
         entry.parent.mkdir(parents=True, exist_ok=True)
         with entry.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(sighting) + "\n")
+            file.write(json.dumps(fingerprint) + "\n")
 
 
-def _entry(config: Mapping[str, Any], name: str) -> Path:
+def _entry(config: Mapping[str, object], name: str) -> Path:
     folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "rlkit", "own_runs")
     return folder / hashlib.sha256(repr((name, config.get("seed"))).encode()).hexdigest()
 
 
-def _sightings(entry: Path) -> list[_Sighting]:
-    found = []
+def _read_fingerprints(entry: Path) -> list[_Fingerprint]:
+    fingerprints = []
     with suppress(OSError):
         for line in entry.read_bytes().splitlines():
             with suppress(ValueError, TypeError):  # a line that a full disk cut short
-                found.append(_Sighting(*json.loads(line)))
-    return found
+                fingerprints.append(_Fingerprint(*json.loads(line)))
+    return fingerprints

@@ -1,4 +1,4 @@
-"""What all samplers share: their settings, their buffer, and the batch that they deliver."""
+"""The base class of all samplers (settings, buffers, restarts, state), and its episode length tracker."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -22,17 +22,17 @@ from rlkit.samplers.collector import Report
 from rlkit.samplers.overrides import Overrides
 from rlkit.samplers.settings import Mode, SamplerSettings
 
-# What an algo works out for each row: values, advantages, targets, log-probabilities and indices.
-_LEARNER_BYTES_PER_ROW = 64
-# An episode under way may be one that never ends, and would then raise the figure without bound.
-_MAX_UNDER_WAY = 1_000
+# Memory for what an algo computes per step: values, advantages, targets, log-probabilities and indices.
+_LEARNER_BYTES_PER_STEP = 64
+# An unfinished episode counts as at most this long, because it may never end.
+_MAX_UNFINISHED_LENGTH = 1_000
 
 
 class Sampler(ABC):
     """Steps `n_envs` envs, and delivers them `horizon` time steps at a time.
 
     Args:
-        env: an id for `gymnasium.make`, or a function that makes a new env. One that makes
+        env: an id for `gymnasium.make`, or a function that makes a new env. A function that makes
             a vector env takes the keyword `num_envs`.
         settings: any field of `SamplerSettings`, such as `seed`, `env_args` or `workers`.
     """
@@ -40,7 +40,7 @@ class Sampler(ABC):
     mode: ClassVar[Mode]
     spec: EnvSpec
     may_probe = True
-    """Whether another env may be made beside its own. Many simulators allow one instance at a time."""
+    """Whether an extra env may be made beside the sampler's. Many simulators allow only one instance."""
     _n_buffers = 1
 
     def __init__(
@@ -50,35 +50,41 @@ class Sampler(ABC):
         horizon: int = SamplerSettings.horizon,
         **settings: object,
     ) -> None:
-        given = SamplerSettings.from_keywords(
+        requested = SamplerSettings.from_keywords(
             {"mode": self.mode, **settings, "n_envs": n_envs, "horizon": horizon}
         )
-        if given.mode != self.mode:
-            raise UsageError(f"In Python the class decides the mode. Use {given.mode.capitalize()}Sampler.")
-        given.refuse_unused()
-        self.settings = replace(given, seed=seeding.resolve_seed(given.seed))
-        """With the defaults filled in that depend on the machine, such as `workers`."""
-        self.n_envs, self.horizon, self._restarts_left = given.n_envs, given.horizon, given.restarts
-        self.source = EnvSource(env, EnvSettings(**given.as_dict(only=EnvSettings)))
+        if requested.mode != self.mode:
+            raise UsageError(
+                f"In Python the class decides the mode. Use {requested.mode.capitalize()}Sampler."
+            )
+        requested.refuse_unused()
+        self.settings = replace(requested, seed=seeding.resolve_seed(requested.seed))
+        """The settings, with machine-dependent defaults such as `workers` filled in."""
+        self.n_envs, self.horizon, self._restarts_left = (
+            requested.n_envs,
+            requested.horizon,
+            requested.restarts,
+        )
+        self.source = EnvSource(env, EnvSettings(**requested.as_dict(only=EnvSettings)))
         self._overrides = Overrides()
         self._buffers: list[Tree] = []
-        """Those in the host's memory."""
+        """The buffers in host memory."""
         self._remade_from: int | None = None
-        """The seed that the present envs were made with, unless they are the first."""
+        """The seed that the current envs were remade with, or None if they are the original envs."""
         self._making = self.source
-        """The source that the present envs came from."""
+        """The source of the current envs: `source` with any overrides applied."""
         self.steps = 0
-        """The real env steps delivered so far."""
+        """The number of valid env steps delivered so far."""
         self._closed = self._cut_short = False
         self._checked_spec: EnvSpec | None = None
         with self._closing_on_error():
-            self._start(self._own_seed)
-        self._lengths = EpisodeLengths(self.n_envs)  # only now that the memory check has passed
+            self._start(self._rank_seed)
+        self._lengths = EpisodeLengths(self.n_envs)  # allocated only after the memory check has passed
 
     def collect(self, agent: Agent, stop: Stop | None = None) -> Batch:
-        """Publish `agent`'s weights, and give a batch that is yours until the next call.
+        """Collects a batch with `agent`'s current weights. The batch is valid until the next call.
 
-        Once `stop()` is true the remaining rows are left invalid, and the next batch goes on from there.
+        Once `stop()` is true, the remaining rows are left invalid, and the next batch continues from there.
         """
         self._require_open()
         self._check(agent)
@@ -106,26 +112,27 @@ class Sampler(ABC):
 
     @property
     def longest_episode(self) -> int | None:
-        """The steps of the longest episode so far. One that is under way counts with up to a thousand."""
+        """The length of the longest episode so far. An unfinished one counts as at most 1,000 steps."""
         return self._lengths.longest or None
 
     @property
     def has_ended_an_episode(self) -> bool:
         return self._lengths.has_any_ended
 
-    def override_env_args(self, env_args: Mapping[str, Any]) -> None:
-        """Make all envs anew, with these keywords over `env_args`, unless they are the present ones.
+    def override_env_args(self, env_args: Mapping[str, object]) -> None:
+        """Remake all envs with these keywords overriding `env_args`, unless the overrides are unchanged.
 
-        Episodes under way are dropped. The keywords are part of the sampler's state, so they last a resume.
+        Unfinished episodes are dropped. The overrides are part of the sampler's state, so they survive a
+        resume.
         """
-        if self._take(Overrides(env_args)):
+        if self._set_overrides(Overrides(env_args)):
             with self._closing_on_error():
-                self._start_anew(self._next_seed(0))
+                self._remake_envs(self._next_seed(0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The step count, the random streams, and what it takes to replay each env's present episode."""
+        """Returns the step count, the random streams, and the data to replay each env's current episode."""
         with self._closing_on_error():
-            # Envs that are a batch ahead of the weights have no state that resuming could use.
+            # Envs that run a batch ahead of the weights have no state that a resumed run could use.
             parts = [] if self._closed or self._runs_ahead else self._call_components("state_dict")
         return {
             "steps": self.steps,
@@ -138,17 +145,17 @@ class Sampler(ABC):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
-        """Go on from `state`. Gives the indices of the envs that did not replay, which start new episodes."""
+        """Restores `state`. Returns the indices of envs that failed to replay, which start new episodes."""
         self.steps, self.settings = state["steps"], replace(self.settings, seed=state["seed"])
         self._lengths.load_state_dict(state)
-        are_others = self._take(self._overrides.resumed(state.get("overrides")))
-        # What an env draws in its constructor follows from the seed that it is made with.
+        args_changed = self._set_overrides(self._overrides.resumed(state.get("overrides")))
+        # An env's constructor may use random numbers, so the envs must be made with the same seed as before.
         seed = state.get("remade_from")
         with self._closing_on_error():
-            if are_others or seed not in (None, self._remade_from):
-                self._start_anew(self._own_seed if seed is None else seed)
+            if args_changed or seed not in (None, self._remade_from):
+                self._remake_envs(self._rank_seed if seed is None else seed)
             parts = self._call_components(
-                "load_state_dict", state, seeding.next_seed(self._own_seed, self.steps)
+                "load_state_dict", state, seeding.next_seed(self._rank_seed, self.steps)
             )
         return sorted(column for part in parts for column in part)
 
@@ -172,7 +179,7 @@ class Sampler(ABC):
     def _collect(self, agent: Agent, stop: Stop | None) -> Batch: ...
 
     @abstractmethod
-    def _call_components(self, method: str, *args: Any) -> list[Any]:
+    def _call_components(self, method: str, *args: object) -> list[Any]:
         """Call a method of every collector and actor, wherever they are."""
 
     @abstractmethod
@@ -183,32 +190,35 @@ class Sampler(ABC):
         return self._n_buffers > 1 or self.settings.overlap
 
     @property
-    def _own_seed(self) -> int:
+    def _rank_seed(self) -> int:
         return seeding.for_rank(self.seed, distributed.rank())
 
-    def _take(self, overrides: Overrides) -> bool:
-        """Gives whether they call for new envs."""
-        if differ := overrides.differ_from(self._overrides):
+    def _set_overrides(self, overrides: Overrides) -> bool:
+        """Sets the overrides, and returns whether they changed, in which case the envs must be remade."""
+        if changed := overrides.differ_from(self._overrides):
             self._making = self.source.with_args(overrides.env_args)
         self._overrides = overrides
-        return differ
+        return changed
 
     def _next_seed(self, salt: int) -> int:
-        return seeding.next_seed(seeding.next_seed(self._own_seed, self.steps), salt)
+        return seeding.next_seed(seeding.next_seed(self._rank_seed, self.steps), salt)
 
-    def _start_anew(self, seed: int) -> None:
+    def _remake_envs(self, seed: int) -> None:
         self._shut_down()
-        self._buffers = []  # or the memory check would count them beside the new ones
+        self._buffers = []  # free them first, so that the memory check does not count them twice
         self._remade_from, self._checked_spec = seed, None
         self._start(seed)
 
     def _collect_with_restarts(self, agent: Agent, stop: Stop | None) -> Batch:
-        """A group makes a single env anew by itself. For any other failure, all envs and workers are."""
+        """Collects a batch, and remakes all envs and workers after a failure.
+
+        A group restarts a single failed env by itself. Such a failure only counts against the restarts here.
+        """
         failures: list[str] = []
         while True:
             try:
                 if failures:
-                    self._start_anew(self._next_seed(1 + self._restarts_left))
+                    self._remake_envs(self._next_seed(1 + self._restarts_left))
                 batch = self._collect(agent, stop)
                 break
             except (EnvError, WorkerError) as error:
@@ -230,7 +240,7 @@ class Sampler(ABC):
         self.spec = spec
         example = step_example(spec)
         if self._runs_ahead:
-            # Batches will lag, and the algo will need to know how likely each action was.
+            # Batches will lag behind the weights, so the algo needs the behaviour log-probabilities.
             example["log_prob"] = np.float32(0)
         self._step_example = example
         if self._n_buffers > 1:
@@ -239,7 +249,7 @@ class Sampler(ABC):
             example,
             (self.horizon + 1, self.n_envs),
             shared=shared,
-            reserve={"(the algo's working arrays)": _LEARNER_BYTES_PER_ROW * self.horizon * self.n_envs},
+            reserve={"(the algo's working arrays)": _LEARNER_BYTES_PER_STEP * self.horizon * self.n_envs},
             describe=lambda shape: f"n_envs={shape[1]}, horizon={shape[0] - 1}",
         )
         self._buffers = [tree[name] for name in tree] if self._n_buffers > 1 else [tree]
@@ -286,7 +296,7 @@ class Sampler(ABC):
 
 
 def _latched(stop: Stop) -> Stop:
-    """True from the first time that `stop` is, so that held rows come only at a batch's end."""
+    """Wraps `stop` so that it stays true once it is true. Then paused rows occur only at a batch's end."""
     stopped = False
 
     def latched() -> bool:
@@ -297,29 +307,31 @@ def _latched(stop: Stop) -> Stop:
 
 
 class EpisodeLengths:
+    """Tracks the length of the longest episode across batches."""
+
     def __init__(self, n_envs: int) -> None:
         self.longest = 0
-        """The steps of the longest episode. One that is under way counts with up to a thousand."""
+        """The length of the longest episode. An unfinished one counts as at most 1,000 steps."""
         self.has_any_ended = False
-        self._under_way = np.zeros(n_envs, np.int64)
+        self._current_lengths = np.zeros(n_envs, np.int64)
 
     def add(self, batch: Batch) -> None:
         if batch.episodes:
             self.has_any_ended = True
             self.longest = max(self.longest, int(column(batch.episodes, "length").max()))
-        if self.longest < _MAX_UNDER_WAY:
+        if self.longest < _MAX_UNFINISHED_LENGTH:
             boundaries = batch.boundaries
-            self._under_way = self._under_way * ~boundaries.has_first + boundaries.last_steps
-            self.longest = max(self.longest, min(int(self._under_way.max()), _MAX_UNDER_WAY))
+            self._current_lengths = self._current_lengths * ~boundaries.has_first + boundaries.last_steps
+            self.longest = max(self.longest, min(int(self._current_lengths.max()), _MAX_UNFINISHED_LENGTH))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {
             "longest_episode": self.longest,
             "has_any_ended": self.has_any_ended,
-            "under_way": self._under_way.copy(),
+            "under_way": self._current_lengths.copy(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.longest, self.has_any_ended = state.get("longest_episode", 0), state.get("has_any_ended", False)
         saved = state.get("under_way", ())
-        self._under_way[:] = saved if len(saved) == len(self._under_way) else 0
+        self._current_lengths[:] = saved if len(saved) == len(self._current_lengths) else 0

@@ -16,29 +16,29 @@ from rlkit.adapters.heartbeat import Heartbeat, Phase, Stop
 from rlkit.adapters.vector_group import VectorGroup
 from rlkit.buffers import Array, Episode, Tree
 
-# After a row this slow, `stop` is asked before each env, and not only before each row.
+# After a row that takes this long, `stop` is checked before each env instead of only before each row.
 _SLOW_ROW_SECONDS = 0.05
 
 
 class Actions(Protocol):
-    """Where a collector's actions come from: a `Actor` beside it, or a link to the action server."""
+    """A collector's source of actions: an `Actor` in the same process, or a link to the action server."""
 
     seconds: float
     """The time that this process has spent on inference in this batch."""
 
     def observed(self) -> None:
-        """The observations of the next group in turn are in the buffer."""
+        """Signal that the next group's observations are in the buffer."""
 
     def choose(self, index: int, row: int) -> bool:
-        """Return once this group's actions are in the buffer, or with false if the batch ends here."""
+        """Waits until this group's actions are in the buffer. Returns False if the batch ends here."""
 
     def first_states(self) -> dict[int, Array]:
-        """As `Actor.first_states`."""
+        """See `Actor.first_states`."""
 
 
 @dataclass
 class Report:
-    """One process's part in a batch."""
+    """What one process reports about its part of a batch."""
 
     episodes: list[Episode] = field(default_factory=list)
     env_seconds: float = 0.0
@@ -46,7 +46,7 @@ class Report:
     failures: list[str] = field(default_factory=list)
     states: dict[int, Array] = field(default_factory=dict)
     buffer: Tree | None = None
-    """Its columns of the batch, from a worker that shares no memory."""
+    """The worker's columns of the batch, if it does not share memory with the sampler."""
 
 
 class Collector:
@@ -58,7 +58,7 @@ class Collector:
         self._global_streams = seeding.GlobalStreams(seed, column=groups[0][0])
 
     def probe(self) -> EnvSpec:
-        """Make only the first env."""
+        """Make only the first env, and return its spec."""
         with self._global_streams.active():
             return self._open(self._columns[0])
 
@@ -70,44 +70,48 @@ class Collector:
                 group.start(spec)
 
     def collect(self, buffer: Tree, actions: Actions, stop: Stop | None, restarts_left: int) -> Report:
-        """Fill our columns of `buffer`, going on from where the last batch ended."""
-        horizon, env_seconds, took = len(buffer.valid) - 1, 0.0, math.inf
+        """Fill this collector's columns of `buffer`, continuing from where the last batch ended."""
+        horizon, env_seconds, step_seconds = len(buffer.valid) - 1, 0.0, math.inf
         with self._global_streams.active():
             for group in self._groups:
                 group.begin(buffer, restarts_left)
                 actions.observed()
-            # One row more than is stepped, so that a recurrent state takes in the last step.
+            # Visit one extra row, so that a recurrent state includes the last step.
             for row in range(horizon + 1):
                 for index, group in enumerate(self._groups):
-                    if goes_on := actions.choose(index, row):
-                        started, asked = time.perf_counter(), stop if took > _SLOW_ROW_SECONDS else None
-                        group.step(row, asked)
-                        took = time.perf_counter() - started
-                        env_seconds += took
-                        if asked and group.was_held(row) and asked():
-                            took = math.inf  # once an env has been held, none may step again in this batch
+                    if continues := actions.choose(index, row):
+                        started, env_stop = (
+                            time.perf_counter(),
+                            stop if step_seconds > _SLOW_ROW_SECONDS else None,
+                        )
+                        group.step(row, env_stop)
+                        step_seconds = time.perf_counter() - started
+                        env_seconds += step_seconds
+                        if env_stop and group.was_held(row) and env_stop():
+                            # Once a stop has paused an env, no env may step again in this batch.
+                            step_seconds = math.inf
                         actions.observed()
                     else:
                         group.hold(slice(row, horizon))
-                if not goes_on:
+                if not continues:
                     break
         episodes = [episode for group in self._groups for episode in group.finish()]
         failures = [failure for group in self._groups for failure in group.failures]
         return Report(episodes, env_seconds, actions.seconds, failures, actions.first_states())
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         envs = {key: state for group in self._groups for key, state in group.state_dict().items()}
         return envs | {f"globals {self._columns[0][0]}": self._global_streams.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any], seed: int) -> list[int]:
-        """Give the columns whose envs could not be brought back, and start anew from `seed`."""
+        """Returns the columns whose envs could not be restored. Those envs restart from `seed`."""
         column = self._columns[0][0]
         self._global_streams = seeding.GlobalStreams(seed, column=column)
         with self._global_streams.active():
-            begun_anew = [column for group in self._groups for column in group.load_state_dict(state, seed)]
+            restarted = [column for group in self._groups for column in group.load_state_dict(state, seed)]
         if saved := state.get(f"globals {column}"):
             self._global_streams.load_state_dict(saved)
-        return begun_anew
+        return restarted
 
     def close(self) -> None:
         for group in self._groups:

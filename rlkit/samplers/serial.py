@@ -35,7 +35,7 @@ class SerialSampler(Sampler):
             report = self._collector.collect(self._buffers[0], self._actor, stop, self._restarts_left)
         return self._batch(0, [report], waiting=0.0)
 
-    def _call_components(self, method: str, *args: Any) -> list[Any]:
+    def _call_components(self, method: str, *args: object) -> list[Any]:
         with self._calling_envs(self.settings.timeout):
             return [getattr(part, method)(*args) for part in (self._collector, self._actor)]
 

@@ -1,9 +1,9 @@
-"""All that depends on the machine. Each Linux-only means stands beside a portable one."""
+"""Code that depends on the machine. Every Linux-specific part has a portable fallback."""
 
 import os
 import sys
 
 
 def uses_linux_apis() -> bool:
-    """False on macOS and Windows, and wherever RLKIT_PORTABLE=1 forces their path."""
+    """Returns False on macOS and Windows, and when RLKIT_PORTABLE=1 forces the portable fallbacks."""
     return sys.platform == "linux" and os.environ.get("RLKIT_PORTABLE") != "1"

@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 PROC = Path("/proc/self")
 
-# The files of v2, then of v1: limit, usage, and the prefix of the totals in memory.stat.
+# For cgroup v2, then v1: the limit file, the usage file, and the prefix of the totals in memory.stat.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -13,22 +13,22 @@ _MEMORY_FILES = (
 
 
 def free_bytes() -> int | None:
-    """The least room left under any ancestor's memory limit, or None if there is no limit."""
-    rooms = []
+    """Returns the minimum free bytes under any enclosing cgroup's limit, or None if there is no limit."""
+    headrooms = []
     for group in _ancestors("memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             limit = _read(group / limit_file)
             if limit.isdigit():
                 stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-                # The kernel drops file cache before it kills anything.
+                # File cache counts as free, because the kernel drops it before it kills a process.
                 cache = sum(int(stat.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
                 used = int(_read(group / usage_file) or 0) - cache
-                rooms.append(max(0, int(limit) - used))
-    return min(rooms, default=None)
+                headrooms.append(max(0, int(limit) - used))
+    return min(headrooms, default=None)
 
 
 def cpu_quota() -> float | None:
-    """The least CPU quota of any ancestor, in cores, or None if there is none."""
+    """Returns the minimum CPU quota of any enclosing cgroup, in cores, or None if there is no quota."""
     quotas = []
     for group in _ancestors("cpu"):
         v1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
@@ -39,7 +39,7 @@ def cpu_quota() -> float | None:
 
 
 def _ancestors(controller: str) -> Iterator[Path]:
-    """The folders of this process's group and its visible ancestors, wherever they are mounted."""
+    """Yields the folders of this process's cgroup and its visible ancestors, wherever they are mounted."""
     groups = {}
     for line in _read(PROC / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -49,7 +49,7 @@ def _ancestors(controller: str) -> Iterator[Path]:
         fields = line.split()
         root, mount, kind, options = fields[3], Path(fields[4]), fields[fields.index("-") + 1], fields[-1]
         if kind in groups and (kind == "cgroup2" or controller in options.split(",")):
-            # A container mounts its own group as the root, yet may be told the host's path to it.
+            # A container mounts its own cgroup as the root, but /proc may still show the host's path.
             group = groups[kind]
             inside = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
             yield from (mount / part for part in (inside, *inside.parents))

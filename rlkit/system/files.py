@@ -1,4 +1,4 @@
-"""Writing files, so that a crash or a full disk cannot leave one half done."""
+"""Atomic file operations, so that a crash or a full disk cannot leave a file half written."""
 
 import errno
 import os
@@ -12,12 +12,12 @@ from rlkit.errors import UsageError, warn
 
 PathLike = str | os.PathLike[str]
 
-# What network and FUSE mounts answer when they have no fsync. Any other error means that data was lost.
+# The errors from network and FUSE mounts that do not support fsync. Any other error means data was lost.
 _CANNOT_SYNC = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF
 
 
 def output_path(path: Path, *suffixes: str) -> Path:
-    """`path` with its folder made, refused before any work is done if it is not one of these kinds."""
+    """Checks an output file's suffix and creates its folder. Call it before doing any work."""
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise UsageError(f"{path} must be a file whose name ends in {' or '.join(suffixes)}.")
     try:
@@ -34,7 +34,7 @@ def replace_file(path: PathLike, content: bytes) -> None:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """Gives a file to write. It takes the place of `path` when it is whole, or not at all."""
+    """Yields a temporary path to write to. The file replaces `path` only if the block succeeds."""
     partial = _partial(path)
     try:
         yield partial
@@ -46,7 +46,7 @@ def new_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Gives a folder to fill. It appears as `path` with all of its files, or not at all."""
+    """Yields a temporary folder to fill. It is renamed to `path` only if the block succeeds."""
     partial = _partial(path)
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -60,13 +60,13 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """It loses its name first, so that no one finds it half deleted."""
+    """Rename the folder and then delete it, so that no reader finds it half deleted."""
     shutil.rmtree(_partial(path), ignore_errors=True)
     shutil.rmtree(path.rename(_partial(path)))
 
 
 def remove_leftovers(folder: Path) -> None:
-    """The folders that a killed process was making or removing."""
+    """Delete the folders that a killed process was creating or removing."""
     for path in folder.glob(".*.partial"):
         shutil.rmtree(path, ignore_errors=True)
 
@@ -81,7 +81,7 @@ def write(path: Path, content: bytes) -> None:
 
 
 def link(source: PathLike, path: PathLike) -> None:
-    """A second name for a file that never changes."""
+    """Hard-link `path` to a file that never changes, or copy the file if hard links are not supported."""
     try:
         os.link(source, path)
     except OSError:  # FAT and some network file systems have no hard links
@@ -91,7 +91,7 @@ def link(source: PathLike, path: PathLike) -> None:
 
 
 def sync(path: Path, flags: int = os.O_RDWR) -> None:
-    """Wait until it is on the disk, where the disk can say so."""
+    """Flush `path` to disk, if the file system supports fsync."""
     descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)

@@ -18,42 +18,43 @@ import psutil
 from rlkit.output import tolerant_output
 from rlkit.system import signals, uses_linux_apis
 
-# BLAS libraries read these once, as they load. Unset, each worker starts a thread for every core.
+# BLAS libraries read these once, when they load. Without them, each worker starts one thread per core.
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
 # multiprocessing starts Python with -c, which imports from the current folder before it gets our sys.path.
 _SAFE_PATH = {"PYTHONSAFEPATH": "1"}
 _PATH_AT_IMPORT = os.pathsep.join(map(os.path.abspath, sys.path))
-_for_life = ExitStack()
+_process_lifetime = ExitStack()
 
 
-def start_process(name: str, target: Callable[..., None], *args: Any) -> BaseProcess:
+def start_process(name: str, target: Callable[..., None], *args: object) -> BaseProcess:
     """Run `target(*args)` in a process that dies with this one.
 
-    Never by fork, which is unsafe once CUDA or a thread pool is running.
+    It never uses fork, which is unsafe once CUDA or a thread pool is running.
     """
     context: Any = multiprocessing.get_context("forkserver" if uses_linux_apis() else "spawn")
-    variables, for_server = dict(os.environ) | _ONE_THREAD, {}
+    variables, server_variables = dict(os.environ) | _ONE_THREAD, {}
     if uses_linux_apis():
-        # The workers then share one import of torch and rlkit, in time and in memory. The server does not
-        # get our sys.path, so it is given the one by which this very rlkit and its libraries were found.
+        # Workers share the fork server's import of torch and rlkit, which saves time and memory. The server
+        # does not inherit our sys.path, so pass it the path from which rlkit was imported here.
         context.set_forkserver_preload(["rlkit"])
-        for_server = {"PYTHONPATH": _PATH_AT_IMPORT}
+        server_variables = {"PYTHONPATH": _PATH_AT_IMPORT}
     start_resource_tracker()
-    with environment(_ONE_THREAD | _SAFE_PATH | for_server), tolerant_output():
+    with environment(_ONE_THREAD | _SAFE_PATH | server_variables), tolerant_output():
         # Not a daemon, because an env may start processes of its own.
         process: BaseProcess = context.Process(name=name, target=_run, args=(variables, target, args))
         process.start()
-    # At exit multiprocessing waits for its children, for ever if Ctrl-C cut short the closing of a stuck one.
+    # At exit, multiprocessing joins its children. That hangs if Ctrl-C interrupted closing a stuck child.
     multiprocessing.util.Finalize(process, _kill_if_running, (weakref.ref(process),), exitpriority=1)
     return process
 
 
 def start_resource_tracker() -> None:
-    """Call it before making named shared memory, for which multiprocessing would start one less carefully.
+    """Start multiprocessing's resource tracker safely. Call this before creating named shared memory.
 
-    The tracker ignores only Ctrl-C and SIGTERM. It inherits the other stopping signals blocked.
+    The tracker itself ignores only Ctrl-C and SIGTERM, so it is started with the other stopping signals
+    blocked.
     """
     if sys.platform != "win32":
         with signals.blocked(), environment(_SAFE_PATH):
@@ -62,19 +63,19 @@ def start_resource_tracker() -> None:
 
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """These environment variables, for the processes that are started in the block."""
-    before = {key: os.environ[key] for key in variables if key in os.environ}
+    """Set environment variables temporarily, for the processes that are started in the block."""
+    previous = {key: os.environ[key] for key in variables if key in os.environ}
     os.environ.update(variables)
     try:
         yield
     finally:
         for key in variables:
             del os.environ[key]
-        os.environ.update(before)
+        os.environ.update(previous)
 
 
 def is_running(process: BaseProcess) -> bool:
-    """`is_alive` is wrong once a signal has ended the fork server: all its children then show code 255."""
+    """Like `is_alive`, but still correct after the fork server is killed and its children show code 255."""
     if process.exitcode == 255:
         with suppress(psutil.Error):
             return psutil.Process(process.pid).status() != psutil.STATUS_ZOMBIE
@@ -82,7 +83,7 @@ def is_running(process: BaseProcess) -> bool:
 
 
 def kill_tree(process: BaseProcess) -> None:
-    """Kill a process, and whatever it started."""
+    """Kill a process and all of its descendants."""
     with suppress(psutil.Error):
         root = psutil.Process(process.pid)
         for member in (*root.children(recursive=True), root):
@@ -91,18 +92,18 @@ def kill_tree(process: BaseProcess) -> None:
 
 
 def _kill_if_running(reference: Callable[[], BaseProcess | None]) -> None:
-    with suppress(ValueError):  # it has been closed
+    with suppress(ValueError):  # the process object has been closed
         if (process := reference()) and is_running(process):
             kill_tree(process)
 
 
-def _run(variables: dict[str, str], target: Callable[..., None], args: tuple[Any, ...]) -> None:
-    # The fork server's own environment dates from its start.
+def _run(variables: dict[str, str], target: Callable[..., None], args: tuple[object, ...]) -> None:
+    # The environment inherited from the fork server is stale, because it dates from the server's start.
     os.environ.clear()
     os.environ.update(variables)
-    # The parent decides what these mean: a scheduler sends them to every process of a job. The programs
-    # that an env runs lose a handler, unlike SIG_IGN. It is never removed, so that it lasts through the exit.
-    _for_life.enter_context(signals.handled(lambda _: None))
+    # A scheduler signals every process of a job, but only the parent should react. Use a no-op handler,
+    # because an env's subprocesses would inherit SIG_IGN. It is never removed, so it also covers the exit.
+    _process_lifetime.enter_context(signals.handled(lambda _: None))
     _die_with_parent()
     with tolerant_output():
         target(*args)

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use."""
+"""The cores and memory available to this process, and control of torch's and Python's use of them."""
 
 import gc
 import math
@@ -19,13 +19,13 @@ from rlkit.system.shared_block import NAMED_BLOCKS
 
 
 def usable_cores() -> int:
-    """The cores in this process's affinity, or its cgroup's quota if that is less. Ranks share them."""
+    """Returns the cores per local rank, from the CPU affinity or the cgroup quota, whichever is lower."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return max(1, min(cores, math.floor(cgroups.cpu_quota() or cores)) // distributed.local_world_size())
 
 
 def free_memory(shared: bool = False) -> dict[str, int]:
-    """Free bytes under each limit that applies, by the limit's name. The least one binds."""
+    """Returns the free bytes under each limit that applies, by the limit's name. The minimum counts."""
     free = {"RAM": psutil.virtual_memory().available}
     under_cgroup = cgroups.free_bytes()
     # cgroup v1 spells "no limit" as a number near 2**63.
@@ -42,7 +42,7 @@ def free_memory(shared: bool = False) -> dict[str, int]:
 
 
 def is_in_memory(folder: Path) -> bool:
-    """Whether files there take RAM, as those in /tmp do on many a Linux."""
+    """Returns whether files in `folder` use RAM (tmpfs), as /tmp does on many Linux systems."""
     mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
     folder = folder.resolve()
     kinds = (mounts[path] for path in (folder, *folder.parents) if path in mounts)
@@ -50,50 +50,51 @@ def is_in_memory(folder: Path) -> bool:
 
 
 def reuse_freed_memory() -> None:
-    """Have glibc keep the blocks that a CNN's gradient step frees, or a fifth of each step is page faults.
+    """Make glibc keep freed blocks. Otherwise page faults take a fifth of a CNN's gradient step.
 
-    It hands back to the system what is larger than any block freed so far, up to a limit of 32 MiB.
+    glibc returns a block to the system if it is larger than any block freed so far. This raises that
+    threshold to almost its maximum of 32 MiB.
     """
     torch.empty(2**25 - 2**16, dtype=torch.uint8)
 
 
 @contextmanager
 def torch_threads(most: int) -> Iterator[None]:
-    """Hold torch to at most this many threads, and put the caller's setting back afterwards."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(min(most, before))
+    """Limit the number of torch threads in this block, and restore the caller's setting afterwards."""
+    previous = torch.get_num_threads()
+    torch.set_num_threads(min(most, previous))
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(previous)
 
 
 @contextmanager
 def float32_by_default() -> Iterator[None]:
-    """Some simulators make float64 torch's default. rlkit's tensors are float32 all the same."""
-    before = torch.get_default_dtype()
+    """Make float32 torch's default dtype in this block, because some simulators change it to float64."""
+    previous = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
         yield
     finally:
-        torch.set_default_dtype(before)
+        torch.set_default_dtype(previous)
 
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """Hold Python's garbage collector off, which takes a quarter of the time where many objects are made."""
-    was_collecting = gc.isenabled()
+    """Pause the garbage collector, which takes a quarter of the time in code that creates many objects."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_collecting:
+        if was_enabled:
             gc.enable()
 
 
 class Footprint(NamedTuple):
     memory: int
-    """Resident, in bytes."""
+    """Resident memory, in bytes."""
     open_files: int
     """Sockets and pipes count too."""
 

@@ -1,4 +1,4 @@
-"""A block of bytes that several processes map, or that lies on a disk."""
+"""Blocks of bytes that are shared between processes or backed by a file on disk."""
 
 import mmap
 import os
@@ -24,12 +24,12 @@ NAMED_BLOCKS = Path("/dev/shm")
 class SharedBlock:
     """Zeroed shared memory: a memfd on Linux, named shared memory elsewhere.
 
-    `np.asarray(block)` views it. It stays mapped for as long as any view lives, so there is no
-    `close` that could leave one dangling. Sent through `multiprocessing`, it is mapped, not copied.
+    `np.asarray(block)` returns a view. The block stays mapped while any view is alive, and has no `close`
+    that could leave a view dangling. Sending it through `multiprocessing` maps it instead of copying it.
     """
 
     def __init__(self, size: int, handle: Any = None) -> None:
-        """Make a block, or with a `handle` from `__reduce__` map another process's."""
+        """Create a block, or map another process's block given the `handle` from its `__reduce__`."""
         self.size = size
         self._has_tried_pinning = False
         self._named: SharedMemory | None = None
@@ -39,7 +39,7 @@ class SharedBlock:
             self._named = SharedMemory(create=True, size=size)
             self._unlink = weakref.finalize(self, self._named.unlink)
             if sys.platform == "linux":
-                # Without this, a /dev/shm that fills up gives SIGBUS at some later write.
+                # Reserve the space now. Otherwise a full /dev/shm causes SIGBUS on a later write.
                 with open(NAMED_BLOCKS / self._named.name, "r+b") as file:
                     os.posix_fallocate(file.fileno(), 0, size)
         elif isinstance(handle, str):
@@ -55,11 +55,11 @@ class SharedBlock:
         self.address = np.frombuffer(memory, np.uint8).ctypes.data
 
     @property
-    def __array_interface__(self) -> dict[str, Any]:
+    def __array_interface__(self) -> dict[str, object]:
         return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": (self.address, False)}
 
     def seal(self) -> None:
-        """Drop the name once every process has mapped the block, so that no crash can leak it."""
+        """Unlink the name once every process has mapped the block, so that a crash cannot leak it."""
         if self._unlink:
             self._unlink()
 
@@ -74,7 +74,8 @@ class SharedBlock:
                     torch.cuda.cudart().cudaHostRegister(self.address, self.size, portable)
                 )
         except RuntimeError as error:
-            # CUDA keeps the error for the check after the next kernel, and torch has no call to clear it.
+            # CUDA would report the error again after the next kernel. torch has no call to clear it, so run a
+            # throwaway kernel.
             with suppress(RuntimeError):
                 torch.ones(1, device=device)
             warn(
@@ -84,14 +85,14 @@ class SharedBlock:
         else:
             weakref.finalize(self, _unpin, device, self.address, self._named or self._map).atexit = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return SharedBlock, (self.size, self._named.name if self._named else reduction.DupFd(self._fd))
 
 
 def disk_block(size: int, folder: Path) -> mmap.mmap:
-    """Zeros in a file that has no name, and so is gone with the process however that ends."""
+    """Returns zeroed memory backed by an unnamed file, which disappears however the process ends."""
     with tempfile.TemporaryFile(dir=folder) as file:
-        # The space is taken now, since a disk that is full at a later write gives SIGBUS.
+        # Reserve the space now. Otherwise a full disk causes SIGBUS on a later write.
         if sys.platform == "linux" and uses_linux_apis():
             os.posix_fallocate(file.fileno(), 0, size)
         else:
@@ -101,7 +102,7 @@ def disk_block(size: int, folder: Path) -> mmap.mmap:
 
 
 def _unpin(device: torch.device, address: int, mapping: object) -> None:
-    """Holding `mapping` keeps the block mapped until CUDA has let go of it."""
+    """The `mapping` argument keeps the block mapped until CUDA has unregistered it."""
     with torch.cuda.device(device):
         torch.cuda.synchronize()
         torch.cuda.cudart().cudaHostUnregister(address)

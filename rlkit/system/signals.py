@@ -1,4 +1,4 @@
-"""The signals that stop a process, holding them back while it saves, and interrupting a stuck call."""
+"""Handling the signals that stop a run, deferring them during a save, and interrupting stuck calls."""
 
 import _thread
 import ctypes
@@ -10,11 +10,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from types import FrameType
+from typing import NoReturn
 
 from rlkit.errors import Terminated
 
-# From the keyboard, from a terminal that closes, and from a batch scheduler before its time limit.
+# Sent by the keyboard, by a terminal that closes, or by a batch scheduler before its time limit.
 _NAMES = "SIGINT", "SIGTERM", "SIGBREAK", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"
 STOPPING: tuple[signal.Signals, ...] = tuple(
     getattr(signal, name) for name in _NAMES if hasattr(signal, name)
@@ -25,10 +26,10 @@ _native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig
 
 @dataclass
 class _Handler:
-    """Marks a handler as rlkit's own."""
+    """A signal handler that rlkit installed, with the handler that it replaced."""
 
     react: Callable[[int], object]
-    replaced: Any = signal.SIG_DFL
+    replaced: Callable[[int, FrameType | None], object] | int = signal.SIG_DFL
 
     def __call__(self, number: int, _: object) -> None:
         self.react(number)
@@ -36,12 +37,12 @@ class _Handler:
 
 @contextmanager
 def handled(react: Callable[[int], object]) -> Iterator[None]:
-    """In this block, a stopping signal calls `react(number)`. Off the main thread nothing changes.
+    """In this block, a stopping signal calls `react(number)`. It has no effect outside the main thread.
 
-    An ignored signal stays ignored, as under nohup. A user's handler stays, except for Ctrl-C and SIGTERM.
+    Ignored signals stay ignored, as under nohup. A user's handlers are kept, except for Ctrl-C and SIGTERM.
     """
     with ExitStack() as stack:
-        for number in filter(_is_ours_to_take, STOPPING) if _is_main_thread() else ():
+        for number in filter(_may_replace_handler, STOPPING) if _is_main_thread() else ():
             handler = _Handler(react, signal.getsignal(number) or signal.SIG_DFL)
             stack.callback(signal.signal, number, handler.replaced)
             signal.signal(number, handler)
@@ -50,14 +51,15 @@ def handled(react: Callable[[int], object]) -> Iterator[None]:
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """Processes that are started in this block outlive a stopping signal that is sent to the whole job.
+    """Block the stopping signals, so that processes started here survive a signal sent to the whole job.
 
-    Ctrl-C is left out, so that a start that hangs can be escaped. Ray and multiprocessing see to that one.
+    Ctrl-C is not blocked, so that the user can abort a start that hangs. Ray and multiprocessing handle
+    Ctrl-C themselves.
     """
     with ExitStack() as stack:
         if sys.platform != "win32":
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, set(STOPPING) - {signal.SIGINT})
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+            previous = signal.pthread_sigmask(signal.SIG_BLOCK, set(STOPPING) - {signal.SIGINT})
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, previous)
         yield
 
 
@@ -66,18 +68,18 @@ def interrupt(number: int) -> NoReturn:
 
 
 def say(message: str) -> None:
-    """Not print, which a handler must not enter while the main thread is inside it."""
-    if sys.__stderr__:  # without which descriptor 2 may be any file
+    """Write to stderr from a signal handler. `print` is unsafe there, because it is not re-entrant."""
+    if sys.__stderr__:  # otherwise descriptor 2 may belong to any file
         with suppress(OSError):
             os.write(2, f"\n{message}\n".encode())
 
 
 class GaveUp(KeyboardInterrupt):
-    """Ends a wait in `Hold.impatient`. As an interrupt, it is not taken for an env's failure."""
+    """Ends a wait in `Hold.impatient`. It is an interrupt so that it is not mistaken for an env failure."""
 
 
 class Hold:
-    """Keeps the stopping signals that arrive during a save."""
+    """Records the stopping signals that arrive during a save, so that they can be delivered afterwards."""
 
     def __init__(self) -> None:
         self.arrived: list[int] = []
@@ -86,7 +88,7 @@ class Hold:
 
     @contextmanager
     def impatient(self, seconds: float) -> Iterator[None]:
-        """For a wait that may be stuck. Once a signal has been held this long, the block gets `GaveUp`."""
+        """Wrap a wait that may be stuck. Raises `GaveUp` in it once a signal has waited for `seconds`."""
 
         def give_up() -> None:
             self._is_overdue = True
@@ -124,7 +126,7 @@ _holds: list[Hold] = []
 
 @contextmanager
 def held() -> Iterator[Hold]:
-    """Stopping signals wait until this block ends, or the outermost such block, and then take effect."""
+    """Defer stopping signals until this block ends. With nested blocks, the outermost one delivers them."""
     if not _is_main_thread():
         yield Hold()
     elif _holds:
@@ -140,7 +142,7 @@ def held() -> Iterator[Hold]:
                 finally:
                     _holds.clear()
         except Exception:
-            delivery = suppress(KeyboardInterrupt, Terminated)  # which would hide that the save failed
+            delivery = suppress(KeyboardInterrupt, Terminated)  # these would hide that the save failed
             raise
         finally:
             with delivery:
@@ -152,15 +154,15 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _is_ours_to_take(number: int) -> bool:
+def _may_replace_handler(number: int) -> bool:
     handler = signal.getsignal(number)
     if number in (signal.SIGINT, signal.SIGTERM):
         return handler != signal.SIG_IGN
     return isinstance(handler, _Handler) or not _native_handler(number)
 
 
-def _give_back_in_fork() -> None:
-    """A process that an env forks must end on these as usual, or no one could end it."""
+def _restore_handlers_after_fork() -> None:
+    """Restore the original handlers in a process that an env forks, so that signals can still stop it."""
     _holds.clear()
     for number in STOPPING:
         while isinstance(handler := signal.getsignal(number), _Handler):
@@ -168,11 +170,15 @@ def _give_back_in_fork() -> None:
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_give_back_in_fork)
+    os.register_at_fork(after_in_child=_restore_handlers_after_fork)
 
 
 class Watchdog:
-    """Its thread lasts until it finds nothing to watch, as starting one can cost more than a small batch."""
+    """Interrupts the main thread when a call is stuck, checking every `period` seconds.
+
+    The thread is reused until it finds nothing to watch, because starting a thread can cost more than
+    collecting a small batch.
+    """
 
     def __init__(self, period: float) -> None:
         self._period, self._lock = period, threading.Lock()
@@ -181,9 +187,9 @@ class Watchdog:
 
     @contextmanager
     def watching(self, is_stuck: Callable[[], bool], fail: Callable[[], NoReturn]) -> Iterator[None]:
-        """Call `fail()` inside the block whenever it `is_stuck()`, even in a sleep or a blocked read.
+        """Call `fail()` inside the block whenever `is_stuck()` is true, even in a sleep or a blocked read.
 
-        That takes a signal, so on Windows and off the main thread nothing is watched.
+        This needs a signal, so it has no effect on Windows or outside the main thread.
         """
         if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
             yield
@@ -192,33 +198,33 @@ class Watchdog:
         is_exiting = not threading.main_thread().is_alive()
 
         def interrupt(*_: object) -> None:
-            # Asked again, because the call may have returned since the signal was sent.
+            # Check again, because the call may have returned since the signal was sent.
             if self._is_stuck and is_stuck():
                 fail()
 
         def watch(main_thread: int) -> None:
-            while self._has_work_after_a_period(is_exiting):
+            while self._sleep_and_check_needed(is_exiting):
                 if (check := self._is_stuck) and check():
                     signal.pthread_kill(main_thread, signal.SIGURG)
 
         # Few programs use SIGURG, and one that arrives late is ignored.
-        before = signal.signal(signal.SIGURG, interrupt)
+        previous = signal.signal(signal.SIGURG, interrupt)
         try:
             with self._lock:
                 self._is_stuck = is_stuck
                 if not self._has_thread:
-                    # No daemon, or it might be the one to free tensors as Python exits, which aborts.
+                    # Not a daemon: a daemon thread that frees tensors while Python exits aborts the process.
                     threading.Thread(target=watch, args=[threading.get_ident()], name="rlkit-watch").start()
                     self._has_thread = True
             yield
         finally:
             self._is_stuck = None
-            signal.signal(signal.SIGURG, before or signal.SIG_DFL)
+            signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
 
-    def _has_work_after_a_period(self, began_at_exit: bool) -> bool:
+    def _sleep_and_check_needed(self, began_at_exit: bool) -> bool:
         time.sleep(self._period)
         # A block that an interrupt left open must not keep Python from exiting.
-        is_wanted = began_at_exit or threading.main_thread().is_alive()
+        may_continue = began_at_exit or threading.main_thread().is_alive()
         with self._lock:
-            self._has_thread = is_wanted and self._is_stuck is not None
+            self._has_thread = may_continue and self._is_stuck is not None
             return self._has_thread

@@ -1,4 +1,4 @@
-"""Keeping the working folder that envs choose apart from the user's."""
+"""Keeping the envs' working folder separate from the user's."""
 
 import inspect
 import os
@@ -11,12 +11,15 @@ T = TypeVar("T")
 
 
 class WorkingFolder:
-    """Simulators often change the working folder. Inside `active()` it is the one that they last chose,
-    and outside it is the user's. Until an env changes it, nothing is changed here either."""
+    """Switches between the user's working folder and the envs', because simulators often change it.
+
+    Inside `active()` the working folder is the one that the envs last chose, and outside it is the user's.
+    This class changes nothing until an env changes the folder.
+    """
 
     def __init__(self) -> None:
-        self._users: str | None = None
-        self._envs: str | None = None
+        self._user_folder: str | None = None
+        self._env_folder: str | None = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -27,11 +30,11 @@ class WorkingFolder:
             self._leave()
 
     def has_moved(self) -> bool:
-        """Inside `active()`: whether the envs are somewhere else than the user."""
-        return _present() != self._users
+        """Returns whether the envs' folder differs from the user's. Call it inside `active()`."""
+        return _current_folder() != self._user_folder
 
     def outside(self, function: Callable[P, T]) -> Callable[P, T]:
-        """The user's `function`, which runs in the user's folder though it is called inside `active()`."""
+        """Wraps `function` so that it runs in the user's folder when it is called inside `active()`."""
 
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             self._leave()
@@ -42,36 +45,36 @@ class WorkingFolder:
 
         return call
 
-    def lend(self, env: Any) -> Any:
-        """`env`, for a function that runs `outside`. Its methods, such as `render`, run in its own folder."""
+    def lend(self, env: object) -> Any:
+        """Wraps `env` for use `outside`, so that its methods, such as `render`, run in the envs' folder."""
         return _LentEnv(env, self) if self.has_moved() else env
 
     def _enter(self) -> None:
-        self._users = _present()
-        _change_to(self._envs)
+        self._user_folder = _current_folder()
+        _change_to(self._env_folder)
 
     def _leave(self) -> None:
-        present = _present()
-        self._envs = None if present == self._users else present
-        if present != self._users:
-            _change_to(self._users)
+        current = _current_folder()
+        self._env_folder = None if current == self._user_folder else current
+        if current != self._user_folder:
+            _change_to(self._user_folder)
 
 
 class _LentEnv:
-    def __init__(self, env: Any, folder: WorkingFolder) -> None:
+    def __init__(self, env: object, folder: WorkingFolder) -> None:
         self.__env, self.__folder = env, folder
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         value = getattr(self.__env, name)
         return self.__folder.active()(value) if inspect.ismethod(value) else value
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is one of the env itself."""
+    def __reduce__(self) -> tuple[object, ...]:
+        """Copying or pickling the wrapper produces the env itself, without the wrapper."""
         return next, (iter([self.__env]),)
 
 
-def _present() -> str | None:
-    """None if it has been deleted, as an env's scratch folder is when the env closes."""
+def _current_folder() -> str | None:
+    """Returns None if the folder has been deleted, as an env's scratch folder is when the env closes."""
     try:
         return os.getcwd()
     except FileNotFoundError:
