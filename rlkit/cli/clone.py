@@ -29,15 +29,17 @@ class CloneFlags(AgentCode, CloneSettings):
 
 
 def main(args: Sequence[str]) -> None:
-    # The class decides the agent's flags and their defaults, so it is read first.
-    named = flags.typed_values(AgentCode, args, "clone", skips_unknown=True).get("agent_class")
-    kind = classes.agent_class(PPO, named)
-    defaults = kind.Settings(**classes.own_defaults(kind))
-    typed = flags.typed_values(CloneFlags, args, "clone", tables={"agent": defaults})
-    agent_settings, given = replace(defaults, **typed.pop("agent")), CloneFlags(**typed)
-    make_agent = classes.agent_maker(kind, given)
-    demonstrations = Demonstrations.load(given.demonstrations)
-    seed = given.seed if agent_settings.seed is None else agent_settings.seed
-    agent = make_agent(demonstrations.spec, device=given.device, **agent_settings.as_dict() | {"seed": seed})
-    stats = clone(agent, demonstrations, given.out, **given.as_dict(only=CloneSettings))
-    print(f"Wrote {given.out}: " + ", ".join(f"{name} {value:.3g}" for name, value in stats.items()))
+    # Read the agent class first, because it determines the agent's flags and their defaults.
+    class_name = flags.typed_values(AgentCode, args, "clone", skips_unknown=True).get("agent_class")
+    agent_class = classes.agent_class(PPO, class_name)
+    defaults = agent_class.Settings(**classes.own_defaults(agent_class))
+    values = flags.typed_values(CloneFlags, args, "clone", tables={"agent": defaults})
+    agent_settings, settings = replace(defaults, **values.pop("agent")), CloneFlags(**values)
+    make_agent = classes.agent_maker(agent_class, settings)
+    demonstrations = Demonstrations.load(settings.demonstrations)
+    seed = settings.seed if agent_settings.seed is None else agent_settings.seed
+    agent = make_agent(
+        demonstrations.spec, device=settings.device, **agent_settings.as_dict() | {"seed": seed}
+    )
+    stats = clone(agent, demonstrations, settings.out, **settings.as_dict(only=CloneSettings))
+    print(f"Wrote {settings.out}: " + ", ".join(f"{name} {value:.3g}" for name, value in stats.items()))

@@ -45,23 +45,25 @@ class CompareFlags(env_choice.EnvFlags):
 
 
 def main(args: Sequence[str]) -> None:
-    given = flags.parse(CompareFlags, args, "compare")
-    if not given.policies or len(set(given.policies)) < len(given.policies):
+    settings = flags.parse(CompareFlags, args, "compare")
+    if not settings.policies or len(set(settings.policies)) < len(settings.policies):
         raise UsageError("Name each policy once, as in: rlkit compare runs/a runs/b random")
-    if given.manifest and given.episodes is not None:
+    if settings.manifest and settings.episodes is not None:
         raise UsageError("A manifest lists the episodes. Leave out --episodes.")
-    if given.record_steps and not given.out:
+    if settings.record_steps and not settings.out:
         raise UsageError("--record-steps needs a folder, given with --out.")
-    # Now, since a module that is imported for a policy or an env may change the working folder.
-    out, manifest = (path and path.absolute() for path in (given.out, given.manifest))
+    # Resolve the paths first, because importing a policy or an env may change the working folder.
+    out, manifest = (path and path.absolute() for path in (settings.out, settings.manifest))
     cases = (
-        results.read_manifest(given.manifest)
-        if given.manifest
-        else cases_for(100 if given.episodes is None else given.episodes, given.seed, len(given.policies))
+        results.read_manifest(settings.manifest)
+        if settings.manifest
+        else cases_for(
+            100 if settings.episodes is None else settings.episodes, settings.seed, len(settings.policies)
+        )
     )
-    loaded = {name: env_choice.load(name, given.trust_code) for name in given.policies}
+    loaded = {name: env_choice.load(name, settings.trust_code) for name in settings.policies}
     configs = [config for _, config in loaded.values() if config] or [{}]
-    options, *others = (given.options(config) for config in configs)
+    options, *others = (settings.options(config) for config in configs)
     if any(other != options for other in others):
         raise UsageError(
             "These runs trained on different envs or env args. Settle them with --env and --env-args."
@@ -73,29 +75,29 @@ def main(args: Sequence[str]) -> None:
 
         def recorder(name: str) -> OnStep:
             assert out
-            safe = re.sub(r"[^\w-]+", "-", name).strip("-")[-80:]
-            path = out / f"steps-{given.policies.index(name) + 1}-{safe}.jsonl"
+            safe_name = re.sub(r"[^\w-]+", "-", name).strip("-")[-80:]
+            path = out / f"steps-{settings.policies.index(name) + 1}-{safe_name}.jsonl"
             file = stack.enter_context(path.open("w", encoding="utf-8"))
             return lambda _, step: file.write(results.json_line(_without_repeats(step)))
 
         comparison = compare(
             {name: policy for name, (policy, _) in loaded.items()},
             episodes=cases,
-            info_keys=given.info_keys,
-            on_step=recorder if given.record_steps else None,
-            workers=given.workers,
-            step_limit=given.step_limit,
-            n_envs=given.n_envs,
-            mask_key=given.mask_key or configs[0].get("mask_key"),
+            info_keys=settings.info_keys,
+            on_step=recorder if settings.record_steps else None,
+            workers=settings.workers,
+            step_limit=settings.step_limit,
+            n_envs=settings.n_envs,
+            mask_key=settings.mask_key or configs[0].get("mask_key"),
             **options,
         )
     if out:
-        setting = {key: options[key] for key in ("env", "env_args", "preprocess", "stochastic")}
-        results.write_comparison(out, json.loads(results.json_line(setting)) | comparison, cases)
+        conditions = {key: options[key] for key in ("env", "env_args", "preprocess", "stochastic")}
+        results.write_comparison(out, json.loads(results.json_line(conditions)) | comparison, cases)
     _show(comparison)
 
 
-def _without_repeats(step: dict[str, Any]) -> dict[str, Any]:
+def _without_repeats(step: dict[str, object]) -> dict[str, object]:
     """The next line holds the next observation and mask, so only an episode's last line keeps them."""
     is_last = step["terminated"] or step["truncated"]
     return {key: value for key, value in step.items() if is_last or not key.startswith("next_")}

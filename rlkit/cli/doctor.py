@@ -2,10 +2,9 @@
 
 import platform
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,13 +28,13 @@ class DoctorFlags(Settings):
 def main(args: Sequence[str]) -> None:
     flags.parse(DoctorFlags, args, "doctor")
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
-    _say("rlkit", rlkit.__version__)
-    _say("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    _say("torch", f"{torch.__version__}, built with {build}")
+    _print_field("rlkit", rlkit.__version__)
+    _print_field("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    _print_field("torch", f"{torch.__version__}, built with {build}")
     for package in ("gymnasium", "numpy"):
-        _say(package, version(package))
-    _say("usable cores", str(usable_cores()))
-    _say(
+        _print_field(package, version(package))
+    _print_field("usable cores", str(usable_cores()))
+    _print_field(
         "free memory",
         ", ".join(f"{name} {size / 2**30:.1f} GiB" for name, size in free_memory(shared=True).items()),
     )
@@ -45,12 +44,14 @@ def main(args: Sequence[str]) -> None:
     failed = []
     for name in ("shared memory", *devices):
         try:
-            _say(name, f"ok, {_try_device(name) if name in devices else _try_shared_memory()}")
+            _print_field(name, f"ok, {_try_device(name) if name in devices else _try_shared_memory()}")
         except Exception as error:
-            _say(name, f"FAILED: {error}\n{likely_cause(str(error))}")
+            _print_field(name, f"FAILED: {error}\n{likely_cause(str(error))}")
             failed.append(name)
     if not torch.cuda.device_count():
-        _say("cuda", f"none. {why_no_cuda(torch.version.cuda, shutil.which('nvidia-smi') is not None)}")
+        _print_field(
+            "cuda", f"none. {why_no_cuda(torch.version.cuda, shutil.which('nvidia-smi') is not None)}"
+        )
     if failed:
         raise RlkitError(f"{', '.join(failed)} failed.")
 
@@ -74,8 +75,8 @@ def likely_cause(message: str) -> str:
         "cudnn": "Another cuDNN may be shadowing torch's own. Check LD_LIBRARY_PATH.",
         "/dev/shm": "Give /dev/shm more room. In Docker, pass --shm-size.",
     }
-    found = (cause for sign, cause in causes.items() if sign in message.lower())
-    return next(found, "The installation may be broken. Make its environment afresh.")
+    matches = (cause for symptom, cause in causes.items() if symptom in message.lower())
+    return next(matches, "The installation may be broken. Make its environment afresh.")
 
 
 def _try_device(name: str) -> str:
@@ -83,10 +84,13 @@ def _try_device(name: str) -> str:
     matrix, image, kernel = (
         torch.rand(shape, generator=generator) for shape in ((64, 64), (2, 3, 16, 16), (8, 3, 3, 3))
     )
-    trials: Any = ((torch.matmul, (matrix, matrix)), (torch.conv2d, (image, kernel)))
+    trials: Sequence[tuple[Callable[..., torch.Tensor], Sequence[torch.Tensor]]] = (
+        (torch.matmul, (matrix, matrix)),
+        (torch.conv2d, (image, kernel)),
+    )
     for operation, inputs in trials:
         result = operation(*(tensor.to(name) for tensor in inputs)).cpu()
-        # Loose, because GPUs may round to TensorFloat-32.
+        # The tolerance is loose because GPUs may round to TensorFloat-32.
         torch.testing.assert_close(
             result, operation(*(tensor.double() for tensor in inputs)).float(), rtol=1e-2, atol=0
         )
@@ -99,5 +103,5 @@ def _try_shared_memory() -> str:
     return "by memfd, which the size of /dev/shm does not limit" if uses_linux_apis() else "by name"
 
 
-def _say(name: str, text: str) -> None:
+def _print_field(name: str, text: str) -> None:
     print(f"{name:<14} {text}", flush=True)

@@ -1,4 +1,4 @@
-"""The flags that say which policy plays, and on which env."""
+"""The flags that choose a policy and the env that it plays on."""
 
 import re
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ class EnvFlags(Settings):
     """Let a run that you did not train here import the code that it names."""
 
     def options(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """Keywords for `evaluate`, given the config of a run."""
+        """Returns keyword arguments for `evaluate`, from these flags and a run's config."""
         env = self.env or config.get("env")
         if env is None:
             reason = (
@@ -47,11 +47,11 @@ class EnvFlags(Settings):
         trust.require(
             config, self.trust_code, [key for key in ("env", "preprocess") if not getattr(self, key)]
         )
-        is_own = env == config.get("env")
+        is_training_env = env == config.get("env")
         return {
             "env": env,
-            "env_args": {**parse_env_args(config["env_args"] if is_own else ()), **self.env_args},
-            "vectorized": is_own and config["vectorized"],
+            "env_args": {**parse_env_args(config["env_args"] if is_training_env else ()), **self.env_args},
+            "vectorized": is_training_env and config["vectorized"],
             "preprocess": self.preprocess or config.get("preprocess"),
             "seed": self.seed,
             "stochastic": self.stochastic,
@@ -59,7 +59,7 @@ class EnvFlags(Settings):
 
 
 def load(name: str, trust_code: bool) -> tuple[Any, dict[str, Any]]:
-    """The policy that a user has named, and its run's config if it has one."""
+    """Returns the policy that the user named, and its run's config (empty if it has no run)."""
     if name == "random":
         return name, {}
     if not re.fullmatch(r"[\w.]+:[\w.]+", name) or Path(name).exists():

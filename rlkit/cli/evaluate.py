@@ -37,33 +37,33 @@ class EvalFlags(env_choice.EnvFlags):
 
 
 def main(args: Sequence[str]) -> None:
-    given = flags.parse(EvalFlags, args, "eval")
-    checkpoint = Checkpoint.read(given.run)
-    policy, config = checkpoint.policy(trust_code=given.trust_code), checkpoint.meta["config"]
-    options = given.options(config)
-    options["step_limit"] = given.step_limit or config.get("eval_step_limit")
-    options["n_envs"] = given.n_envs or config.get("eval_n_envs")
-    with _stdout_to_stderr() if given.json else nullcontext():
-        result = evaluate(policy, episodes=given.episodes, workers=given.workers, **options)
-    keys = [*config.get("info_keys", ()), *given.info_keys]
+    settings = flags.parse(EvalFlags, args, "eval")
+    checkpoint = Checkpoint.read(settings.run)
+    policy, config = checkpoint.policy(trust_code=settings.trust_code), checkpoint.meta["config"]
+    options = settings.options(config)
+    options["step_limit"] = settings.step_limit or config.get("eval_step_limit")
+    options["n_envs"] = settings.n_envs or config.get("eval_n_envs")
+    with _stdout_to_stderr() if settings.json else nullcontext():
+        result = evaluate(policy, episodes=settings.episodes, workers=settings.workers, **options)
+    keys = [*config.get("info_keys", ()), *settings.info_keys]
     metrics.warn_of_unseen(keys, {key for info in result.infos for key in info})
     means = {
         metrics.label(key): mean for key in keys if not math.isnan(mean := metrics.mean(result.metric(key)))
     }
-    if given.json:
-        figures = {f"{key}_mean": mean for key, mean in means.items()}
-        figures |= {
-            "episodes": given.episodes,
+    if settings.json:
+        stats = {f"{key}_mean": mean for key, mean in means.items()}
+        stats |= {
+            "episodes": settings.episodes,
             "cut_episodes": result.cut_episodes,
             "return_mean": result.return_mean,
             "return_std": result.return_std,
         }
         episodes = {"returns": result.returns, "lengths": result.lengths, "cut": result.cut}
-        print(json.dumps({"env": options["env"], "checkpoint": str(checkpoint.path), **figures, **episodes}))
+        print(json.dumps({"env": options["env"], "checkpoint": str(checkpoint.path), **stats, **episodes}))
     else:
         cut = f" ({result.cut_episodes} cut)" if result.cut_episodes else ""
         print(
-            f"{options['env']}, {given.episodes} episodes{cut}: mean return {result.return_mean:.2f} "
+            f"{options['env']}, {settings.episodes} episodes{cut}: mean return {result.return_mean:.2f} "
             f"(std {result.return_std:.2f}, least {min(result.returns):.2f}, most {max(result.returns):.2f})"
             + "".join(f", {key} {mean:.3g}" for key, mean in means.items())
         )
@@ -71,7 +71,7 @@ def main(args: Sequence[str]) -> None:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """What an env prints, from Python, from C or in a worker, must not end up in the JSON."""
+    """Keeps whatever an env prints, from Python, C or a worker, out of the JSON on stdout."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -28,8 +28,8 @@ class ExportFlags(Settings):
 
 
 def main(args: Sequence[str]) -> None:
-    given = flags.parse(ExportFlags, args, "export")
+    settings = flags.parse(ExportFlags, args, "export")
     arrays = export_onnx(
-        load_policy(given.run, trust_code=given.trust_code), files.output_path(given.out, ".onnx")
+        load_policy(settings.run, trust_code=settings.trust_code), files.output_path(settings.out, ".onnx")
     )
-    print(f"Wrote {given.out}: {', '.join(f'{name} {kind}' for name, kind in arrays.items())}")
+    print(f"Wrote {settings.out}: {', '.join(f'{name} {kind}' for name, kind in arrays.items())}")

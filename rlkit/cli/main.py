@@ -5,7 +5,6 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import rlkit
 from rlkit import checks
@@ -48,14 +47,14 @@ usage: rlkit COMMAND ...
 
 @tolerant_output()
 def main(argv: Sequence[str] | None = None) -> int:
-    """0 is done, 2 the user's mistake, 1 a failure while running, and 128 plus its number a signal."""
+    """Returns the exit code: 0 for success, 1 for a failure, 2 for a usage error, 128 + N for signal N."""
     args = list(sys.argv[1:] if argv is None else argv)
     if not args or args[0] in ("-h", "--help", "--version"):
         print(rlkit.__version__ if args == ["--version"] else _USAGE)
         return 0 if args else 2
     try:
         checks.known("command", args[:1], _COMMANDS)
-        # A sweep's runs would be killed with it. This way it has them save first.
+        # Handle signals during a sweep, so that its runs can save instead of being killed with it.
         on_signal = signals.handled(signals.interrupt) if args[0] == "sweep" else nullcontext()
         with on_signal, warnings.catch_warnings():
             warnings.simplefilter("default", RlkitWarning)
@@ -68,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "--debug" in args:
             traceback.print_exception(error)
         elif not is_mistake and error.__cause__ and not isinstance(error.__cause__, RlkitError):
-            # The cause's traceback points into the user's own env, and ours would only bury it.
+            # Print only the cause's traceback, which points into the user's code. rlkit's would bury it.
             traceback.print_exception(error.__cause__)
         print(f"rlkit: {error}", file=sys.stderr)
         return 2 if is_mistake else 1
@@ -78,16 +77,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _require_output_written() -> None:
-    """A reader that has left wants no more, but results cut short by a full disk must not pass for whole."""
+    """Raise if a full disk cut the results short. A closed pipe is fine: the reader wants no more."""
     sys.stdout.flush()
     if getattr(error := getattr(sys.stdout, "error", None), "errno", None) in DISK_FULL:
         raise RlkitError(f"The results could not be written: {error}")
 
 
 def _show_warning(
-    message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    file: object = None,
+    line: str | None = None,
 ) -> None:
-    """Ours are for the user, who has no use for the line of rlkit that gave one."""
+    """Prints rlkit's warnings without the source location, which is of no use to the user."""
     is_ours = issubclass(category, RlkitWarning)
     sys.stderr.write(
         f"rlkit: {message}\n"

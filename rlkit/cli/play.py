@@ -34,23 +34,23 @@ class PlayFlags(env_choice.EnvFlags):
 
 
 def main(args: Sequence[str]) -> None:
-    given = flags.parse(PlayFlags, args, "play")
-    checkpoint = Checkpoint.read(given.run)
-    options = given.options(checkpoint.meta["config"])
-    options["env_args"]["render_mode"] = "rgb_array" if given.out else "human"
+    settings = flags.parse(PlayFlags, args, "play")
+    checkpoint = Checkpoint.read(settings.run)
+    options = settings.options(checkpoint.meta["config"])
+    options["env_args"]["render_mode"] = "rgb_array" if settings.out else "human"
     with ExitStack() as stack:
-        if given.out:
-            video = stack.enter_context(Video(given.out.expanduser().absolute()))
+        if settings.out:
+            video = stack.enter_context(Video(settings.out.expanduser().absolute()))
 
             def record(env: Any, _: object) -> None:
                 video.add(env.render(), env.metadata.get("render_fps") or 30)
 
-            options |= {"on_step": record, "stop": lambda: video.frames >= given.max_frames}
+            options |= {"on_step": record, "stop": lambda: video.frames >= settings.max_frames}
         try:
             result = evaluate(
-                checkpoint.policy(trust_code=given.trust_code),
-                episodes=given.episodes,
-                step_limit=given.step_limit,
+                checkpoint.policy(trust_code=settings.trust_code),
+                episodes=settings.episodes,
+                step_limit=settings.step_limit,
                 **options,
             )
         except (EnvError, UsageError, gymnasium.error.DependencyNotInstalled) as error:
@@ -61,7 +61,7 @@ def main(args: Sequence[str]) -> None:
             raise
     for i, total in enumerate(result.returns):
         ending = f", cut after {result.lengths[i]:,} steps" if result.cut[i] else ""
-        print(f"Episode with seed {given.seed + i}: return {total:.2f}{ending}")
-    if given.out:
-        cut = ", cut at --max-frames" if len(result.returns) < given.episodes else ""
-        print(f"Wrote {given.out}: {video.frames} frames{cut}")
+        print(f"Episode with seed {settings.seed + i}: return {total:.2f}{ending}")
+    if settings.out:
+        cut = ", cut at --max-frames" if len(result.returns) < settings.episodes else ""
+        print(f"Wrote {settings.out}: {video.frames} frames{cut}")

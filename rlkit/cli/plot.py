@@ -30,11 +30,11 @@ class PlotFlags(Settings):
 
 
 def main(args: Sequence[str]) -> None:
-    given = flags.parse(PlotFlags, args, "plot")
-    out = given.out or Path(CURVES)
-    if not given.out and os.path.lexists(out) and not is_our_plot(out):
+    settings = flags.parse(PlotFlags, args, "plot")
+    out = settings.out or Path(CURVES)
+    if not settings.out and os.path.lexists(out) and not is_our_plot(out):
         raise UsageError(
             f"There is a {out} that rlkit did not draw. Name another file with --out, or that to replace it."
         )
-    plot_runs(given.runs, out, given.x, given.y)
+    plot_runs(settings.runs, out, settings.x, settings.y)
     print(f"Wrote {out}")

@@ -32,17 +32,20 @@ class RecordFlags(env_choice.EnvFlags):
 
 
 def main(args: Sequence[str]) -> None:
-    given = flags.parse(RecordFlags, args, "record")
-    out, (policy, config) = new_path(given.out).absolute(), env_choice.load(given.policy, given.trust_code)
-    options = given.options(config)
-    found = record(
+    settings = flags.parse(RecordFlags, args, "record")
+    out, (policy, config) = (
+        new_path(settings.out).absolute(),
+        env_choice.load(settings.policy, settings.trust_code),
+    )
+    options = settings.options(config)
+    demonstrations = record(
         policy,
-        episodes=given.episodes,
-        mask_key=given.mask_key,
-        duration_key=given.duration_key,
-        step_limit=given.step_limit,
+        episodes=settings.episodes,
+        mask_key=settings.mask_key,
+        duration_key=settings.duration_key,
+        step_limit=settings.step_limit,
         **options,
     )
-    found.save(out)
-    steps, mean = found.n_steps, found.steps.reward.sum() / given.episodes
-    print(f"Wrote {given.out}: {steps:,} steps of {given.episodes} episodes, mean return {mean:.2f}")
+    demonstrations.save(out)
+    steps, mean = demonstrations.n_steps, demonstrations.steps.reward.sum() / settings.episodes
+    print(f"Wrote {settings.out}: {steps:,} steps of {settings.episodes} episodes, mean return {mean:.2f}")

@@ -29,14 +29,14 @@ class SweepFlags(Settings):
 
 
 def main(args: Sequence[str]) -> None:
-    given = flags.parse(SweepFlags, args, "sweep")
-    out = (given.out or Path("runs", given.file.stem)).expanduser()
-    plan = SweepPlan.read(given.file, any(map(store.listed, out.glob(f"*/{store.FOLDER}"))))
-    # In one write, since the runs' threads call it.
+    settings = flags.parse(SweepFlags, args, "sweep")
+    out = (settings.out or Path("runs", settings.file.stem)).expanduser()
+    plan = SweepPlan.read(settings.file, any(map(store.listed, out.glob(f"*/{store.FOLDER}"))))
+    # Print each line in a single write, because several threads report at once.
     outcomes = sweep(plan, out, lambda line: print(f"{line}\n", end="", flush=True))
     print_table(table(outcomes))
     print(f"The table{' and the curves are' if (out / CURVES).exists() else ' is'} in {out}")
-    if plan.search:  # where a trial that fails or is pruned is an answer too
+    if plan.search:  # in a search, failed and pruned trials are expected
         if not outcomes[0].returns:
             raise RlkitError("No trial finished. Each run's output.txt says why.")
         return

@@ -1,4 +1,4 @@
-"""Printing results that hold users' own text, which must not be read as markup."""
+"""Prints tables of results. They contain users' text, which must not be interpreted as markup."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,11 +15,11 @@ def print_table(lines: Sequence[Sequence[Any]], title: str | None = None) -> Non
         table.add_row(*map(_as_text, line))
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 10_000  # a file has no edge to fold at
+        console.width = 10_000  # do not wrap lines in a file or pipe
     console.print(table)
 
 
-def _as_text(cell: Any) -> str:
+def _as_text(cell: object) -> str:
     if cell is None:
         return "-"
     return f"{cell:.5g}" if isinstance(cell, float) else str(cell)

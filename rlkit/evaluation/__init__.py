@@ -1,4 +1,4 @@
-"""Using and measuring a policy, with no sampler or algo."""
+"""Running, evaluating and exporting a policy, without a sampler or an algo."""
 
 from rlkit.evaluation.comparison import compare
 from rlkit.evaluation.episodes import Case

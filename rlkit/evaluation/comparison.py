@@ -1,4 +1,4 @@
-"""Paired evaluation: several policies on the very same episodes."""
+"""Paired evaluation: several policies on the same episodes."""
 
 import itertools
 import math
@@ -15,8 +15,8 @@ from rlkit.evaluation.evaluation import Evaluation, cases_for, evaluate
 from rlkit.evaluation.players import AnyPolicy, spec_of
 from rlkit.evaluation.step_limits import CutWarning
 
-# With fewer episodes, a bootstrap's interval is far too narrow.
-_MIN_FOR_AN_INTERVAL = 5
+# With fewer episodes, a bootstrap interval is far too narrow.
+_MIN_BOOTSTRAP_EPISODES = 5
 
 
 def compare(
@@ -29,43 +29,43 @@ def compare(
     on_step: Callable[[str], OnStep] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Figures for each named policy, and the paired differences of each two, as plain data.
+    """Returns statistics for each named policy and paired differences for each pair, as plain data.
 
-    `on_step` makes a callback for a policy's name. `options` are those of `evaluate`.
+    `on_step` takes a policy's name and returns its step callback. `options` are passed to `evaluate`.
     """
     cases = cases_for(episodes, seed, len(policies))
-    # One step limit for all, or the returns of cut episodes could not be compared.
+    # All policies share one step limit, so that the returns of cut episodes are comparable.
     longest = max((getattr(policy, "longest_episode", None) or 0 for policy in policies.values()), default=0)
     warning = None if options.get("step_limit") else CutWarning()
     options = {"longest_episode": longest or None, "on_cut": warning} | options
-    # A function or random play meets the same env as the trained policies, where those agree on one.
+    # If the trained policies agree on the preprocessing, functions and random play get it too.
     wrappers = {
         preprocessing_of(spec, options.get("preprocess")) for spec in map(spec_of, policies.values()) if spec
     }
     options |= {"preprocess": wrappers.pop() or "none"} if len(wrappers) == 1 else {}
     results = {}
-    with closing(EnvCache()) as kept:
+    with closing(EnvCache()) as cache:
         for name, policy in policies.items():
             try:
                 results[name] = evaluate(
-                    policy, env, cases, on_step=on_step(name) if on_step else None, kept=kept, **options
+                    policy, env, cases, on_step=on_step(name) if on_step else None, kept=cache, **options
                 )
             except RlkitError as error:
                 error.args = (f"With the policy {name}: {error}",)
                 raise
-    seen = {key for result in results.values() for info in result.infos for key in info}
-    success_key = next((key for key in metrics.SUCCESS_KEYS if key in seen), None)
+    seen_keys = {key for result in results.values() for info in result.infos for key in info}
+    success_key = next((key for key in metrics.SUCCESS_KEYS if key in seen_keys), None)
     series = {name: {"return": result.returns} for name, result in results.items()}
     if success_key:
         _add_metric(series, results, "success", success_key)
-    metrics.warn_of_unseen(info_keys, seen)
+    metrics.warn_of_unseen(info_keys, seen_keys)
     for key in info_keys:
-        if key != "success" or not success_key:  # or it would replace the series from is_success
+        if key != "success" or not success_key:  # do not overwrite the success series added above
             _add_metric(series, results, metrics.label(key), key)
     return {
         "episodes": len(cases),
         "seeds": [case.seed for case in cases],
-        "policies": {name: _figures(results[name], series[name]) for name in results},
+        "policies": {name: _policy_stats(results[name], series[name]) for name in results},
         "differences": [
             difference
             for first, second in itertools.combinations(series, 2)
@@ -78,13 +78,13 @@ def compare(
 def _add_metric(
     series: dict[str, dict[str, list[float]]], results: Mapping[str, Evaluation], label: str, key: str
 ) -> None:
-    # Over all policies at once, so that one that never sets a flag gets 0 where another has set it.
+    # Pool all policies' infos, so that a flag that one policy never sets is 0 for it rather than NaN.
     values = iter(metrics.values_of(key, (info for result in results.values() for info in result.infos)))
     for name, result in results.items():
         series[name][label] = list(itertools.islice(values, len(result.infos)))
 
 
-def _figures(result: Evaluation, series: Mapping[str, list[float]]) -> dict[str, Any]:
+def _policy_stats(result: Evaluation, series: Mapping[str, list[float]]) -> dict[str, object]:
     means = {
         f"{key}_mean": metrics.mean(values)
         for key, values in series.items()
@@ -102,14 +102,18 @@ def _figures(result: Evaluation, series: Mapping[str, list[float]]) -> dict[str,
     }
 
 
-def _difference(first: str, second: str, metric: str, series: Mapping[str, Mapping[str, list[float]]]) -> Any:
-    """The first less the second, over the episodes in which both have the metric."""
+def _difference(
+    first: str, second: str, metric: str, series: Mapping[str, Mapping[str, list[float]]]
+) -> dict[str, object] | None:
+    """Statistics of `first` minus `second`, over the episodes in which both have the metric."""
     pairs = zip(series[first][metric], series[second][metric], strict=True)
-    differences = [ours - theirs for ours, theirs in pairs if not math.isnan(ours - theirs)]
+    differences = [a - b for a, b in pairs if not math.isnan(a - b)]
     if not differences:
         return None
     low, high = (
-        metrics.bootstrap_interval(differences) if len(differences) >= _MIN_FOR_AN_INTERVAL else (None, None)
+        metrics.bootstrap_interval(differences)
+        if len(differences) >= _MIN_BOOTSTRAP_EPISODES
+        else (None, None)
     )
-    figures = {"mean": metrics.mean(differences), "low": low, "high": high, "episodes": len(differences)}
-    return {"first": first, "second": second, "metric": metric, **figures}
+    stats = {"mean": metrics.mean(differences), "low": low, "high": high, "episodes": len(differences)}
+    return {"first": first, "second": second, "metric": metric, **stats}

@@ -1,4 +1,4 @@
-"""The loop that plays whole episodes, one on each env that it is given."""
+"""The loop that plays whole episodes on one or more envs."""
 
 import heapq
 import zlib
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rlkit.adapters import EnvSource, EnvSpec, values
 from rlkit.adapters.heartbeat import Heartbeat, Phase, Stop
 from rlkit.adapters.source import reset_with_seed
+from rlkit.adapters.spaces import Env, Info
 from rlkit.adapters.wrappers import step_for_scoring
 from rlkit.errors import EnvError, PolicyError, UsageError, describe
 from rlkit.evaluation import metrics
@@ -18,9 +19,9 @@ from rlkit.evaluation.players import Player
 from rlkit.evaluation.step_limits import OnCut
 from rlkit.system.working_folder import WorkingFolder
 
-OnStep = Callable[[Any, dict[str, Any]], object]
-"""Gets the env after each step, and a dict: `seed`, `step`, the `observation` and `mask` that were acted on,
-`action`, `reward`, `terminated`, `truncated`, `info`, `next_observation` and `next_mask`.
+OnStep = Callable[[Env, dict[str, Any]], object]
+"""Called after each step with the env and a dict of `seed`, `step`, the `observation` and `mask` that were
+acted on, `action`, `reward`, `terminated`, `truncated`, `info`, `next_observation` and `next_mask`.
 
 Observations and masks are raw. `next_mask` is None after a termination, and may be empty after a truncation.
 """
@@ -30,7 +31,7 @@ class Case(NamedTuple):
     """One episode: the seed and options of its reset."""
 
     seed: int
-    options: Mapping[str, Any] | None = None
+    options: Mapping[str, object] | None = None
 
 
 class Outcome(NamedTuple):
@@ -42,7 +43,7 @@ class Outcome(NamedTuple):
 
 
 class Hooks(NamedTuple):
-    """The caller's functions, as `evaluate` takes them."""
+    """The callbacks passed to `evaluate`."""
 
     stop: Stop | None = None
     on_step: OnStep | None = None
@@ -52,12 +53,12 @@ class Hooks(NamedTuple):
 class Played(NamedTuple):
     outcome: Outcome
     checksum: int
-    """Of the policy's first and last inputs, to tell apart episodes with the same outcome."""
+    """A CRC of the policy's first and last inputs, to tell apart episodes with the same outcome."""
 
 
 @dataclass
 class Work:
-    """What has been played, and where the time went."""
+    """The episodes and steps played so far, and the time that they took."""
 
     episodes: int = 0
     steps: int = 0
@@ -67,12 +68,12 @@ class Work:
 
 @dataclass(slots=True)
 class Slot:
-    """An env, and what was read from it after a reset with `options`."""
+    """An env of the pool, with the spec that was read after its last reset with `options`."""
 
     number: int
-    env: Any
+    env: Env
     spec: EnvSpec | None = None
-    options: Mapping[str, Any] | None = None
+    options: Mapping[str, object] | None = None
 
 
 @dataclass(slots=True)
@@ -80,11 +81,11 @@ class _Episode:
     index: int
     row: int
     slot: Slot
-    step_env: Callable[[Any], Any]
-    get_mask: Callable[[Any, Any], Any] | None
-    observation: Any
-    info: Any
-    mask: Any = None
+    step_env: Callable[[object], object]
+    get_mask: Callable[[object, Info], object] | None
+    observation: object
+    info: Info
+    mask: object = None
     reward: float = 0.0
     total: float = 0.0
     total_at_half: float = 0.0
@@ -93,19 +94,19 @@ class _Episode:
 
 
 class _Queue:
-    """Cases that wait. Each has a fixed row of the player's, as a network may round each row its own way."""
+    """Cases waiting to be played. Each has a fixed row in the batch, because rounding can differ by row."""
 
-    def __init__(self, indices: Iterable[int], rows: int) -> None:
-        self._rows = rows
+    def __init__(self, indices: Iterable[int], batch_size: int) -> None:
+        self._batch_size = batch_size
         self._by_row: dict[int, deque[int]] = defaultdict(deque)
         for index in indices:
             self._by_row[self.row_of(index)].append(index)
         self.ready = sorted(waiting.popleft() for waiting in self._by_row.values())
-        """A heap of those whose rows are free."""
+        """A heap of the cases whose rows are free."""
 
     def row_of(self, index: int) -> int:
-        # Shifted by one each time round, so that a worker with every n-th case still uses all rows.
-        return (index + index // self._rows) % self._rows
+        # Shift by one on each wrap-around, so that a worker that gets every n-th case still uses all rows.
+        return (index + index // self._batch_size) % self._batch_size
 
     def release(self, row: int) -> None:
         if waiting := self._by_row[row]:
@@ -129,52 +130,53 @@ class EpisodeLoop:
         self.work, self.is_stopped = Work(), False
 
     def play(
-        self, indices: Sequence[int], slots: Sequence[Slot], is_spoilt: Callable[[], bool] | None = None
+        self, indices: Sequence[int], slots: Sequence[Slot], should_abort: Callable[[], bool] | None = None
     ) -> dict[int, Played]:
-        """These cases, by their indices. Those that have not ended are left out once `stop` is true.
+        """Play the cases at `indices` on the envs in `slots`, and return the results by index.
 
-        With `is_spoilt`, the same goes once that is true, and if the policy fails: only by playing them
-        alone can the caller find the episode that it fails in.
+        Unfinished cases are left out once `stop` or `should_abort` returns true. With `should_abort`, an
+        error while acting also ends the loop, so that the caller can play the cases singly to find the one
+        that fails.
         """
         player, work = self._player, self.work
-        queue, free = _Queue(indices, player.rows), list(reversed(slots))
-        playing: list[_Episode] = []
+        queue, free = _Queue(indices, player.batch_size), list(reversed(slots))
+        active: list[_Episode] = []
         played: dict[int, Played] = {}
         player.clear()
-        while playing or queue.ready:
+        while active or queue.ready:
             started = perf_counter()
             while free and queue.ready:
                 index = heapq.heappop(queue.ready)
-                playing.append(self._begin(index, queue.row_of(index), free.pop()))
+                active.append(self._begin(index, queue.row_of(index), free.pop()))
             if self._stop and self._stop():
                 self.is_stopped = True
                 break
             self._heartbeat.cells[Heartbeat.BEATS] += 1
             self._heartbeat.cells[Heartbeat.PHASE] = Phase.STEP
-            self._show(playing)
-            shown = perf_counter()
+            self._observe(active)
+            observed = perf_counter()
             try:
-                actions = player.act([episode.row for episode in playing])
+                actions = player.act([episode.row for episode in active])
             except PolicyError:
                 raise
             except Exception as error:
-                if is_spoilt:
+                if should_abort:
                     break
-                raise self._failed(playing[0].index, playing[0].steps + 1, error) from error
+                raise self._env_error(active[0].index, active[0].steps + 1, error) from error
             acted = perf_counter()
-            ended = self._step(playing, actions)
-            work.acting_seconds += acted - shown if work.steps else 0.0  # the first call warms up
-            work.env_seconds += shown - started + perf_counter() - acted
-            work.steps += len(playing)
+            ended = self._step(active, actions)
+            work.acting_seconds += acted - observed if work.steps else 0.0  # the first call warms up
+            work.env_seconds += observed - started + perf_counter() - acted
+            work.steps += len(active)
             if ended:
-                if is_spoilt and is_spoilt():
+                if should_abort and should_abort():
                     break
                 for episode, is_cut in ended:
                     played[episode.index] = self._result(episode, is_cut)
                     queue.release(episode.row)
                     free.append(episode.slot)
                 work.episodes += len(ended)
-                playing = [episode for episode in playing if episode.index not in played]
+                active = [episode for episode in active if episode.index not in played]
         return played
 
     def _begin(self, index: int, row: int, slot: Slot) -> _Episode:
@@ -183,8 +185,8 @@ class EpisodeLoop:
         try:
             observation, info = reset_with_seed(env, *case)
         except Exception as error:
-            raise self._failed(index, 0, error) from error
-        # Options may change an env's spaces. A trained policy takes only one kind, and checks each value.
+            raise self._env_error(index, 0, error) from error
+        # Reset options may change an env's spaces. A trained policy has fixed spaces and checks each value.
         if slot.spec is None or slot.options is not case.options or not self._player.has_fixed_spaces:
             slot.spec, slot.options = self._source.spec_of(env, observation, info), case.options
             if (trained_on := self._player.spec) and (difference := trained_on.difference(slot.spec)):
@@ -196,32 +198,32 @@ class EpisodeLoop:
         get_mask = slot.spec.mask_source.getter(env) if slot.spec.mask_source else None
         return _Episode(index, row, slot, step_env, get_mask, observation, info)
 
-    def _show(self, playing: list[_Episode]) -> None:
-        """Give the player each episode's observation."""
-        see = self._player.see
-        for episode in playing:
+    def _observe(self, active: list[_Episode]) -> None:
+        """Pass each episode's current observation to the player."""
+        observe = self._player.observe
+        for episode in active:
             try:
                 if episode.get_mask and episode.mask is None:
                     self._heartbeat.cells[Heartbeat.ENV] = episode.slot.number
                     episode.mask = episode.get_mask(episode.observation, episode.info)
-                see(episode.row, episode.observation, episode.mask, episode.info, episode.reward)
+                observe(episode.row, episode.observation, episode.mask, episode.info, episode.reward)
             except Exception as error:
-                raise self._failed(episode.index, episode.steps + 1, error) from error
+                raise self._env_error(episode.index, episode.steps + 1, error) from error
             if not episode.steps:
                 episode.first_input = self._player.input_of(episode.row)
 
-    def _step(self, playing: list[_Episode], actions: list[Any]) -> list[tuple[_Episode, bool]]:
-        """Gives the episodes that end here, each with whether it is cut."""
+    def _step(self, active: list[_Episode], actions: Sequence[object]) -> list[tuple[_Episode, bool]]:
+        """Step each env. Returns (episode, is_cut) for each episode that has ended."""
         heartbeat, on_step, limit, half = self._heartbeat.cells, self._on_step, self._limit, self._limit // 2
         ended = []
-        for episode, action in zip(playing, actions, strict=True):
+        for episode, action in zip(active, actions, strict=True):
             slot, get_mask = episode.slot, episode.get_mask
             heartbeat[Heartbeat.ENV] = slot.number
             episode.steps = step = episode.steps + 1
             try:
-                if on_step:  # a copy, because the env may write the next observation over this one
-                    seen = {"observation": episode.observation, "mask": episode.mask, "action": action}
-                    seen = values.copy_info(seen)
+                if on_step:  # copy first, because the env may overwrite this observation with the next
+                    before = {"observation": episode.observation, "mask": episode.mask, "action": action}
+                    before = values.copy_info(before)
                 observation, reward, terminated, truncated, info = values.five_values(
                     episode.step_env(action)
                 )
@@ -232,7 +234,7 @@ class EpisodeLoop:
                 # As in training, an env that has terminated is not asked for a mask.
                 mask = get_mask(observation, info) if on_step and get_mask and not terminated else None
             except Exception as error:
-                raise self._failed(episode.index, step, error) from error
+                raise self._env_error(episode.index, step, error) from error
             episode.observation, episode.mask, episode.info, episode.reward = observation, mask, info, reward
             episode.total += reward
             if on_step:
@@ -241,8 +243,13 @@ class EpisodeLoop:
                     "truncated": truncated or (step == limit and not terminated),
                 }
                 after = values.copy_info({"next_observation": observation, "next_mask": mask})
-                taken = {"seed": self._cases[episode.index].seed, "step": step, **seen, "reward": reward}
-                on_step(self._folder.lend(slot.env), {**taken, **flags, "info": info, **after})
+                transition = {
+                    "seed": self._cases[episode.index].seed,
+                    "step": step,
+                    **before,
+                    "reward": reward,
+                }
+                on_step(self._folder.lend(slot.env), {**transition, **flags, "info": info, **after})
             if terminated or truncated or step == limit:
                 ended.append((episode, not (terminated or truncated)))
             elif step == half:
@@ -254,7 +261,7 @@ class EpisodeLoop:
         outcome = Outcome(episode.total, episode.steps, metrics.numbers_in(episode.info), is_cut, is_stalled)
         return Played(outcome, zlib.crc32(episode.first_input + self._player.input_of(episode.row)))
 
-    def _failed(self, index: int, step: int, error: Exception) -> EnvError:
+    def _env_error(self, index: int, step: int, error: Exception) -> EnvError:
         where, seed = f"step {step}" if step else "the reset", self._cases[index].seed
         return EnvError(
             f"{self._source.name} failed in {where} of the episode with seed {seed}: {describe(error)}"

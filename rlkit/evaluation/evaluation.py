@@ -1,10 +1,10 @@
-"""Measuring a policy over whole episodes."""
+"""Evaluating a policy over whole episodes."""
 
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -29,23 +29,22 @@ from rlkit.workers.pickling import pickled
 from rlkit.workers.process_transport import ProcessTransport
 from rlkit.workers.supervisor import Supervisor
 
-# A case and its outcome, with a few numbers in its info.
+# The approximate size of a case and its outcome, with a few numbers in the info.
 _BYTES_PER_EPISODE = 600
 _TIMEOUT = SamplerSettings.timeout
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """For each episode, in the order of their seeds: its undiscounted return, its length, and the
-    numbers in its last info."""
+    """Each episode's undiscounted return, length and the numbers in its last info, in the order of seeds."""
 
     returns: list[float]
     lengths: list[int]
     infos: list[dict[str, float]]
     cut: list[bool] = field(default_factory=list)
-    """Whether it had not ended at the step limit. Its return is then the return so far."""
+    """Whether each episode was cut off at the step limit. Its return is then the return up to the cut."""
     stalled: list[bool] = field(default_factory=list)
-    """Whether it was cut, and had gained nothing in its second half. It may owe costs that it has put off."""
+    """Whether each episode was cut and gained nothing in its second half. It may have postponed costs."""
 
     @property
     def cut_episodes(self) -> int:
@@ -64,8 +63,8 @@ class Evaluation:
         return metrics.values_of(key, self.infos)
 
 
-def episode_count(name: str, value: Any, policies: int = 1) -> int:
-    """`value` as a count, if the results of so many episodes fit in memory for each policy."""
+def episode_count(name: str, value: object, policies: int = 1) -> int:
+    """Checks that `value` is a count, and that so many results per policy fit in memory."""
     count = checks.count(name, value)
     require_memory(
         f"{count:,} episodes",
@@ -91,7 +90,7 @@ def evaluate(
     episodes: int | Sequence[Case] = 100,
     *,
     seed: int = 0,
-    env_args: Mapping[str, Any] | None = None,
+    env_args: Mapping[str, object] | None = None,
     vectorized: bool = False,
     preprocess: EnvLike | None = None,
     mask_key: str | None = None,
@@ -106,27 +105,27 @@ def evaluate(
     stop: Stop | None = None,
     kept: EnvCache | None = None,
 ) -> Evaluation:
-    """Run episodes to their ends on new envs, leaving every random stream of the caller as it was.
+    """Play whole episodes on new envs, without changing any of the caller's random states.
 
     Args:
-        policy: a trained policy or agent, which takes masks as it did in training; "random"; or a
-            function of the observation and, if it wants them, `mask`, `info` and `env`.
-        env: an id or a factory; or a `DeviceSampler`, on whose own env an agent then plays.
-        episodes: a count, of which the i-th is reset with `seed + i`; or the cases themselves.
-        preprocess: what wraps the env. Default: what a trained policy trained with. "none" is nothing.
-        workers: processes to share the episodes, with the same result as none.
+        policy: a trained policy or agent, which uses masks as it did in training; "random"; or a
+            function of the observation and, optionally, `mask`, `info` and `env`.
+        env: an id or a factory; or a `DeviceSampler`, whose env is then borrowed to evaluate an agent.
+        episodes: a count, where episode i is reset with `seed + i`; or a list of `Case`s.
+        preprocess: a wrapper for the env. Default: the one that the policy trained with. "none" disables it.
+        workers: the number of processes to split the episodes between. It does not affect the result.
         n_envs: how many episodes a trained policy plays side by side in each process. Default: up to 64,
-            if that is faster and copies of the env play alike. With 1, only one env is ever made.
-            A tensor env is made once, with so many envs, and is then reset as a whole.
-        step_limit: an episode is cut after this many steps, since a greedy policy can walk in a circle for
-            ever. Default: several times `longest_episode`, or without that 100,000; and never less than
+            if that is faster and copies of the env behave the same. With 1, only one env is ever made.
+            A tensor env is made once, with this many envs, and is then reset as a whole.
+        step_limit: an episode is cut after this many steps, because a greedy policy can loop for ever.
+            Default: several times `longest_episode`, or without that 100,000; and never less than
             5,000 or the env's own time limit.
-        longest_episode: of training, in steps. A loaded policy knows its own.
+        longest_episode: the longest training episode, in steps. Default: the one that a loaded policy has.
         on_step: called after every step. The episodes then run in this process, one after another.
-        on_cut: called with the limit for each episode that is cut. Default: a warning at the first,
+        on_cut: called with the limit for each episode that is cut. Default: warn the first time,
             unless `step_limit` is given.
-        stop: once it is true, no more episodes are finished, and the result is short.
-        kept: keeps a tensor env open for the next call on the same env.
+        stop: once it returns true, unfinished episodes are dropped and the result has fewer episodes.
+        kept: a cache that keeps a tensor env open for the next call on the same env.
     """
     cases = cases_for(episodes, seed)
     workers = 0 if on_step else min(checks.count_or_zero("workers", workers), len(cases))
@@ -139,12 +138,16 @@ def evaluate(
         checks.count("longest_episode", longest_episode) if longest_episode else None,
     )
     hooks = Hooks(stop, on_step, on_cut or (None if step_limit else CutWarning()))
-    # The envs of one instance are reset together, so no episode can have a seed or options of its own.
-    fits_one_instance = not (workers or on_step or isinstance(episodes, list | tuple))
-    is_stock = isinstance(policy, Policy) and policy.acts_as_its_agent
-    agent = cast(Policy, policy).agent if fits_one_instance and is_stock else None
+    # A tensor env resets all its sub-envs together, so episodes cannot have separate seeds or options.
+    can_play_on_device = not (workers or on_step or isinstance(episodes, list | tuple))
+    is_plain_policy = isinstance(policy, Policy) and policy.acts_as_its_agent
+    agent = cast(Policy, policy).agent if can_play_on_device and is_plain_policy else None
     if isinstance(env, Sampler):
-        options: dict[str, Any] = {"env_args": env_args, "vectorized": vectorized, "preprocess": preprocess}
+        options: dict[str, object] = {
+            "env_args": env_args,
+            "vectorized": vectorized,
+            "preprocess": preprocess,
+        }
         options |= {"mask_key": mask_key, "n_envs": n_envs, "timeout": timeout != _TIMEOUT}
         _refuse_for_a_sampler(env, options | {"workers": workers, "on_step": on_step})
         if agent is None:
@@ -153,7 +156,7 @@ def evaluate(
                 "list of cases, give the env's id or factory."
             )
         limit = replace(limit, longest_episode=limit.longest_episode or env.longest_episode)
-        return _joined(play_on_device(agent, env, len(cases), seed, stochastic, limit, hooks))
+        return _to_evaluation(play_on_device(agent, env, len(cases), seed, stochastic, limit, hooks))
     masks, mask_key = (
         (policy.spec.masks, policy.spec.mask_key) if isinstance(policy, Policy) else (True, mask_key)
     )
@@ -168,43 +171,43 @@ def evaluate(
         and (sampler := sampler_for(source, min(n_envs, len(cases)), seed, timeout))
     ):
         with sampler:
-            return _joined(play_on_device(agent, sampler, len(cases), seed, stochastic, limit, hooks))
+            return _to_evaluation(play_on_device(agent, sampler, len(cases), seed, stochastic, limit, hooks))
     if workers and isinstance(policy, Policy):
         policy = copy.deepcopy(policy)
         policy.agent.cpu()
     job = EvaluationJob(policy, cases, stochastic, limit, n_envs)
     if workers:
-        outcomes = _in_workers(job, source, workers, timeout, hooks)
+        outcomes = _play_in_workers(job, source, workers, timeout, hooks)
     else:
         with (heartbeat := WatchedHeartbeat()).timed(timeout):
             outcomes = job.play(source, range(len(cases)), heartbeat, hooks, kept)
-    return _joined(outcomes)
+    return _to_evaluation(outcomes)
 
 
-def _joined(outcomes: list[Outcome]) -> Evaluation:
+def _to_evaluation(outcomes: list[Outcome]) -> Evaluation:
     return Evaluation(*map(list, zip(*outcomes, strict=True))) if outcomes else Evaluation([], [], [])
 
 
-def _refuse_for_a_sampler(sampler: Sampler, options: Mapping[str, Any]) -> None:
+def _refuse_for_a_sampler(sampler: Sampler, options: Mapping[str, object]) -> None:
     fix = "give the env's id or factory"
     if not isinstance(sampler, DeviceSampler):
         raise UsageError(f"Only a DeviceSampler lends its env. For a {type(sampler).__name__}, {fix}.")
-    if given := [name for name, value in options.items() if value]:
-        raise UsageError(f"A sampler's env is played as it is. Leave out {' and '.join(given)}, or {fix}.")
+    if names := [name for name, value in options.items() if value]:
+        raise UsageError(f"A sampler's env is played as it is. Leave out {' and '.join(names)}, or {fix}.")
 
 
-def _in_workers(
+def _play_in_workers(
     job: EvaluationJob, source: EnvSource, workers: int, timeout: float, hooks: Hooks
 ) -> list[Outcome]:
     pickled_job = Tree({"pickle": pickled("The policy", job)})
     transport = ProcessTransport(workers, timeout)
-    players = [EvaluationWorker(range(i, len(job.cases), workers)) for i in range(workers)]
-    with closing(Supervisor(transport, players, source, timeout)) as supervisor:
+    roles = [EvaluationWorker(range(i, len(job.cases), workers)) for i in range(workers)]
+    with closing(Supervisor(transport, roles, source, timeout)) as supervisor:
         supervisor.set_up("load_job", transport.share(pickled_job), may_import=True)
-        shares = supervisor.call("play", stop=hooks.stop)
-    # After a stop, only the cases before the first that is missing, so that the i-th outcome is case i's.
-    count = min(worker + workers * len(share) for worker, share in enumerate(shares))
-    outcomes = [shares[i % workers][i // workers] for i in range(count)]
+        shards = supervisor.call("play", stop=hooks.stop)
+    # After a stop, keep only the cases before the first missing one, so that outcome i belongs to case i.
+    count = min(worker + workers * len(shard) for worker, shard in enumerate(shards))
+    outcomes = [shards[i % workers][i // workers] for i in range(count)]
     for outcome in outcomes:
         if outcome.is_cut and hooks.on_cut:
             hooks.on_cut(outcome.length)

@@ -1,4 +1,4 @@
-"""A policy as one ONNX file: raw observations and masks in, actions for the env out."""
+"""Exports a policy as one ONNX file, which maps raw observations and masks to actions for the env."""
 
 import copy
 import logging
@@ -42,14 +42,14 @@ class _Greedy(nn.Module):
         for_env = map(_for_env, parts, spaces.leaf_spaces(self.agent.spec.action_space))
         if hidden is None:
             return tuple(for_env)
-        # As `PreviousStep.pack`, with 0 in the place of the reward that is yet to come.
+        # The same layout as `PreviousStep.pack`, with 0 for the reward, which is not known yet.
         previous, one = self.agent.memory.previous, torch.ones_like(hidden[:, :1])
         step = [one, *(part.float() for part in parts)] if previous.takes_action else []
         step += [0 * one] if previous.takes_reward else []
         return (*for_env, side_by_side([hidden, *step]))
 
 
-def _for_env(action: Tensor, space: Any) -> Tensor:
+def _for_env(action: Tensor, space: spaces.Space) -> Tensor:
     if isinstance(space, Box):
         low, high = (torch.tensor(np.array(bound), dtype=torch.float32) for bound in (space.low, space.high))
         action = (action if np.dtype(space.dtype).kind == "f" else action.round()).clamp(low, high)
@@ -57,9 +57,9 @@ def _for_env(action: Tensor, space: Any) -> Tensor:
 
 
 def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
-    """Write the greedy policy, normaliser included, once onnxruntime has given its actions on trial inputs.
+    """Write the greedy policy with its normaliser, after checking onnxruntime's actions on trial inputs.
 
-    Gives the names of the inputs and then of the outputs, each with its type and shape.
+    Returns the dtype and shape of each input and then each output, by name.
     """
     runtime = import_onnxruntime()
     checks.extra("onnxscript", PACKAGES)
@@ -68,8 +68,8 @@ def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
     agent = copy.deepcopy(policy.agent).cpu()
     agent.settings = replace(agent.settings, bfloat16=False)
     inputs = _trial_inputs(agent)
-    expected = _outputs(agent, inputs)
-    # Fewer rows than are tried below, so that a batch size that got fixed is found out.
+    expected = _expected_outputs(agent, inputs)
+    # Trace with a smaller batch than the check below uses, to catch a batch size baked into the graph.
     example = tuple(torch.from_numpy(array[:5].copy()) for array in inputs.values())
     logger = logging.getLogger("torch.onnx")
     level = logger.level
@@ -92,11 +92,11 @@ def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     pairs = zip(expected.values(), session.run(None, inputs), strict=True)
     is_close = np.hstack([np.isclose(*pair, rtol=1e-3, atol=1e-3).reshape(_TRIALS, -1) for pair in pairs])
-    agreed = is_close.all(1).sum()
-    # Rounding may settle a near tie between two actions the other way.
-    if agreed < _TRIALS - 2:
+    n_agreed = is_close.all(1).sum()
+    # Rounding may flip a near tie between two actions.
+    if n_agreed < _TRIALS - 2:
         raise RlkitError(
-            f"onnxruntime agreed with the policy on only {agreed} of {_TRIALS} inputs. Nothing was written."
+            f"onnxruntime agreed with the policy on only {n_agreed} of {_TRIALS} inputs. Nothing was written."
         )
     files.replace_file(path, content)
     return {
@@ -105,7 +105,7 @@ def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
     }
 
 
-def _outputs(agent: NetworkAgent, inputs: dict[str, Array]) -> dict[str, Array]:
+def _expected_outputs(agent: NetworkAgent, inputs: dict[str, Array]) -> dict[str, Array]:
     observation = [array for name, array in inputs.items() if name.startswith("observation")]
     state = inputs.get("state")
     if state is not None and "reward" in inputs:
@@ -122,8 +122,8 @@ def _trial_inputs(agent: NetworkAgent) -> dict[str, Array]:
     space, generator = copy.deepcopy(policy_spec(agent).observation_space), np.random.default_rng(0)
     space.seed(0)
     observations = allocate(spaces.example(space), (_TRIALS,))
-    for row in range(_TRIALS):
-        observations[row] = space.sample()
+    for i in range(_TRIALS):
+        observations[i] = space.sample()
     inputs = dict(named_leaves(observations, "observation"))
     if agent.spec.mask_source:
         shapes = mask_shapes(agent.spec.action_space, agent.spec.mask_source)

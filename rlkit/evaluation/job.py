@@ -1,11 +1,10 @@
-"""A policy's episodes, side by side where that changes no result. In this process, or as a worker's role."""
+"""Plays a policy's episodes in this process or a worker, batched where that changes no result."""
 
 import pickle
 import random
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,13 +23,13 @@ from rlkit.system.resources import Footprint
 from rlkit.system.working_folder import WorkingFolder
 from rlkit.workers.worker import Worker
 
-# So much is played on the first env alone, and then again on two copies, before copies are trusted.
+# Copies of an env are trusted only after two of them reproduce at least this much play on the first env.
 _TRIAL_EPISODES, _TRIAL_STEPS = 2, 200
 
 
 @dataclass(frozen=True)
 class EvaluationJob:
-    """A policy, and the terms that it plays on."""
+    """A policy, and the cases and settings to evaluate it with."""
 
     policy: AnyPolicy
     cases: Sequence[Case]
@@ -44,90 +43,90 @@ class EvaluationJob:
         indices: range,
         heartbeat: Heartbeat,
         hooks: Hooks,
-        kept: EnvCache | None = None,
+        cache: EnvCache | None = None,
     ) -> list[Outcome]:
-        """The outcomes of these cases, or of the first few if `stop` ends it."""
+        """Returns the outcomes of the cases at `indices`, or of only the first few if `stop` interrupts."""
         seed, folder = self.cases[indices[0]].seed, WorkingFolder()
-        with folder.active(), closing(EnvPool(source, seed, heartbeat, kept)) as copies:
-            limit, player = self.step_limit.for_env(copies.slots[0].env), self._player(folder)
+        with folder.active(), closing(EnvPool(source, seed, heartbeat, cache)) as pool:
+            limit, player = self.step_limit.for_env(pool.slots[0].env), self._make_player(folder)
             loop = EpisodeLoop(source, self.cases, player, limit, heartbeat, hooks, folder)
-            may_widen = player.rows > 1 and not hooks.on_step
+            may_batch = player.batch_size > 1 and not hooks.on_step
             played: dict[int, Played] = {}
-            if may_widen and self.n_envs:
-                for _ in range(1, min(player.rows, len(indices))):
-                    copies.add()
-                played, may_widen = _side_by_side(loop, indices, copies.slots), False
+            if may_batch and self.n_envs:
+                for _ in range(1, min(player.batch_size, len(indices))):
+                    pool.add()
+                played, may_batch = _play_batched(loop, indices, pool.slots), False
             outcomes: list[Outcome] = []
-            for done, index in enumerate(indices, 1):
-                # Whatever has not been played side by side, for whatever reason, is played alone.
+            for n_done, index in enumerate(indices, 1):
+                # A case that was not played in a batch is played alone on the first env.
                 if index not in played and not loop.is_stopped:
                     with seeding.GlobalStreams(self.cases[index].seed).active():
-                        has_drawn = _watch_global_generators() if may_widen else None
-                        played |= loop.play([index], copies.slots[:1])
-                        may_widen = has_drawn is not None and not has_drawn()
+                        used_global_rng = _watch_global_generators() if may_batch else None
+                        played |= loop.play([index], pool.slots[:1])
+                        may_batch = used_global_rng is not None and not used_global_rng()
                 if index not in played:
                     break
                 outcomes.append(played[index].outcome)
                 if outcomes[-1].is_cut and hooks.on_cut:
                     folder.outside(hooks.on_cut)(limit)
-                if may_widen and done >= _TRIAL_EPISODES and loop.work.steps >= _TRIAL_STEPS:
-                    may_widen = False
+                if may_batch and n_done >= _TRIAL_EPISODES and loop.work.steps >= _TRIAL_STEPS:
+                    may_batch = False
                     if not folder.has_moved():
-                        played |= _widened(loop, copies, played, indices[done:], player.rows)
+                        played |= _try_batched(loop, pool, played, indices[n_done:], player.batch_size)
         return outcomes
 
-    def _player(self, folder: WorkingFolder) -> Player:
+    def _make_player(self, folder: WorkingFolder) -> Player:
         policy = self.policy
         if not (isinstance(policy, Policy) and policy.acts_as_its_agent):
             return SinglePlayer(policy, self.stochastic, folder)
-        # Unless it is given, the number of envs follows the clock, which must not reach the results.
-        rows = min(self.n_envs, len(self.cases)) if self.n_envs else cheap_batch_size(policy.agent)
-        return BatchPlayer(policy.agent, rows, pads=not self.n_envs, stochastic=self.stochastic)
+        # The default number of envs depends on timing. A fixed, padded batch keeps that out of the results.
+        batch_size = min(self.n_envs, len(self.cases)) if self.n_envs else cheap_batch_size(policy.agent)
+        return BatchPlayer(policy.agent, batch_size, pads=not self.n_envs, stochastic=self.stochastic)
 
 
-def _widened(
-    loop: EpisodeLoop, copies: EnvPool, known: dict[int, Played], rest: range, most: int
+def _try_batched(
+    loop: EpisodeLoop, pool: EnvPool, reference: dict[int, Played], remaining: range, max_envs: int
 ) -> dict[int, Played]:
-    """`rest`, on as many envs as pay. Nothing, unless two copies can repeat the `known` episodes.
+    """Plays `remaining` on as many envs as save time, if two copies reproduce the `reference` episodes.
 
-    They cannot if the env ignores its seed, remembers earlier episodes or shares state with its copies.
-    The first env takes no part in the trial, so that it can then go on as if there had been none.
+    Otherwise it returns no results, as when the env ignores its seed, remembers earlier episodes or shares
+    state with its copies. The first env is left out of the trial, so that the trial cannot affect it.
     """
     work = replace(loop.work)
-    is_worth_a_trial = len(rest) >= 2 * len(known) and copies.worth_having(work, len(rest)) >= 3
-    if not (is_worth_a_trial and copies.are_self_contained()):
+    is_worth_a_trial = len(remaining) >= 2 * len(reference) and pool.best_size(work, len(remaining)) >= 3
+    if not (is_worth_a_trial and pool.are_self_contained()):
         return {}
     before = Footprint.now().memory
-    if not (copies.try_to_add() and copies.try_to_add()):
+    if not (pool.try_to_add() and pool.try_to_add()):
         return {}
     try:
-        if _side_by_side(loop, list(known), copies.slots[1:]) != known:
+        if _play_batched(loop, list(reference), pool.slots[1:]) != reference:
             return {}
     except RlkitError:
         return {}
-    copies.grow(most, work, len(rest), bytes_each=(Footprint.now().memory - before) / 2)
-    return _side_by_side(loop, rest, copies.slots)
+    pool.grow(max_envs, work, len(remaining), bytes_per_env=(Footprint.now().memory - before) / 2)
+    return _play_batched(loop, remaining, pool.slots)
 
 
-def _side_by_side(loop: EpisodeLoop, indices: Sequence[int], slots: Sequence[Slot]) -> dict[int, Played]:
-    """Until anything draws from a global generator. Each episode is owed a state of its own for those."""
+def _play_batched(loop: EpisodeLoop, indices: Sequence[int], slots: Sequence[Slot]) -> dict[int, Played]:
+    """Stops once anything uses a global random generator, because each episode needs its own seeded state."""
     with seeding.GlobalStreams(0).active():
-        return loop.play(indices, slots, is_spoilt=_watch_global_generators())
+        return loop.play(indices, slots, should_abort=_watch_global_generators())
 
 
 def _watch_global_generators() -> Callable[[], bool]:
-    """A function that says whether anything has drawn from them, or seeded them, since this call."""
+    """Returns a function that tells whether a global random generator has changed since this call."""
 
-    def state() -> Any:
-        _, key, *place = np.random.get_state()
-        return random.getstate(), np.asarray(key).tobytes(), place, torch.get_rng_state().numpy().tobytes()
+    def state() -> object:
+        _, key, *position = np.random.get_state()
+        return random.getstate(), np.asarray(key).tobytes(), position, torch.get_rng_state().numpy().tobytes()
 
     before = state()
-    return lambda: bool(state() != before)
+    return lambda: state() != before
 
 
 class EvaluationWorker(Worker):
-    """Plays the cases at `indices`. Its envs are closed as `play` ends."""
+    """Plays the cases at `indices`. Its envs are closed when `play` returns."""
 
     def __init__(self, indices: range) -> None:
         self._indices = indices

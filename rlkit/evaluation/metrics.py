@@ -1,45 +1,45 @@
-"""Figures from the last `info` of each episode, and statistics over episodes."""
+"""Metrics from the last `info` of each episode, and statistics over episodes."""
 
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
+from rlkit.adapters.spaces import Info
 from rlkit.buffers import Array
 from rlkit.errors import warn
 
 RESAMPLES = 10_000
 SUCCESS_KEYS = "success", "is_success"
-# Names whose means rlkit gives itself. With the prefix too, so that no two keys get the same label.
-_TAKEN = re.compile(r"(info_)*(return|length|q|eval_.*)")
+# Names of rlkit's own metrics. Prefixed forms match too, so that no two keys get the same label.
+_RESERVED = re.compile(r"(info_)*(return|length|q|eval_.*)")
 
 
 def label(key: str) -> str:
-    """What an info key is called in logs and results: itself, or `info_KEY` if that name is taken."""
-    return f"info_{key}" if _TAKEN.fullmatch(key) else key
+    """An info key's name in logs and results: the key itself, or `info_KEY` if that name is reserved."""
+    return f"info_{key}" if _RESERVED.fullmatch(key) else key
 
 
-def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
-    """Its finite numbers and its truth values, as Python's own."""
-    found = {}
+def numbers_in(info: Info) -> dict[str, float]:
+    """Returns the finite numbers and bools in `info`, as Python scalars."""
+    numbers = {}
     for key, value in info.items():
         if hasattr(value, "item") and math.prod(getattr(value, "shape", [0])) == 1:  # an array or a tensor
             value = value.item()
         if isinstance(value, Real) and math.isfinite(value):
-            found[str(key)] = value if isinstance(value, int) else float(value)
-    return found
+            numbers[str(key)] = value if isinstance(value, int) else float(value)
+    return numbers
 
 
 def values_of(key: str, infos: Iterable[Mapping[str, float]]) -> list[float]:
-    """NaN where an episode lacks the key. A flag, which envs often set only when true, is then 0."""
-    found = [info.get(key) for info in infos]
-    present = [value for value in found if value is not None]
+    """Each episode's value of `key`, or NaN if missing. A missing flag is 0: envs often omit false ones."""
+    values = [info.get(key) for info in infos]
+    present = [value for value in values if value is not None]
     is_flag = key in SUCCESS_KEYS or {type(value) for value in present} == {bool}
     missing = 0.0 if is_flag else math.nan
-    return [missing if value is None else float(value) for value in found]
+    return [missing if value is None else float(value) for value in values]
 
 
 def warn_of_unseen(wanted: Iterable[str], seen: Collection[str]) -> None:
@@ -50,9 +50,9 @@ def warn_of_unseen(wanted: Iterable[str], seen: Collection[str]) -> None:
 
 
 def mean(values: Sequence[float]) -> float:
-    """Of those that are not NaN, or NaN if none is."""
-    known = [value for value in values if not math.isnan(value)]
-    return math.fsum(known) / len(known) if known else math.nan
+    """The mean of the values that are not NaN, or NaN if there are none."""
+    present = [value for value in values if not math.isnan(value)]
+    return math.fsum(present) / len(present) if present else math.nan
 
 
 def interquartile_mean(values: Sequence[float]) -> float:
@@ -62,7 +62,7 @@ def interquartile_mean(values: Sequence[float]) -> float:
 
 
 def bootstrap_interval(values: Sequence[float]) -> tuple[float, float]:
-    """The 95% percentile interval of their mean. It is the same each time for the same values."""
+    """The 95% percentile bootstrap interval of the mean. The same values always give the same interval."""
     sample: Array = np.array(values)
     generator = np.random.default_rng(0)
     means = [sample[generator.integers(len(sample), size=len(sample))].mean() for _ in range(RESAMPLES)]

@@ -10,26 +10,26 @@ from rlkit.adapters import EnvSpec, spaces, values
 from rlkit.adapters.masks import MaskReader
 from rlkit.agents import Agent
 from rlkit.agents.network_agent import critic_keys
-from rlkit.buffers import Array, allocate, leaves
+from rlkit.buffers import Array, Field, allocate, leaves
 from rlkit.errors import UsageError
 from rlkit.system.resources import torch_threads
 
 
 def policy_spec(agent: Agent) -> EnvSpec:
-    """What it needs of an env to act."""
+    """The agent's env spec without the observation keys that only the critic uses."""
     return agent.spec.without(critic_keys(agent))
 
 
 class Policy:
-    """Acts with `agent`'s weights as they are at each call, and never changes them.
+    """Acts with `agent`'s current weights, and never changes them.
 
-    It keeps a recurrent agent's state, so use one policy for one episode at a time.
+    It holds a recurrent agent's state, so each policy can play only one episode at a time.
     """
 
     def __init__(self, agent: Agent, longest_episode: int | None = None) -> None:
         self.agent, self.spec = agent, policy_spec(agent)
         self.longest_episode = longest_episode
-        """Of its training, in steps. Evaluation cuts an episode that goes far beyond it."""
+        """The longest training episode, in steps. Evaluation cuts episodes that run far longer."""
         self._read_observation = values.observation_reader(self.spec.observation_space)
         self._observation = allocate(spaces.example(self.spec.observation_space), (1,))
         self._actions_for_env = values.actions_for_env(self.spec.action_space)
@@ -41,12 +41,12 @@ class Policy:
         self._generator = np.random.default_rng()
         self.reset()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A copy keeps its class and a subclass's attributes, and starts a new episode."""
         rebuilt = vars(Policy(self.agent)).keys() - {"agent", "longest_episode"}
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         Policy.__init__(self, self.agent, self.longest_episode)
 
@@ -54,16 +54,18 @@ class Policy:
     def acts_as_its_agent(self) -> bool:
         """False if `act` or `reset` has been replaced. Evaluation then calls them, and cannot batch."""
         methods = (self.act, Policy.act), (self.reset, Policy.reset)
-        return all(getattr(own, "__func__", None) is stock for own, stock in methods)
+        return all(getattr(method, "__func__", None) is default for method, default in methods)
 
     def reset(self, seed: int | None = None) -> None:
-        """Call at each episode's start. `seed` makes the stochastic actions that follow repeat."""
-        self._last_step: tuple[Any, Any] | None = None
+        """Call at the start of each episode. `seed` makes the following stochastic actions reproducible."""
+        self._last_step: tuple[Any, Field] | None = None
         if seed is not None:
             self._generator = seeding.generator(seed, seeding.Stream.ACTIONS)
 
-    def act(self, observation: Any, mask: Any = None, *, reward: Any = None, stochastic: bool = False) -> Any:
-        """An action for `env.step`: the likeliest legal one, or a sample if `stochastic`.
+    def act(
+        self, observation: object, mask: object = None, *, reward: object = None, stochastic: bool = False
+    ) -> Any:
+        """Returns an action for `env.step`: the most likely legal one, or a sample if `stochastic`.
 
         A policy trained with masks needs `mask`, unless the observation holds it. One trained with
         `previous_reward` needs the last step's `reward`.
@@ -86,7 +88,7 @@ class Policy:
         self._last_step = hidden, action
         return values.one_by_one(self._actions_for_env(action), self.spec.action_space)[0]
 
-    def _state(self, reward: Any) -> Array | None:
+    def _state(self, reward: object) -> Array | None:
         if not self.agent.state_size:
             return None
         if self._last_step is None:
@@ -96,5 +98,5 @@ class Policy:
                 "This policy was trained on the previous reward. Call act(observation, reward=reward), "
                 "and reset() at each episode's start."
             )
-        paid = np.array([0 if reward is None else values.read_reward(reward)], np.float32)
-        return self.agent.next_state(*self._last_step, paid)
+        last_reward = np.array([0 if reward is None else values.read_reward(reward)], np.float32)
+        return self.agent.next_state(*self._last_step, last_reward)

@@ -1,36 +1,37 @@
-"""Where an episode that does not end is cut. A greedy policy can walk in a circle for ever."""
+"""The step limit that cuts off endless episodes, because a greedy policy can loop for ever."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+from rlkit.adapters.spaces import Env, VectorEnv
 from rlkit.adapters.wrappers import all_layers, remote_caller
 from rlkit.errors import warn
 
-_LEAST = 5_000
-_WITHOUT_TRAINING = 100_000
-_WRAPPERS_LIMIT = "_max_episode_steps"
-# Of envs that keep their own time. ALE counts frames, of which a step has at least one.
-_KEYWORDS = "max_episode_steps", "max_num_frames_per_episode"
+_MIN_LIMIT = 5_000
+_DEFAULT_LIMIT = 100_000
+_TIME_LIMIT_ATTRIBUTE = "_max_episode_steps"
+# Keywords of envs that enforce a time limit themselves. ALE counts frames, at least one per step.
+_TIME_LIMIT_KEYWORDS = "max_episode_steps", "max_num_frames_per_episode"
 
 OnCut = Callable[[int], object]
-"""Gets the limit, whenever that has cut an episode."""
+"""Called with the step limit whenever an episode is cut."""
 
 
 @dataclass(frozen=True)
 class StepLimit:
-    """The limit that the user has `given`, or one that follows from training's `longest_episode`."""
+    """The user's step limit, or else a default derived from the longest training episode."""
 
-    given: int | None
+    user_limit: int | None
     longest_episode: int | None
 
-    def for_env(self, env: Any) -> int:
-        if self.given:
-            return self.given
+    def for_env(self, env: Env | VectorEnv) -> int:
+        if self.user_limit:
+            return self.user_limit
         longest = self.longest_episode
-        # Long episodes get a smaller margin. They are often random play's, and every endless one costs it.
-        limit = min(10 * longest, 2 * longest + 10_000) if longest else _WITHOUT_TRAINING
-        return max(limit, _LEAST, _time_limit(env))
+        # Long episodes get a smaller margin, because they often come from random play and because every
+        # endless episode runs to the limit.
+        limit = min(10 * longest, 2 * longest + 10_000) if longest else _DEFAULT_LIMIT
+        return max(limit, _MIN_LIMIT, _time_limit(env))
 
 
 class CutWarning:
@@ -48,13 +49,13 @@ class CutWarning:
             )
 
 
-def _time_limit(env: Any) -> int:
-    """The env's own, or 0 if it declares none."""
-    limits: list[Any] = []
+def _time_limit(env: Env | VectorEnv) -> int:
+    """Returns the env's time limit, or 0 if it declares none."""
+    limits: list[object] = []
     for layer in all_layers(env):
         spec = getattr(layer, "spec", None)
-        limits += getattr(spec, "max_episode_steps", None), getattr(layer, _WRAPPERS_LIMIT, None)
-        limits += map(getattr(spec, "kwargs", {}).get, _KEYWORDS)
-    if (call := remote_caller(env)) and all(call("has_wrapper_attr", _WRAPPERS_LIMIT)):
-        limits += call("get_wrapper_attr", _WRAPPERS_LIMIT)
+        limits += getattr(spec, "max_episode_steps", None), getattr(layer, _TIME_LIMIT_ATTRIBUTE, None)
+        limits += map(getattr(spec, "kwargs", {}).get, _TIME_LIMIT_KEYWORDS)
+    if (call := remote_caller(env)) and all(call("has_wrapper_attr", _TIME_LIMIT_ATTRIBUTE)):
+        limits += call("get_wrapper_attr", _TIME_LIMIT_ATTRIBUTE)
     return max((limit for limit in limits if isinstance(limit, int)), default=0)

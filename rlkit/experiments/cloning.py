@@ -1,4 +1,4 @@
-"""Behaviour cloning: fitting an agent to demonstrations, as a start for PPO or A2C."""
+"""Behaviour cloning: fits an agent to demonstrations in minibatches, as a start for PPO or A2C."""
 
 import math
 from collections.abc import Iterator
@@ -29,10 +29,10 @@ from rlkit.settings import (
 from rlkit.system.files import PathLike
 from rlkit.system.resources import float32_by_default, torch_threads
 
-# An action this unlikely has been masked out.
+# An action with a log-probability below this was masked out.
 _ILLEGAL_LOG_PROB = -1e19
-# For its return, its episode and its place in an epoch, and the sums that those come from.
-_BYTES_PER_ROW = 80
+# Memory per step for its return, episode index and shuffled position, and their intermediate arrays.
+_BYTES_PER_STEP = 80
 
 
 @dataclass(frozen=True)
@@ -50,20 +50,20 @@ class CloneSettings(Settings):
 
 
 def clone(
-    agent: ActorCriticAgent, demonstrations: Demonstrations, out: PathLike | None = None, **settings: Any
+    agent: ActorCriticAgent, demonstrations: Demonstrations, out: PathLike | None = None, **settings: object
 ) -> dict[str, float]:
-    """Fit the policy to the actions, and the value to the returns in the scale that PPO gives them.
+    """Fit the policy to the demonstrated actions, and the value to the returns as PPO scales them.
 
-    `out` is a new folder for the weights, which `--init` and `load_policy` take. `settings` are the fields
-    of `CloneSettings`. Gives the last epoch's mean log-probability, entropy and squared value error.
+    `out` is a new folder for the weights, which `--init` and `load_policy` accept. `settings` are the fields
+    of `CloneSettings`. Returns the last epoch's mean log-probability, entropy and squared value error.
     """
-    given, path = CloneSettings.from_keywords(settings), file_format.new_path(out) if out else None
+    clone_settings, path = CloneSettings.from_keywords(settings), file_format.new_path(out) if out else None
     if not isinstance(agent, ActorCriticAgent):
         raise UsageError(f"Cloning fits an ActorCriticAgent, not {type(agent).__name__}.")
     if difference := agent.spec.difference(demonstrations.spec):
         raise UsageError(f"The agent was built for another env: in the demonstrations, {difference}.")
     with float32_by_default():
-        means = _fit(agent, demonstrations.steps, given)
+        means = _fit(agent, demonstrations.steps, clone_settings)
     stats = checked_stats(means, 0)
     if path:
         config = {"algorithm": "cloning", **demonstrations.config}
@@ -74,78 +74,84 @@ def clone(
     return stats
 
 
-def _fit(agent: ActorCriticAgent, steps: Tree, given: CloneSettings) -> dict[str, float]:
-    needs = {"returns and indices": len(steps.valid) * _BYTES_PER_ROW}
+def _fit(agent: ActorCriticAgent, steps: Tree, settings: CloneSettings) -> dict[str, float]:
+    needs = {"returns and indices": len(steps.valid) * _BYTES_PER_STEP}
     require_memory("cloning", needs, "Record fewer episodes: {:.0%} of these would fit.".format)
     agent.settle()
     normalization.prepare(agent, agent.normalizes_by_default)
     agent.is_untrained = False
     memory.require_room_to_learn(agent, has_target=False)
-    rows = DemonstrationDataset(steps, agent)
+    dataset = DemonstrationDataset(steps, agent)
     optimizer, generator = (
         Optimizer(agent.named_parameters, 1.0),
         seeding.generator(agent.seed, seeding.Stream.MINIBATCHES),
     )
     optimizer.prepare()
-    at_once = memory.microbatch_size(agent, min(given.minibatch_size, len(rows.valid)), rows.least_at_once)
+    microbatch_size = memory.microbatch_size(
+        agent, min(settings.minibatch_size, len(dataset.valid)), dataset.min_microbatch_size
+    )
     if not agent.own_module:
-        for part in rows.parts(rows.valid, at_once):
-            normalization.observe_inputs(agent, rows.observation, part, rows.mask)
-        normalization.observe_previous(agent, leaves(steps.action), steps.reward, rows.valid)
-    rewards_to_come, final_discount = _returns(steps, given.gamma)
-    finals = np.flatnonzero(~steps.valid)
+        for microbatch in dataset.split(dataset.valid, microbatch_size):
+            normalization.observe_inputs(agent, dataset.observation, microbatch, dataset.mask)
+        normalization.observe_previous(agent, leaves(steps.action), steps.reward, dataset.valid)
+    rewards_to_go, final_discount = _returns(steps, settings.gamma)
+    final_indices = np.flatnonzero(~steps.valid)
 
     @torch.no_grad()
-    def scored(picked: Array, figure: int) -> Array:
-        found = np.zeros(len(steps.valid), np.float32)
-        for part in rows.parts(rows.with_their_past(picked), at_once):
-            found[part] = rows.score(part)[figure].numpy(force=True)
-        return found[picked]
+    def evaluate(indices: Array, output: int) -> Array:
+        """One of the outputs of `dataset.score` at `indices`."""
+        scores = np.zeros(len(steps.valid), np.float32)
+        for microbatch in dataset.split(dataset.with_history(indices), microbatch_size):
+            scores[microbatch] = dataset.score(microbatch)[output].numpy(force=True)
+        return scores[indices]
 
-    def gradient(minibatch: Array, returns: Array) -> torch.Tensor:
-        """Gives the sums of the three figures."""
+    def backward(minibatch: Array, returns: Array) -> torch.Tensor:
+        """Computes the gradient. Returns the summed log-probability, entropy and squared value error."""
         optimizer.flat_grad.zero_()
         sums = torch.zeros(3, device=agent.device)
-        for part in rows.parts(minibatch, at_once):
-            log_prob, entropy, value = rows.score(part)
-            error = (value - to_device(returns[part], agent.device)).square()
-            ((0.5 * error - log_prob - given.entropy_coef * entropy).sum() / len(minibatch)).backward()
+        for microbatch in dataset.split(minibatch, microbatch_size):
+            log_prob, entropy, value = dataset.score(microbatch)
+            error = (value - to_device(returns[microbatch], agent.device)).square()
+            ((0.5 * error - log_prob - settings.entropy_coef * entropy).sum() / len(minibatch)).backward()
             sums += torch.stack([log_prob, entropy, error]).detach().sum(1)
         return sums
 
     with torch_threads(agent.useful_threads):
-        if n_illegal := np.count_nonzero(scored(rows.valid, 0) < _ILLEGAL_LOG_PROB):
+        if n_illegal := np.count_nonzero(evaluate(dataset.valid, 0) < _ILLEGAL_LOG_PROB):
             raise UsageError(
                 f"{n_illegal} of the demonstrated actions are illegal. Let the policy heed its mask."
             )
-        final_values = np.zeros(rows.episode[-1] + 1, np.float32)
-        for epoch in range(given.epochs):
-            if len(finals):  # a truncated episode is worth what the value says so far of where it was cut
-                final_values[rows.episode[finals]] = scored(finals, 2)
-            returns = rewards_to_come + final_discount * final_values[rows.episode]
+        final_values = np.zeros(dataset.episode[-1] + 1, np.float32)
+        for epoch in range(settings.epochs):
+            if len(final_indices):  # bootstrap truncated episodes from their final observation's value
+                final_values[dataset.episode[final_indices]] = evaluate(final_indices, 2)
+            returns = rewards_to_go + final_discount * final_values[dataset.episode]
             sums = torch.zeros(3, device=agent.device)
             with agent.training_layers(int(generator.integers(2**63))):
-                for minibatch in rows.parts(rows.shuffled(generator), given.minibatch_size):
-                    sums += gradient(minibatch, returns)
-                    optimizer.step(given.lr * (1 - epoch / given.epochs))
-    return dict(zip(("log_prob", "entropy", "value_loss"), (sums / len(rows.valid)).tolist(), strict=True))
+                for minibatch in dataset.split(dataset.shuffled(generator), settings.minibatch_size):
+                    sums += backward(minibatch, returns)
+                    optimizer.step(settings.lr * (1 - epoch / settings.epochs))
+    return dict(zip(("log_prob", "entropy", "value_loss"), (sums / len(dataset.valid)).tolist(), strict=True))
 
 
 def _returns(steps: Tree, gamma: float) -> tuple[Array, Array]:
-    """Each row's return [N] in two terms: its episode's scaled rewards from there on, and the discount of
-    the final observation's value, which is 0 unless the episode was truncated."""
+    """Returns the two terms [N] from which each step's return is computed.
+
+    The first is the discounted sum of the scaled rewards until the episode ends. The second is the discount
+    on the final observation's value, which is 0 unless the episode was truncated.
+    """
     names = {"first", "reward", "terminated", "truncated", "valid", "duration"} & steps.keys()
     batch = Batch(observation=None, mask=None, action=None, **{name: steps[name][:, None] for name in names})
     is_final = np.vstack([~batch.valid, [False]]).astype(np.float32)
-    rest = batch.terminated, batch.truncated, batch.valid, batch.discount(gamma), 1.0
-    rewards_to_come = gae(RewardScale(gamma)(batch), np.zeros_like(is_final), *rest)
-    return rewards_to_come.ravel(), gae(np.zeros_like(batch.reward), is_final, *rest).ravel()
+    gae_args = batch.terminated, batch.truncated, batch.valid, batch.discount(gamma), 1.0
+    rewards_to_go = gae(RewardScale(gamma)(batch), np.zeros_like(is_final), *gae_args)
+    return rewards_to_go.ravel(), gae(np.zeros_like(batch.reward), is_final, *gae_args).ravel()
 
 
 class DemonstrationDataset:
-    """Nothing is padded, so batch norm sees only real steps.
+    """Shuffles, splits and scores demonstrated steps. Nothing is padded, so batch norm sees only real steps.
 
-    A recurrent agent gets whole episodes end to end, and its memory runs them side by side.
+    A recurrent agent gets whole episodes concatenated, and its memory runs them in parallel.
     """
 
     def __init__(self, steps: Tree, agent: ActorCriticAgent) -> None:
@@ -153,46 +159,46 @@ class DemonstrationDataset:
         self.observation, self.mask = leaves(steps.observation), steps.mask if "mask" in steps else None
         self.valid = np.flatnonzero(steps.valid)
         self.episode = np.cumsum(steps.first) - 1
-        """Each row's episode."""
-        self.least_at_once = int(np.bincount(self.episode).max()) if agent.state_size else 1
+        """The episode index of each step."""
+        self.min_microbatch_size = int(np.bincount(self.episode).max()) if agent.state_size else 1
 
     def shuffled(self, generator: np.random.Generator) -> Array:
-        """Each valid row once."""
+        """The indices of the valid steps in random order. A recurrent agent's episodes stay intact."""
         if not self._agent.state_size:
             return generator.permutation(self.valid)
-        places = generator.permutation(self.episode[-1] + 1)
-        return self.valid[np.argsort(places[self.episode[self.valid]], kind="stable")]
+        positions = generator.permutation(self.episode[-1] + 1)
+        return self.valid[np.argsort(positions[self.episode[self.valid]], kind="stable")]
 
-    def with_their_past(self, rows: Array) -> Array:
-        """These rows in order, and all others that the agent needs to score them."""
+    def with_history(self, indices: Array) -> Array:
+        """Returns sorted `indices`, extended to whole episodes for a recurrent agent."""
         if not self._agent.state_size:
-            return rows
-        return np.flatnonzero(np.isin(self.episode, self.episode[rows]))
+            return indices
+        return np.flatnonzero(np.isin(self.episode, self.episode[indices]))
 
-    def parts(self, rows: Array, most: int) -> Iterator[Array]:
-        """Of at most `most` rows each, as far as that splits no episode of a recurrent agent."""
+    def split(self, indices: Array, max_size: int) -> Iterator[Array]:
+        """Splits `indices` into batches of up to `max_size`, or more to keep a recurrent episode whole."""
         if not self._agent.state_size:
-            # Near-equal, so that no gradient step rests on a few leftovers.
-            yield from np.array_split(rows, math.ceil(len(rows) / most))
+            # Use near-equal sizes, so that no gradient step is based on a few leftover samples.
+            yield from np.array_split(indices, math.ceil(len(indices) / max_size))
             return
-        cuts, start = np.flatnonzero(self._steps.first[rows]), 0
-        cuts = np.append(cuts[cuts < len(rows) - 1], len(rows))  # since batch norm cannot take a lone row
-        while start < len(rows):
-            soonest = np.searchsorted(cuts, min(start + 2, len(rows)))
-            stop = cuts[max(soonest, np.searchsorted(cuts, start + most, "right") - 1)]
-            yield rows[start:stop]
+        cuts, start = np.flatnonzero(self._steps.first[indices]), 0
+        cuts = np.append(cuts[cuts < len(indices) - 1], len(indices))  # batch norm needs at least two samples
+        while start < len(indices):
+            first_cut = np.searchsorted(cuts, min(start + 2, len(indices)))
+            stop = cuts[max(first_cut, np.searchsorted(cuts, start + max_size, "right") - 1)]
+            yield indices[start:stop]
             start = stop
 
-    def score(self, rows: Array) -> tuple[Tensor, Tensor, Tensor]:
-        """The demonstrated action's log-probability, the entropy and the value of one of the `parts`."""
+    def score(self, indices: Array) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the action's log-probability, the entropy and the value for one batch from `split`."""
         agent, steps, past = self._agent, self._steps, None
         if agent.state_size:
-            state, column = np.zeros((1, agent.state_size), np.float32), rows[:, None]
+            state, column = np.zeros((1, agent.state_size), np.float32), indices[:, None]
             before = column[:-1]
             past = agent.past_along(state, steps.first[column], steps.action[before], steps.reward[before])
 
         def take(field: Array) -> Tensor:
-            return to_device(field[rows], agent.device)
+            return to_device(field[indices], agent.device)
 
         action: Any = [*map(take, leaves(steps.action))]
         action = action if isinstance(steps.action, Tree) else action[0]

@@ -1,4 +1,4 @@
-"""Learning curves from run folders: one for each experiment, over its seeds."""
+"""Reads learning curves from run folders, averages each experiment over its seeds, and labels it."""
 
 import math
 import os
@@ -23,13 +23,13 @@ _INCIDENTAL = {*_SEEDS, *Limits.declared(), "algo.planned_steps", "timeout", *Ru
 _POINTS = 500
 Settings = Mapping[str, Any]
 
-# Their values say what they are.
+# A label shows these settings by value alone, because the value is self-explanatory.
 _BARE = ("algorithm", "env", "name")
 _MAX_SETTINGS = 3
 
 
 class Curve(NamedTuple):
-    """The mean of some runs, between their least and their most."""
+    """The mean over an experiment's runs, with their minimum (`least`) and maximum (`most`)."""
 
     label: str
     x: Array
@@ -39,13 +39,13 @@ class Curve(NamedTuple):
 
 
 def curves(paths: Iterable[Path], x: str = "steps", y: str = "return_mean") -> list[Curve]:
-    """One for each experiment, over the stretch that all of its runs cover."""
-    groups: dict[str, tuple[dict[str, Any], list[Path]]] = {}
+    """Returns one curve per experiment, over the range of `x` that all of its runs cover."""
+    groups: dict[str, tuple[dict[str, object], list[Path]]] = {}
     seeds: set[tuple[str, str]] = set()
     for run in _runs_in(paths):
         settings, seed = _settings_of(run)
         if (repr(sorted(settings.items())), seed) in seeds:
-            settings["name"] = run  # the same seed twice is no repeat, so something else differs
+            settings["name"] = run  # with the same seed, the runs must differ in some unrecorded way
         seeds.add((key := repr(sorted(settings.items())), seed))
         groups.setdefault(key, (settings, []))[1].append(run)
     labels = labels_for([settings for settings, _ in groups.values()])
@@ -53,15 +53,15 @@ def curves(paths: Iterable[Path], x: str = "steps", y: str = "return_mean") -> l
 
 
 def read_columns(run: Path, *names: str) -> Sequence[Array]:
-    """Of the rows of a run's log that have a value in each, in the order of the first."""
+    """Returns these columns of a run's log, sorted by the first. Skips rows that lack a finite value."""
     path = run / PROGRESS
     if len(header := log_file.read_header(path)) < 2 or "\0" in header[0]:
         raise UsageError(
             f"{path} does not begin with the names of its columns, but with {','.join(header)!r:.50}. "
             "Save it as CSV in UTF-8, with commas between the cells and points in the numbers."
         )
-    every = ([row.get(name, math.nan) for name in names] for row in log_file.read_rows(path, names))
-    points = [point for point in every if all(map(math.isfinite, point))]
+    rows = ([row.get(name, math.nan) for name in names] for row in log_file.read_rows(path, names))
+    points = [point for point in rows if all(map(math.isfinite, point))]
     if not points:
         raise UsageError(f"{run} has no value of {names[-1]} yet.")
     return tuple(np.array(sorted(points)).T)
@@ -86,73 +86,73 @@ def _curve(label: str, runs: list[Path], x: str, y: str) -> Curve:
 def _runs_in(paths: Iterable[Path]) -> list[Path]:
     runs = []
     for path in paths:
-        found = (
+        folders = (
             [path]
             if (path / PROGRESS).is_file()
             else sorted(log.parent for log in path.glob(f"*/{PROGRESS}"))
         )
-        if not found:
+        if not folders:
             raise UsageError(f"{path} is no run folder with a {PROGRESS}, and holds none.")
-        runs += [run.resolve() for run in found]
+        runs += [run.resolve() for run in folders]
     if not runs:
         raise UsageError("Name at least one run folder.")
     return list(dict.fromkeys(runs))
 
 
-def _settings_of(run: Path) -> tuple[dict[str, Any], str]:
-    """What tells experiments apart, and the seeds."""
+def _settings_of(run: Path) -> tuple[dict[str, object], str]:
+    """Returns the settings that distinguish experiments, and the run's seeds as a string."""
     settings = flat_settings(recorded_settings(run))
     if "init" in settings:
-        settings["init"] = "yes"  # each seed may have a first stage of its own
+        settings["init"] = "yes"  # each seed may start from a different checkpoint
     if "python_only" in settings or not settings:
-        # The config cannot tell two programs apart, so the folder's name must, less the seed at its end.
+        # The config cannot tell two scripts apart, so use the folder's name without its trailing seed.
         settings["name"] = run.name.rstrip("0123456789-_") or run.parent.name
     seeds = repr([settings.get(key) for key in _SEEDS])
     return {key: value for key, value in settings.items() if key not in _INCIDENTAL}, seeds
 
 
 def labels_for(experiments: Sequence[Settings]) -> list[str]:
-    """One for each table of flat settings. Where nothing differs it is the env, or else empty."""
-    shared = [key for key in _differing(experiments) if not _follows_the_algorithm(key)]
-    if "env" in shared or "mode" in shared:  # these follow from those
+    """Labels each experiment by its distinguishing settings. If none differ, by its env (or "")."""
+    shared = [key for key in _differing_keys(experiments) if not _is_algorithm_specific(key)]
+    if "env" in shared or "mode" in shared:  # the keys dropped below follow from the env and the mode
         shared = [key for key in shared if key not in ("workers", "inference", "python_only")]
     labels = []
     for settings in experiments:
         # An algorithm's defaults depend on the env too.
-        peers = [other for other in experiments if _n_kinds([settings, other], ["algorithm", "env"]) == 1]
-        keys = shared + [key for key in _differing(peers) if _follows_the_algorithm(key)]
+        peers = [other for other in experiments if _n_distinct([settings, other], ["algorithm", "env"]) == 1]
+        keys = shared + [key for key in _differing_keys(peers) if _is_algorithm_specific(key)]
         bare = [key for key in _BARE if key in keys]
         rest = [key for key in keys if key not in bare]
-        needed = _needed(peers, bare, rest) if len(rest) > _MAX_SETTINGS else rest
-        words = [_word(key, settings[key], experiments) for key in bare + needed if key in settings]
+        needed = _distinguishing_keys(peers, bare, rest) if len(rest) > _MAX_SETTINGS else rest
+        words = [_format_setting(key, settings[key], experiments) for key in bare + needed if key in settings]
         words += [f"+{len(rest) - len(needed)} more"] if needed != rest else []
         labels.append(", ".join(filter(None, words)) or settings.get("env", ""))
     return labels
 
 
-def _follows_the_algorithm(key: str) -> bool:
-    """Whether each algorithm has it, or its default, for itself."""
+def _is_algorithm_specific(key: str) -> bool:
+    """Whether the setting, or its default, is specific to each algorithm."""
     return key.startswith(("agent", "algo.", "algo_")) or key in ("n_envs", "horizon")
 
 
-def _differing(experiments: Sequence[Settings]) -> list[str]:
+def _differing_keys(experiments: Sequence[Settings]) -> list[str]:
     keys = dict.fromkeys(key for settings in experiments for key in settings)
-    return [key for key in keys if _n_kinds(experiments, [key]) > 1]
+    return [key for key in keys if _n_distinct(experiments, [key]) > 1]
 
 
-def _n_kinds(experiments: Sequence[Settings], keys: list[str]) -> int:
+def _n_distinct(experiments: Sequence[Settings], keys: list[str]) -> int:
     return len({repr([settings.get(key) for key in keys]) for settings in experiments})
 
 
-def _needed(experiments: Sequence[Settings], given: list[str], keys: list[str]) -> list[str]:
-    """Few of `keys` that, with those `given`, tell the experiments apart as well as all would."""
+def _distinguishing_keys(experiments: Sequence[Settings], base_keys: list[str], keys: list[str]) -> list[str]:
+    """Greedily picks enough of `keys` to tell the experiments apart, together with `base_keys`."""
     chosen: list[str] = []
-    while _n_kinds(experiments, given + chosen) < _n_kinds(experiments, given + keys):
-        chosen.append(max(keys, key=lambda key: _n_kinds(experiments, [*given, *chosen, key])))
+    while _n_distinct(experiments, base_keys + chosen) < _n_distinct(experiments, base_keys + keys):
+        chosen.append(max(keys, key=lambda key: _n_distinct(experiments, [*base_keys, *chosen, key])))
     return chosen
 
 
-def _word(key: str, value: Any, experiments: Sequence[Settings]) -> str:
+def _format_setting(key: str, value: Any, experiments: Sequence[Settings]) -> str:
     others = [settings[key] for settings in experiments if isinstance(settings.get(key), type(value))]
     if isinstance(value, Path):
         value = value.relative_to(os.path.commonpath([other.parent for other in others]))

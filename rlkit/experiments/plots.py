@@ -4,18 +4,21 @@ import io
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlkit import checks
 from rlkit.experiments.curves import curves
 from rlkit.system import files
 
+if TYPE_CHECKING:
+    from matplotlib.lines import Line2D
+
 CURVES = "curves.png"
-"""The name that a plot gets where the user gives none."""
+"""The default file name of a plot."""
 _WIDTH, _HEIGHT, _DPI = 7, 4, 130
 _SOFTWARE = "rlkit, with Matplotlib"
 _LINE_LENGTH = 80
-# Matplotlib has ten colours, and each further ten curves get the next of these.
+# Matplotlib has ten colours, so each group of ten curves gets the next line style.
 _DASHES = "-", "--", ":", "-."
 
 
@@ -23,15 +26,15 @@ def plot_runs(paths: Iterable[Path], out: Path, x: str = "steps", y: str = "retu
     figure = checks.extra("matplotlib.figure", "matplotlib").Figure(
         (_WIDTH, _HEIGHT), dpi=_DPI, layout="constrained"
     )
-    found, out, axes = curves(paths, x, y), files.output_path(out, ".png", ".svg"), figure.subplots()
+    all_curves, out, axes = curves(paths, x, y), files.output_path(out, ".png", ".svg"), figure.subplots()
     lines = []
-    for i, curve in enumerate(found):
+    for i, curve in enumerate(all_curves):
         marker, dashes = "." if len(curve.x) < 30 else None, _DASHES[i // 10 % len(_DASHES)]
         lines += axes.plot(curve.x, curve.mean, marker=marker, linestyle=dashes)
         axes.fill_between(
             curve.x, curve.least, curve.most, color=lines[-1].get_color(), alpha=0.2, linewidth=0
         )
-    _add_legend(figure, lines, [_as_text(textwrap.fill(curve.label, _LINE_LENGTH)) for curve in found])
+    _add_legend(figure, lines, [_as_text(textwrap.fill(curve.label, _LINE_LENGTH)) for curve in all_curves])
     axes.set(xlabel=x, ylabel=_as_text(y.replace("_", " ")))
     axes.xaxis.set_major_formatter(checks.extra("matplotlib.ticker", "matplotlib").EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
@@ -43,18 +46,18 @@ def plot_runs(paths: Iterable[Path], out: Path, x: str = "steps", y: str = "retu
 
 
 def is_our_plot(path: Path) -> bool:
-    """Whether `plot_runs` wrote this PNG, so that nothing is lost in drawing it again."""
+    """Whether `plot_runs` wrote this PNG, in which case it is safe to overwrite."""
     try:
         with checks.extra("PIL.Image", "matplotlib").open(path) as image:
             software, size = str(image.info.get("Software")), tuple(image.size)
     except OSError:
         return False
-    # Earlier versions left no mark, but always drew at this size.
+    # Plots from earlier versions of rlkit lack the marker, but always have this size.
     return software == _SOFTWARE or (software.startswith("Matplotlib") and size == (910, 520))
 
 
-def _add_legend(figure: Any, lines: list[Any], labels: list[str]) -> None:
-    """Below the axes, in as many columns as fit. The figure grows to hold it."""
+def _add_legend(figure: Any, lines: list["Line2D"], labels: list[str]) -> None:
+    """Add a legend below the axes, in as many columns as fit, and enlarge the figure to hold it."""
     for n_columns in range(min(4, len(lines)), 0, -1):
         legend = figure.legend(lines, labels, loc="outside lower center", ncols=n_columns, frameon=False)
         width, height = legend.get_window_extent().size / _DPI + 0.2
@@ -65,5 +68,5 @@ def _add_legend(figure: Any, lines: list[Any], labels: list[str]) -> None:
 
 
 def _as_text(text: str) -> str:
-    """Between two dollar signs, matplotlib would read a user's text as maths."""
+    """Escapes dollar signs, because matplotlib reads the text between two of them as maths."""
     return text.replace("$", r"\$")

@@ -15,11 +15,11 @@ from rlkit.runners import log_file
 from rlkit.system import files
 
 RESULTS, AGGREGATE, MANIFEST = "results.json", "aggregate.csv", "manifest.json"
-_FIRST_OF_STEPS = b'{"seed": '
+_STEP_FILE_PREFIX = b'{"seed": '
 
 
 def read_manifest(path: Path) -> list[Case]:
-    """A JSON list, each entry a seed or {"seed": ..., "options": {...}}."""
+    """Reads a JSON list in which each entry is a seed or {"seed": ..., "options": {...}}."""
     try:
         entries = json.loads(path.read_bytes())
     except OSError as error:
@@ -44,22 +44,22 @@ def read_manifest(path: Path) -> list[Case]:
 
 
 def prepare_folder(folder: Path, manifest: Path | None) -> None:
-    """The `manifest` that is being played may lie in it."""
+    """Checks that a comparison would overwrite nothing in `folder`, which may hold the input `manifest`."""
     for path in (folder / RESULTS, folder / AGGREGATE, folder / MANIFEST):
         if path.exists() and not (path.name == MANIFEST and manifest and path.samefile(manifest)):
             raise UsageError(
                 f"{folder} already holds a comparison (it has {path.name}). Choose another folder."
             )
     for path in folder.glob("steps-[1-9]*-*.jsonl"):
-        # Those of a comparison that was broken off may go.
+        # Step files from an interrupted comparison may be overwritten.
         with path.open("rb") as file:
-            start = file.read(len(_FIRST_OF_STEPS))
-        if not _FIRST_OF_STEPS.startswith(start):
+            start = file.read(len(_STEP_FILE_PREFIX))
+        if not _STEP_FILE_PREFIX.startswith(start):
             raise UsageError(f"A comparison could write over {path}, which none made. Choose another folder.")
     files.output_path(folder / RESULTS, ".json")
 
 
-def write_comparison(folder: Path, comparison: Mapping[str, Any], cases: Sequence[Case]) -> None:
+def write_comparison(folder: Path, comparison: Mapping[str, object], cases: Sequence[Case]) -> None:
     manifest = ",\n".join(json.dumps(case._asdict()) for case in cases)
     if not (folder / MANIFEST).exists():
         files.replace_file(folder / MANIFEST, f"[\n{manifest}\n]\n".encode())
@@ -71,28 +71,28 @@ def write_comparison(folder: Path, comparison: Mapping[str, Any], cases: Sequenc
     files.replace_file(folder / RESULTS, json.dumps(comparison, indent=1).encode() + b"\n")
 
 
-def aggregate(comparison: Mapping[str, Any]) -> list[list[Any]]:
-    """A header, and a line for each policy."""
+def aggregate(comparison: Mapping[str, Any]) -> list[list[object]]:
+    """Returns a comparison's table: a header, and one line per policy."""
     policies = comparison["policies"]
     columns = [key for key in next(iter(policies.values())) if key != "returns"]
     return [
         ["policy", *columns],
-        *([name, *(figures[key] for key in columns)] for name, figures in policies.items()),
+        *([name, *(stats[key] for key in columns)] for name, stats in policies.items()),
     ]
 
 
-def json_line(value: Any) -> str:
-    """Strict JSON of anything: arrays become lists, NaN and infinity null, and other objects their repr."""
-    return json.dumps(_plain(value)) + "\n"
+def json_line(value: object) -> str:
+    """Encodes any value as strict JSON: arrays become lists, NaN and infinity null, other objects a repr."""
+    return json.dumps(_jsonable(value)) + "\n"
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(part) for key, part in value.items()}
+        return {str(key): _jsonable(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(part) for part in value]
+        return [_jsonable(part) for part in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, str | int) else repr(value)

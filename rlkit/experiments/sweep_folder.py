@@ -1,4 +1,4 @@
-"""A sweep's folder: which sweep it belongs to, and which of its files are a user's own."""
+"""Claims a folder for a sweep, and protects other sweeps' and users' files from being overwritten."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -27,11 +26,11 @@ _CLAIM, _LOCK = "sweep.json", ".lock"
 
 @contextmanager
 def claimed(out: Path, plan: SweepPlan) -> Iterator[None]:
-    """Hold `out` for this plan, against other sweeps."""
-    if not (theirs := _recorded(out)):
+    """Lock `out` against other sweeps, and record this plan in it."""
+    if not (recorded := _read_claim(out)):
         check_unused(out)
     check_nothing_is_in_the_way(out, plan)
-    if theirs.get("search") != _settings(plan)["search"]:  # or else its study has settled the types
+    if recorded.get("search") != _settings(plan)["search"]:  # otherwise the study has already fixed the types
         for key, space in plan.ranges.items():
             sweep_plan.require_type(key, space)
     out.mkdir(parents=True, exist_ok=True)
@@ -40,23 +39,23 @@ def claimed(out: Path, plan: SweepPlan) -> Iterator[None]:
     except filelock.Timeout:
         raise UsageError(f"Another sweep is running in {out}.") from None
     with lock:
-        _record(out, plan)
+        _write_claim(out, plan)
         yield
 
 
 def check_nothing_is_in_the_way(out: Path, plan: SweepPlan) -> None:
-    """Refuse if anything that no sweep made has a name that this one writes to."""
-    theirs = _recorded(out)
-    names = [TRIAL_NAME] if plan.search else [re.escape(folder_name(each)) for each in plan.variants()]
+    """Raise UsageError if the sweep would overwrite a file or folder that no sweep created."""
+    recorded = _read_claim(out)
+    names = [TRIAL_NAME] if plan.search else [re.escape(folder_name(variant)) for variant in plan.variants()]
     run_name = re.compile(f"({'|'.join(names)})-seed({'|'.join(map(str, plan.seeds))})")
 
     def is_foreign(path: Path) -> bool:
-        if path.name == _LOCK:  # which some versions of filelock empty
-            return not theirs and path.stat().st_size > 0
+        if path.name == _LOCK:  # some versions of filelock truncate this file
+            return not recorded and path.stat().st_size > 0
         if path.name in (STUDY, f"{STUDY}-journal"):
-            return bool(plan.search) and not theirs.get("search")
+            return bool(plan.search) and not recorded.get("search")
         if path.name in (_CLAIM, TABLE, CURVES) or run_name.fullmatch(path.name):
-            return not (theirs and _looks_like_a_sweeps(path))
+            return not (recorded and _is_sweep_output(path))
         return False
 
     if foreign := sorted(path.name for path in out.glob("*") if is_foreign(path)):
@@ -66,26 +65,26 @@ def check_nothing_is_in_the_way(out: Path, plan: SweepPlan) -> None:
         )
 
 
-def _looks_like_a_sweeps(path: Path) -> bool:
+def _is_sweep_output(path: Path) -> bool:
     if path.name == CURVES:
         return is_our_plot(path)
     if path.name == TABLE:
         return path.is_file() and path.read_bytes().splitlines()[:1] == [",".join(COLUMNS).encode()]
-    if path.is_dir():  # a run's output is its first file
-        return not (held := os.listdir(path)) or OUTPUT in held or RESULT in held
+    if path.is_dir():  # the first file that a run writes is OUTPUT
+        return not (contents := os.listdir(path)) or OUTPUT in contents or RESULT in contents
     return path.name == _CLAIM
 
 
-def _settings(plan: SweepPlan) -> dict[str, Any]:
-    # The study keeps each range's type, so saying it later makes no other sweep.
+def _settings(plan: SweepPlan) -> dict[str, object]:
+    # The study stores each range's type, so adding `integer` later does not make it a different sweep.
     untyped = {key: {k: v for k, v in space.items() if k != "integer"} for key, space in plan.ranges.items()}
     settings = {**plan.base, "episodes": plan.episodes, "search": plan.search | untyped}
     settings |= {"seeds": plan.seeds} if plan.search else {}
     return dict(json.loads(json.dumps(settings, default=str)))
 
 
-def _recorded(out: Path) -> dict[str, Any]:
-    """The settings of the sweep that `out` holds. Empty if there is none."""
+def _read_claim(out: Path) -> dict[str, object]:
+    """Returns the settings of the sweep in `out`, or an empty dict if there is none."""
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
         match json.loads((out / _CLAIM).read_bytes()):
             case {"episodes": int(), "search": dict()} as settings:
@@ -93,15 +92,15 @@ def _recorded(out: Path) -> dict[str, Any]:
     return {}
 
 
-def _record(out: Path, plan: SweepPlan) -> None:
-    """A grid may gain seeds and values, and a search trials. Anything else would mix two experiments."""
-    ours, theirs = _settings(plan), _recorded(out)
-    if not (changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]):
+def _write_claim(out: Path, plan: SweepPlan) -> None:
+    """Record the plan. Once runs have trained, only the grid, a grid's seeds and `trials` may change."""
+    current, recorded = _settings(plan), _read_claim(out)
+    if not (changed := [key for key in current | recorded if current.get(key) != recorded.get(key)]):
         return
-    if theirs and any(map(store.listed, out.glob(f"*/{store.FOLDER}"))):
+    if recorded and any(map(store.listed, out.glob(f"*/{store.FOLDER}"))):
         raise UsageError(
             f"{out} holds a sweep with other settings ({', '.join(changed)}). Choose another --out."
         )
-    if theirs.get("search"):  # of which nothing was trained, as after a mistyped env
+    if recorded.get("search"):  # the old search trained nothing, for example because of a mistyped env
         (out / STUDY).unlink(missing_ok=True)
-    files.replace_file(out / _CLAIM, json.dumps(ours).encode())
+    files.replace_file(out / _CLAIM, json.dumps(current).encode())

@@ -1,4 +1,7 @@
-"""A sweep's TOML file: a run's config, and in [sweep] what to vary."""
+"""Reads and checks a sweep's TOML file: a run's config, and a [sweep] table of what to vary.
+
+It also names the variants, and decides whether each search range is of integers or floats.
+"""
 
 import hashlib
 import inspect
@@ -26,12 +29,17 @@ from rlkit.settings import (
 
 _TABLES = "agent", "algo", "env_args"
 
+Variant = dict[str, object]
+"""The values that one run gives to the swept settings, by keys such as algo.lr."""
+Range = dict[str, float]
+"""A search range: `low`, `high`, and optionally the flags `log` and `integer`."""
 
-def _dotted(name: str, table: Any) -> dict[str, Any]:
-    """`algo.lr = ...` is a table within a table to TOML, unless the key has quotes."""
+
+def _dotted(name: str, table: object) -> dict[str, object]:
+    """Flattens nested tables to dotted keys, because TOML reads an unquoted `algo.lr` as a nested table."""
     if not isinstance(table, dict):
         raise UsageError(f"{name} must be a table, [sweep.{name}].")
-    flat: dict[str, Any] = {}
+    flat: dict[str, object] = {}
     for key, value in table.items():
         is_table = key.replace("-", "_") in _TABLES and isinstance(value, dict)
         flat |= {f"{key.replace('-', '_')}.{k}": v for k, v in value.items()} if is_table else {key: value}
@@ -71,10 +79,10 @@ class SweepPlan(Settings):
                 check_range(key, values)
             elif not isinstance(values, list) or not values:
                 raise UsageError(f"{key} needs a list of values to try, not {values!r}")
-        # Before any run starts, so that a typing slip costs no time.
-        ends = {k: [v["low"], v["high"]] if isinstance(v, dict) else v for k, v in self.search.items()}
-        firsts = {key: values[0] for key, values in ends.items()}
-        variants = self.variants() + [{key: value} for key in ends for value in ends[key]]
+        # Resolve the variants before any run starts, so that a typo fails early.
+        candidates = {k: [v["low"], v["high"]] if isinstance(v, dict) else v for k, v in self.search.items()}
+        firsts = {key: values[0] for key, values in candidates.items()}
+        variants = self.variants() + [{key: value} for key in candidates for value in candidates[key]]
         runs = [self._resolved(firsts | variant, 0)[1] for variant in variants]
         for parts in zip(*((run, run.agent, run.algo) for run in runs), strict=True):
             never_used = set.intersection(*(set(part.unused()) for part in parts))
@@ -85,62 +93,62 @@ class SweepPlan(Settings):
         self.search.update({key: with_its_type(key, space, runs) for key, space in self.ranges.items()})
 
     @property
-    def ranges(self) -> dict[str, dict[str, Any]]:
+    def ranges(self) -> dict[str, Range]:
         return {key: space for key, space in self.search.items() if isinstance(space, dict)}
 
     @classmethod
     def read(cls, path: Path, has_trained: bool = False) -> "SweepPlan":
         table = read_table(path)
         try:
-            if not isinstance(own := table.pop("sweep", {}), dict):
+            if not isinstance(sweep_table := table.pop("sweep", {}), dict):
                 raise UsageError("sweep must be a table, [sweep].")
-            own = {key.replace("-", "_"): value for key, value in own.items()}
+            sweep_table = {key.replace("-", "_"): value for key, value in sweep_table.items()}
             checks.known(
                 "[sweep] setting",
-                own,
+                sweep_table,
                 [name for name in cls.declared() if name not in ("base", "has_trained")],
             )
-            return cls(merged(table), **own, has_trained=has_trained)
+            return cls(merged(table), **sweep_table, has_trained=has_trained)
         except UsageError as error:
             raise UsageError(f"In {path}: {error}") from None
 
-    def variants(self) -> list[dict[str, Any]]:
-        every = (
+    def variants(self) -> list[Variant]:
+        combinations = (
             dict(zip(self.grid, values, strict=True)) for values in itertools.product(*self.grid.values())
         )
-        return list({label(variant): variant for variant in every}.values())
+        return list({label(variant): variant for variant in combinations}.values())
 
-    def config(self, variant: Mapping[str, Any], seed: int) -> tuple[str, RunConfig]:
-        """Without what is there only for other variants, such as `workers` in serial mode."""
+    def config(self, variant: Mapping[str, object], seed: int) -> tuple[str, RunConfig]:
+        """Returns the algorithm and config, without settings it does not use, such as serial `workers`."""
         algorithm, run = self._resolved(variant, seed)
         return algorithm, run.without_unused()
 
-    def _resolved(self, variant: Mapping[str, Any], seed: int) -> tuple[str, RunConfig]:
+    def _resolved(self, variant: Mapping[str, object], seed: int) -> tuple[str, RunConfig]:
         nested: dict[str, Any] = {"seed": seed}
         for key, value in variant.items():
             name, _, inner = key.partition(".")
             nested |= (
                 {name: nested.get(name, {}) | {inner: value}} if inner and name in _TABLES else {key: value}
             )
-        own_args = nested.pop("env_args") if isinstance(nested.get("env_args"), dict) else {}
+        env_arg_overrides = nested.pop("env_args") if isinstance(nested.get("env_args"), dict) else {}
         algorithm, run = resolve(self.base, nested)
-        run = replace(run, env_args={**run.env_args, **own_args})
+        run = replace(run, env_args={**run.env_args, **env_arg_overrides})
         if not run.env or not (run.steps or run.iterations or run.max_seconds):
             raise UsageError("Each run needs an env, and steps, iterations or max_seconds.")
         return algorithm, run
 
 
-def label(variant: Mapping[str, Any]) -> str:
+def label(variant: Mapping[str, object]) -> str:
     return ", ".join(f"{key}={value}" for key, value in variant.items()) or "base"
 
 
-def folder_name(variant: Mapping[str, Any]) -> str:
+def folder_name(variant: Mapping[str, object]) -> str:
     """Safe on any file system, and with a hash because not all tell upper case from lower."""
     words = re.sub(r"[^A-Za-z0-9_.=-]+", "_", label(variant))[:80]
     return f"{words}-{hashlib.sha256(label(variant).encode()).hexdigest()[:8]}"
 
 
-def check_range(key: str, space: dict[str, Any]) -> None:
+def check_range(key: str, space: Mapping[str, object]) -> None:
     checks.known(f"key of the range of {key}", space, ("low", "high", "log", "integer"))
     low, high = (checks.finite(f"{end} of {key}", space.get(end)) for end in ("low", "high"))
     checks.flag(f"integer of {key}", space.get("integer", False))
@@ -148,9 +156,9 @@ def check_range(key: str, space: dict[str, Any]) -> None:
         raise UsageError(f"The range of {key} needs low <= high, and with log a low above 0.")
 
 
-def with_its_type(key: str, space: dict[str, Any], runs: Iterable[RunConfig]) -> dict[str, Any]:
-    """The range with `integer` filled in, unless nothing tells: an env arg of no type, with whole bounds."""
-    ends = {end: space[end] for end in ("low", "high")}
+def with_its_type(key: str, space: Range, runs: Iterable[RunConfig]) -> Range:
+    """Fills in the range's `integer`, unless it is ambiguous: an untyped env arg with integer bounds."""
+    bounds = {end: space[end] for end in ("low", "high")}
     declared = {_declared_type(key, run) for run in runs}
     if "integer" in space:
         integer = space["integer"]
@@ -158,20 +166,20 @@ def with_its_type(key: str, space: dict[str, Any], runs: Iterable[RunConfig]) ->
             raise UsageError(f"{key} takes only integers. Leave out integer = false.")
     elif declared in ({int}, {float}):
         integer = declared == {int}
-    elif any(isinstance(value, float) for value in ends.values()):
+    elif any(isinstance(value, float) for value in bounds.values()):
         integer = False
     else:
         return space
-    if integer and any(value % 1 for value in ends.values()):
+    if integer and any(value % 1 for value in bounds.values()):
         raise UsageError(f"The range of {key} is of integers, so low and high must be whole.")
     return (
         space
-        | {end: (int if integer else float)(value) for end, value in ends.items()}
+        | {end: (int if integer else float)(value) for end, value in bounds.items()}
         | {"integer": integer}
     )
 
 
-def require_type(key: str, space: dict[str, Any]) -> None:
+def require_type(key: str, space: Range) -> None:
     if "integer" not in space:
         raise UsageError(
             f"The range of {key} may mean integers or floats, and the env's constructor does not say which "
@@ -189,10 +197,10 @@ def _declared_type(key: str, run: RunConfig) -> type | None:
 
 
 def _env_arg_type(env_id: str, name: str) -> type | None:
-    """By its annotation, or a default that is a float. One of 0 or 1 may well stand for a float too."""
-    if name == "max_episode_steps":  # which gymnasium takes for itself
+    """Infers the type from a float default, or else the annotation. An int default may stand for a float."""
+    if name == "max_episode_steps":  # gymnasium.make handles this one itself
         return int
-    env_maker(env_id, {}, vectorized=False)  # which imports the module that registers it
+    env_maker(env_id, {}, vectorized=False)  # imports the module that registers the env
     with suppress(gymnasium.error.Error, ImportError, NameError, LookupError, TypeError):
         entry: Any = gymnasium.spec(env_id.rpartition(":")[2]).entry_point
         creator = load_env_creator(entry) if isinstance(entry, str) else entry
@@ -201,6 +209,6 @@ def _env_arg_type(env_id: str, name: str) -> type | None:
     return None
 
 
-def _number_type(annotation: Any) -> type | None:
+def _number_type(annotation: object) -> type | None:
     options = typing.get_args(annotation) or (annotation,)
     return next((kind for kind in (float, int) if kind in options), None)

@@ -1,4 +1,4 @@
-"""Running a sweep's runs, each in a process with its own share of the machine."""
+"""Runs each of a sweep's runs in a separate process, with its own cores and a GPU if there is one."""
 
 import json
 import os
@@ -28,8 +28,8 @@ from rlkit.system.resources import usable_cores
 
 RESULT, OUTPUT = "result.json", "output.txt"
 _SAVING_SECONDS = 20
-# Watching takes longer as a run's log grows, and its time comes out of the runs' cores.
-_WATCHING_SHARE = 0.02
+# The maximum fraction of time spent in `watch`, which slows as the log grows and competes with the runs.
+_MAX_WATCH_FRACTION = 0.02
 
 
 class RunFailed(Exception):
@@ -37,7 +37,7 @@ class RunFailed(Exception):
 
 
 class RunPool:
-    """The machine's cores in equal shares, with its GPUs dealt out among them in turn."""
+    """Divides the cores into equal shares, one per concurrent run, and assigns the GPUs round-robin."""
 
     def __init__(self, cores_per_run: int) -> None:
         cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(usable_cores()))
@@ -45,10 +45,10 @@ class RunPool:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",")[:n_gpus] if visible else [str(i) for i in range(n_gpus)]
         self.count = usable_cores() // size
-        self._free: queue.Queue[tuple[list[int], str]] = queue.Queue()
+        self._free_shares: queue.Queue[tuple[list[int], str]] = queue.Queue()
         for i in range(self.count):
-            self._free.put((cores[i * size : (i + 1) * size], gpus[i % n_gpus] if n_gpus else ""))
-        self.is_stopping, self._starting = threading.Event(), threading.Lock()
+            self._free_shares.put((cores[i * size : (i + 1) * size], gpus[i % n_gpus] if n_gpus else ""))
+        self.is_stopping, self._start_lock = threading.Event(), threading.Lock()
 
     def run(
         self,
@@ -58,30 +58,30 @@ class RunPool:
         episodes: int,
         watch: Callable[[], object] = bool,
     ) -> float:
-        """A run's evaluated mean return. It is trained first, from wherever it had got to.
+        """Train or resume a run unless it has finished, and return its mean evaluation return.
 
-        `watch` is called meanwhile, and may end the run by raising.
+        `watch` is called periodically during training, and may end the run by raising.
         """
         if not (folder / RESULT).exists():
             if self.is_stopping.is_set():
                 raise KeyboardInterrupt
-            share = self._free.get()
+            share = self._free_shares.get()
             try:
-                with self._starting:  # which changes the environment for a moment
+                with self._start_lock:  # starting a process briefly changes os.environ
                     process = start_process("rlkit-run", _run, algorithm, config, folder, episodes, *share)
                 try:
                     self._wait(process, watch)
                 finally:
-                    process.terminate()  # so that it saves
+                    process.terminate()  # SIGTERM lets the run save first
                     process.join(_SAVING_SECONDS)
                     if is_running(process):
                         kill_tree(process)
             finally:
-                self._free.put(share)
+                self._free_shares.put(share)
             if self.is_stopping.is_set():
                 raise KeyboardInterrupt
             if not (folder / RESULT).exists():
-                raise RunFailed(f"{_last_words(folder, process.exitcode)}; see {folder / OUTPUT}")
+                raise RunFailed(f"{_failure_reason(folder, process.exitcode)}; see {folder / OUTPUT}")
         return float(json.loads((folder / RESULT).read_bytes())["return_mean"])
 
     def _wait(self, process: BaseProcess, watch: Callable[[], object]) -> None:
@@ -89,10 +89,10 @@ class RunPool:
         while is_running(process) and not self.is_stopping.wait(0.2):
             if (started := time.monotonic()) >= due:
                 watch()
-                due = started + (time.monotonic() - started) / _WATCHING_SHARE
+                due = started + (time.monotonic() - started) / _MAX_WATCH_FRACTION
 
 
-def _last_words(folder: Path, exit_code: int | None) -> str:
+def _failure_reason(folder: Path, exit_code: int | None) -> str:
     if exit_code != 1 or not (folder / OUTPUT).exists():
         return f"exit code {exit_code}"
     return (folder / OUTPUT).read_text(errors="replace").strip().rpartition("\n")[2][:300]
@@ -102,40 +102,40 @@ def _run(
     algorithm: str, config: RunConfig, folder: Path, episodes: int, cores: Sequence[int], gpu: str
 ) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    folder = folder.absolute()  # since an env may change the working folder
+    folder = folder.absolute()  # an env may change the working folder
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / OUTPUT).open("ab") as output:
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu
-    if sys.platform != "darwin":  # which has no affinity
+    if sys.platform != "darwin":  # macOS has no CPU affinity
         psutil.Process().cpu_affinity(list(cores))
     torch.set_num_threads(len(cores))
-    for_now: dict[str, float] = {}
+    limits: dict[str, float] = {}
     if config.max_seconds and store.listed(folder / store.FOLDER):
         spent = Checkpoint.read(folder).state["parts"]["tracker"]["seconds"]
-        for_now["max_seconds"] = config.max_seconds - spent  # or it would have more time than the others
+        limits["max_seconds"] = config.max_seconds - spent  # resuming must not add extra time
     results: list[Evaluation] = []
 
-    def evaluate_on_its_env(runner: Runner) -> None:
-        """A simulator may allow no second instance. With stages, the sampler's may be an easier one."""
+    def evaluate_on_sampler(runner: Runner) -> None:
+        """Reuse the sampler's env, because a simulator may allow only one. A stage's env may be easier."""
         if isinstance(runner.sampler, DeviceSampler) and not config.stages:
             results.append(
                 evaluate(runner.agent, runner.sampler, episodes, step_limit=config.eval_step_limit)
             )
 
-    if for_now.get("max_seconds", 1) > 0:
+    if limits.get("max_seconds", 1) > 0:
         resume = (folder / CONFIG).exists()
         train_config(
-            algorithm, config, folder, resume=resume, afterwards=evaluate_on_its_env, limits_for_now=for_now
+            algorithm, config, folder, resume=resume, afterwards=evaluate_on_sampler, limits_for_now=limits
         )
-    result = results[0] if results else _evaluated(config, folder, episodes)
+    result = results[0] if results else _evaluate_checkpoint(config, folder, episodes)
     files.replace_file(
         folder / RESULT, json.dumps({"return_mean": result.return_mean, "returns": result.returns}).encode()
     )
 
 
-def _evaluated(config: RunConfig, folder: Path, episodes: int) -> Evaluation:
+def _evaluate_checkpoint(config: RunConfig, folder: Path, episodes: int) -> Evaluation:
     assert config.env
     options = {name: getattr(config, name) for name in ("vectorized", "preprocess", "timeout")}
     options |= {"n_envs": config.eval_n_envs, "step_limit": config.eval_step_limit}

@@ -1,4 +1,4 @@
-"""Frames into a GIF or an MP4."""
+"""Writes frames to a GIF or an MP4 file."""
 
 import shutil
 import tempfile
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlkit import checks
 from rlkit.errors import UsageError
@@ -29,13 +30,13 @@ class Video:
         self._partial = Path(self._scratch.name, f"video{self._path.suffix.lower()}")
         return self
 
-    def add(self, frame: Any, fps: float) -> None:
+    def add(self, frame: ArrayLike, fps: float) -> None:
         if np.ndim(frame) != 3:
             raise UsageError(
                 f"With render_mode='rgb_array' the env must draw an image, but gave {frame!r:.80}"
             )
         if self._writer is None:
-            # Players show a GIF's frames of under 20 ms far slower. H.264 needs even sides.
+            # Viewers slow down GIF frames shorter than 20 ms. H.264 needs an even width and height.
             options = (
                 {"duration": max(20, 1000 / fps), "loop": 0}
                 if self._is_gif

@@ -1,4 +1,4 @@
-"""The stock training loop, and the public parts that it is made of."""
+"""The standard training loop and its public building blocks."""
 
 from rlkit.checkpoints.contents import load_policy, load_weights
 from rlkit.runners.assembly import train

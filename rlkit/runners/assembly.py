@@ -1,4 +1,4 @@
-"""From a run's settings to its sampler, agent, algo and runner."""
+"""Builds a run's sampler, agent, algo and runner from its settings."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +10,7 @@ from typing import Any
 
 from rlkit import checks, distributed, seeding, user_code
 from rlkit.adapters.registry import importable_name
+from rlkit.agents import NetworkAgent
 from rlkit.checkpoints import contents, store
 from rlkit.checkpoints.contents import Checkpoint
 from rlkit.checkpoints.migrations import as_trained
@@ -21,9 +22,7 @@ from rlkit.runners.run_folder import check_unused
 from rlkit.runners.runner import Runner
 from rlkit.samplers import SAMPLERS, Sampler
 from rlkit.samplers.settings import SamplerSettings
-from rlkit.settings import (
-    made_without_unused,
-)
+from rlkit.settings import Settings, made_without_unused
 from rlkit.system.devices import resolve_device
 from rlkit.system.files import PathLike
 
@@ -34,13 +33,13 @@ def train(
     *,
     quiet: bool = False,
     trust_code: bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> Path:
-    """`rlkit train` in Python. Gives the run folder.
+    """The Python equivalent of `rlkit train`. Returns the run folder.
 
     `settings` are the keys of config.toml, as in `train("ppo", preset="cartpole", algo={"lr": 1e-3})`.
-    A class or function that can be imported may stand for its name. `trust_code` lets a run in `init` that
-    you did not train here import the code that it names.
+    An importable class or function may be passed in place of its name. If `init` is a run that you did not
+    train on this machine, `trust_code` allows importing the code that it names.
     """
     table = {key: _as_name(key, value) for key, value in (settings | {"algorithm": algorithm}).items()}
     return train_config(
@@ -48,7 +47,7 @@ def train(
     )
 
 
-def _as_name(key: str, value: Any) -> Any:
+def _as_name(key: str, value: object) -> object:
     if key not in trust.CODE_KEYS or not callable(value):
         return value
     if not user_code.is_importable(value):
@@ -69,17 +68,21 @@ def train_config(
     afterwards: Callable[[Runner], object] = bool,
     limits_for_now: Mapping[str, float] | None = None,
 ) -> Path:
-    """`limits_for_now` stay out of config.toml. `afterwards` is called while the envs are still open."""
+    """Train with resolved settings, and return the run folder.
+
+    `limits_for_now` apply to this call only and are not written to config.toml. `afterwards` is called with
+    the runner after training, while the envs are still open.
+    """
     limits = run.as_dict(only=Limits)
-    for_now: dict[str, Any] = dict(limits_for_now or {})
-    if run.env and all(limit is None for limit in (limits | for_now).values()):
+    overrides: dict[str, Any] = dict(limits_for_now or {})
+    if run.env and all(limit is None for limit in (limits | overrides).values()):
         raise UsageError(
             "Say how long to train, with --steps, --iterations, --max-seconds or --target-return."
         )
     distributed.join_ranks()
     with assembled(algorithm, run, run_dir, resume, trust_code, quiet=quiet) as runner:
-        runner.config_entries |= {name: limits[name] for name in for_now}
-        runner.train(**limits | for_now)
+        runner.config_entries |= {name: limits[name] for name in overrides}
+        runner.train(**limits | overrides)
         afterwards(runner)
     assert runner.run_dir
     return runner.run_dir
@@ -94,35 +97,35 @@ def assembled(
     trust_code: bool = False,
     **runner_options: Any,
 ) -> Iterator[Runner]:
-    """A runner that has not trained yet. Its sampler is closed as the block ends."""
-    # What can be refused without the envs is refused first, since they may be slow to make.
+    """Yields a runner that is ready to train. Its sampler is closed when the block ends."""
+    # Run the checks that need no env first, because envs may be slow to create.
     if (env := run.env) is None:
         raise UsageError("Say which env to train on, as in --env Taxi-v4.")
-    # What a run has trained with is never refused, even if it did nothing.
+    # A resumed run drops settings that have no effect instead of rejecting them.
     run = run.without_unused() if resume else run
     run.refuse_all_unused()
     if run_dir and not resume:
         check_unused(run_dir)
     if distributed.world_size() > 1 and run.device.startswith("cuda:"):
-        run = replace(run, device="cuda")  # each rank's own
+        run = replace(run, device="cuda")  # each rank picks its own GPU
     if run.device != "auto":
         resolve_device(run.device)
-    has_own_weights = resume and run_dir and store.listed(Path(run_dir, store.FOLDER))
-    init = Checkpoint.read(run.init) if run.init and not has_own_weights else None
-    origin = init.meta if init else None
-    if run_dir and has_own_weights:
+    has_checkpoint = resume and run_dir and store.listed(Path(run_dir, store.FOLDER))
+    init = Checkpoint.read(run.init) if run.init and not has_checkpoint else None
+    origin_meta = init.meta if init else None
+    if run_dir and has_checkpoint:
         with warnings.catch_warnings(action="ignore"):  # resuming itself reports any damage
             meta = Checkpoint.read(run_dir).meta
-        # A sweep resumes with its own file, which lacks what the run took from its init.
-        run, origin = as_trained(run, meta), meta if run.init else None
+        # A sweep resumes from its TOML file, which lacks the settings that the run inherited from `init`.
+        run, origin_meta = as_trained(run, meta), meta if run.init else None
 
-    kind = classes.algorithm_class(algorithm)
-    if origin:
-        run = replace(run, **classes.inherited_code(origin, kind, run, trust_code))  # type: ignore[arg-type]
-    agent_kind, settings = classes.agent_class(kind, run.agent_class), run.agent.as_dict()
-    maker = classes.agent_maker(agent_kind, run)
-    inherited = _inherited_settings(origin, agent_kind, run.agent) if origin else {}
-    with _sampler(env, run) as sampler:
+    algo_class = classes.algorithm_class(algorithm)
+    if origin_meta:
+        run = replace(run, **classes.inherited_code(origin_meta, algo_class, run, trust_code))  # type: ignore[arg-type]
+    agent_class, settings = classes.agent_class(algo_class, run.agent_class), run.agent.as_dict()
+    maker = classes.agent_maker(agent_class, run)
+    inherited = _inherited_settings(origin_meta, agent_class, run.agent) if origin_meta else {}
+    with _make_sampler(env, run) as sampler:
         settings["seed"] = sampler.seed if settings["seed"] is None else settings["seed"]
         make_agent = partial(maker, sampler.spec, device=getattr(sampler, "device", run.device))
         if resume:
@@ -131,28 +134,30 @@ def assembled(
             agent = made_without_unused(partial(make_agent, **settings), inherited)
         if init:
             init.load_into(agent, run.tags, run.ignore_tags)
-        make_algo, settings = partial(classes.made, kind, agent), run.algo.as_dict()
+        make_algo, settings = partial(classes.made, algo_class, agent), run.algo.as_dict()
         algo = made_without_unused(make_algo, settings) if resume else make_algo(**settings)
-        own = run.as_dict(only=RunnerSettings) | runner_options
-        runner = Runner(sampler, agent, algo, run_dir, resume=resume, tags=run.tags, **own)
+        runner_settings = run.as_dict(only=RunnerSettings) | runner_options
+        runner = Runner(sampler, agent, algo, run_dir, resume=resume, tags=run.tags, **runner_settings)
         if init:
             runner.config_entries |= {"init": str(init.path.absolute()), "ignore_tags": run.ignore_tags}
         yield runner
 
 
-def _inherited_settings(meta: Mapping[str, Any], agent_kind: Any, given: Any) -> dict[str, Any]:
-    """The architecture of a checkpoint's agent, wherever the `given` settings are at their defaults."""
-    if meta["agent_kind"] != agent_kind.kind:
+def _inherited_settings(
+    meta: Mapping[str, Any], agent_class: type[NetworkAgent], agent_settings: Settings
+) -> dict[str, object]:
+    """Returns the checkpoint's architecture settings, except those that the user set to a non-default."""
+    if meta["agent_kind"] != agent_class.kind:
         return {}
-    defaults, names = type(given)(), agent_kind.Settings.declared()
+    defaults, names = type(agent_settings)(), agent_class.Settings.declared()
     return {
         key: value
         for key, value in contents.architecture(meta).items()
-        if key in names and getattr(given, key, None) == getattr(defaults, key, None)
+        if key in names and getattr(agent_settings, key, None) == getattr(defaults, key, None)
     }
 
 
-def _sampler(env: str, run: RunConfig) -> Sampler:
+def _make_sampler(env: str, run: RunConfig) -> Sampler:
     settings = run.as_dict(only=SamplerSettings)
     settings["seed"] = distributed.broadcast(seeding.resolve_seed(run.seed))
     if run.mode == "device":

@@ -13,7 +13,7 @@ from rlkit.system import signals
 
 
 class Checkpointer:
-    """Saves by time, steps or iterations, and at each best evaluation. Keeps the last few and the best."""
+    """Saves periodically and after each new best evaluation. Keeps the last `keep` and the best."""
 
     def __init__(
         self,
@@ -25,24 +25,24 @@ class Checkpointer:
     ) -> None:
         self._folder, self._keep = folder, checks.count("keep", keep)
         self._every_seconds, self._every_iterations = every_seconds, every_iterations
-        self._by_steps, self._tried_at = Interval(every_steps, folder.steps), time.monotonic()
+        self._step_interval, self._last_attempt_time = Interval(every_steps, folder.steps), time.monotonic()
         self._store = CheckpointStore(folder.checkpoints)
 
     @property
     def best_evaluation(self) -> float:
-        """The best that a sound checkpoint has."""
+        """The highest evaluation return of any undamaged checkpoint."""
         return self._store.best_evaluation()
 
     def log(self, row: Mapping[str, float]) -> None:
-        """Save if it is time. Call it after the loggers, so that a checkpoint is never ahead of the log.
+        """Save if a checkpoint is due. Call it after the loggers, so the log is never behind a checkpoint.
 
-        If the disk refuses, that is a warning, and the next save is tried when it is due.
+        A failed write only warns, and saving is tried again when the next checkpoint is due.
         """
-        by_steps = self._by_steps.passed(self._folder.steps)
+        by_steps = self._step_interval.passed(self._folder.steps)
         by_iterations = self._every_iterations and row["iteration"] % self._every_iterations == 0
-        by_time = time.monotonic() - self._tried_at >= self._every_seconds
+        by_time = time.monotonic() - self._last_attempt_time >= self._every_seconds
         try:
-            has_moved = self._follow_the_folder()
+            has_moved = self._follow_folder()
             is_best = "eval_return_mean" in row and row["eval_return_mean"] > self.best_evaluation
             if is_best or by_steps or by_iterations or by_time or has_moved:
                 self.save(row)
@@ -54,21 +54,21 @@ class Checkpointer:
 
     @signals.held()
     def save(self, row: Mapping[str, float] | None = None, prune: bool = True) -> Path:
-        """Save now, unless nothing was trained since the last time. Gives the latest checkpoint."""
-        if not (latest := self._folder.current_checkpoint):
+        """Save, unless nothing was trained since the last save. Returns the newest checkpoint."""
+        if not (checkpoint := self._folder.current_checkpoint):
             try:
-                latest = self._folder.save_checkpoint(row)
+                checkpoint = self._folder.save_checkpoint(row)
             finally:
-                self._tried_at = time.monotonic()
-            self._follow_the_folder()
-            self._store.add(latest, row or {})
+                self._last_attempt_time = time.monotonic()
+            self._follow_folder()
+            self._store.add(checkpoint, row or {})
         if prune:
-            self._follow_the_folder()
+            self._follow_folder()
             self._store.prune(self._keep)
-        return latest
+        return checkpoint
 
-    def _follow_the_folder(self) -> bool:
-        """Whether it has moved, which may have left the run without any checkpoint."""
+    def _follow_folder(self) -> bool:
+        """Returns whether the run folder has moved, which may have left the run without a checkpoint."""
         if has_moved := (folder := self._folder.checkpoints) != self._store.folder:
             self._store = CheckpointStore(folder)
         return has_moved

@@ -1,4 +1,4 @@
-"""Easier forms of the task, which a run passes through before its own."""
+"""Curriculum learning: easier stages that a run trains on before the real task."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,20 +11,23 @@ from rlkit.config.run import checked_stages
 from rlkit.errors import UsageError, warn
 from rlkit.evaluation.metrics import SUCCESS_KEYS
 from rlkit.runners.learner import Learner
-from rlkit.runners.tracker import WINDOW, EpisodeWindow, Figures
+from rlkit.runners.tracker import WINDOW, EpisodeStats, EpisodeWindow
 from rlkit.samplers import Sampler
 from rlkit.samplers.overrides import StageArgs
 from rlkit.system.working_folder import WorkingFolder
 
 
 class Curriculum:
-    """Each stage overrides some of the sampler's `env_args`. It ends after its `steps`, or once its latest
-    episodes reach its `success_rate`, whichever is first. After the last stage nothing is overridden."""
+    """Steps through stages, each of which overrides some of the sampler's `env_args`.
+
+    A stage ends after its `steps` or when its recent episodes reach its `success_rate`, whichever comes
+    first. After the last stage nothing is overridden.
+    """
 
     def __init__(
-        self, sampler: Sampler, stages: Sequence[Mapping[str, Any]], *, learner: Learner | None = None
+        self, sampler: Sampler, stages: Sequence[Mapping[str, object]], *, learner: Learner | None = None
     ) -> None:
-        """The stock runner passes its `learner`, which reaches the samplers of all ranks."""
+        """`Runner` passes its `learner`, so that the overrides reach the samplers of all ranks."""
         self._envs, self._stages = learner or sampler, checked_stages("stages", stages)
         for number, stage in enumerate(self._stages if sampler.may_probe else (), 1):
             with WorkingFolder().active():
@@ -38,57 +41,60 @@ class Curriculum:
         return self.stage >= len(self._stages)
 
     def add(self, batch: Batch) -> dict[str, float]:
-        """Call after each update. Moves on if it is time, and gives the batch's stage for the log."""
+        """Call after each update. Advances the stage if it is over, and returns the batch's stage to log."""
         self._steps += batch.steps
-        self._successes.add(batch)
+        self._window.add(batch)
         row = {"stage": self.stage + 1.0}
         if not self.is_over and self._has_passed(self._stages[self.stage]):
             self._enter(self.stage + 1)
         return row
 
     def note_new_envs(self) -> None:
-        self._successes.note_new_envs()
+        self._window.note_new_envs()
 
     def judged(self, row: Mapping[str, float]) -> Mapping[str, float]:
-        """`row`, with no mean return while that holds easier episodes: it is no best, and meets no target."""
-        is_own = self.is_over and self._successes.even_count >= WINDOW
-        return row if is_own else {**row, "return_mean": math.nan}
+        """Returns `row`, with a NaN `return_mean` until a full window of the real task's episodes has ended.
+
+        Returns from an easier stage must not select the best checkpoint or meet a target return.
+        """
+        is_real_task = self.is_over and self._window.even_count >= WINDOW
+        return row if is_real_task else {**row, "return_mean": math.nan}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stage": self.stage, "steps": self._steps, "successes": self._successes.state()}
+        return {"stage": self.stage, "steps": self._steps, "successes": self._window.state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._enter(state["stage"])
         self._steps = state["steps"]
-        self._successes.load(state["successes"], _episode_with)
+        self._window.load(state["successes"], _episode_with)
 
     def _has_passed(self, stage: Mapping[str, Any]) -> bool:
         if self._steps >= stage.get("steps", math.inf):
             return True
-        if "success_rate" not in stage or self._successes.even_count < WINDOW:
+        if "success_rate" not in stage or self._window.even_count < WINDOW:
             return False
-        latest = self._successes.kept["success"]
-        if np.isnan(latest).all():
+        successes = self._window.stats["success"]
+        if np.isnan(successes).all():
             warn(f"Stage {self.stage + 1} waits for a success rate, but no info has had the key success.")
-        return bool(np.count_nonzero(latest == 1) / len(latest) >= stage["success_rate"])
+        return bool(np.count_nonzero(successes == 1) / len(successes) >= stage["success_rate"])
 
     def _enter(self, stage: int) -> None:
         self.stage, self._steps = stage, 0
-        self._successes = EpisodeWindow(_successes_of)
+        self._window = EpisodeWindow(_successes_of)
         self._envs.override_env_args(StageArgs({} if self.is_over else self._stages[stage]["env_args"]))
 
 
-def _successes_of(episodes: Sequence[Episode]) -> Figures:
-    """1 or 0, by the first of the keys that an episode's info has. NaN if it has none."""
-    found = np.full(len(episodes), math.nan)
+def _successes_of(episodes: Sequence[Episode]) -> EpisodeStats:
+    """Each episode's success (1 or 0), from the first success key in its info. NaN if there is none."""
+    successes = np.full(len(episodes), math.nan)
     for key in reversed(SUCCESS_KEYS):
         if not isinstance(episodes, EpisodeTable):
-            given = [i for i, episode in enumerate(episodes) if key in episode.info]
-            found[given] = [bool(episodes[i].info[key]) for i in given]
+            indices = [i for i, episode in enumerate(episodes) if key in episode.info]
+            successes[indices] = [bool(episodes[i].info[key]) for i in indices]
         elif key in episodes.info:
-            values, is_given = episodes.info[key]
-            found = np.where(is_given, values != 0, found)
-    return {"success": found}
+            values, is_present = episodes.info[key]
+            successes = np.where(is_present, values != 0, successes)
+    return {"success": successes}
 
 
 def _episode_with(success: bool | None) -> Episode:

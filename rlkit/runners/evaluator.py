@@ -17,10 +17,10 @@ from rlkit.samplers import DeviceSampler, Sampler
 
 
 class Evaluator:
-    """Evaluates the greedy policy at each multiple of `every_steps`, on the same seeds.
+    """Evaluates the greedy policy at each multiple of `every_steps`, always on the same seeds.
 
-    It makes a new env, but in device mode it borrows the sampler's. The stock runner passes its `learner`,
-    which counts the steps of all ranks.
+    It creates new envs, except in device mode, where it borrows the sampler's env. `Runner` passes its
+    `learner`, so that the steps of all ranks are counted.
     """
 
     def __init__(
@@ -36,18 +36,18 @@ class Evaluator:
         *,
         learner: Learner | None = None,
     ) -> None:
-        self._counter = learner or sampler
+        self._step_counter = learner or sampler
         self._step_limit, self._n_envs = step_limit, n_envs
         self._sampler, self._agent, self._info_keys = sampler, agent, info_keys
         self._episodes = episode_count("eval_episodes", episodes) if every_steps else episodes
         self._workers, self._lender = workers, lender_of(sampler, workers, n_envs) if every_steps else None
         self._on_cut = None if step_limit else CutWarning("eval_step_limit (--eval-step-limit)")
-        self._due = Interval(every_steps, self._counter.steps)
+        self._interval = Interval(every_steps, self._step_counter.steps)
 
     def figures(self, stop: Stop | None = None, is_in_a_stage: bool = False) -> dict[str, float]:
-        """For the log's row. Empty if no evaluation is due, or if `stop` ends it."""
+        """Returns evaluation metrics to log. Empty if no evaluation is due, or if `stop` interrupts it."""
         sampler, source = self._sampler, self._sampler.source
-        if not self._due.passed(self._counter.steps):
+        if not self._interval.passed(self._step_counter.steps):
             return {}
         if self._lender and is_in_a_stage:
             warn("In device mode the only env is the stage's, so evaluations begin after the last stage.")
@@ -71,13 +71,13 @@ class Evaluator:
         try:
             result = evaluate(self._agent, self._lender or source.env, self._episodes, seed=seed, **options)
         except (EnvError, WorkerError) as error:
-            if self._lender or not sampler.settings.restarts:  # a sampler is closed once its lent env fails
+            if self._lender or not sampler.settings.restarts:  # a borrowed env's failure closes the sampler
                 raise
             warn(f"An evaluation was skipped, as the env is known to be flaky: {error}")
             return {}
         if len(result.returns) < self._episodes:
-            return {}  # the episodes that ended first are not a fair sample
-        # On a task without ends, the user's limit is the episode, and nothing can be put off beyond it.
+            return {}  # the episodes that ended first are a biased sample
+        # If episodes never end, the user's step limit defines the episode, so a cut one has not stalled.
         is_task_endless = self._step_limit and not sampler.has_ended_an_episode
         return {
             **{
@@ -91,7 +91,7 @@ class Evaluator:
 
 
 def lender_of(sampler: Sampler, workers: int, n_envs: int | None) -> DeviceSampler | None:
-    """The sampler, if evaluations run on its own env. It refuses the settings that would then do nothing."""
+    """Returns the sampler if evaluations borrow its env, and rejects settings that cannot apply then."""
     if not isinstance(sampler, DeviceSampler):
         return None
     if workers or n_envs not in (None, sampler.n_envs):
@@ -103,8 +103,9 @@ def lender_of(sampler: Sampler, workers: int, n_envs: int | None) -> DeviceSampl
 
 
 def without_stalled_evaluation(row: Mapping[str, float]) -> Mapping[str, float]:
-    """`row`, with no evaluated return if an episode stalled: it is then no best, and meets no target.
+    """Returns `row`, with a NaN `eval_return_mean` if an episode stalled.
 
-    Where costs come at an episode's end, a policy that never gets there would beat every one that does.
+    Such an evaluation must not select the best checkpoint or meet a target return: if costs come at the end
+    of an episode, a policy that never finishes would beat every policy that does.
     """
     return {**row, "eval_return_mean": math.nan} if row.get("eval_stalled_episodes") else row

@@ -1,4 +1,4 @@
-"""One writer's hold on a run folder, which lasts when the folder is renamed or deleted."""
+"""An exclusive lock on a run folder, which survives the folder being renamed or deleted."""
 
 import itertools
 import os
@@ -18,14 +18,14 @@ _held: "weakref.WeakValueDictionary[Path, FolderLock]" = weakref.WeakValueDictio
 
 
 class FolderLock:
-    """A path may come to name another run's folder, so ask `locate` before each write.
+    """Locks a run folder. Call `locate` before each write, because another run may take over the path.
 
-    While it is held, the lock file's inode tells the folder from any other. At other times a random id does.
-    `furnish` is called for a folder that replaces a lost one.
+    While locked, the folder is identified by the lock file's inode, and otherwise by a random id stored in
+    it. If the folder is lost, a new one is created and passed to `populate`.
     """
 
-    def __init__(self, path: Path, furnish: Callable[[Path], None]) -> None:
-        self._path, self._furnish = path, weakref.WeakMethod(furnish)
+    def __init__(self, path: Path, populate: Callable[[Path], None]) -> None:
+        self._path, self._populate = path, weakref.WeakMethod(populate)
         self._lock: filelock.BaseFileLock | None = None
         self._id: bytes | None = None
 
@@ -36,9 +36,9 @@ class FolderLock:
     def acquire(self) -> None:
         try:
             if self._id is None or self._has_our_id():
-                self._take(self._path)
+                self._lock_folder(self._path)
             else:
-                self._take_a_fresh_folder()
+                self._lock_new_folder()
         except filelock.Timeout:
             raise UsageError(
                 f"{self._path} is being written by another run. Stop or close that one first."
@@ -54,19 +54,19 @@ class FolderLock:
         self._lock = None
 
     def locate(self) -> Path:
-        """The run's folder as of now. Raises OSError if it is lost and no other can be made."""
+        """Returns the folder's current path. Raises OSError if it is lost and cannot be replaced."""
         if not self._lock or self._has_our_lock(self._path):
             return self._path
         if renamed := next(filter(self._has_our_lock, self._path.parent.glob("*")), None):
             old = self._path
-            self._settle_in(renamed)
+            self._set_path(renamed)
             warn(f"The run folder {old} was renamed, so the run goes on in {renamed}.")
             return renamed
         if self._has_our_id():  # only the lock file is gone
             with suppress(filelock.Timeout):
-                self._take(self._path)
+                self._lock_folder(self._path)
                 return self._path
-        self._take_a_fresh_folder()
+        self._lock_new_folder()
         return self._path
 
     def _has_our_lock(self, folder: Path) -> bool:
@@ -81,43 +81,46 @@ class FolderLock:
         except OSError:
             return False
 
-    def _take(self, folder: Path) -> None:
+    def _lock_folder(self, folder: Path) -> None:
         lock = filelock.FileLock(folder / _LOCK, thread_local=False)
         with lock.acquire(timeout=0):
             if not (folder / _ID).exists():
                 files.replace_file(folder / _ID, uuid.uuid4().hex.encode())
             self._id, self._lock_stat = (folder / _ID).read_bytes(), os.stat(folder / _LOCK)
-            lock.acquire()  # beyond this block, which lets go after a failure
+            lock.acquire()  # a second acquire keeps the lock after this block, unless the block fails
         self.release()
         self._lock = lock
-        self._settle_in(folder)
+        self._set_path(folder)
 
-    def _take_a_fresh_folder(self) -> None:
-        """Never under the old name, which whoever deleted the folder may be about to use."""
+    def _lock_new_folder(self) -> None:
+        """Uses a new name, because whoever deleted the folder may be about to reuse the old one."""
         lost = self._path
-        self._take(make_fresh_folder(lost.parent, f"{lost.name}-continued"))
+        self._lock_folder(make_fresh_folder(lost.parent, f"{lost.name}-continued"))
         warn(f"The run folder {lost} was deleted or moved away, so the run goes on in {self._path}.")
-        if furnish := self._furnish():
-            furnish(self._path)
+        if populate := self._populate():
+            populate(self._path)
 
-    def _settle_in(self, folder: Path) -> None:
+    def _set_path(self, folder: Path) -> None:
         if _held.get(self._path) is self:
             del _held[self._path]
         self._path, _held[folder] = folder, self
 
 
 def following(path: files.PathLike) -> Callable[[], Path]:
-    """Gives where `path` is now: made absolute, and moving along with any held run folder that it lies in."""
+    """Returns a function for the current absolute location of `path`.
+
+    If `path` is inside a locked run folder, the location follows that folder when it moves.
+    """
     absolute = Path(path).expanduser().absolute()
     for folder in (absolute, *absolute.parents):
         if lock := _held.get(folder):
-            inside = absolute.relative_to(folder)
-            return lambda: lock.locate() / inside
+            relative = absolute.relative_to(folder)
+            return lambda: lock.locate() / relative
     return lambda: absolute
 
 
 def make_fresh_folder(parent: Path, name: str) -> Path:
-    """`name`, or the first of name-2, name-3 and so on that is free."""
+    """Create and return the first of `name`, name-2, name-3 and so on that does not exist."""
     parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         folder = parent / (f"{name}-{number}" if number > 1 else name)

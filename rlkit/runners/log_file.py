@@ -1,6 +1,7 @@
-"""The CSV file of a run's log, which a user may have edited. It is streamed, and never held in memory.
+"""Reads, appends to and repairs a run's CSV log, which a user may have edited. Also has CSV helpers.
 
-rlkit's form is UTF-8, with a header and then rows of numbers between commas, in the order of their steps.
+The log is streamed and never held in memory. rlkit's format is UTF-8, with a header followed by rows of
+comma-separated numbers, sorted by step.
 """
 
 import csv
@@ -37,20 +38,20 @@ class _Line(NamedTuple):
 
 
 def read_rows(path: Path, columns: Collection[str] | None = None) -> Iterator[dict[str, float]]:
-    """Each row's numbers in these columns, or in all. Empty cells are left out, and so is half a last row."""
+    """Yields each row's values in `columns` (default: all). Skips empty cells and a half-written row."""
     header = read_header(path)
     checks.known(f"column of {path}", columns or (), header)
-    places = {name: header.index(name) for name in columns or header}
-    for line in _lines(path):
+    indices = {name: header.index(name) for name in columns or header}
+    for line in _data_lines(path):
         cells = line.cells
         if not any(cells) or line.is_half_written(header):
             continue
-        if len(cells) != len(header) or any(_is_text(cells[i]) for i in places.values()):
+        if len(cells) != len(header) or any(_is_text(cells[i]) for i in indices.values()):
             raise UsageError(
                 f"Line {line.number} of {path} is not {len(header)} plain numbers between commas: "
                 f"{line.text.strip()!r:.100}. Correct it or remove it."
             )
-        yield {name: float(cells[i]) for name, i in places.items() if cells[i]}
+        yield {name: float(cells[i]) for name, i in indices.items() if cells[i]}
 
 
 def read_header(path: Path) -> list[str]:
@@ -59,94 +60,102 @@ def read_header(path: Path) -> list[str]:
 
 
 class Appender:
-    """Appends to a log. If anyone else has changed the file since, it is mended first."""
+    """Appends to a log, and first repairs it if something else has changed it since the last append."""
 
     def __init__(self) -> None:
         self._columns: list[str] = []
-        self._left_as: tuple[int, bytes] | None = None
+        self._last_fingerprint: tuple[int, bytes] | None = None
 
     def append(self, path: Path, columns: Collection[str], rows: Iterable[Mapping[str, float]]) -> None:
-        """All of the rows, or after an OSError none. NaN is an empty cell."""
+        """Writes all of the rows, or none of them if an OSError is raised. NaN becomes an empty cell."""
         if not path.exists():
             self._columns = []
-        elif _marks(path) != self._left_as:
+        elif _fingerprint(path) != self._last_fingerprint:
             self._columns = mend(path, needs_steps=_STEPS in columns)
-        self._left_as = None
-        if new := [name for name in columns if name not in self._columns]:
-            old = (line.cells + [""] * len(new) for line in (_lines(path) if self._columns else ()))
-            _replace(path, self._columns + new, old)
-            self._columns += new
-        # Unbuffered, so that nothing is left to be written after a failure.
+        self._last_fingerprint = None
+        if new_columns := [name for name in columns if name not in self._columns]:
+            old_rows = (
+                line.cells + [""] * len(new_columns) for line in (_data_lines(path) if self._columns else ())
+            )
+            _replace(path, self._columns + new_columns, old_rows)
+            self._columns += new_columns
+        # Unbuffered, so that no pending bytes are flushed after a failure.
         with path.open("ab", buffering=0) as file:
             size = file.tell()
             try:
                 for row in rows:
                     values = (row.get(name, math.nan) for name in self._columns)
-                    rest = csv_bytes([["" if math.isnan(v) else f"{v:.12g}" for v in values]])
-                    while rest:
-                        rest = rest[file.write(rest) :]
+                    unwritten = csv_bytes([["" if math.isnan(v) else f"{v:.12g}" for v in values]])
+                    while unwritten:
+                        unwritten = unwritten[file.write(unwritten) :]
             except OSError:
                 file.truncate(size)
                 raise
-        self._left_as = _marks(path)
+        self._last_fingerprint = _fingerprint(path)
 
 
 def mend(path: Path, last_step: float = math.inf, needs_steps: bool = False) -> list[str]:
-    """Bring a log back to rlkit's form, without its rows past `last_step`, and give its columns.
+    """Restore a log to rlkit's format, drop the rows after `last_step`, and return the column names.
 
-    Whatever that takes out of it is kept in a file beside it.
+    Anything that is removed is kept in a backup file next to the log.
     """
     survey = _survey(path, last_step)
-    header, kept = survey.header, survey.kept_columns()
-    columns = [header[i] for i in kept]
-    is_edited = survey.has_odd_rows or survey.is_unsorted or columns != header
+    header, indices = survey.header, survey.kept_columns()
+    columns = [header[i] for i in indices]
+    is_edited = survey.has_malformed_rows or survey.is_unsorted or columns != header
     if _STEPS not in columns and (is_edited or (header and needs_steps)):
-        aside = set_aside(path, "edited")
-        warn(f"{path} is no longer in rlkit's form, so a new log begins. Your file is kept as {aside.name}.")
+        backup = set_aside(path, "edited")
+        warn(f"{path} is no longer in rlkit's form, so a new log begins. Your file is kept as {backup.name}.")
         return []
-    if not (is_edited or survey.has_rows_to_drop or survey.is_respelled):
+    if not (is_edited or survey.has_rows_to_drop or survey.is_reformatted):
         return columns
 
-    def sound_rows() -> Iterator[list[str]]:
-        for line in _lines(path):
+    def valid_rows() -> Iterator[list[str]]:
+        for line in _data_lines(path):
             if len(line.cells) == len(header) and not _is_dropped(line, header, last_step):
-                cells = [line.cells[i] for i in kept]
+                cells = [line.cells[i] for i in indices]
                 if not any(map(_is_text, cells)) and _is_row(line.cells, header):
                     yield cells
 
-    copy = _name_beside(path, "edited" if is_edited else "dropped")
+    backup = _backup_path(path, "edited" if is_edited else "dropped")
     try:
         if is_edited:
-            shutil.copyfile(path, copy)
+            shutil.copyfile(path, backup)
         elif survey.has_rows_to_drop:
-            _replace(copy, header, (ln.cells for ln in _lines(path) if _is_dropped(ln, header, last_step)))
-        rows = _sorted(sound_rows(), columns.index(_STEPS)) if survey.is_unsorted else sound_rows()
+            _replace(
+                backup, header, (ln.cells for ln in _data_lines(path) if _is_dropped(ln, header, last_step))
+            )
+        rows = _sorted(valid_rows(), columns.index(_STEPS)) if survey.is_unsorted else valid_rows()
         _replace(path, columns, rows)
     except OSError:
-        copy.unlink(missing_ok=True)
+        backup.unlink(missing_ok=True)
         raise
     if is_edited:
-        warn(f"{path} was edited. It goes on with its rows of numbers, and your file is kept as {copy.name}.")
+        warn(
+            f"{path} was edited. It goes on with its rows of numbers, and your file is kept as {backup.name}."
+        )
     return columns
 
 
 def set_aside(path: Path, why: str) -> Path:
-    return path.rename(_name_beside(path, why))
+    return path.rename(_backup_path(path, why))
 
 
 @dataclass
 class _Survey:
+    """What one pass over a log found, from which `mend` decides what to repair."""
+
     header: list[str]
     with_numbers: set[int] = field(default_factory=set)
     with_text: set[int] = field(default_factory=set)
-    has_odd_rows: bool = False
+    has_malformed_rows: bool = False
     has_rows_to_drop: bool = False
     is_unsorted: bool = False
-    is_respelled: bool = False
-    """Line ends, quotes or blank lines differ, which means nothing."""
+    is_reformatted: bool = False
+    """Only the formatting differs from rlkit's: line ends, quotes or blank lines."""
 
     def kept_columns(self) -> list[int]:
-        """All but columns of notes, and those without a name of their own."""
+        """The columns' indices, except text-only ones and those with an empty, repeated or garbled name."""
         notes = self.with_text - self.with_numbers
         return [
             i
@@ -156,29 +165,29 @@ class _Survey:
 
 
 def _survey(path: Path, last_step: float) -> _Survey:
-    survey, steps_before = _Survey(header := read_header(path)), -math.inf
+    survey, previous_steps = _Survey(header := read_header(path)), -math.inf
     with path.open("rb") as file:
-        survey.is_respelled = file.readline(2**20) != (csv_bytes([header]) if header else b"")
-    for line in _lines(path):
-        survey.is_respelled |= line.text != (",".join(line.cells) or '""') + "\n"
+        survey.is_reformatted = file.readline(2**20) != (csv_bytes([header]) if header else b"")
+    for line in _data_lines(path):
+        survey.is_reformatted |= line.text != (",".join(line.cells) or '""') + "\n"
         survey.has_rows_to_drop |= _is_dropped(line, header, last_step)
         if not _is_row(line.cells, header):
-            survey.is_respelled = True
+            survey.is_reformatted = True
         elif len(line.cells) != len(header):
-            survey.has_odd_rows |= not line.is_half_written(header)
+            survey.has_malformed_rows |= not line.is_half_written(header)
         else:
             for i, cell in enumerate(line.cells):
                 if cell:
                     (survey.with_text if _is_text(cell) else survey.with_numbers).add(i)
             if not math.isnan(steps := _steps_of(line, header)):
-                survey.is_unsorted |= steps < steps_before
-                steps_before = steps
-    survey.has_odd_rows |= bool(survey.with_text)
+                survey.is_unsorted |= steps < previous_steps
+                previous_steps = steps
+    survey.has_malformed_rows |= bool(survey.with_text)
     return survey
 
 
 def _is_row(cells: Sequence[str], header: Sequence[str]) -> bool:
-    """In a log without steps, a row of NaNs alone keeps the count of rows."""
+    """A line of empty cells counts as a row (of NaNs) only in a log that has no steps column."""
     return any(cells) or (_STEPS not in header and len(cells) == len(header))
 
 
@@ -202,7 +211,7 @@ def _is_text(cell: str) -> bool:
 
 
 def _sorted(rows: Iterable[list[str]], column: int) -> Iterator[list[str]]:
-    """Through a file, with only each row's key and offset in memory."""
+    """Sorts through a temporary file, so that only each row's key and offset are held in memory."""
     keys, offsets = array("d"), array("q")
     with tempfile.TemporaryFile() as file:
         for cells in rows:
@@ -214,12 +223,12 @@ def _sorted(rows: Iterable[list[str]], column: int) -> Iterator[list[str]]:
             yield file.readline().decode().rstrip("\n").split(",")
 
 
-def _lines(path: Path) -> Iterator[_Line]:
+def _data_lines(path: Path) -> Iterator[_Line]:
     return itertools.islice(_all_lines(path), 1, None)
 
 
 def _all_lines(path: Path) -> Generator[_Line, None, None]:
-    """Each is parsed alone, so that a stray quote cannot swallow the lines after it."""
+    """Each line is parsed separately, so that a stray quote cannot swallow the lines after it."""
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         for number, text in enumerate(file, 1):
             try:
@@ -234,13 +243,13 @@ def _replace(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -
         csv.writer(file, lineterminator="\n").writerows(itertools.chain([header], rows))
 
 
-def _marks(path: Path) -> tuple[int, bytes]:
-    """The size and the header. Opened for writing, so that a locked file fails before any work on it."""
+def _fingerprint(path: Path) -> tuple[int, bytes]:
+    """The file's size and header line. Opens it for writing, so that a locked file fails early."""
     with path.open("r+b") as file:
         return os.fstat(file.fileno()).st_size, file.readline(2**20)
 
 
-def _name_beside(path: Path, why: str) -> Path:
+def _backup_path(path: Path, why: str) -> Path:
     stem = f"{path.stem}_{why}_{time.strftime('%Y%m%d-%H%M%S')}"
     names = (path.with_stem(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
     return next(name for name in names if not name.exists())
@@ -253,5 +262,5 @@ def csv_bytes(lines: Iterable[Iterable[object]]) -> bytes:
 
 
 def as_csv_text(text: str) -> str:
-    """A spreadsheet would run a cell with one of these first characters as a formula."""
+    """Escapes text that a spreadsheet would otherwise run as a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

@@ -1,4 +1,4 @@
-"""Where rows of figures go: a CSV file, TensorBoard and the screen."""
+"""Loggers that write rows of metrics to a CSV file, TensorBoard and the screen."""
 
 import math
 import time
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -18,22 +18,25 @@ from rlkit.runners import log_file
 from rlkit.runners.folder_lock import following
 from rlkit.system import files
 
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
 
 class Logger(Protocol):
     def log(self, row: Mapping[str, float]) -> None: ...
 
 
 class CsvLogger:
-    """Appends each row at once, so a crash loses none. NaN is an empty cell, and a new key a new column.
+    """Appends each row immediately, so a crash loses none. NaN is an empty cell; a new key adds a column.
 
-    While the file is locked, rows wait in a file beside it, and while the disk is full, in memory.
-    In the folder of an open `RunFolder`, it goes wherever that run does.
+    Rows are queued in a second file while the log is locked, and in memory while the disk is full. If the log
+    is inside an open `RunFolder`, it follows that folder when it moves.
     """
 
     def __init__(self, path: files.PathLike) -> None:
         self._locate = following(path)
         self._locate().parent.mkdir(parents=True, exist_ok=True)
-        self._to_log, self._to_waiting = log_file.Appender(), log_file.Appender()
+        self._log_appender, self._waiting_appender = log_file.Appender(), log_file.Appender()
         self._unwritten: list[dict[str, float]] = []
         self._unwritten_columns: dict[str, float] = {}
         self._is_failing = False
@@ -43,19 +46,19 @@ class CsvLogger:
         self._unwritten_columns |= self._unwritten[-1]
         try:
             path = self._locate()
-            self._catch_up(path)
-            self._write(self._to_log, path)
+            self._merge_waiting_rows(path)
+            self._write(self._log_appender, path)
             self._is_failing = False
         except OSError as error:
             if not self._is_failing:
                 warn(f"Cannot write the log ({error}). Training goes on, and its rows are added later.")
             self._is_failing = True
             with suppress(OSError):
-                self._write(self._to_waiting, _waiting_room(self._locate()))
+                self._write(self._waiting_appender, _waiting_path(self._locate()))
 
     def cut_after(self, steps: int) -> None:
-        """Move the rows past this step, and a last one that was left half written, to a file beside it."""
-        self._catch_up(path := self._locate())
+        """Move the rows after step `steps`, and a half-written last row, to a backup file."""
+        self._merge_waiting_rows(path := self._locate())
         if path.exists():
             log_file.mend(path, steps)
 
@@ -63,36 +66,36 @@ class CsvLogger:
         appender.append(path, self._unwritten_columns, self._unwritten)
         self._unwritten, self._unwritten_columns = [], {}
 
-    def _catch_up(self, path: Path) -> None:
-        if (waiting := _waiting_room(path)).exists():
+    def _merge_waiting_rows(self, path: Path) -> None:
+        if (waiting := _waiting_path(path)).exists():
             if path.exists():
-                path.open("ab").close()  # fails at once for as long as the log is locked
+                path.open("ab").close()  # fails early while the log is still locked
             if columns := log_file.mend(waiting):
-                self._to_log.append(path, columns, log_file.read_rows(waiting))
+                self._log_appender.append(path, columns, log_file.read_rows(waiting))
             waiting.unlink(missing_ok=True)
 
 
-def _waiting_room(log: Path) -> Path:
+def _waiting_path(log: Path) -> Path:
     return log.with_stem(f"{log.stem}_waiting")
 
 
 class TensorBoardLogger:
-    """Writes each figure against `steps`. `after` hides what an earlier process logged past that step.
+    """Writes each metric against `steps`. `after` hides what an earlier process logged after that step.
 
-    In the folder of an open `RunFolder`, it goes wherever that run does.
+    If `folder` is inside an open `RunFolder`, it follows that folder when it moves.
     """
 
     def __init__(self, folder: files.PathLike, after: int | None = None) -> None:
         self._new_writer = checks.extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
         self._locate = following(folder)
         self._folder = self._locate()
-        self._writer: Any = self._new_writer(
+        self._writer: SummaryWriter | None = self._new_writer(
             str(self._folder), purge_step=None if after is None else after + 1
         )
 
     def log(self, row: Mapping[str, float]) -> None:
         try:
-            # A writer opens its file by name for each event, so it cannot follow by itself.
+            # A SummaryWriter reopens its file by name for each event, so it cannot follow a moved folder.
             if (folder := self._locate()) != self._folder or not folder.is_dir() or not self._writer:
                 self.close()
                 self._folder, self._writer = folder, self._new_writer(str(folder))
@@ -118,9 +121,9 @@ class ProgressBar:
         self._total = steps
         self._console = console or Console()
         with tolerant_output():
-            # Left alone, rich exits on a closed pipe.
-            if not isinstance(own_file := self._console.file, TolerantStream):
-                self._console.file = TolerantStream(own_file)  # type: ignore[assignment]
+            # By default, rich exits the process on a closed pipe.
+            if not isinstance(stream := self._console.file, TolerantStream):
+                self._console.file = TolerantStream(stream)  # type: ignore[assignment]
         columns = BarColumn(bar_width=16), TextColumn("{task.description}", markup=False)
         self._bar = (
             Progress(*columns, console=self._console, auto_refresh=False)

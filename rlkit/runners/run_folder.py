@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from rlkit import checks
 from rlkit.agents import NetworkAgent
@@ -32,17 +32,17 @@ from rlkit.system import files, signals
 from rlkit.system.files import PathLike
 
 CONFIG, PROGRESS, SUMMARY = "config.toml", "progress.csv", "summary.json"
-# How long a save still waits for the state of the envs after a signal, since one of them may be stuck.
-_PATIENCE_SECONDS = 3.0
+# After a signal, a save waits only this long for the envs' state, because an env may be stuck.
+_ENV_STATE_TIMEOUT_SECONDS = 3.0
 
 
 def check_unused(path: PathLike) -> Path:
-    """`path` made absolute, unless it already holds a run."""
+    """Returns `path` as an absolute path. Raises UsageError if it already holds a run."""
     path = Path(path).expanduser()
-    held = [name for name in (CONFIG, PROGRESS, SUMMARY) if os.path.lexists(path / name)]
-    if held or any((path / store.FOLDER).glob("*")):
+    existing = [name for name in (CONFIG, PROGRESS, SUMMARY) if os.path.lexists(path / name)]
+    if existing or any((path / store.FOLDER).glob("*")):
         raise UsageError(
-            f"{path} already holds a run (it has {[*held, store.FOLDER][0]}). "
+            f"{path} already holds a run (it has {[*existing, store.FOLDER][0]}). "
             "Choose another run folder, or go on with that run (rlkit resume, or resume=True)."
         )
     return path.absolute()
@@ -54,23 +54,29 @@ def is_config_of_a_run(path: Path) -> bool:
 
 
 def recorded_settings(run: PathLike) -> dict[str, Any]:
-    """The table in a run's config.toml. Empty if there is none."""
+    """Returns the contents of a run's config.toml, or an empty dict if it has none."""
     path = Path(run).expanduser() / CONFIG
     return read_table(path) if path.exists() else {}
 
 
+class Stateful(Protocol):
+    def state_dict(self) -> object: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
 class RunFolder:
-    """Holds a run's folder against all other writers until it is closed, and writes the run's files.
+    """Locks a run's folder against other writers until it is closed, and writes the run's files.
 
     If the folder is renamed, `path` follows it. If it is deleted, `path` becomes a fresh one beside it.
 
     Args:
         path: a folder that holds no run. Default: a fresh one under runs/, named for the env and the time.
-        resume: go on with the run in `path`: load its latest sound checkpoint, and cut the log back to it.
+        resume: continue the run in `path` from its newest intact checkpoint, and cut the log back to it.
         parts: further objects to save and load, by name, each with `state_dict` and `load_state_dict`.
-        tags: your own versions. A checkpoint records them, and resuming with others is an error.
-        settings: the stock runner's entries for config.toml. Without them it is marked as a custom runner's.
-        learner: the stock runner's, through which all ranks are saved and loaded.
+        tags: your own version labels. Checkpoints record them, and resuming with others is an error.
+        settings: `Runner`'s entries for config.toml. Without them, the run is marked as a custom runner's.
+        learner: passed by `Runner`, to save and load the state of all ranks.
     """
 
     @checks.keywords
@@ -82,9 +88,9 @@ class RunFolder:
         path: PathLike | None = None,
         *,
         resume: bool = False,
-        parts: Mapping[str, Any] | None = None,
-        tags: Mapping[str, Any] | None = None,
-        settings: Mapping[str, Any] | None = None,
+        parts: Mapping[str, Stateful] | None = None,
+        tags: Mapping[str, object] | None = None,
+        settings: Mapping[str, object] | None = None,
         learner: Learner | None = None,
     ) -> None:
         self._learner = learner or Learner(sampler, algo)
@@ -92,9 +98,10 @@ class RunFolder:
         self._parts, self._tags = dict(parts or {}), checks.tags("tags", tags or {})
         self.resumed_from: Path | None = None
         folder = _run_to_resume(path) if resume else _new_folder(path, sampler.source.name)
-        self._lock = FolderLock(folder, self._furnish)
-        self._left_as: tuple[set[str], int] | None = None
-        self._saved: tuple[Path, int, int] | None = None
+        self._lock = FolderLock(folder, self._populate)
+        self._state_at_close: tuple[set[str], int] | None = None
+        """The checkpoint names and the log's size when the folder was last closed."""
+        self._last_checkpoint: tuple[Path, int, int] | None = None
         """The last checkpoint, with its steps and updates."""
         self._config = self._describe(settings)
         self.open()
@@ -102,7 +109,7 @@ class RunFolder:
             if resume:
                 self._resume()
             else:
-                check_unused(self.path)  # again, now that no one else can be starting here
+                check_unused(self.path)  # check again under the lock, in case another run just started
                 self.write_config(settings)
             self._config = self._describe(settings)
             self.checkpoints.mkdir(exist_ok=True)
@@ -118,12 +125,12 @@ class RunFolder:
 
     @property
     def path(self) -> Path:
-        """Where the run is now. Ask again for each write."""
+        """The folder's current path. Read it again before each write, because the folder may move."""
         return self._lock.locate()
 
     @property
     def steps(self) -> int:
-        """Of the whole run so far."""
+        """The env steps of the whole run so far."""
         return self._learner.steps
 
     @property
@@ -136,25 +143,25 @@ class RunFolder:
 
     @property
     def current_checkpoint(self) -> Path | None:
-        """The one that was saved or resumed from, if it is still there and nothing was trained since."""
-        if self._saved and self._saved[1:] == (self.steps, self._algo.updates):
-            path = self.checkpoints / self._saved[0].name
+        """The last checkpoint saved or resumed from, if it still exists and nothing was trained since."""
+        if self._last_checkpoint and self._last_checkpoint[1:] == (self.steps, self._algo.updates):
+            path = self.checkpoints / self._last_checkpoint[0].name
             return path if path.exists() else None
         return None
 
     def open(self) -> None:
-        """Take the folder again after `close`."""
+        """Lock the folder again after `close`."""
         if self._lock.is_held:
             return
         self._lock.acquire()
-        if self._left_as:
-            saved, log_size = self._left_as
+        if self._state_at_close:
+            saved, log_size = self._state_at_close
             try:
-                if self._saved_names() - saved:
+                if self._checkpoint_names() - saved:
                     raise UsageError(
                         f"Another run has written to {self.path} meanwhile. Resume it with a new runner."
                     )
-                if self._log_size() != log_size:  # by an edit, or by a run that was killed before it saved
+                if self._log_size() != log_size:  # it was edited, or a run was killed before it saved
                     with suppress(OSError):
                         CsvLogger(self.progress_csv).cut_after(self.steps)
             except BaseException:
@@ -164,7 +171,7 @@ class RunFolder:
     def close(self) -> None:
         if self._lock.is_held:
             with suppress(OSError):
-                self._left_as = self._saved_names(), self._log_size()
+                self._state_at_close = self._checkpoint_names(), self._log_size()
             self._lock.release()
 
     def __enter__(self) -> Self:
@@ -174,37 +181,37 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def write_config(self, settings: Mapping[str, Any] | None) -> None:
-        """Record every resolved setting of sampler, agent and algo, and these."""
+    def write_config(self, settings: Mapping[str, object] | None) -> None:
+        """Write config.toml, with `settings` and every resolved setting of the sampler, agent and algo."""
         self._config = self._describe(settings)
         trust.note_own(self._config)
         files.replace_file(self.path / CONFIG, to_toml(self._config))
 
-    def write_summary(self, summary: Mapping[str, Any] | None) -> None:
-        """None, as training goes on, removes one that would no longer be true."""
+    def write_summary(self, summary: Mapping[str, object] | None) -> None:
+        """Write summary.json. Pass None when training continues, to delete the outdated summary."""
         if summary is None:
             (self.path / SUMMARY).unlink(missing_ok=True)
         else:
             files.replace_file(self.path / SUMMARY, json.dumps(summary, indent=1).encode() + b"\n")
 
     def save_checkpoint(self, row: Mapping[str, float] | None = None) -> Path:
-        """Add a checkpoint of everything as it is now. The log's `row` gives it a score.
+        """Save the whole training state, and return the checkpoint's path. Its score is read from `row`.
 
         Ctrl-C and other stopping signals wait until it is written. If the sampler fails meanwhile, the
         checkpoint is written without the envs' episodes before the error is raised.
         """
         with signals.held() as hold:
             try:
-                with hold.impatient(_PATIENCE_SECONDS):
+                with hold.impatient(_ENV_STATE_TIMEOUT_SECONDS):
                     sampler_state = self._learner.sampler_state()
             except signals.GaveUp:
-                sampler_state = self._learner.sampler_state()  # it has closed, and asks no env this time
+                sampler_state = self._learner.sampler_state()  # the sampler has closed, so it asks no env
             except Exception:
                 self._write_checkpoint(row, self._learner.sampler_state())
                 raise
             return self._write_checkpoint(row, sampler_state)
 
-    def _write_checkpoint(self, row: Mapping[str, float] | None, sampler_state: dict[str, Any]) -> Path:
+    def _write_checkpoint(self, row: Mapping[str, float] | None, sampler_state: Mapping[str, object]) -> Path:
         meta = {
             "steps": self.steps,
             "score": store.score_of(row or {}),
@@ -215,8 +222,8 @@ class RunFolder:
         contents.note_as_own(meta)
         while True:
             folder = self.checkpoints
-            if self._saved and self._saved[0].parent != folder:
-                # Their old paths may name another run's files by now.
+            if self._last_checkpoint and self._last_checkpoint[0].parent != folder:
+                # The folder has moved, so the shards' old paths may belong to another run.
                 for shard in _shards_in(self._trained_state()):
                     shard.path = None
             state = self._trained_state() | {"sampler": sampler_state}
@@ -225,43 +232,43 @@ class RunFolder:
                     folder.mkdir(exist_ok=True)
                     path = store.next_path(folder, self.steps)
                     file_format.write(path, meta, state)
-                    self._saved = path, self.steps, self._algo.updates
+                    self._last_checkpoint = path, self.steps, self._algo.updates
                     return path
             except OSError:
-                if folder == self.checkpoints:  # or else it was moved during the save, which is done again
+                if folder == self.checkpoints:  # otherwise the folder moved during the save, so retry
                     raise
 
-    def _trained_state(self) -> dict[str, Any]:
+    def _trained_state(self) -> dict[str, object]:
         parts = {name: part.state_dict() for name, part in self._parts.items()}
         return {"agent": self._agent.state_dict(), "algo": self._algo.state_dict(), "parts": parts}
 
-    def _saved_names(self) -> set[str]:
+    def _checkpoint_names(self) -> set[str]:
         return {path.name for path in store.listed(self.checkpoints)}
 
     def _log_size(self) -> int:
         return self.progress_csv.stat().st_size if self.progress_csv.exists() else 0
 
-    def _furnish(self, fresh_folder: Path) -> None:
+    def _populate(self, fresh_folder: Path) -> None:
         files.replace_file(fresh_folder / CONFIG, to_toml(self._config))
 
-    def _describe(self, settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    def _describe(self, settings: Mapping[str, object] | None) -> dict[str, object]:
         tags = [f"{key}={value}" for key, value in self._tags.items()]
         config = describe_run(self.sampler, self._agent, self._algo, {**(settings or {}), "tags": tags})
         if settings is None or config.pop("has_own_runner", False):
             config["python_only"] = [*config.get("python_only", ()), "runner"]
         return config
 
-    def _describe_parts(self) -> dict[str, Any]:
+    def _describe_parts(self) -> dict[str, object]:
         return describe_run(self.sampler, self._agent, self._algo, {})
 
     def _resume(self) -> None:
         files.remove_leftovers(self.checkpoints)
-        if found := store.listed(self.checkpoints):
+        if checkpoints := store.listed(self.checkpoints):
             checkpoint = latest_to_resume(self.checkpoints)
             self._restore(checkpoint)
             self.resumed_from = checkpoint.path
-            self._saved = checkpoint.path, self.steps, self._algo.updates
-            for damaged in found[found.index(checkpoint.path) + 1 :]:
+            self._last_checkpoint = checkpoint.path, self.steps, self._algo.updates
+            for damaged in checkpoints[checkpoints.index(checkpoint.path) + 1 :]:
                 damaged.rename(damaged.with_name(f"damaged_{damaged.name}_{time.time_ns()}"))
         elif _has_trained(self.path):
             raise UsageError(
@@ -269,7 +276,7 @@ class RunFolder:
                 f"To start it again, delete its {SUMMARY}."
             )
         try:
-            if not found and self.progress_csv.exists():
+            if not checkpoints and self.progress_csv.exists():
                 old_log = set_aside(self.progress_csv, "dropped").name
                 warn(f"{self.path} has no checkpoint, so the run starts again. Its log is kept as {old_log}.")
             CsvLogger(self.progress_csv).cut_after(self.steps)
@@ -280,7 +287,7 @@ class RunFolder:
             ) from None
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        """Refuses what does not fit before it loads anything, and warns of what will differ."""
+        """Checks that the checkpoint fits before loading anything, and warns of what will differ."""
         state, agent = checkpoint.state, self._agent
         require_the_same_run(checkpoint, self._describe_parts(), self._algo, self._parts)
         checkpoint.load_into(agent, self._tags)
@@ -303,7 +310,7 @@ class RunFolder:
         warn_of_changes(checkpoint, self._describe_parts())
 
 
-def _shards_in(state: Any) -> Iterator[Shard]:
+def _shards_in(state: object) -> Iterator[Shard]:
     if isinstance(state, Shard):
         yield state
     elif isinstance(state, Mapping | list | tuple):
@@ -312,7 +319,7 @@ def _shards_in(state: Any) -> Iterator[Shard]:
 
 
 def _has_trained(run: Path) -> bool:
-    """By its summary. One that is damaged still shows that the run came to an end."""
+    """Reads the run's summary. Even a damaged summary shows that the run reached an end."""
     try:
         return bool(json.loads((run / SUMMARY).read_bytes())["updates"])
     except (OSError, ValueError, LookupError, TypeError):

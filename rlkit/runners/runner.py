@@ -1,4 +1,4 @@
-"""The stock training loop."""
+"""The standard training loop."""
 
 import math
 import time
@@ -21,7 +21,7 @@ from rlkit.runners.curriculum import Curriculum
 from rlkit.runners.evaluator import Evaluator, lender_of, without_stalled_evaluation
 from rlkit.runners.learner import learner_for
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
-from rlkit.runners.run_folder import RunFolder, check_unused, recorded_settings
+from rlkit.runners.run_folder import RunFolder, Stateful, check_unused, recorded_settings
 from rlkit.runners.stopping import Stopper
 from rlkit.runners.tracker import Tracker
 from rlkit.samplers import Sampler
@@ -30,14 +30,15 @@ from rlkit.system.files import PathLike
 
 
 class Runner:
-    """Collects and learns in turn, logs each batch, and saves checkpoints on the way and however it ends.
+    """Alternates between collecting and learning, logs each batch, and saves periodically and on exit.
 
-    With several ranks, make and call it alike on all. The first logs and saves, and counts the steps of all.
+    In a distributed run, build and call it the same way on every rank. Rank 0 logs, saves and counts the
+    steps of all ranks.
 
     Args:
         run_dir: a folder that holds no run yet. Default: a fresh one under runs/.
-        resume: go on with the run in `run_dir`, whose own settings stand unless they are given here.
-        tags: your own versions, such as {"reward_version": 2}, which checkpoints record and check.
+        resume: continue the run in `run_dir`. Its recorded settings apply unless they are overridden here.
+        tags: your own version labels, such as {"reward_version": 2}, which checkpoints record and check.
         loggers: further objects with a method `log(row)`.
         quiet: print nothing.
         settings: any field of `RunnerSettings`, such as `eval_every_steps`.
@@ -51,7 +52,7 @@ class Runner:
         run_dir: PathLike | None = None,
         *,
         resume: bool = False,
-        tags: Mapping[str, Any] | None = None,
+        tags: Mapping[str, object] | None = None,
         loggers: Sequence[Logger] = (),
         quiet: bool = False,
         **settings: Any,
@@ -70,17 +71,17 @@ class Runner:
         if self.settings.eval_every_steps:
             episode_count("eval_episodes", self.settings.eval_episodes)
             lender_of(sampler, self.settings.eval_workers, self.settings.eval_n_envs)
-        self.config_entries: dict[str, Any] = {
+        self.config_entries: dict[str, object] = {
             key: recorded[key] for key in ("init", "ignore_tags") if key in recorded
         }
-        """For config.toml, over the runner's own: for one, where the first weights came from."""
+        """Entries that add to or override the runner's in config.toml, such as the initial weights' path."""
         if self.settings.tensorboard:
             checks.extra("tensorboard", "tensorboard")
         self._tags, self._loggers, self._console = tags, list(loggers), Console(quiet=quiet)
         self._tracker = Tracker(info_keys=self.settings.info_keys)
         self._folder: RunFolder | None = None
         self._checkpointer: Checkpointer | None = None
-        self._log: CsvLogger | None = None
+        self._csv_logger: CsvLogger | None = None
         self._run_dir = self._learner.drive(lambda: self._set_up(run_dir, resume))
 
     @property
@@ -98,10 +99,10 @@ class Runner:
         target_return: float | None = None,
         until: Callable[[Mapping[str, float]], object] | None = None,
     ) -> dict[str, Any]:
-        """Train until one of the limits is reached, and give the run's summary.
+        """Train until one of the limits is reached, and return the run's summary.
 
-        `steps` and `iterations` are totals, so a later call with more goes on from here. `until` is
-        your own condition, and gets each row of the log.
+        `steps` and `iterations` are totals, so a later call with higher limits continues the run. `until` is
+        a custom stopping condition, which is called with each row of the log.
         """
         if all(limit is None for limit in (steps, iterations, max_seconds, target_return, until)):
             raise UsageError("Say how long to train: steps, iterations, max_seconds, target_return or until.")
@@ -115,21 +116,21 @@ class Runner:
         return summary
 
     def _set_up(self, run_dir: PathLike | None, resume: bool) -> Path | None:
-        """Gives the run folder, if it is known yet."""
+        """Returns the run folder, or None if it is not known yet."""
         path = check_unused(run_dir) if run_dir and not resume else None
         stages = self.settings.stages
         self._curriculum = Curriculum(self.sampler, stages, learner=self._learner) if stages else None
         if not resume:
             return path
-        with self._take_folder(run_dir, resume=True) as folder:
+        with self._open_folder(run_dir, resume=True) as folder:
             if self._tracker.steps != self._learner.steps:
                 warn("It was saved in the middle of an update, so this will differ from an unbroken run.")
             return folder.path
 
-    def _train(self, stopper: Stopper) -> dict[str, Any]:
+    def _train(self, stopper: Stopper) -> dict[str, object]:
         config = stopper.limits.as_dict() | self.settings.as_dict() | self.config_entries
         config["has_own_runner"] = type(self) is not Runner  # `rlkit resume` must not replace a subclass
-        with self._folder or self._take_folder(self.run_dir, settings=config) as folder:
+        with self._folder or self._open_folder(self.run_dir, settings=config) as folder:
             folder.write_config(config)
             folder.write_summary(None)
             checkpointer = self._checkpointer or self._begin(folder)
@@ -138,24 +139,24 @@ class Runner:
             try:
                 reason = self._loop(folder, checkpointer, stopper)
             except BaseException as error:
-                # What was learned up to here is still good.
+                # Save what was learned before the failure.
                 signalled = isinstance(error, KeyboardInterrupt | Terminated)
                 self._end(folder, checkpointer, (signalled and stopper.signal_name) or "error")
                 raise
             return self._end(folder, checkpointer, reason)
 
-    def _judged(self) -> Mapping[str, float]:
-        """The last row, for choosing the best checkpoint and for a target return."""
+    def _judged_row(self) -> Mapping[str, float]:
+        """The last row, as used to choose the best checkpoint and to check the target return."""
         row = without_stalled_evaluation(self._row)
         return self._curriculum.judged(row) if self._curriculum else row
 
     def _loop(self, folder: RunFolder, checkpointer: Checkpointer, stopper: Stopper) -> str:
-        """Gives the reason for stopping."""
+        """Returns the reason for stopping."""
         learner, curriculum, evaluator = self._learner, self._curriculum, self._make_evaluator()
         with self._open_loggers(folder, stopper) as loggers:
             self._tracker.restart_clock()
             reason = stopper.limit_reached(
-                {**self._judged(), "eval_return_mean": checkpointer.best_evaluation}
+                {**self._judged_row(), "eval_return_mean": checkpointer.best_evaluation}
             )
             while not reason:
                 batch = learner.collect(stopper.at_once)
@@ -172,8 +173,8 @@ class Runner:
                 finally:
                     for logger in loggers:
                         logger.log(self._row)
-                checkpointer.log(self._judged())
-                reason = stopper.reason(self._judged()) or learner.stop_reason
+                checkpointer.log(self._judged_row())
+                reason = stopper.reason(self._judged_row()) or learner.stop_reason
         return reason
 
     def _make_evaluator(self) -> Evaluator:
@@ -192,17 +193,18 @@ class Runner:
 
     @contextmanager
     def _open_loggers(self, folder: RunFolder, stopper: Stopper) -> Iterator[list[Logger]]:
-        self._log = self._log or CsvLogger(folder.progress_csv)  # a new one would read the whole file
+        self._csv_logger = self._csv_logger or CsvLogger(folder.progress_csv)  # a new one rereads the file
         with ExitStack() as stack:
-            loggers: list[Logger] = [self._log, *self._loggers]
+            loggers: list[Logger] = [self._csv_logger, *self._loggers]
             loggers.append(stack.enter_context(ProgressBar(stopper.limits.steps, self._console)))
             if self.settings.tensorboard:
                 board = TensorBoardLogger(folder.path / "tensorboard", self._learner.steps)
                 loggers.append(stack.enter_context(closing(board)))
             yield loggers
 
-    def _take_folder(self, path: PathLike | None, **options: Any) -> RunFolder:
-        parts = {"tracker": self._tracker, **({"curriculum": self._curriculum} if self._curriculum else {})}
+    def _open_folder(self, path: PathLike | None, **options: Any) -> RunFolder:
+        parts: dict[str, Stateful] = {"tracker": self._tracker}
+        parts |= {"curriculum": self._curriculum} if self._curriculum else {}
         self._folder = RunFolder(
             self.sampler,
             self.agent,
@@ -221,7 +223,7 @@ class Runner:
         workers += " and an action server" if sampler.settings.inference == "server" else ""
         workers += f", on each of {self._learner.n_ranks} ranks" if self._learner.n_ranks > 1 else ""
         device = f"{agent.device} (auto: {agent.device_reason})" if agent.device_reason else agent.device
-        self._say(
+        self._print_fields(
             {
                 "env": sampler.source.name,
                 **sampler.spec.summary(),
@@ -242,17 +244,17 @@ class Runner:
         return self._checkpointer
 
     @signals.held()
-    def _end(self, folder: RunFolder, checkpointer: Checkpointer, reason: str) -> dict[str, Any]:
-        is_sound = all(parameter.isfinite().all() for parameter in self.agent.parameters())
-        is_worth_saving = is_sound and (self.algo.updates or reason != "error")
-        figures = {key: None if math.isnan(value) else value for key, value in self._tracker.row().items()}
-        summary = figures | {
+    def _end(self, folder: RunFolder, checkpointer: Checkpointer, reason: str) -> dict[str, object]:
+        is_finite = all(parameter.isfinite().all() for parameter in self.agent.parameters())
+        is_worth_saving = is_finite and (self.algo.updates or reason != "error")
+        stats = {key: None if math.isnan(value) else value for key, value in self._tracker.row().items()}
+        summary: dict[str, object] = stats | {
             "steps": self._learner.steps,
             "updates": self.algo.updates,
             "stop_reason": reason,
         }
         summary |= {"stage": self._curriculum.stage + 1} if self._curriculum else {}
-        # After a failure nothing is deleted, since the older checkpoints may be the better ones.
+        # Delete no checkpoints after a failure, because the older ones may be better.
         is_clean = reason != "error" and self._tracker.steps == self._learner.steps
         checkpoint = self._save_last(folder, checkpointer, is_clean) if is_worth_saving else None
         folder.write_summary(summary)
@@ -260,7 +262,7 @@ class Runner:
             metrics.warn_of_unseen(self.settings.info_keys, self._tracker.info_keys_seen)
         is_in_a_stage = self._curriculum and not self._curriculum.is_over
         times = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in self._tracker.spent.items())
-        self._say(
+        self._print_fields(
             {
                 "stopped by": reason,
                 "stage": f"{summary['stage']}, so its own task is untrained" if is_in_a_stage else None,
@@ -272,14 +274,14 @@ class Runner:
 
     def _save_last(self, folder: RunFolder, checkpointer: Checkpointer, prune: bool) -> Path:
         try:
-            return checkpointer.save(self._judged(), prune)
+            return checkpointer.save(self._judged_row(), prune)
         except Exception as error:
             if not (checkpoint := folder.current_checkpoint):
                 raise
-            # As when a scheduler's signal has ended Ray's workers or another rank first.
+            # This happens when a scheduler's signal has already ended Ray's workers or another rank.
             warn(f"The checkpoint lacks the episodes that were under way: {describe(error)}")
             return checkpoint
 
-    def _say(self, lines: dict[str, Any]) -> None:
+    def _print_fields(self, lines: Mapping[str, object]) -> None:
         text = "\n".join(f"{name:<13} {text}" for name, text in lines.items() if text is not None)
         self._console.out(text, highlight=False)

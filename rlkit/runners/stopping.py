@@ -1,4 +1,4 @@
-"""When a run ends: at a limit, or on a signal."""
+"""`Stopper` ends a run at a limit or on a signal. `Interval` schedules periodic work by step count."""
 
 import math
 import signal
@@ -12,16 +12,16 @@ from rlkit.output import tolerant_output
 from rlkit.runners.tracker import WINDOW
 from rlkit.system import signals
 
-# A batch that ends this soon is not cut short, so that a resumed run equals one that never stopped.
+# Time for a batch to finish after a stop. A run resumed from a whole batch equals an unbroken one.
 _GRACE_SECONDS = 1.0
 
 
 class Stopper:
-    """The limits of a run. Inside a `with` block, Ctrl-C, SIGTERM, SIGHUP and their kin count as limits too.
+    """Decides when a run stops: at a limit or, in a `with` block, on Ctrl-C, SIGTERM, SIGHUP and the like.
 
-    The first such signal lets the block finish, so that it can save, and takes effect as the block ends:
-    as KeyboardInterrupt, or as exit code 128 plus its number. A second one takes effect at once, unless
-    a checkpoint is being saved. Output that cannot be written is dropped in the block, and ends nothing.
+    The first signal lets the block finish and save, and then raises KeyboardInterrupt or exits with code 128
+    plus the signal's number. A second signal takes effect immediately, unless a checkpoint is being saved.
+    Inside the block, output that cannot be written is dropped instead of ending the run.
     """
 
     def __init__(
@@ -33,16 +33,16 @@ class Stopper:
         until: Callable[[Mapping[str, float]], object] | None = None,
         by_evaluation: bool = False,
     ) -> None:
-        """`target_return` is for a `Tracker`'s mean, or with `by_evaluation` for an evaluation's."""
+        """`target_return` applies to the training return, or with `by_evaluation` to the evaluation's."""
         self.limits = Limits(steps, iterations, max_seconds, target_return)
         self._until, self._by_evaluation = until, by_evaluation
         self._deadline = time.monotonic() + (self.limits.max_seconds or math.inf)
         self._signal: signal.Signals | None = None
-        self._patient_until = -math.inf
+        self._ignore_signals_until = -math.inf
 
     def __enter__(self) -> "Stopper":
         self._stack = ExitStack()
-        self._stack.enter_context(signals.handled(self._note))
+        self._stack.enter_context(signals.handled(self._on_signal))
         self._stack.enter_context(tolerant_output())
         return self
 
@@ -52,11 +52,11 @@ class Stopper:
             signals.interrupt(self._signal)
 
     def at_once(self) -> bool:
-        """Whether to cut the present batch short. Pass it to `collect` as `stop`."""
+        """Whether to cut the current batch short. Pass this method to `collect` as `stop`."""
         return time.monotonic() >= self._deadline + _GRACE_SECONDS
 
     def limit_reached(self, row: Mapping[str, float]) -> str | None:
-        """The part of `reason` that can hold before any batch."""
+        """Like `reason`, but checks only the conditions that can already hold before the first batch."""
         if self._signal:
             return self.signal_name
         if self.limits.steps and row["steps"] >= self.limits.steps:
@@ -66,7 +66,7 @@ class Stopper:
         return "target_return" if self._meets_target(row) else None
 
     def reason(self, row: Mapping[str, float]) -> str | None:
-        """Why to stop after this row of a `Tracker`, or None to go on."""
+        """Returns the reason to stop after this row of a `Tracker`, or None to continue."""
         reason = self.limit_reached(row)
         if not reason and self._until and self._until(row):
             reason = "condition"
@@ -88,24 +88,24 @@ class Stopper:
             warn("The mean return is at its target, but does not count until every env has ended an episode.")
         return self._by_evaluation or row["even_episodes"] >= WINDOW
 
-    def _note(self, number: int) -> None:
+    def _on_signal(self, number: int) -> None:
         if not self._signal:
             self._signal, self._deadline = signal.Signals(number), min(self._deadline, time.monotonic())
             signals.say("Stopping to save. If an env is stuck, send the signal again.")
             return
         # A terminal that closes sends SIGHUP twice: through its shell, and through the kernel.
-        is_echo = signal.Signals(number).name == "SIGHUP" and not self.at_once()
-        if not is_echo and time.monotonic() >= self._patient_until:
+        is_duplicate = signal.Signals(number).name == "SIGHUP" and not self.at_once()
+        if not is_duplicate and time.monotonic() >= self._ignore_signals_until:
             self._allow_time_to_begin_saving()
             signals.interrupt(number)
 
     def _allow_time_to_begin_saving(self) -> None:
-        """A save holds signals back by itself. This covers the way from the loop to it."""
-        self._patient_until = time.monotonic() + _GRACE_SECONDS
+        """Ignore repeated signals briefly, until the save starts and defers them itself."""
+        self._ignore_signals_until = time.monotonic() + _GRACE_SECONDS
 
 
 class Interval:
-    """Whether a count has passed another multiple. With no state to save, a resumed run keeps the beat."""
+    """Detects when a count passes a multiple of `every`. Resuming keeps the schedule without saved state."""
 
     def __init__(self, every: int | None, start: int) -> None:
         self._every, self._last = every, start

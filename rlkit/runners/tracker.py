@@ -1,4 +1,4 @@
-"""The running figures of a run."""
+"""A run's statistics: counters, timings, and means over a window of recent episodes."""
 
 import math
 import time
@@ -13,95 +13,103 @@ from rlkit.evaluation import metrics
 
 WINDOW = 100
 
-Figures = dict[str, Array]
-"""By name, a number for each of some episodes."""
+EpisodeStats = dict[str, Array]
+"""Maps the name of a statistic to its value in each of N episodes [N]."""
 
 
 class EpisodeWindow:
-    """Keeps figures of each env's latest episodes: equally many from each, and `window` or more in all.
+    """Keeps statistics of recent episodes: equally many per env, and at least `window` in total.
 
-    The last to end, whatever their env, would be no fair sample. Envs that start together end their short
+    Simply taking the last episodes to end would bias the mean. Envs that start together finish their short
     episodes first, and those are often all successes or all failures.
     """
 
-    def __init__(self, figures_of: Callable[[Sequence[Episode]], Figures], window: int = WINDOW) -> None:
-        self._figures_of, self._window = figures_of, window
+    def __init__(self, stats_of: Callable[[Sequence[Episode]], EpisodeStats], window: int = WINDOW) -> None:
+        self._stats_of, self._min_size = stats_of, window
         self._are_envs_new = False
-        self._under_way: Array = np.zeros(0, bool)
-        """Which envs were inside an episode as the last batch ended."""
-        self._ended: Array = np.zeros(0, np.int64)
-        self._env: Array = np.zeros(0, np.int64)
-        """Of each episode that is kept. They are sorted by it, and then by age."""
-        self.kept: Figures = figures_of([])
+        self._in_progress: Array = np.zeros(0, bool)
+        """Which envs were in the middle of an episode when the last batch ended."""
+        self._n_finished: Array = np.zeros(0, np.int64)
+        """The number of episodes that each env has finished."""
+        self._env_ids: Array = np.zeros(0, np.int64)
+        """The env of each episode in the window. Episodes are sorted by env, and then oldest first."""
+        self.stats: EpisodeStats = stats_of([])
 
     def note_new_envs(self) -> None:
-        """They end their short episodes first again, so the count starts anew with the next batch."""
+        """New envs finish their short episodes first again, so the counts restart with the next batch."""
         self._are_envs_new = True
 
     def add(self, batch: Batch) -> None:
-        if len(self._ended) != (n_envs := batch.valid.shape[1]):
-            self._ended, self._env, self.kept = (
+        if len(self._n_finished) != (n_envs := batch.valid.shape[1]):
+            self._n_finished, self._env_ids, self.stats = (
                 np.zeros(n_envs, np.int64),
-                self._env[:0],
-                self._figures_of([]),
+                self._env_ids[:0],
+                self._stats_of([]),
             )
         starts, will_start, *_ = batch.boundaries
-        # Only envs that were made anew between two batches start an episode without having ended one.
-        if len(self._under_way) == len(starts) and np.count_nonzero(self._under_way & starts):
+        # An env that starts an episode without finishing the last one was recreated between batches.
+        if len(self._in_progress) == len(starts) and np.count_nonzero(self._in_progress & starts):
             self.note_new_envs()
-        self._under_way = ~will_start
+        self._in_progress = ~will_start
         if self._are_envs_new:
-            self._ended, self._are_envs_new = np.zeros_like(self._ended), False
+            self._n_finished, self._are_envs_new = np.zeros_like(self._n_finished), False
         if batch.episodes:
             self._keep(batch.episodes)
 
     @property
     def even_count(self) -> int:
-        """The episodes so far, with no more counted from any env than the slowest has ended."""
-        return len(self._ended) and len(self._ended) * _least(self._ended)
+        """The number of envs times the episodes finished by the env that has finished the fewest."""
+        return len(self._n_finished) and len(self._n_finished) * _minimum(self._n_finished)
 
-    def state(self) -> dict[str, Any]:
-        return {"ended": self._ended, "env": self._env, "kept": self.kept, "under_way": self._under_way}
+    def state(self) -> dict[str, object]:
+        return {
+            "ended": self._n_finished,
+            "env": self._env_ids,
+            "kept": self.stats,
+            "under_way": self._in_progress,
+        }
 
     def load(self, state: Any, episode_of: Callable[[Any], Episode]) -> None:
-        """Older checkpoints list each env's count and entries, which `episode_of` reads."""
+        """Also reads the older format, a (count, entries) pair per env. `episode_of` converts an entry."""
         state = state if isinstance(state, dict) else {"envs": state}
         if (envs := state.get("envs")) is not None:
             state = state | {
-                "ended": np.array([ended for ended, _ in envs], np.int64),
-                "env": np.array([env for env, (_, kept) in enumerate(envs) for _ in kept], np.int64),
-                "kept": self._figures_of([episode_of(entry) for _, kept in envs for entry in kept]),
+                "ended": np.array([count for count, _ in envs], np.int64),
+                "env": np.array([env for env, (_, entries) in enumerate(envs) for _ in entries], np.int64),
+                "kept": self._stats_of([episode_of(entry) for _, entries in envs for entry in entries]),
             }
-        self._ended, self._env = state["ended"], state["env"]
-        self._under_way = state.get("under_way", np.zeros(0, bool))
-        self.kept = {name: state["kept"].get(name, np.full(len(self._env), math.nan)) for name in self.kept}
+        self._n_finished, self._env_ids = state["ended"], state["env"]
+        self._in_progress = state.get("under_way", np.zeros(0, bool))
+        self.stats = {
+            name: state["kept"].get(name, np.full(len(self._env_ids), math.nan)) for name in self.stats
+        }
 
     def _keep(self, episodes: Sequence[Episode]) -> None:
-        n_envs, new_env = len(self._ended), column(episodes, "env")
-        new = np.bincount(new_env, minlength=n_envs)
-        self._ended = self._ended + new
-        # A batch that has more than the window gives a steadier mean, for no more lag.
-        share = max(math.ceil(self._window / n_envs), _least(new))
-        env = np.concatenate([self._env, new_env])
-        # numpy sorts numbers of up to 16 bits in linear time.
+        n_envs, new_env = len(self._n_finished), column(episodes, "env")
+        new_counts = np.bincount(new_env, minlength=n_envs)
+        self._n_finished = self._n_finished + new_counts
+        # If one batch overfills the window, using more of it gives a steadier mean with no extra lag.
+        per_env = max(math.ceil(self._min_size / n_envs), _minimum(new_counts))
+        env = np.concatenate([self._env_ids, new_env])
+        # numpy sorts integers of up to 16 bits in linear time.
         order = env.astype(np.min_scalar_type(n_envs - 1)).argsort(kind="stable")
         env = env.take(order)
-        # An episode is among its env's last `share` if the one so many places on is of another env.
+        # An episode is among its env's last `per_env` if the entry that far ahead belongs to another env.
         is_kept = np.ones(len(env), bool)
-        is_kept[:-share] = env[:-share] != env[share:]
-        self._env, order = env.compress(is_kept), order.compress(is_kept)
-        figures = self._figures_of(episodes).items()
-        self.kept = {name: np.concatenate([self.kept[name], each]).take(order) for name, each in figures}
+        is_kept[:-per_env] = env[:-per_env] != env[per_env:]
+        self._env_ids, order = env.compress(is_kept), order.compress(is_kept)
+        stats = self._stats_of(episodes).items()
+        self.stats = {name: np.concatenate([self.stats[name], values]).take(order) for name, values in stats}
 
 
-def _least(counts: Array) -> int:
-    return int(counts[counts.argmin()])  # on a few envs, four times as quick as min()
+def _minimum(counts: Array) -> int:
+    return int(counts[counts.argmin()])  # four times as fast as min() for a few envs
 
 
 class Tracker:
-    """Counts batches, and averages the latest `window` episodes or more, equally many from each env.
+    """Counts steps and episodes, and averages at least `window` recent episodes, equally many per env.
 
-    Each of `info_keys` is read from an episode's last info, and gets a mean of its own.
+    Each of `info_keys` is read from an episode's last info, and its mean is logged too.
     """
 
     _COUNTERS = ("iterations", "steps", "episodes", "restarts", "seconds", "spent")
@@ -111,9 +119,9 @@ class Tracker:
         self.seconds = 0.0
         self.info_keys_seen: set[str] = set()
         self._columns = {key: f"{metrics.label(key)}_mean" for key in info_keys}
-        self._recent = EpisodeWindow(self._figures_of, window)
+        self._window = EpisodeWindow(self._stats_of, window)
         self.spent = dict.fromkeys(("env", "inference", "learning", "waiting"), 0.0)
-        """Seconds so far. Outside serial mode they overlap, so they do not add up to `seconds`."""
+        """Seconds per activity. They overlap outside serial mode, so they do not add up to `seconds`."""
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -121,11 +129,11 @@ class Tracker:
         self._started = time.perf_counter() - self.seconds
 
     def note_new_envs(self) -> None:
-        """Say that envs have broken off their episodes, so that `even_episodes` starts anew."""
-        self._recent.note_new_envs()
+        """Call when envs have abandoned their episodes, so that `even_episodes` restarts from 0."""
+        self._window.note_new_envs()
 
     def add(self, batch: Batch, learning_seconds: float = 0.0) -> dict[str, float]:
-        """Take in a batch, and give a row for the log."""
+        """Record a batch, and return a row for the log."""
         self.iterations += 1
         self.steps += batch.steps
         self.episodes += len(batch.episodes)
@@ -133,64 +141,64 @@ class Tracker:
         self.seconds, self._lag = time.perf_counter() - self._started, batch.lag
         for name, seconds in (batch.seconds | {"learning": learning_seconds}).items():
             self.spent[name] += seconds
-        self._recent.add(batch)
+        self._window.add(batch)
         return self.row()
 
     def row(self) -> dict[str, float]:
         """The means are NaN until an episode has ended."""
-        kept = self._recent.kept
+        stats = self._window.stats
         return {
             "iteration": self.iterations,
             "steps": self.steps,
             "seconds": self.seconds,
             "steps_per_second": self.steps / self.seconds if self.seconds else 0.0,
             "episodes": self.episodes,
-            "even_episodes": self._recent.even_count,
+            "even_episodes": self._window.even_count,
             **{name: self._info_mean(key) for key, name in self._columns.items()},
-            "return_mean": _mean(kept["return"]),
-            "length_mean": _mean(kept["length"]),
+            "return_mean": _mean(stats["return"]),
+            "length_mean": _mean(stats["length"]),
             "lag": self._lag,
             "restarts": self.restarts,
             **{f"{name}_seconds": seconds for name, seconds in self.spent.items()},
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._COUNTERS} | {"recent": self._recent.state()}
+        return {name: getattr(self, name) for name in self._COUNTERS} | {"recent": self._window.state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self._COUNTERS:
             setattr(self, name, state[name])
-        self._recent.load(state["recent"], lambda entry: Episode(*entry, 0, 0))  # type: ignore[call-arg]
-        kept = self._recent.kept
-        self.info_keys_seen = {key for key in self._columns if not np.isnan(kept[f"info {key}"]).all()}
+        self._window.load(state["recent"], lambda entry: Episode(*entry, 0, 0))  # type: ignore[call-arg]
+        stats = self._window.stats
+        self.info_keys_seen = {key for key in self._columns if not np.isnan(stats[f"info {key}"]).all()}
         self.restart_clock()
 
-    def _figures_of(self, episodes: Sequence[Episode]) -> Figures:
-        figures = {"return": column(episodes, "total_reward"), "length": column(episodes, "length")}
+    def _stats_of(self, episodes: Sequence[Episode]) -> EpisodeStats:
+        stats = {"return": column(episodes, "total_reward"), "length": column(episodes, "length")}
         for key in self._columns:
-            values, is_amount = _numbers_under(key, episodes)
-            figures[f"info {key}"], figures[f"is amount {key}"] = values, is_amount
+            values, is_number = _info_values(key, episodes)
+            stats[f"info {key}"], stats[f"is amount {key}"] = values, is_number
             if key not in self.info_keys_seen and not np.isnan(values).all():
                 self.info_keys_seen.add(key)
-        return figures
+        return stats
 
     def _info_mean(self, key: str) -> float:
-        """Of the episodes that have the key. A flag, which envs often set only when true, is else 0."""
-        values, is_amount = self._recent.kept[f"info {key}"], self._recent.kept[f"is amount {key}"]
-        known = values[values == values]
-        is_flag = key in metrics.SUCCESS_KEYS or (len(known) and not np.count_nonzero(is_amount == 1))
-        return _mean(known, len(values) if is_flag else None)
+        """The mean over episodes with the key. A missing flag counts as 0: envs often omit false ones."""
+        values, is_number = self._window.stats[f"info {key}"], self._window.stats[f"is amount {key}"]
+        present = values[values == values]
+        is_flag = key in metrics.SUCCESS_KEYS or (len(present) and not np.count_nonzero(is_number == 1))
+        return _mean(present, len(values) if is_flag else None)
 
 
-def _numbers_under(key: str, episodes: Sequence[Episode]) -> tuple[Array, Array]:
-    """Each info's finite number or truth value, or else NaN; and which of them are numbers."""
+def _info_values(key: str, episodes: Sequence[Episode]) -> tuple[Array, Array]:
+    """Returns each episode's value of `key` (NaN unless finite), and which are numbers rather than bools."""
     if not isinstance(episodes, EpisodeTable):
-        found = [metrics.numbers_in({key: each.info.get(key)}).get(key) for each in episodes]
-        is_amount = [not isinstance(value, bool | None) for value in found]
-        return np.array(found, np.float64), np.array(is_amount, bool)
-    values, is_given = episodes.info.get(key, np.zeros((2, len(episodes)), bool))
-    is_given = is_given & np.isfinite(values)
-    return np.where(is_given, values.astype(np.float64), math.nan), is_given & (values.dtype != bool)
+        numbers = [metrics.numbers_in({key: each.info.get(key)}).get(key) for each in episodes]
+        is_number = [not isinstance(value, bool | None) for value in numbers]
+        return np.array(numbers, np.float64), np.array(is_number, bool)
+    values, is_present = episodes.info.get(key, np.zeros((2, len(episodes)), bool))
+    is_present = is_present & np.isfinite(values)
+    return np.where(is_present, values.astype(np.float64), math.nan), is_present & (values.dtype != bool)
 
 
 def _mean(values: Array, count: int | None = None) -> float:
