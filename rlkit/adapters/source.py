@@ -25,10 +25,7 @@ from rlkit.adapters.vector_info import InfoBatcher
 from rlkit.adapters.wrappers import is_a
 from rlkit.errors import UsageError
 from rlkit.key_values import EnvArgs
-from rlkit.settings import (
-    OnlyIf,
-    Settings,
-)
+from rlkit.settings import OnlyIf, Settings
 from rlkit.system.working_folder import WorkingFolder
 
 EnvLike = str | Callable[..., Any]

@@ -114,7 +114,7 @@ def entry_of(batch: Any, i: int, n_envs: int, name: str) -> object:
 def observation_of(batch: Any, i: int, n_envs: int, space: Any, name: str = "observation") -> object:
     """Returns env i's raw observation. `space` is None for a part that the env's space does not declare."""
     if isinstance(batch, Mapping):
-        items: Iterable[tuple[object, object]] = batch.items()
+        items: Iterable[tuple[str | int, object]] = batch.items()
     elif isinstance(space, Tuple) and isinstance(batch, tuple | list):
         items = enumerate(batch)
     else:

@@ -22,10 +22,7 @@ from rlkit.distributions import Distribution
 from rlkit.errors import UsageError
 from rlkit.models import ActorCriticModel, Features, Input, Past
 from rlkit.models.inputs import CandidateInput
-from rlkit.settings import (
-    OnlyIf,
-    unused_unless,
-)
+from rlkit.settings import OnlyIf, unused_unless
 
 _WITH_A_GAUSSIAN = OnlyIf(lambda settings: settings.distribution != "beta", "in a Beta. Choose a Gaussian")
 

@@ -26,9 +26,7 @@ from rlkit.models import Encoded, Features, Input, Memory, Past, input_for, user
 from rlkit.models.inputs import IndexInput, NormalizedInput
 from rlkit.models.layers import require_room_for
 from rlkit.models.recurrent import PreviousStep
-from rlkit.settings import (
-    unused_unless,
-)
+from rlkit.settings import unused_unless
 from rlkit.system.devices import auto_device, resolve_device
 from rlkit.system.resources import float32_by_default, torch_threads, usable_cores
 from rlkit.user_code import NotesArguments

@@ -20,9 +20,7 @@ from rlkit.buffers import Array
 from rlkit.errors import UsageError
 from rlkit.models import Input, Past
 from rlkit.models.inputs import BoundedInput, NormalizedInput
-from rlkit.settings import (
-    OnlyIf,
-)
+from rlkit.settings import OnlyIf
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 # A greedy policy earns more than the exploring one, so the atoms must reach _MARGIN times beyond the returns

@@ -4,12 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from rlkit.errors import UsageError
-from rlkit.settings import (
-    Count,
-    OnlyIf,
-    Seed,
-    Settings,
-)
+from rlkit.settings import Count, OnlyIf, Seed, Settings
 
 _WITH_MEMORY = OnlyIf(lambda settings: settings.recurrent, "without a memory. Set recurrent to lstm or gru")
 

@@ -23,13 +23,7 @@ from rlkit.buffers import Batch
 from rlkit.capture import Captured
 from rlkit.distributions.box import Bounds
 from rlkit.errors import NonFiniteError, UsageError
-from rlkit.settings import (
-    AUTO,
-    Count,
-    Limit,
-    Seed,
-    Settings,
-)
+from rlkit.settings import AUTO, Count, Limit, Seed, Settings
 from rlkit.system.resources import float32_by_default, reuse_freed_memory, torch_threads, usable_cores
 from rlkit.user_code import NotesArguments
 

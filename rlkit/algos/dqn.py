@@ -17,13 +17,7 @@ from rlkit.algos.reward_statistics import ReturnRange
 from rlkit.algos.schedules import FractionSchedule, Linear, Schedule, value_at
 from rlkit.buffers import Batch
 from rlkit.errors import UsageError
-from rlkit.settings import (
-    AUTO,
-    Count,
-    NonNegative,
-    Positive,
-    unused_unless,
-)
+from rlkit.settings import AUTO, Count, NonNegative, Positive, unused_unless
 
 
 @dataclass(frozen=True)

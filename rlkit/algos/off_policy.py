@@ -31,13 +31,7 @@ from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.replay import Replay, ReplaySettings, Sample
 from rlkit.replay.ring import placed
 from rlkit.replay.storage import IF_PRIORITIZED
-from rlkit.settings import (
-    AUTO,
-    Count,
-    CountOrZero,
-    Limit,
-    Positive,
-)
+from rlkit.settings import AUTO, Count, CountOrZero, Limit, Positive
 
 # Small minibatches are sampled in blocks of up to this many bytes, from a replay on the host and on a GPU.
 _BLOCK_BYTES, _GPU_BLOCK_BYTES = 2**22, 2**26

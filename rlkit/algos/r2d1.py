@@ -20,11 +20,7 @@ from rlkit.errors import UsageError
 from rlkit.models import Past
 from rlkit.models.recurrent import find_cuts
 from rlkit.replay.ring import placed
-from rlkit.settings import (
-    Count,
-    CountOrZero,
-    NonNegative,
-)
+from rlkit.settings import Count, CountOrZero, NonNegative
 
 # A sequence's priority mixes its maximum error, with this weight, and its mean error (eta in the paper).
 _MAX_ERROR_WEIGHT = 0.9

@@ -15,11 +15,7 @@ from rlkit.algos.schedules import Schedule, value_at
 from rlkit.buffers import Array, Batch
 from rlkit.distributions.box import HALF_LOG_2PI, log_tanh_slope
 from rlkit.models import Encoded
-from rlkit.settings import (
-    Finite,
-    OnlyIf,
-    Positive,
-)
+from rlkit.settings import Finite, OnlyIf, Positive
 
 _IF_TUNED = OnlyIf(
     lambda settings: settings.tune_temperature, "at a fixed temperature. Turn tune_temperature on"

@@ -18,9 +18,7 @@ from rlkit.agents import NetworkAgent, OwnModule
 from rlkit.agents.settings import FREE_TO_CHANGE
 from rlkit.checkpoints import file_format
 from rlkit.checkpoints.migrations import migrate
-from rlkit.checkpoints.store import (
-    candidates,
-)
+from rlkit.checkpoints.store import candidates
 from rlkit.config import classes, trust
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.evaluation import Policy

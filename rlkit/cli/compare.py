@@ -15,9 +15,7 @@ from rlkit.evaluation import compare
 from rlkit.evaluation.episodes import OnStep
 from rlkit.evaluation.evaluation import cases_for
 from rlkit.experiments import results
-from rlkit.settings import (
-    Flag,
-)
+from rlkit.settings import Flag
 
 
 @dataclass(frozen=True)

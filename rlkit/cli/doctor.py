@@ -13,9 +13,7 @@ import rlkit
 from rlkit.buffers import allocate
 from rlkit.cli import flags
 from rlkit.errors import RlkitError
-from rlkit.settings import (
-    Settings,
-)
+from rlkit.settings import Settings
 from rlkit.system import uses_linux_apis
 from rlkit.system.resources import free_memory, usable_cores
 

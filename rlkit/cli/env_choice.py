@@ -11,12 +11,7 @@ from rlkit.checkpoints.contents import Checkpoint
 from rlkit.config import trust
 from rlkit.errors import UsageError
 from rlkit.key_values import EnvArgs, parse_env_args
-from rlkit.settings import (
-    Count,
-    Flag,
-    Seed,
-    Settings,
-)
+from rlkit.settings import Count, Flag, Seed, Settings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,9 +13,7 @@ from typing import Annotated
 from rlkit.checkpoints.contents import Checkpoint
 from rlkit.cli import env_choice, flags
 from rlkit.evaluation import evaluate, metrics
-from rlkit.settings import (
-    Flag,
-)
+from rlkit.settings import Flag
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,7 @@ from typing import Annotated
 from rlkit.cli import flags
 from rlkit.evaluation import export_onnx
 from rlkit.runners import load_policy
-from rlkit.settings import (
-    Flag,
-    Settings,
-)
+from rlkit.settings import Flag, Settings
 from rlkit.system import files
 
 

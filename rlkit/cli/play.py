@@ -13,10 +13,7 @@ from rlkit.cli import env_choice, flags
 from rlkit.errors import EnvError, UsageError
 from rlkit.evaluation import evaluate
 from rlkit.experiments.video import Video
-from rlkit.settings import (
-    Count,
-    Flag,
-)
+from rlkit.settings import Count, Flag
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,12 @@ from typing import Annotated, Literal
 from rlkit.cli import flags
 from rlkit.errors import UsageError
 from rlkit.experiments.plots import CURVES, is_our_plot, plot_runs
-from rlkit.settings import (
-    Flag,
-    Settings,
-)
+from rlkit.settings import Flag, Settings
 
 
 @dataclass(frozen=True)
 class PlotFlags(Settings):
-    """Microbatch learning curves. Runs that differ only in their seeds make one curve with a band."""
+    """Draw learning curves. Runs that differ only in their seeds make one curve with a band."""
 
     runs: Annotated[tuple[Path, ...], Flag.POSITIONAL]
     """Run folders, or folders that hold runs."""

@@ -8,10 +8,7 @@ from typing import Annotated
 from rlkit.checkpoints.file_format import new_path
 from rlkit.cli import env_choice, flags
 from rlkit.experiments.demonstrations import FIRST_SEED, record
-from rlkit.settings import (
-    Flag,
-    Seed,
-)
+from rlkit.settings import Flag, Seed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,10 +12,7 @@ from rlkit.errors import RlkitError
 from rlkit.experiments.plots import CURVES
 from rlkit.experiments.sweep import sweep, table
 from rlkit.experiments.sweep_plan import SweepPlan
-from rlkit.settings import (
-    Flag,
-    Settings,
-)
+from rlkit.settings import Flag, Settings
 
 
 @dataclass(frozen=True)

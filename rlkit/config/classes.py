@@ -18,9 +18,7 @@ from rlkit.algos import ALGORITHMS, Algo
 from rlkit.config import trust
 from rlkit.config.run import AgentCode
 from rlkit.errors import UsageError
-from rlkit.settings import (
-    made_without_unused,
-)
+from rlkit.settings import made_without_unused
 
 AgentClass = Callable[..., NetworkAgent]
 """A class, or a `functools.partial` of one."""

@@ -12,16 +12,7 @@ from rlkit.algos import AlgoSettings
 from rlkit.errors import UsageError
 from rlkit.key_values import Tags
 from rlkit.samplers.settings import SamplerSettings
-from rlkit.settings import (
-    AUTO,
-    Count,
-    CountOrZero,
-    Finite,
-    Flag,
-    Limit,
-    OnlyIf,
-    Settings,
-)
+from rlkit.settings import AUTO, Count, CountOrZero, Finite, Flag, Limit, OnlyIf, Settings
 
 S = TypeVar("S", bound=Settings)
 

@@ -17,9 +17,7 @@ from rlkit.config.run import RunConfig
 from rlkit.errors import UsageError
 from rlkit.key_values import env_args_as_text
 from rlkit.samplers import SAMPLERS, Sampler
-from rlkit.settings import (
-    Settings,
-)
+from rlkit.settings import Settings
 
 _PRESETS = Path(__file__).parent / "presets"
 _CODE = "env_args", "preprocess"

@@ -20,12 +20,7 @@ from rlkit.buffers import Array, Batch, Tree, leaves, require_memory, to_device
 from rlkit.checkpoints import contents, file_format
 from rlkit.errors import UsageError
 from rlkit.experiments.demonstrations import Demonstrations
-from rlkit.settings import (
-    Count,
-    Fraction,
-    NonNegative,
-    Settings,
-)
+from rlkit.settings import Count, Fraction, NonNegative, Settings
 from rlkit.system.files import PathLike
 from rlkit.system.resources import float32_by_default, torch_threads
 

@@ -22,10 +22,7 @@ from rlkit.adapters.registry import env_maker
 from rlkit.config.run import RunConfig
 from rlkit.config.tables import merged, read_table, resolve
 from rlkit.errors import UsageError
-from rlkit.settings import (
-    Count,
-    Settings,
-)
+from rlkit.settings import Count, Settings
 
 _TABLES = "agent", "algo", "env_args"
 

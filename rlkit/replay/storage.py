@@ -17,12 +17,7 @@ from rlkit.errors import NotEnoughMemoryError, UsageError, warn
 from rlkit.replay import frames
 from rlkit.replay.frames import FrameLayout, Frames
 from rlkit.replay.ring import RingBuffer, require_room_on, tensor_dtype
-from rlkit.settings import (
-    Count,
-    Fraction,
-    OnlyIf,
-    Settings,
-)
+from rlkit.settings import Count, Fraction, OnlyIf, Settings
 
 IF_PRIORITIZED = OnlyIf(lambda settings: settings.prioritized, "unless prioritized is on. Turn that on")
 

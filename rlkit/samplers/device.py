@@ -114,8 +114,9 @@ class DeviceSampler(Sampler):
             )
 
     def _collect(self, agent: Any, stop: Stop | None) -> Batch:
+        # Only an env that is not pure is stepped in its own working folder.
         return self._collector.collect(
-            agent, self._folder.outside(stop) if stop and self._folder.has_moved() else stop
+            agent, self._folder.outside(stop) if stop and not self._group.is_pure else stop
         )
 
     def _call_components(self, method: str, *args: Any) -> list[object]:

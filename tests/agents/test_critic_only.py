@@ -5,16 +5,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
-from rlkit import (
-    PPO,
-    ActorCriticAgent,
-    Policy,
-    Runner,
-    UsageError,
-    evaluate,
-    load_policy,
-    load_weights,
-)
+from rlkit import PPO, ActorCriticAgent, Policy, Runner, UsageError, evaluate, load_policy, load_weights
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.buffers.tree import tensors_in
 from rlkit.capture.onnx_runtime import import_onnxruntime

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from rlkit import private_apis
-from rlkit.capture import Captured, onnx_engine
+from rlkit.capture import Captured
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.RlkitWarning")
 
@@ -42,16 +42,16 @@ def test_rewrites_for_many_short_rows_keep_nan_infinity_and_large_logits():
 
 
 def test_the_exporter_lists_its_operations_once_and_is_left_as_it_was():
-    moved = "torch's exporter has changed. Update or delete onnx_engine._listing_operations_once"
+    moved = "torch's exporter has changed. Update or delete its patch in private_apis"
     try:
-        library = pkgutil.resolve_name(onnx_engine._EXPORTERS_LIBRARY)
+        library = pkgutil.resolve_name(private_apis.ONNX_EXPORTERS_LIBRARY)
         original = library.get_torchlib_ops
     except (ImportError, AttributeError):
         pytest.fail(moved)
-    onnx_engine._cached_call.cache_clear()
+    private_apis._cached_call.cache_clear()
     for function in (torch.sin, torch.cos):
         captured(function, torch.ones(2))
-    calls = onnx_engine._cached_call.cache_info()
+    calls = private_apis._cached_call.cache_info()
     assert calls.misses == 1 <= calls.hits, moved
     with pytest.warns(match="lacks the operation"):
         captured(torch.digamma, torch.ones(2))

@@ -8,16 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlkit import (
-    PPO,
-    ActorCriticAgent,
-    Checkpointer,
-    CpuSampler,
-    RunFolder,
-    Runner,
-    Stopper,
-    load_policy,
-)
+from rlkit import PPO, ActorCriticAgent, Checkpointer, CpuSampler, RunFolder, Runner, Stopper, load_policy
 from rlkit.checkpoints.contents import Checkpoint
 from rlkit.errors import RlkitWarning
 from tests.toys import Counter, failing, parts, script, wait_until, weights

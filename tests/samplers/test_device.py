@@ -373,7 +373,7 @@ def test_a_time_out_without_a_final_observation_is_bootstrapped():
     )
     for _ in range(40):
         algo.update(sampler.collect(agent))
-    # Transitions as an end, it would give a value of 1.4.
+    # Taken as an end, it would give a value of 1.4.
     assert agent([torch.zeros(1, 2)])[1].item() == pytest.approx(5, abs=0.3)
 
 
@@ -491,7 +491,7 @@ def test_a_sequence_leaves_out_the_rows_in_which_its_env_waited(device):
     for _ in range(3):
         algo.update(sampler.collect(agent))
     sample = algo.replay.sample(32, np.random.default_rng(0))
-    steps, weight = to_host([sample.seen.observation[0][:, 1], sample.weight])
+    steps, weight = to_host([sample.current.observation[0][:, 1], sample.weight])
     steps, weight = steps.reshape(-1, 32), weight.reshape(-1, 32)
     endless = np.flatnonzero(steps.max(0) > 5)
     assert len(endless)
