@@ -9,13 +9,14 @@ import functools
 import inspect
 import itertools
 import operator
+import sys
 import textwrap
 import typing
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
-from types import NoneType, UnionType
+from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, cast
 
 from rlkit import checks
@@ -168,14 +169,36 @@ def unwrapped(annotation: object) -> tuple[object, bool, tuple[object, ...]]:
     return annotation, False, ()
 
 
+def item_types(sequence_type: object, length: int) -> Sequence[object]:
+    """Returns the annotation of each item of a list or tuple. A tuple may fix its own length."""
+    parts = typing.get_args(sequence_type) or (object, ...)
+    is_fixed = typing.get_origin(sequence_type) is tuple and parts[-1] is not Ellipsis
+    return parts if is_fixed else [parts[0]] * length
+
+
 @functools.cache
 def _declared(kind: type) -> dict[str, Setting]:
-    annotations, found = typing.get_type_hints(kind, include_extras=True), {}
+    declared = {}
     for field in dataclasses.fields(kind):
-        plain, is_optional, marks = unwrapped(annotations[field.name])
+        owners = [base for base in kind.__mro__ if field.name in inspect.get_annotations(base)]
+        annotations = [unwrapped(_annotation(owner, field.name)) for owner in owners]
+        # A field that is declared again for a new default, as in `lr: float = 1e-3`, keeps its base's checks.
+        checking = (each for each in annotations if each[2] or typing.get_origin(each[0]) is Literal)
+        plain, is_optional, marks = next(checking, annotations[0])
         default = field.default_factory() if callable(field.default_factory) else field.default
-        found[field.name] = Setting(field.name, plain, default, is_optional or default is None, marks)
-    return found
+        is_optional = is_optional or annotations[0][1] or default is None
+        declared[field.name] = Setting(field.name, plain, default, is_optional, marks)
+    return declared
+
+
+def _annotation(owner: type, name: str) -> object:
+    """One that names a type which is imported only for type checking leaves its field unchecked."""
+    holder = SimpleNamespace(__annotations__={name: inspect.get_annotations(owner)[name]})
+    module = sys.modules.get(owner.__module__)
+    try:
+        return typing.get_type_hints(holder, vars(module) if module else {}, include_extras=True)[name]
+    except NameError:
+        return object
 
 
 _CHECKS_BY_TYPE: dict[object, Check] = {
@@ -194,8 +217,12 @@ def _checked(name: str, value: object, plain: object, marks: Iterable[object]) -
         return functools.reduce(lambda checked, check: check(name, checked), own_checks, value)
     if origin is Literal:
         return checks.choice(name, value, parts)
-    if origin is tuple and parts[-1] is Ellipsis:
-        item_type, _, item_marks = unwrapped(parts[0])
+    if origin is tuple:
         items = checks.sequence(name, value)
-        return tuple(_checked(f"each of {name}", item, item_type, item_marks) for item in items)
+        if len(kinds := item_types(plain, len(items))) != len(items):
+            raise UsageError(f"{name} takes {len(kinds)} values, not {len(items)}")
+        return tuple(
+            _checked(f"each of {name}", item, *unwrapped(kind)[::2])
+            for item, kind in zip(items, kinds, strict=True)
+        )
     return _CHECKS_BY_TYPE[plain](name, value) if plain in _CHECKS_BY_TYPE else value

@@ -142,3 +142,30 @@ def test_a_sampler_refuses_the_settings_of_another_mode():
 def test_the_page_of_settings_is_current():
     script = runpy.run_path(ROOT / "docs/write_settings.py")
     assert script["PAGE"].read_text(encoding="utf-8") == script["TEXT"], "Run: make docs"
+
+
+@dataclass(frozen=True)
+class Users(ALGORITHMS["ppo"].Settings):
+    lr: float = 1e-3
+    gamma: float = 0.9
+    layers: Literal[1, 2] = 1
+    weight: int | float = 1
+    named: tuple[str, float] = ("a", 1.0)
+    switches: tuple[bool, ...] = ()
+    unknown: "Missing | None" = None  # noqa: F821
+
+
+def test_a_field_that_is_declared_again_keeps_its_checks():
+    assert str(Users(lr="linear:1:0:5").lr) == "linear:1.0:0.0:5"
+    with pytest.raises(UsageError, match="gamma"):
+        Users(gamma=5)
+
+
+def test_a_users_own_types_are_read_from_flags():
+    args = "--layers 2 --weight 0.5 --named=b 2 --switches True false --compile true"
+    given = flags.parse(Users, args.split(), "x")
+    read = given.layers, given.weight, given.named, given.switches, given.compile
+    assert read == (2, 0.5, ("b", 2.0), (True, False), True)
+    for mistake, words in (("--named b 2 3", "takes 2 values"), ("--no-compile False", "takes no value")):
+        with pytest.raises(UsageError, match=words):
+            flags.parse(Users, mistake.split(), "x")

@@ -193,6 +193,53 @@ class Remembers:
         return self.door if mask[self.door] else mask.argmax()
 
 
+class Jobs(gymnasium.Env):
+    """Works through a queue of jobs, one an episode. The observation is [job, step, level].
+
+    A step pays `level` and costs its number. The action `level % 3` is illegal.
+    """
+
+    observation_space, action_space = gymnasium.spaces.Box(0, 1e4, (3,)), gymnasium.spaces.Discrete(3)
+
+    def __init__(self, level=1, length=5, crash_at=None):
+        self.level, self.length, self.crash_at, self.job, self.first_level = level, length, crash_at, 0, None
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.job, self.steps = self.job + 1, 0
+        self.first_level = self.first_level or self.level
+        return self.observe(), {"load": np.zeros(2)}
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        self.steps += 1
+        if self.steps == self.crash_at:
+            raise OSError("the simulator has gone")
+        ended, is_odd = self.steps == self.length, self.job % 2 == 1
+        info = {"cost": self.steps, "load": np.array([self.job, self.steps]), "name": "a job"}
+        info |= {"late": True} if self.steps == 2 else {}
+        return self.observe(), self.level + self.np_random.random(), ended and is_odd, ended, info
+
+    def observe(self):
+        return np.array([self.job, self.steps, self.level], np.float32)
+
+    def action_masks(self):
+        return np.arange(3) != self.level % 3
+
+    def raise_level(self, by=1):
+        self.level += by
+        return self.level
+
+    def process(self):
+        return os.getpid()
+
+    def state_dict(self):
+        return {"job": self.job}
+
+    def load_state_dict(self, state):
+        self.job = state["job"]
+
+
 def parts(env, n_envs=4, horizon=16, agent=None, algo=None, **options):
     sampler = SerialSampler(env, n_envs, horizon, **{"seed": 0} | options)
     agent = ActorCriticAgent(sampler.spec, **{"seed": 0} | (agent or {}))

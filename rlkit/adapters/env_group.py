@@ -1,14 +1,16 @@
 """Single envs, stepped one after another."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from rlkit import seeding
 from rlkit.adapters import spaces, values
+from rlkit.adapters.attributes import Assignment, Request
+from rlkit.adapters.env_state import EnvState, prepared
+from rlkit.adapters.episode_record import EpisodeRecord
 from rlkit.adapters.group import Group
 from rlkit.adapters.heartbeat import Heartbeat, Phase
 from rlkit.adapters.masks import KEY, METHOD, refuse_late_masks
@@ -17,63 +19,18 @@ from rlkit.adapters.source import reset_with_seed
 from rlkit.adapters.spaces import Env, Info
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.wrappers import OwnRewards, step_for_scoring
-from rlkit.buffers import Array, Episode, Field, leaves
+from rlkit.buffers import Episode, leaves
 from rlkit.errors import Terminated, UsageError
 
-# An episode longer than this is not recorded, which bounds the memory and the time to resume.
-MAX_STEPS = 100_000
 _Seeded = tuple[EnvSpec, object, Info]
 """An env's spec, and its first observation and info."""
-
-
-class EpisodeRecord:
-    """Enough to replay an episode: the env's seed, its RNG states before its reset, and the actions since."""
-
-    __slots__ = ("_chunks", "_owners", "_steps", "generators", "seed")
-
-    def __init__(self, env: Env, seed: int) -> None:
-        self.seed = seed
-        self._owners: list[Env | spaces.Space] = [
-            env.unwrapped,
-            *spaces.leaf_spaces(env.action_space),
-            *spaces.leaf_spaces(env.observation_space),
-        ]
-        self.generators: list[object] | None = None
-        """None in the first episode, which the seed alone determines."""
-        self._chunks: list[list[Array]] = []
-        self._steps = 0
-
-    def before_reset(self) -> None:
-        self.generators, self._chunks, self._steps = self.generator_states(), [], 0
-
-    def add(self, actions: Field) -> None:
-        self._steps += len(leaves(actions)[0])
-        if self._steps <= MAX_STEPS:
-            self._chunks.append(leaves(actions))
-        else:
-            self._chunks = []
-
-    def actions(self) -> list[Array]:
-        """Returns the leaves of the recorded actions, or an empty list if there is no complete record."""
-        return [np.concatenate(chunks) for chunks in zip(*self._chunks, strict=True)]
-
-    def generator_states(self) -> list[object]:
-        return [
-            getattr(getattr(owner.np_random, "bit_generator", None), "state", None) for owner in self._owners
-        ]
-
-    def set_generators(self, states: list[Any]) -> None:
-        for owner, state in zip(self._owners, states, strict=True):
-            if state is not None:
-                owner.np_random.bit_generator.state = state
 
 
 class _Slot:
     """One env and the state of its current episode."""
 
-    def __init__(self, column: int, env: Env, seed: int) -> None:
-        self.column, self.env = column, env
-        self.record = EpisodeRecord(env, seed)
+    def __init__(self, column: int, env: Env, state: EnvState, record: EpisodeRecord) -> None:
+        self.column, self.env, self.state, self.record = column, env, state, record
         self.get_mask: Any = None
         self.own_rewards = OwnRewards.of(env)
         self.earlier_steps = self.length = 0
@@ -97,7 +54,7 @@ class EnvGroup(Group):
     def _step(self, row: int, stop: Callable[[], object] | None) -> None:
         heartbeat, rewards, write = self._heartbeat.cells, self._reward[row], self._write
         actions = values.one_by_one(self._actions_for_env(self._action[row]), self.spec.action_space)
-        duration_key = self.spec.duration_key
+        duration_key, step_info = self.spec.duration_key, self._step_info
         for i, slot in enumerate(self._slots):
             heartbeat[Heartbeat.ENV] = slot.column
             if stop and stop():
@@ -126,6 +83,9 @@ class EnvGroup(Group):
                 slot.total_reward += reward if own_rewards is None else own_rewards.latest.item()
                 if duration_key:
                     self._duration[row, i] = values.read_duration(info, duration_key)
+                if step_info:
+                    for key, shape, kept in step_info:
+                        kept[row, i] = values.read_step_info(info, key, shape)
                 if self._watch_for_masks and info and (KEY in info or METHOD in info):
                     refuse_late_masks(info)
                 if terminated:
@@ -147,59 +107,95 @@ class EnvGroup(Group):
     def finish(self) -> list[Episode]:
         for i, slot in enumerate(self._slots):
             rows = slice(slot.first_row, -1)
-            slot.record.add(self._action[rows, i][self._valid[rows, i]])
+            slot.record.add_actions(self._action[rows, i][self._valid[rows, i]])
             slot.first_row = 0
         return super().finish()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        return super().state_dict() | {
             f"env {slot.column}": {
-                "seed": slot.record.seed,
-                "generators": slot.record.generators,
-                "actions": slot.record.actions(),
+                **slot.record.state_dict(),
                 "earlier_steps": slot.earlier_steps,
                 "digest": self._digest(i),
             }
             for i, slot in enumerate(self._slots)
         }
 
+    def _access(self, request: Request) -> list[object]:
+        results = []
+        for i, slot in enumerate(self._slots):
+            self._heartbeat.enter(slot.column, Phase.CALL)
+            own = request.for_columns(range(slot.column, slot.column + 1))
+            results += self._access_one(i, slot, own)
+        return results
+
+    def _access_one(self, i: int, slot: _Slot, request: Request) -> list[object]:
+        results = request.on(slot.env, 1)
+        if isinstance(request, Assignment):
+            slot.record.add_change(slot.length, request)
+        if self.spec.has_mask_method and request.may_change_the_env and not slot.needs_reset:
+            self._mask[0, i] = self._read_mask(slot.get_mask(None, None))
+        return results
+
     def _restore(self, state: Mapping[str, Any]) -> list[int]:
         restarted = []
         for i, slot in enumerate(self._slots):
             self._heartbeat.enter(slot.column, Phase.RESET)
+            has_replayed = False
             # An env that is not deterministic may refuse one of the replayed actions.
             with suppress(Exception):
-                if (saved := state.get(f"env {slot.column}")) and self._replay(i, slot, saved):
-                    continue
-            restarted.append(slot.column)
-            self._begin_first_episode(0, i, self._reseed(i, slot.env, self._seed))
+                has_replayed = f"env {slot.column}" in state and self._replay(
+                    i, slot, state[f"env {slot.column}"]
+                )
+            if has_replayed:
+                slot.state.load(state)  # which includes what `call` has changed, and no replay repeats
+            else:
+                restarted.append(slot.column)
+                self._begin_first_episode(0, i, self._reseed(i, slot.env, self._seed, state))
         return restarted
 
     def _replay(self, i: int, slot: _Slot, saved: Mapping[str, Any]) -> bool:
         """Replays the saved episode, and returns whether the env has reached the saved state."""
-        record = slot.record
-        if record.seed != saved["seed"] or slot.length or record.generators:
-            self._write(0, i, slot, *reset_with_seed(slot.env, saved["seed"]))
-            slot.record = record = EpisodeRecord(slot.env, saved["seed"])
-            slot.length, slot.total_reward, slot.needs_reset = 0, 0.0, False
-        if saved["generators"]:
-            record.set_generators(saved["generators"])
-            self._reset(0, i, slot)
+        self._replay_reset(i, slot, saved)
+        actions, changes = [], defaultdict(list)
+        for steps, assignment in saved.get("changes", ()):
+            changes[steps].append(Assignment(*assignment))
         if saved["actions"]:
-            actions, length = spaces.tree(self.spec.action_space, saved["actions"]), len(saved["actions"][0])
-            step = step_for_scoring(slot.env)
-            for action in values.one_by_one(self._actions_for_env(actions), self.spec.action_space):
-                self._heartbeat.cells[Heartbeat.BEATS] += 1
-                observation, reward, terminated, truncated, info = values.read_step(step(action))
-                slot.length += 1
-                if terminated or (truncated and slot.length < length):
-                    return False
-                slot.total_reward += reward
-                slot.needs_reset = truncated
-                self._write(0, i, slot, observation, info)
-            record.add(actions)
+            stored = spaces.tree(self.spec.action_space, saved["actions"])
+            actions = values.one_by_one(self._actions_for_env(stored), self.spec.action_space)
+            slot.record.add_actions(stored)
+        step = step_for_scoring(slot.env)
+        for assignment in changes[0]:
+            self._access_one(i, slot, assignment)
+        for action in actions:
+            self._heartbeat.cells[Heartbeat.BEATS] += 1
+            observation, reward, terminated, truncated, info = values.read_step(step(action))
+            slot.length += 1
+            if terminated or (truncated and slot.length < len(actions)):
+                return False
+            slot.total_reward += reward
+            slot.needs_reset = truncated
+            self._write(0, i, slot, observation, info)
+            for assignment in changes.get(slot.length, ()):
+                self._access_one(i, slot, assignment)
+        if "space_generators" in saved:
+            slot.record.set_space_generators(saved["space_generators"])
         slot.earlier_steps, self._first[0, i] = saved["earlier_steps"], not slot.length
         return bool(self._digest(i) == saved["digest"])
+
+    def _replay_reset(self, i: int, slot: _Slot, saved: Mapping[str, Any]) -> None:
+        attributes = [Assignment(*each) for each in saved.get("attributes", ())]
+        env_state, columns = saved.get("env_state", {}), range(slot.column, slot.column + 1)
+        is_as_made = slot.record.seed == saved["seed"] and not (slot.length or slot.record.generators)
+        if not is_as_made or attributes or env_state:
+            prepared(slot.env, columns, attributes, env_state)
+            self._write(0, i, slot, *reset_with_seed(slot.env, saved["seed"]))
+            slot.record = EpisodeRecord(slot.env, saved["seed"], attributes, env_state)
+            slot.length, slot.total_reward, slot.needs_reset = 0, 0.0, False
+        if saved["generators"]:
+            prepared(slot.env, columns, attributes, env_state)  # again, because a reset may change them
+            slot.record.set_generators(saved["generators"])
+            self._reset(0, i, slot)
 
     def _digest(self, i: int) -> str:
         """Returns a hash of everything that can be observed about env i between batches."""
@@ -227,15 +223,22 @@ class EnvGroup(Group):
             raise UsageError("The factory returned the same env twice. It must make a new one at each call.")
         self._identities.add(id(innermost(env)))
         self._unclosed[self.columns[i]] = env
-        return self._reseed(i, env, seed)
+        return self._reseed(i, env, seed, {})
 
-    def _reseed(self, i: int, env: Env, seed: int) -> _Seeded:
+    def _reseed(self, i: int, env: Env, seed: int, saved: Mapping[str, object]) -> _Seeded:
         """Puts `env` in slot i, and resets it with a seed derived from the group's `seed` and its column."""
         column = self.columns[i]
         self._heartbeat.enter(column, Phase.RESET)
         (env_seed,) = seeding.derive_seeds(seed, seeding.Stream.ENV, column)
+        self._prepare(env, range(column, column + 1), saved)
+        state, attributes = (
+            self._states[column],
+            self.source.attributes.for_columns(range(column, column + 1)),
+        )
+        state_before_reset = state.save()
         observation, info = reset_with_seed(env, env_seed)
-        spec, slot = self.source.spec_of(env, observation, info), _Slot(column, env, env_seed)
+        spec = self.source.spec_of(env, observation, info)
+        slot = _Slot(column, env, state, EpisodeRecord(env, env_seed, attributes, state_before_reset))
         if spec.mask_source:
             slot.get_mask = spec.mask_source.getter(env)
         self._slots[i : i + 1] = [slot]
@@ -271,7 +274,7 @@ class EnvGroup(Group):
         slot.earlier_steps += slot.length
         slot.length, slot.total_reward, slot.needs_reset, slot.first_row = 0, 0.0, False, row
         self._first[row, i] = True
-        slot.record.before_reset()
+        slot.record.before_reset(slot.state.save())
         observation, info = values.read_reset(slot.env.reset())
         self._write(row, i, slot, observation, info)
         self._heartbeat.cells[Heartbeat.PHASE] = Phase.STEP

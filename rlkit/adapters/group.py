@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from rlkit.adapters import spaces, values
+from rlkit.adapters.attributes import Request
+from rlkit.adapters.env_state import EnvState, prepared
 from rlkit.adapters.heartbeat import Heartbeat, Phase
 from rlkit.adapters.masks import MaskReader
 from rlkit.adapters.source import EnvSource
@@ -23,6 +25,11 @@ def step_example(spec: EnvSpec) -> dict[str, Any]:
         "action": values.stored_action(spec.action_space),
         "reward": np.float32(0),
         **({"duration": np.float32(0)} if spec.duration_key else {}),
+        **(
+            {"info": {key: np.zeros(shape) for key, shape in spec.step_info.items()}}
+            if spec.step_info
+            else {}
+        ),
         "terminated": False,
         "truncated": False,
         "valid": False,
@@ -49,6 +56,7 @@ class Group(ABC):
     def __init__(self, source: EnvSource, columns: range, seed: int, heartbeat: Heartbeat) -> None:
         self.source, self.columns, self._seed, self._heartbeat = source, columns, seed, heartbeat
         self._unclosed: dict[int, spaces.Env | spaces.VectorEnv] = {}
+        self._states: dict[int, EnvState] = {}
 
     @abstractmethod
     def probe(self, first_env: Any) -> EnvSpec:
@@ -81,6 +89,7 @@ class Group(ABC):
         self._state[0] = self._carried[0]
         self._action, self._reward, self._valid = rows.action, rows.reward, rows.valid
         self._duration: Any = rows.duration if self.spec.duration_key else None
+        self._step_info = [(key, shape, rows.info[key]) for key, shape in self.spec.step_info.items()]
         self._terminated, self._truncated = rows.terminated, rows.truncated
         self._reward[:], self._terminated[:], self._truncated[:], self._valid[:] = 0, False, False, True
         self._episodes: list[Episode] = []
@@ -113,8 +122,24 @@ class Group(ABC):
         self._carried[0] = self._state[-1]
         return self._episodes
 
+    def access(self, request: Request) -> list[object]:
+        """Between batches: returns each env's result of a call, or sets an attribute in each env."""
+        self._point_at(self._carried)
+        with naming_the_env(self.source, self._heartbeat, request.name):
+            self._heartbeat.cells[Heartbeat.BEATS] += 1
+            return self._access(request)
+
+    def env_states(self) -> dict[str, object]:
+        """Returns what the envs save by themselves."""
+        states: dict[str, object] = {}
+        with naming_the_env(self.source, self._heartbeat, "state_dict"):
+            for column, state in self._states.items():
+                self._heartbeat.enter(column, Phase.CALL)
+                states |= state.save()
+        return states
+
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return self.env_states()
 
     def load_state_dict(self, state: Mapping[str, Any], seed: int) -> list[int]:
         """Restores the envs where possible. Restarts the others from `seed`, and returns their columns."""
@@ -136,11 +161,19 @@ class Group(ABC):
         """Steps the envs. Those that have not yet stepped when `stop()` becomes true may be held instead."""
 
     @abstractmethod
+    def _access(self, request: Request) -> list[object]:
+        """Also asks a mask method again, because the request may have changed which actions are legal."""
+
+    @abstractmethod
     def _restore(self, state: Mapping[str, Any]) -> list[int]: ...
 
     @abstractmethod
     def _place(self) -> tuple[int | str, str]:
         """Returns the env in which a step failed, and a phrase that says when it failed."""
+
+    def _prepare(self, env: object, columns: range, saved: Mapping[str, object]) -> None:
+        """Before an env's first reset: applies what `set_attr` has set, and then its own saved state."""
+        self._states[columns[0]] = prepared(env, columns, self.source.attributes.for_columns(columns), saved)
 
     def _close_one(self, column: int) -> None:
         self._heartbeat.enter(column, Phase.CLOSE)
@@ -166,8 +199,8 @@ class Group(ABC):
 
 
 @contextmanager
-def naming_the_env(source: EnvSource, heartbeat: Heartbeat) -> Iterator[None]:
-    """Adds the env's index and name to errors at start-up. A failed check remains a `UsageError`."""
+def naming_the_env(source: EnvSource, heartbeat: Heartbeat, where: str | None = None) -> Iterator[None]:
+    """Adds the env's index and name to errors outside a batch. A failed check remains a `UsageError`."""
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -175,8 +208,9 @@ def naming_the_env(source: EnvSource, heartbeat: Heartbeat) -> Iterator[None]:
         if isinstance(error, UsageError) and phase is Phase.CONSTRUCTOR:
             raise
         kind = UsageError if isinstance(error, UsageError) else EnvError
-        raise _env_error(error, kind, source, column, f"in {phase!s}") from error
-    heartbeat.cells[Heartbeat.PHASE] = Phase.IDLE
+        raise _env_error(error, kind, source, column, f"in {where or phase!s}") from error
+    finally:
+        heartbeat.cells[Heartbeat.PHASE] = Phase.IDLE
 
 
 def _env_error(

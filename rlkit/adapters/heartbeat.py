@@ -29,6 +29,8 @@ class Phase(IntEnum):
     """A worker is waiting for the action server, or the action server for a worker."""
     CAPTURE = 6
     """Possibly capturing a graph for acting, which takes seconds and is not an env's fault."""
+    CALL = 7
+    """A method or attribute that the user has asked for."""
 
     def __str__(self) -> str:
         return "its constructor" if self is Phase.CONSTRUCTOR else self.name.lower()

@@ -13,6 +13,8 @@ from gymnasium.vector import VectorEnv
 
 from rlkit import checks, seeding, user_code
 from rlkit.adapters import spaces, values, wrappers
+from rlkit.adapters.attributes import Attributes
+from rlkit.adapters.env_state import EnvState
 from rlkit.adapters.masks import find_mask_source, refuse_ambiguous_mask
 from rlkit.adapters.old_gym import as_gymnasium
 from rlkit.adapters.registry import env_maker, factory_maker, for_device, importable_name
@@ -53,6 +55,8 @@ class EnvSettings(Settings):
     """The mask's key in the observation or info, if it is not action_mask."""
     duration_key: str | None = None
     """The key of info with each step's duration, if the env's metadata does not name it."""
+    step_info_keys: tuple[str, ...] = ()
+    """Keys of each step's info to keep in batch.info, for your own callback or loss."""
 
 
 class EnvSource:
@@ -60,6 +64,8 @@ class EnvSource:
 
     def __init__(self, env: EnvLike, settings: EnvSettings | None = None, training: bool = True) -> None:
         self.env, self.settings, self._training = env, settings or EnvSettings(), training
+        self.attributes = Attributes()
+        """What `Sampler.set_attr` has set. Whoever resets a new env for training applies them first."""
         env_args, preprocess = self.settings.env_args, self.settings.preprocess
         self._wrap = _wrapper_for(preprocess, training) if preprocess else lambda env: env
         self._preprocess_name = _name_of(preprocess) if callable(preprocess) else preprocess or None
@@ -89,7 +95,9 @@ class EnvSource:
     def with_args(self, env_args: Mapping[str, object]) -> "EnvSource":
         """Returns a new source in which `env_args` override this source's env args."""
         env_args = {**self.settings.env_args, **env_args}
-        return EnvSource(self.env, replace(self.settings, env_args=env_args))
+        source = EnvSource(self.env, replace(self.settings, env_args=env_args))
+        source.attributes = self.attributes
+        return source
 
     def probe(self) -> EnvSpec:
         """Makes one env, returns its spec and closes it."""
@@ -142,6 +150,8 @@ class EnvSource:
             normalizer=normalizer,
             normalizes_rewards=wrappers.normalizes_rewards(env),
             preprocess=self._preprocess_name,
+            saves_state=bool(EnvState(env, range(1))),
+            step_info={key: values.info_shape(info, key) for key in self.settings.step_info_keys},
         )
 
     def _adapted(self, env: Any) -> Any:

@@ -49,6 +49,10 @@ class EnvSpec:
     """Keys that are left out of a Dict observation. An env does not need to have them."""
     text_fields: tuple[str, ...] = field(default=(), compare=False)
     """The text fields of the env's observation, which are left out."""
+    step_info: dict[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
+    """The keys of each step's info that batches keep, with their shapes."""
+    saves_state: bool = field(default=False, compare=False)
+    """Whether the env or a wrapper has `state_dict` and `load_state_dict`."""
 
     @classmethod
     def of(cls, env: Any, mask_source: MaskSource | None, **options: Any) -> "EnvSpec":
@@ -67,12 +71,20 @@ class EnvSpec:
             if not any(np.prod(leaf.shape or ()) for leaf in spaces.leaf_spaces(space)):
                 but = " but text, which no network here reads" * bool(text_fields and name == "observation")
                 raise UsageError(f"The {name} space {space} holds no values{but}.")
-        return replace(spec, preprocess=options.get("preprocess"), text_fields=tuple(text_fields))
+        unsaved = {
+            name: options[name] for name in ("preprocess", "step_info", "saves_state") if name in options
+        }
+        return replace(spec, **unsaved, text_fields=tuple(text_fields))
 
     @property
     def mask_size(self) -> int:
         """The length of a flat mask, or 0 without masks."""
         return mask_spans(mask_shapes(self.action_space, self.mask_source))[-1][1] if self.mask_source else 0
+
+    @property
+    def has_mask_method(self) -> bool:
+        """Whether masks can be asked for at any time, and do not come with a step's result."""
+        return self.mask_source is not None and self.mask_source.place == "method"
 
     @property
     def bounded_action_space(self) -> Space:

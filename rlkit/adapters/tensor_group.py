@@ -1,7 +1,7 @@
 """The device sampler's interface to a torch vector env."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
 from rlkit.adapters import spaces, values, vector
+from rlkit.adapters.env_state import prepared
 from rlkit.adapters.masks import MaskReader, refuse_late_masks
 from rlkit.adapters.source import EnvSource
 from rlkit.adapters.spaces import Info
@@ -50,6 +51,7 @@ class TensorGroup:
             )
         self.source, self.env, self.n_envs, self.device = source, env, n_envs, device
         self.resets_in_same_step = mode is AutoresetMode.SAME_STEP
+        self.prepare({})
         observation, info = self._reset(seed)
         if not (tensors := tensors_in(dict(observation) if hasattr(observation, "keys") else observation)):
             raise UsageError(_needs_tensors(f"{source.name} gives no tensors"))
@@ -81,6 +83,15 @@ class TensorGroup:
                 raise UsageError(
                     f"in device mode, the mask from {masks} must be one tensor [{n_envs}, {spec.mask_size}]"
                 )
+
+    def prepare(self, saved: Mapping[str, object]) -> None:
+        """Applies what `set_attr` has set, and then the env's own saved state."""
+        self.env_state = prepared(self.env, range(self.n_envs), self.source.attributes.all(), saved)
+
+    def show_state(self, state: Sequence[Tensor]) -> None:
+        """A pure env's state is kept outside it. This lets the env's methods see that state."""
+        if self.is_pure:
+            self.env.state = map_nested(lambda index: state[index], self._state_nesting, int)  # type: ignore[attr-defined]
 
     def reset(self, seed: int) -> None:
         self._record_start(*self._reset(seed))
@@ -115,6 +126,9 @@ class TensorGroup:
         }
         results |= {("input", i): leaf for i, leaf in enumerate(reader.policy_inputs(observation, info))}
         results |= {("info", key): numbers for key, numbers in reader.numbers(info).items()}
+        for key, shape in self.spec.step_info.items():
+            if (entries := reader.step_info(info, key, shape)) is not None:
+                results["step info", key] = entries
         if finals := reader.finals(info):
             if not self.resets_in_same_step:
                 raise UsageError(

@@ -82,6 +82,27 @@ class TensorReader:
                 numbers[key] = torch.where(is_final, tensor, numbers.get(key, math.nan))
         return numbers
 
+    def step_info(self, info: Info, key: str, shape: tuple[int, ...]) -> Tensor | None:
+        """Returns [n_envs, *shape] as `numbers` would, or None if no env has the key."""
+
+        def where(holder: Info, flag: str, chosen: Tensor, other: Tensor | None) -> Tensor:
+            condition = self._has_key(holder, flag).reshape(-1, *[1] * len(shape))
+            return torch.where(condition, chosen, math.nan if other is None else other)
+
+        def read(holder: object) -> Tensor | None:
+            if not isinstance(holder, Mapping) or holder.get(key) is None:
+                return None
+            dtype = torch.float32 if self._device.type == "mps" else torch.float64
+            return where(holder, key, self.fitted(holder[key], f"info[{key!r}]", dtype, shape), None)
+
+        entries, final = read(info), read(info.get(FINAL_INFO))
+        return entries if final is None else where(info, FINAL_INFO, final, entries)
+
+    def current_mask(self) -> Tensor:
+        """For an env with a mask method."""
+        assert self._mask_method
+        return self._mask(self._mask_method())[0]
+
     def finals(self, info: Info) -> tuple[list[Tensor], Tensor] | None:
         """Returns the policy's inputs for a same-step reset's final observations, and which envs have one."""
         if (key := next((key for key in _FINAL_KEYS if info.get(key) is not None), None)) is None:

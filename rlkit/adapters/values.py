@@ -15,7 +15,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from rlkit.adapters import spaces
-from rlkit.adapters.conversion import from_tensor, with_shape
+from rlkit.adapters.conversion import as_numbers, from_tensor, with_shape
 from rlkit.adapters.spaces import Info, Space
 from rlkit.buffers import Array, leaves
 from rlkit.errors import UsageError
@@ -149,6 +149,27 @@ def read_duration(info: Mapping[str, Any], key: str) -> float:
     if duration is None or not 0 <= duration <= FLOAT32_MAX:
         raise UsageError(f"info[{key!r}] is {raw!r:.200}, but each step's must be a number of at least 0")
     return float(duration)
+
+
+def info_shape(info: Info, key: str) -> tuple[int, ...]:
+    """Returns the shape that a reset's info shows for `key`. Without an array there, it is one number."""
+    shape = () if info.get(key) is None else as_numbers(info[key], f"info[{key!r}]").shape
+    return () if math.prod(shape) == 1 else shape
+
+
+def read_step_info(info: Info, key: str, shape: tuple[int, ...]) -> float | Array:
+    """Returns NaN for a step whose info lacks the key."""
+    value = info.get(key)
+    if type(value) in _PLAIN_NUMBERS and not shape:
+        return value  # type: ignore[return-value]
+    if value is None:
+        return math.nan
+    try:
+        return with_shape(value, "it", shape)
+    except UsageError:
+        wanted = f"numbers of shape {shape}, as at the reset" if shape else "one number"
+        fix = "" if shape else ". To keep an array, give one of the same shape in the reset's info too"
+        raise UsageError(f"info[{key!r}] is {value!r:.200}, but step_info_keys needs {wanted}{fix}") from None
 
 
 def _one_number(value: object) -> float | None:

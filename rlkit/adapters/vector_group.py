@@ -12,13 +12,14 @@ from torch import Tensor
 
 from rlkit import seeding
 from rlkit.adapters import values, vector
+from rlkit.adapters.attributes import Request
 from rlkit.adapters.conversion import as_arrays, as_numbers, device_of, with_shape
 from rlkit.adapters.group import Group
 from rlkit.adapters.heartbeat import Phase
 from rlkit.adapters.masks import mask_shapes, mask_spans, refuse_late_masks
 from rlkit.adapters.spaces import Info, VectorEnv
 from rlkit.adapters.spec import EnvSpec
-from rlkit.adapters.vector_info import FINAL_INFO, FINAL_OBSERVATION, batched_info, info_of, split_at_reset
+from rlkit.adapters.vector_info import FINAL_OBSERVATION, batched_info, entries_under, info_of, split_at_reset
 from rlkit.adapters.wrappers import OwnRewards
 from rlkit.buffers import Array, Episode, Tree
 from rlkit.errors import UsageError
@@ -34,7 +35,7 @@ class VectorGroup(Group):
     columns when the batch ends. Stepping stops as soon as any column would run out of rows.
     """
 
-    def probe(self, first_env: VectorEnv) -> EnvSpec:
+    def probe(self, first_env: VectorEnv, saved: Mapping[str, object] | None = None) -> EnvSpec:
         self._env, size = first_env, len(self.columns)
         self._unclosed[self.columns[0]] = first_env
         if first_env.num_envs != size:
@@ -52,6 +53,7 @@ class VectorGroup(Group):
             )
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._heartbeat.enter(self.columns[0], Phase.RESET)
+        self._prepare(first_env, self.columns, saved or {})
         observation, info = self._probed = vector.reset_with_seeds(first_env, self._seed, self.columns)
         self._device = device_of(observation)
         first_reset = self._observation_of(observation, 0), info_of(info, 0, size)
@@ -107,6 +109,8 @@ class VectorGroup(Group):
         self._first[row + 1] = ended if self._same_step else self._resetting
         if key := self.spec.duration_key:
             self._duration[row] = self._durations(info, key, stepped, ended)
+        for key, shape, kept in self._step_info:
+            kept[row] = self._info_entries(info, key, shape, ended)
         if not self._same_step:
             self._resetting = ended
         self._write(row + 1, observation, info)
@@ -133,12 +137,19 @@ class VectorGroup(Group):
                     self._set_aside[i].append((0, state))
         return episodes
 
+    def _access(self, request: Request) -> list[object]:
+        self._heartbeat.enter(self.columns[0], Phase.CALL)
+        results = request.for_columns(self.columns).on(self._env, len(self.columns))
+        if self.spec.has_mask_method and request.may_change_the_env:
+            self._write_masks(0, None, {}, self._mask[0].copy())
+        return results
+
     def _restore(self, state: Mapping[str, object]) -> list[int]:
         """Restart all envs. They share one random generator, so a single episode cannot be replayed."""
         if vector.is_envpool(self._env):  # envpool can be seeded only at construction
             self.close()
             self._env = self.source.make(len(self.columns), seeding.next_seed(self._seed, self.columns[0]))
-        self.probe(self._env)
+        self.probe(self._env, state)
         self._start()
         return list(self.columns)
 
@@ -176,25 +187,28 @@ class VectorGroup(Group):
         return state
 
     def _durations(self, info: Info, key: str, stepped: Array, ended: Array) -> Array:
-        size, was_reset = len(self.columns), ended & self._same_step
-
-        def read_all(infos: object) -> Any:
-            with suppress(UsageError):
-                if isinstance(infos, Mapping) and key in infos:
-                    is_present = as_numbers(infos.get(f"_{key}", True), key)
-                    return np.where(is_present, with_shape(infos[key], key, (), (size,)), np.nan)
-            return np.nan
-
         def read_one(i: int) -> float:
-            env_info = split_at_reset(self._env, info, i)[1] if was_reset[i] else info_of(info, i, size)
-            return values.read_duration(env_info, key) if stepped[i] else 0.0
+            return values.read_duration(self._info_of(info, i, ended), key) if stepped[i] else 0.0
 
-        durations = read_all(info)
-        if self._same_step:
-            durations = np.where(was_reset, read_all(info.get(FINAL_INFO)), durations)
-        durations = np.where(stepped, durations, 0)
-        all_valid = ((durations >= 0) & (durations <= values.FLOAT32_MAX)).all()
-        return durations if all_valid else np.array(self._one_by_one(read_one))
+        with suppress(UsageError):
+            durations = np.where(stepped, entries_under(key, (), info, ended & self._same_step), 0)
+            if ((durations >= 0) & (durations <= values.FLOAT32_MAX)).all():
+                return durations
+        return np.array(self._one_by_one(read_one))
+
+    def _info_entries(self, info: Info, key: str, shape: tuple[int, ...], ended: Array) -> Array:
+        def read_one(i: int) -> Array:
+            return np.broadcast_to(values.read_step_info(self._info_of(info, i, ended), key, shape), shape)
+
+        with suppress(UsageError):
+            return entries_under(key, shape, info, ended & self._same_step)
+        return np.array(self._one_by_one(read_one))
+
+    def _info_of(self, info: Info, i: int, ended: Array) -> Info:
+        """Returns the info of env i's step, and not that of a reset which has followed it."""
+        if ended[i] and self._same_step:
+            return split_at_reset(self._env, info, i)[1]
+        return info_of(info, i, len(self.columns))
 
     def _rewards(self, raw: Any, stepped: Array) -> Array:
         size = len(self.columns)
@@ -222,10 +236,10 @@ class VectorGroup(Group):
             for i, env_observation in enumerate(by_env):
                 self._observation[row, i] = env_observation
         if self._read_mask:
-            self._write_masks(row, observation, info)
+            self._write_masks(row, observation, info, self._mask[row - 1])
 
-    def _write_masks(self, row: int, observation: object, info: Info) -> None:
-        raw, mask, previous = self._get_masks(observation, info), self._mask[row], self._mask[row - 1]
+    def _write_masks(self, row: int, observation: object, info: Info, previous: Array) -> None:
+        raw, mask = self._get_masks(observation, info), self._mask[row]
         if type(raw) is not np.ndarray and isinstance(raw, Tensor):
             raw = as_numbers(raw, "the mask")
         is_numbers = isinstance(raw, np.ndarray) and raw.dtype.kind in "biuf"

@@ -8,10 +8,12 @@ from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from rlkit.adapters import spaces
-from rlkit.adapters.conversion import from_tensor
+from rlkit.adapters.conversion import as_numbers, from_tensor, with_shape
 from rlkit.adapters.spaces import Info
 from rlkit.adapters.values import copy_info, copy_value, read_info
 from rlkit.adapters.wrappers import is_a, wrapper_chain
+from rlkit.buffers import Array
+from rlkit.errors import UsageError
 
 FINAL_OBSERVATION, FINAL_INFO = "final_obs", "final_info"
 FORMER_FINAL_OBSERVATION = "final_observation"
@@ -138,6 +140,26 @@ def _entry_of(value: Any, i: int, n_envs: int) -> object:
 
 def _is_batched(value: object, n_envs: int) -> bool:
     return tuple(getattr(value, "shape", None) or ())[:1] == (n_envs,)
+
+
+def entries_under(key: str, shape: tuple[int, ...], info: Info, was_reset: Array) -> Array:
+    """Returns [N, *shape] numbers, with NaN for envs that lack the key. It raises for any unusual format.
+
+    The envs that `was_reset` [N] in this step have their entries in the final info.
+    """
+    n_envs, trailing = len(was_reset), (1,) * len(shape)
+
+    def read(infos: Info) -> Array:
+        if key not in infos:
+            return np.full((n_envs, *shape), np.nan)
+        is_present = as_numbers(infos.get(f"_{key}", True), key).reshape(-1, *trailing)
+        return np.where(is_present, with_shape(infos[key], key, shape, (n_envs,)), np.nan)
+
+    if not was_reset.any():
+        return read(info)
+    if not (isinstance(final := info.get(FINAL_INFO), Mapping) and key in final):
+        raise UsageError(f"the final info lacks {key!r}")
+    return np.where(was_reset.reshape(-1, *trailing), read(final), read(info))
 
 
 def split_at_reset(env: spaces.VectorEnv, info: Info, i: int) -> tuple[object, _InfoDict, _InfoDict]:

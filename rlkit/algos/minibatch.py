@@ -46,6 +46,8 @@ class Minibatch:
     next_mask: Tensor | None
     weight: Tensor
     """[N]. A mean over the steps is `(weight * x).mean()`. Padding has weight 0."""
+    info: dict[str, Tensor]
+    """The sampler's `step_info_keys`, each [N, ...] in float32. Minibatches from a replay have none."""
     past: Any
     """The history that a recurrent agent takes with the observations. None for other agents."""
 

@@ -17,7 +17,7 @@ from rlkit.algos import memory
 from rlkit.algos.minibatch import Microbatch, Minibatch, Source
 from rlkit.algos.normalization import observe
 from rlkit.buffers import Array, ArrayOrTensor, Batch, Tree, leaves, require_memory, to_device
-from rlkit.buffers.arrays import Moments, Values, flat, namespace, placed_like, true_places
+from rlkit.buffers.arrays import Moments, Values, as_float32, flat, namespace, placed_like, true_places
 from rlkit.capture import Captured, uploaded
 from rlkit.models import Past
 from rlkit.seeding import TensorGenerator
@@ -73,6 +73,11 @@ class Rollout:
             "next_observation": agent.nested([leaf[self._n_envs :] for leaf in observation]),
             "next_mask": None if mask is None else mask[self._n_envs :],
         }
+        if batch.info is not None:
+            self._columns["info"] = {
+                key: self._place(f"info {key}", as_float32(flat(values)))
+                for key, values in batch.info.items()
+            }
         self.add(reward=batch.reward, terminated=batch.terminated, truncated=batch.truncated)
 
     def add(self, **columns: Values) -> None:

@@ -15,7 +15,7 @@ from rlkit.buffers.tree import Field, concatenate, leaves, map_leaves, to_device
 
 # The per-env fields of `Batch`, each with the index of its env axis.
 _ARRAYS = {
-    **dict.fromkeys(("observation", "mask", "first", "action", "reward", "duration", "log_prob"), 1),
+    **dict.fromkeys(("observation", "mask", "first", "action", "reward", "duration", "log_prob", "info"), 1),
     **{"terminated": 1, "truncated": 1, "valid": 1, "state": 0},
 }
 
@@ -77,6 +77,9 @@ class Batch:
     """The error behind each restart of an env or worker."""
     free_cores: int | None = None
     """The number of cores left for learning, if sampling continues in the background."""
+    info: Any = None
+    """A `Tree` with the sampler's `step_info_keys`, each [T, B, ...] in float64. An entry is NaN where a
+    step's info lacks the key, and 0 where the row is not valid."""
 
     @staticmethod
     def joined(batches: "list[Batch]") -> "Batch":

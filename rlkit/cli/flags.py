@@ -3,17 +3,20 @@
 import argparse
 import dataclasses
 import inspect
+import itertools
 import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
+from types import UnionType
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 from rlkit import checks, sb3_names
 from rlkit.algos.schedules import Linear
 from rlkit.errors import UsageError
-from rlkit.settings import Flag, Setting, Settings, help_texts, unwrapped
+from rlkit.settings import Flag, Setting, Settings, help_texts, item_types, unwrapped
 
 S = TypeVar("S", bound=Settings)
 
@@ -41,7 +44,7 @@ class Option(NamedTuple):
     def metavar(self) -> str:
         kind = _item_type(self.setting) or self.setting.type
         if typing.get_origin(kind) is Literal:
-            return "{" + ",".join(typing.get_args(kind)) + "}"
+            return "{" + ",".join(map(str, typing.get_args(kind))) + "}"
         return "KEY=VALUE" if typing.get_origin(kind) is Mapping else _METAVARS.get(kind, "NAME")
 
 
@@ -66,7 +69,8 @@ def typed_values(
     for table, settings in tables.items():
         options += options_of(type(settings), settings, table, wants_help)
     parser = _Parser(f"rlkit {command}", inspect.getdoc(kind), options, add_help=not skips_unknown)
-    found, unknown = parser.parse_known_args([_normalized(arg) for arg in args])
+    lists = {option.flags[0] for option in options if _takes_a_list(option.setting)}
+    found, unknown = parser.parse_known_args([word for arg in args for word in _normalized(arg, lists)])
     if unknown and not skips_unknown:
         _refuse(unknown[0].strip(), options, command)
     values: dict[str, Any] = {table: {} for table in tables}
@@ -130,7 +134,7 @@ class _Parser(argparse.ArgumentParser):
                     *option.flags,
                     dest=option.flags[0],
                     action="extend" if is_mapping else "store",
-                    nargs="*" if is_mapping or _item_type(setting) else None,
+                    nargs="*" if _takes_a_list(setting) else None,
                     required=is_required,
                     metavar=option.metavar,
                     help=text,
@@ -150,15 +154,19 @@ class _Switch(argparse.Action):
     """As `BooleanOptionalAction`, which would spell --algo.no-compile as --no-algo.compile."""
 
     def __call__(self, _: object, found: argparse.Namespace, word: object, flag: str | None = None) -> None:
-        given = {"True": True, "False": False}.get(str(word), word) if word else True
-        setattr(found, self.dest, given if flag == self.option_strings[0] else False)
+        is_opposite = flag != self.option_strings[0]
+        if word and is_opposite:
+            raise UsageError(f"{flag} takes no value, but got {word!r}")
+        setattr(found, self.dest, word or not is_opposite)
 
 
-def _normalized(arg: str) -> str:
-    if arg.startswith("--"):
-        flag, equals, value = arg.partition("=")
-        return flag.replace("_", "-") + equals + value
-    return f" {arg}" if _NEGATIVE_NUMBER.fullmatch(arg) else arg
+def _normalized(arg: str, list_flags: Collection[str]) -> list[str]:
+    if not arg.startswith("--"):
+        return [f" {arg}" if _NEGATIVE_NUMBER.fullmatch(arg) else arg]
+    flag, equals, value = arg.partition("=")
+    if equals and (flag := flag.replace("_", "-")) in list_flags:  # after `=`, argparse takes only one value
+        return [flag, *_normalized(value, ())]
+    return [flag.replace("_", "-") + equals + value]
 
 
 def _refuse(word: str, options: Sequence[Option], command: str) -> NoReturn:
@@ -167,9 +175,16 @@ def _refuse(word: str, options: Sequence[Option], command: str) -> NoReturn:
         raise UsageError(f"{word!r} belongs to no flag. See: rlkit {command} --help")
     name = flag.lstrip("-").rpartition(".")[2].replace("-", "_")
     by_name = {option.setting.name: option.flags[0] for option in options}
+    if flag.startswith("--no-") and "." in flag:
+        flag_as_meant = flag.replace("--no-", "--", 1).replace(".", ".no-", 1)
+        by_name[name] = flag_as_meant if any(flag_as_meant in each.flags for each in options) else ""
     meant = by_name.get(name) or checks.nearest(flag, [each for option in options for each in option.flags])
     hint = f"Did you mean {meant!r}?" if meant else f"See: rlkit {command} --help"
     raise UsageError(f"Unknown flag {flag}. {sb3_names.explain(name, by_name) or hint}")
+
+
+def _takes_a_list(setting: Setting) -> bool:
+    return typing.get_origin(setting.type) in (Mapping, tuple, list)
 
 
 def _item_type(setting: Setting) -> object:
@@ -187,11 +202,25 @@ def _value(option: Option, words: bool | str | list[str]) -> object:
         return None
     if isinstance(words, str):
         return _read(option.flags[0], words, setting.type)
-    return [_read(option.flags[0], word, _item_type(setting)) for word in words]
+    if not _item_type(setting):
+        return words
+    # Words beyond a tuple's fixed length are kept, for the setting's check to refuse.
+    kinds = itertools.chain(item_types(setting.type, len(words)), itertools.repeat(str))
+    return [
+        _read(option.flags[0], word, unwrapped(kind)[0]) for word, kind in zip(words, kinds, strict=False)
+    ]
 
 
 def _read(flag: str, word: str, kind: object) -> object:
     word = word.strip() if _NEGATIVE_NUMBER.fullmatch(word.strip()) else word
+    if kind is bool:
+        return {"true": True, "false": False}.get(word.lower(), word)
+    if typing.get_origin(kind) is Literal:
+        return {str(choice): choice for choice in typing.get_args(kind)}.get(word, word)
+    for member in typing.get_args(kind) if isinstance(kind, UnionType) else ():
+        with suppress(UsageError):
+            if not isinstance(value := _read(flag, word, member), str):
+                return value
     if kind not in (int, float):
         return word
     try:

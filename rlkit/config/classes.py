@@ -126,7 +126,8 @@ def agent_maker(kind: type[NetworkAgent], code: AgentCode) -> Callable[..., Any]
 
     def make(spec: EnvSpec, **settings: object) -> NetworkAgent:
         agent = made(kind, spec, **modules, **settings)
-        agent.argument_names |= names  # a lambda or a partial does not know its own name
+        # A lambda or a partial does not know its own name.
+        agent.argument_names |= {role: name for role, name in names.items() if _may_be_imported(name)}
         return agent
 
     return make

@@ -7,16 +7,20 @@ from typing import Annotated, Any, Self, TypeVar
 import tomli_w
 
 from rlkit import checks
+from rlkit.adapters.source import EnvLike
 from rlkit.agents.settings import NetworkSettings
 from rlkit.algos import AlgoSettings
 from rlkit.errors import UsageError
-from rlkit.key_values import Tags
+from rlkit.key_values import EnvArgs, Tags
 from rlkit.samplers.settings import SamplerSettings
 from rlkit.settings import AUTO, Count, CountOrZero, Finite, Flag, Limit, OnlyIf, Settings
 
 S = TypeVar("S", bound=Settings)
 
-_WITH_EVALUATION = OnlyIf(lambda run: run.eval_every_steps, "without evaluations. Set eval_every_steps")
+_WITH_EVALUATION = OnlyIf(
+    lambda run: run.eval_every_steps or run.eval_env or run.eval_env_args,
+    "without evaluations. Set eval_every_steps",
+)
 
 
 def checked_stages(name: str, stages: Any) -> tuple[dict[str, Any], ...]:
@@ -66,7 +70,12 @@ class RunnerSettings(Settings):
     keep_checkpoints: Count = 3
     """How many of the latest to keep. The best is kept too."""
     eval_every_steps: Count | None = None
-    """Evaluate the greedy policy at each multiple of this many steps."""
+    """Evaluate the greedy policy at each multiple of this many steps. Default: never, or with eval_env or
+    eval_env_args every 10 batches, and at least 10,000 steps apart."""
+    eval_env: EnvLike | None = None
+    """Evaluate on this env, whose score then picks the best checkpoint. Default: the training env."""
+    eval_env_args: EnvArgs = field(default_factory=dict)
+    """Keywords for the evaluation's env. Without eval_env, they override env_args."""
     eval_episodes: Annotated[Count, _WITH_EVALUATION] = 20
     """Episodes in each such evaluation."""
     eval_workers: Annotated[CountOrZero, _WITH_EVALUATION] = 0
@@ -79,6 +88,10 @@ class RunnerSettings(Settings):
     """Keys of an episode's last info, such as success, whose means are logged."""
     tensorboard: bool = False
     """Also log to TensorBoard, in the run folder."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases project."""
+    mlflow: str | None = None
+    """Also log to this MLflow experiment."""
     stages: Annotated[tuple[dict[str, Any], ...], checked_stages, Flag.HIDDEN] = ()
     """Those of a `Curriculum`."""
 

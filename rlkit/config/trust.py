@@ -19,8 +19,11 @@ import gymnasium
 from rlkit import user_code
 from rlkit.errors import UsageError, warn
 
-CODE_KEYS = ("algorithm", "agent_class", "encoder", "model", "env", "preprocess", "address")
-"""The config keys that name code. A Ray cluster's address counts, because its replies are unpickled."""
+# A Ray cluster's replies are unpickled, and the other two would receive the run's data.
+_SERVICES = "address", "wandb", "mlflow"
+CODE_KEYS = ("algorithm", "agent_class", "encoder", "model", "env", "eval_env", "preprocess", *_SERVICES)
+"""The config keys that name code, or a service to connect to."""
+ENV_KEYS = "env", "eval_env"
 _ENVS = gymnasium.Env, gymnasium.vector.VectorEnv
 
 
@@ -51,14 +54,15 @@ def refusal(config: Mapping[str, object], keys: Collection[str]) -> str | None:
         return None
     names = ", ".join(f"{key} = {name!r}" for key, name in untrusted.items())
     return (
-        f"This run names code that would run on your machine: {names}. There is no record that you trained "
-        "it here. If you trust it, pass --trust-code (trust_code=True in Python)."
+        f"This run names code that would run on your machine, or a service to connect to: {names}. "
+        "There is no record that you trained it here. If you trust it, pass --trust-code "
+        "(trust_code=True in Python)."
     )
 
 
 def _names(config: Mapping[str, object], keys: Collection[str]) -> dict[str, str]:
     named = {key: name for key in keys if isinstance(name := config.get(key), str)}
-    return {key: name for key, name in named.items() if key == "address" or not _is_built_in(key, name)}
+    return {key: name for key, name in named.items() if key in _SERVICES or not _is_built_in(key, name)}
 
 
 def _is_built_in(key: str, name: str) -> bool:
@@ -70,9 +74,9 @@ def _is_built_in(key: str, name: str) -> bool:
     except (ImportError, AttributeError, ValueError):
         # An env may be named as module:id, which only imports the module. A dotted attribute path is not
         # trusted, because it may resolve later.
-        return key == "env" and ("." not in attribute or "-" in attribute)
+        return key in ENV_KEYS and ("." not in attribute or "-" in attribute)
     # Factories get the run's env args, and `gymnasium:make` would import any module that those name.
-    if key == "env" and not (isinstance(resolved, type) and issubclass(resolved, _ENVS)):
+    if key in ENV_KEYS and not (isinstance(resolved, type) and issubclass(resolved, _ENVS)):
         return False
     # Trusted modules import others, so a name such as `rlkit.system.files:os.system` is not built in.
     return (
@@ -95,7 +99,7 @@ def _is_own(config: Mapping[str, object], key: str, name: str) -> bool:
 
 
 def _fingerprint(key: str, name: str) -> _Fingerprint:
-    if key == "address":
+    if key in _SERVICES:
         return _Fingerprint("", "")
     return _Fingerprint(user_code.location(name), hashlib.sha256(user_code.source_of(name)).hexdigest())
 

@@ -1,7 +1,7 @@
 """Builds a run's sampler, agent, algo and runner from its settings."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 
 from rlkit import checks, distributed, seeding, user_code
 from rlkit.adapters.registry import importable_name
+from rlkit.adapters.source import EnvLike
 from rlkit.agents import NetworkAgent
 from rlkit.checkpoints import contents, store
 from rlkit.checkpoints.contents import Checkpoint
@@ -18,7 +19,9 @@ from rlkit.config import classes, trust
 from rlkit.config.run import Limits, RunConfig, RunnerSettings
 from rlkit.config.tables import resolve
 from rlkit.errors import UsageError
-from rlkit.runners.run_folder import check_unused
+from rlkit.runners.callbacks import Callback
+from rlkit.runners.loggers import Logger
+from rlkit.runners.run_folder import check_unused, recorded_settings
 from rlkit.runners.runner import Runner
 from rlkit.samplers import SAMPLERS, Sampler
 from rlkit.samplers.settings import SamplerSettings
@@ -31,31 +34,73 @@ def train(
     algorithm: str | type,
     run_dir: PathLike | None = None,
     *,
+    resume: bool = False,
+    callbacks: Sequence[Callback] = (),
+    loggers: Sequence[Logger] = (),
     quiet: bool = False,
     trust_code: bool = False,
     **settings: object,
 ) -> Path:
     """The Python equivalent of `rlkit train`. Returns the run folder.
 
-    `settings` are the keys of config.toml, as in `train("ppo", preset="cartpole", algo={"lr": 1e-3})`.
-    An importable class or function may be passed in place of its name. If `init` is a run that you did not
-    train on this machine, `trust_code` allows importing the code that it names.
+    Args:
+        algorithm: a name such as "ppo", or your subclass of an algorithm.
+        run_dir: a folder that holds no run yet. Default: a fresh one under runs/.
+        resume: continue the run in `run_dir`, with its own settings unless you give others. Pass again what
+            no file can hold, such as callbacks or a notebook's env class.
+        callbacks: as for `Runner`.
+        loggers: as for `Runner`.
+        quiet: print nothing.
+        trust_code: let a run that you did not train on this machine import the code that it names.
+        settings: the keys of config.toml, as in `train("ppo", preset="cartpole", algo={"lr": 1e-3})`. A class
+            or function may be passed in place of its name.
     """
     table = {key: _as_name(key, value) for key, value in (settings | {"algorithm": algorithm}).items()}
+    env = table.get("env")
+    if callable(env):
+        table["env"] = user_code.name_of(env)
+    trust_code, recorded = checks.flag("trust_code", trust_code), {}
+    if checks.flag("resume", resume):
+        recorded = _recorded_beneath(run_dir, [*table, *["callbacks"] * bool(callbacks)], trust_code)
     return train_config(
-        *resolve(table), run_dir, quiet=quiet, trust_code=checks.flag("trust_code", trust_code)
+        *resolve(recorded, table),
+        run_dir,
+        resume,
+        trust_code=trust_code,
+        env=env if callable(env) else None,
+        callbacks=callbacks,
+        loggers=loggers,
+        quiet=quiet,
     )
 
 
 def _as_name(key: str, value: object) -> object:
+    """An env or a preprocessing that cannot be imported stays as it is. Workers get it pickled."""
     if key not in trust.CODE_KEYS or not callable(value):
         return value
-    if not user_code.is_importable(value):
+    if user_code.is_importable(value):
+        return importable_name(value) if key in trust.ENV_KEYS else user_code.name_of(value)
+    if key in (*trust.ENV_KEYS, "preprocess"):
+        return value
+    if not user_code.is_named(value):
         raise UsageError(
-            f"rlkit.train takes {key} by name, and no module has {value!r:.100} under one. Define it in a "
-            "module of its own, or build the parts yourself and use rlkit.Runner."
+            f"rlkit.train takes {key} by name, and {value!r:.100} has none. Define it at the top level of a "
+            "module, script or notebook, or build the parts yourself and use rlkit.Runner."
         )
-    return importable_name(value) if key == "env" else user_code.name_of(value)
+    return user_code.name_of(value)
+
+
+def _recorded_beneath(
+    run_dir: PathLike | None, given: Collection[str], trust_code: bool
+) -> dict[str, object]:
+    """Returns a run's own config, without what the caller gives again."""
+    if not (recorded := recorded_settings(run_dir) if run_dir else {}):
+        raise UsageError(f"There is no run to resume in {run_dir}. Give the folder that has its config.toml.")
+    if missing := [part for part in recorded.pop("python_only", ()) if part not in given]:
+        raise UsageError(f"This run's {' and '.join(missing)} came from Python code. Pass that again.")
+    trust.require(recorded, trust_code, set(trust.CODE_KEYS).difference(given))
+    is_limited = any(name in given for name in Limits.declared())
+    return {key: value for key, value in recorded.items() if not (is_limited and key in Limits.declared())}
 
 
 def train_config(
@@ -63,15 +108,16 @@ def train_config(
     run: RunConfig,
     run_dir: PathLike | None,
     resume: bool = False,
-    quiet: bool = False,
+    *,
     trust_code: bool = False,
     afterwards: Callable[[Runner], object] = bool,
     limits_for_now: Mapping[str, float] | None = None,
+    **options: Any,
 ) -> Path:
     """Train with resolved settings, and return the run folder.
 
     `limits_for_now` apply to this call only and are not written to config.toml. `afterwards` is called with
-    the runner after training, while the envs are still open.
+    the runner after training, while the envs are still open. `options` go to `assembled`.
     """
     limits = run.as_dict(only=Limits)
     overrides: dict[str, Any] = dict(limits_for_now or {})
@@ -80,7 +126,7 @@ def train_config(
             "Say how long to train, with --steps, --iterations, --max-seconds or --target-return."
         )
     distributed.join_ranks()
-    with assembled(algorithm, run, run_dir, resume, trust_code, quiet=quiet) as runner:
+    with assembled(algorithm, run, run_dir, resume, trust_code, **options) as runner:
         runner.config_entries |= {name: limits[name] for name in overrides}
         runner.train(**limits | overrides)
         afterwards(runner)
@@ -95,11 +141,15 @@ def assembled(
     run_dir: PathLike | None,
     resume: bool = False,
     trust_code: bool = False,
+    env: EnvLike | None = None,
     **runner_options: Any,
 ) -> Iterator[Runner]:
-    """Yields a runner that is ready to train. Its sampler is closed when the block ends."""
+    """Yields a runner that is ready to train. Its sampler is closed when the block ends.
+
+    `env` is the factory that `run.env` stands for, if it cannot be imported by that name.
+    """
     # Run the checks that need no env first, because envs may be slow to create.
-    if (env := run.env) is None:
+    if (env := env or run.env) is None:
         raise UsageError("Say which env to train on, as in --env Taxi-v4.")
     # A resumed run drops settings that have no effect instead of rejecting them.
     run = run.without_unused() if resume else run
@@ -157,7 +207,7 @@ def _inherited_settings(
     }
 
 
-def _make_sampler(env: str, run: RunConfig) -> Sampler:
+def _make_sampler(env: EnvLike, run: RunConfig) -> Sampler:
     settings = run.as_dict(only=SamplerSettings)
     settings["seed"] = distributed.broadcast(seeding.resolve_seed(run.seed))
     if run.mode == "device":

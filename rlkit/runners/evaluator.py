@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rlkit import seeding
 from rlkit.adapters.heartbeat import Stop
+from rlkit.adapters.source import EnvLike, EnvSource
 from rlkit.agents import Agent
 from rlkit.errors import EnvError, UsageError, WorkerError, warn
 from rlkit.evaluation import evaluate, metrics
 from rlkit.evaluation.evaluation import episode_count
+from rlkit.evaluation.policy import policy_spec
 from rlkit.evaluation.step_limits import CutWarning
 from rlkit.runners.learner import Learner
 from rlkit.runners.stopping import Interval
@@ -19,8 +22,9 @@ from rlkit.samplers import DeviceSampler, Sampler
 class Evaluator:
     """Evaluates the greedy policy at each multiple of `every_steps`, always on the same seeds.
 
-    It creates new envs, except in device mode, where it borrows the sampler's env. `Runner` passes its
-    `learner`, so that the steps of all ranks are counted.
+    It plays new envs, made from `env` and `env_args`. By default these are the sampler's, and `env_args`
+    alone override the sampler's. Given neither, in device mode it borrows the sampler's own env.
+    `Runner` passes its `learner`, so that the steps of all ranks are counted.
     """
 
     def __init__(
@@ -34,19 +38,30 @@ class Evaluator:
         step_limit: int | None = None,
         n_envs: int | None = None,
         *,
+        env: EnvLike | None = None,
+        env_args: Mapping[str, object] | None = None,
         learner: Learner | None = None,
     ) -> None:
         self._step_counter = learner or sampler
         self._step_limit, self._n_envs = step_limit, n_envs
         self._sampler, self._agent, self._info_keys = sampler, agent, info_keys
         self._episodes = episode_count("eval_episodes", episodes) if every_steps else episodes
-        self._workers, self._lender = workers, lender_of(sampler, workers, n_envs) if every_steps else None
+        self._workers, self._source = workers, _source_for(sampler.source, env, env_args or {})
+        is_the_samplers = self._source is sampler.source
+        self._lender = _lender_of(sampler, workers, n_envs) if every_steps and is_the_samplers else None
+        # Check another env now, and not after the first stretch of training.
+        if not is_the_samplers and (difference := policy_spec(agent).difference(self._source.probe())):
+            raise UsageError(f"The agent cannot act in the evaluation's env: there, {difference}.")
         self._on_cut = None if step_limit else CutWarning("eval_step_limit (--eval-step-limit)")
         self._interval = Interval(every_steps, self._step_counter.steps)
 
+    def restart_interval(self) -> None:
+        """Call this if the step count has jumped, as it does on resuming."""
+        self._interval.passed(self._step_counter.steps)
+
     def figures(self, stop: Stop | None = None, is_in_a_stage: bool = False) -> dict[str, float]:
         """Returns evaluation metrics to log. Empty if no evaluation is due, or if `stop` interrupts it."""
-        sampler, source = self._sampler, self._sampler.source
+        sampler, source = self._sampler, self._source
         if not self._interval.passed(self._step_counter.steps):
             return {}
         if self._lender and is_in_a_stage:
@@ -90,7 +105,17 @@ class Evaluator:
         }
 
 
-def lender_of(sampler: Sampler, workers: int, n_envs: int | None) -> DeviceSampler | None:
+def _source_for(training: EnvSource, env: EnvLike | None, env_args: Mapping[str, object]) -> EnvSource:
+    if env is None and not env_args:
+        return training
+    settings = training.settings
+    if env is None:
+        env, env_args = training.env, {**settings.env_args, **env_args}
+    vectorized = settings.vectorized and env == training.env
+    return EnvSource(env, replace(settings, env_args=env_args, vectorized=vectorized), training=False)
+
+
+def _lender_of(sampler: Sampler, workers: int, n_envs: int | None) -> DeviceSampler | None:
     """Returns the sampler if evaluations borrow its env, and rejects settings that cannot apply then."""
     if not isinstance(sampler, DeviceSampler):
         return None

@@ -19,6 +19,7 @@ from rlkit.buffers import Batch
 from rlkit.buffers.arrays import placed_like, to_host
 from rlkit.buffers.episodes import side_by_side
 from rlkit.errors import WorkerError, describe
+from rlkit.runners.callbacks import Callbacks
 from rlkit.runners.stopping import Stopper
 from rlkit.samplers import Sampler
 
@@ -34,7 +35,7 @@ class Learner:
     """Set if the run must end for a reason that the `Stopper` cannot see."""
 
     def __init__(self, sampler: Sampler, algo: Algo) -> None:
-        self.sampler, self.algo = sampler, algo
+        self.sampler, self.algo, self.callbacks = sampler, algo, Callbacks()
 
     @property
     def steps(self) -> int:
@@ -42,7 +43,8 @@ class Learner:
         return self.sampler.steps
 
     def drive(self, work: Callable[[], T], stopper: Stopper | None = None) -> T:
-        """`work()`, which may call the methods below."""
+        """Returns `work()`, which may call the methods below."""
+        self.stop_reason = None
         return work()
 
     def collect(self, stop: Stop | None) -> Batch:
@@ -51,6 +53,13 @@ class Learner:
     def update(self, batch: Batch) -> dict[str, float]:
         return self.algo.update(batch)
 
+    def run_callbacks(self, batch: Batch, row: Mapping[str, float]) -> dict[str, float]:
+        """Returns the columns that they add."""
+        return self.callbacks.columns(batch, row)
+
+    def load_callbacks(self, state: Mapping[str, object]) -> None:
+        self.callbacks.load_state_dict(state)
+
     def override_env_args(self, env_args: Mapping[str, object]) -> None:
         self.sampler.override_env_args(env_args)
 
@@ -58,7 +67,7 @@ class Learner:
         return self.sampler.state_dict()
 
     def load_sampler(self, state: Mapping[str, Any]) -> int:
-        """Gives the number of envs that could not be replayed."""
+        """Returns the number of envs that could not be replayed."""
         return len(self.sampler.load_state_dict(state))
 
     def load_algo(self, state: dict[str, Any]) -> None:
@@ -116,6 +125,9 @@ class DistributedLearner(Learner):
     def update(self, batch: Batch) -> dict[str, float]:
         return self._update()
 
+    def run_callbacks(self, batch: Batch, row: Mapping[str, float]) -> dict[str, float]:
+        return self._run_callbacks(row) if self.callbacks else {}
+
     def sampler_state(self) -> dict[str, Any]:
         first, *others = self._sampler_states() if self.is_in_step else [self.sampler.state_dict()]
         return {**first, "steps": self._steps, "own_steps": first["steps"], "other_ranks": others}
@@ -128,9 +140,15 @@ class DistributedLearner(Learner):
     def load_sampler(self, state: Mapping[str, Any]) -> int:
         self._steps, rank = state["steps"], distributed.rank()
         saved = [{**state, "steps": state.get("own_steps", state["steps"])}, *state.get("other_ranks", ())]
-        for_a_new_rank = {key: state[key] for key in ("steps", "seed", "overrides") if key in state}
+        for_a_new_rank = {
+            key: state[key] for key in ("steps", "seed", "overrides", "attributes") if key in state
+        }
         n_restarted = super().load_sampler(saved[rank] if rank < len(saved) else for_a_new_rank)
         return sum(distributed.all_gather(n_restarted))
+
+    @_on_every_rank
+    def load_callbacks(self, state: Mapping[str, object]) -> None:
+        super().load_callbacks(state)
 
     @_on_every_rank
     def load_algo(self, state: dict[str, Any]) -> None:
@@ -162,6 +180,15 @@ class DistributedLearner(Learner):
         return super().update(self._own_batch)
 
     @_on_every_rank
+    def _run_callbacks(self, row: Mapping[str, float]) -> dict[str, float]:
+        """Each rank's callbacks see its own batch and sampler. A column is the mean over the ranks."""
+        own = super().run_callbacks(self._own_batch, row)
+        columns, reasons = zip(*distributed.all_gather((own, self.stop_reason)), strict=True)
+        self.stop_reason = next(filter(None, reasons), None)
+        keys = dict.fromkeys(key for each in columns for key in each)
+        return {key: float(np.mean([each[key] for each in columns if key in each])) for key in keys}
+
+    @_on_every_rank
     def _sampler_states(self) -> list[dict[str, Any]]:
         return distributed.all_gather(self.sampler.state_dict())
 
@@ -178,6 +205,19 @@ class DistributedLearner(Learner):
         if isinstance(payload, BaseException):
             raise payload
         return payload
+
+
+class CallbackStates:
+    """The callbacks as a part of a checkpoint. The first rank's states are saved, and all ranks load them."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+
+    def state_dict(self) -> dict[str, object]:
+        return self._learner.callbacks.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        self._learner.load_callbacks(state)
 
 
 def learner_for(sampler: Sampler, algo: Algo) -> Learner:

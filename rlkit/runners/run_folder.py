@@ -1,5 +1,6 @@
 """The folder that holds one run."""
 
+import copy
 import json
 import os
 import re
@@ -129,6 +130,11 @@ class RunFolder:
         return self._lock.locate()
 
     @property
+    def config(self) -> dict[str, object]:
+        """A copy of what config.toml holds."""
+        return copy.deepcopy(self._config)
+
+    @property
     def steps(self) -> int:
         """The env steps of the whole run so far."""
         return self._learner.steps
@@ -254,8 +260,8 @@ class RunFolder:
     def _describe(self, settings: Mapping[str, object] | None) -> dict[str, object]:
         tags = [f"{key}={value}" for key, value in self._tags.items()]
         config = describe_run(self.sampler, self._agent, self._algo, {**(settings or {}), "tags": tags})
-        if settings is None or config.pop("has_own_runner", False):
-            config["python_only"] = [*config.get("python_only", ()), "runner"]
+        if own := ["runner"] if settings is None else config.pop("runner_python_only", []):
+            config["python_only"] = [*config.get("python_only", ()), *own]
         return config
 
     def _describe_parts(self) -> dict[str, object]:

@@ -15,11 +15,12 @@ from rlkit.algos import Algo
 from rlkit.config.run import RunnerSettings
 from rlkit.errors import Terminated, UsageError, describe, warn
 from rlkit.evaluation import metrics
-from rlkit.evaluation.evaluation import episode_count
+from rlkit.runners import recording
+from rlkit.runners.callbacks import Callback, Callbacks
 from rlkit.runners.checkpointer import Checkpointer
 from rlkit.runners.curriculum import Curriculum
-from rlkit.runners.evaluator import Evaluator, lender_of, without_stalled_evaluation
-from rlkit.runners.learner import learner_for
+from rlkit.runners.evaluator import Evaluator, without_stalled_evaluation
+from rlkit.runners.learner import CallbackStates, learner_for
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
 from rlkit.runners.run_folder import RunFolder, Stateful, check_unused, recorded_settings
 from rlkit.runners.stopping import Stopper
@@ -39,7 +40,11 @@ class Runner:
         run_dir: a folder that holds no run yet. Default: a fresh one under runs/.
         resume: continue the run in `run_dir`. Its recorded settings apply unless they are overridden here.
         tags: your own version labels, such as {"reward_version": 2}, which checkpoints record and check.
-        loggers: further objects with a method `log(row)`.
+        callbacks: functions of `(runner, batch, row)`, called after each update and before the row is logged.
+            One may return a dict of new columns, or False to stop. An object with `state_dict` and
+            `load_state_dict` is checkpointed.
+        loggers: further objects with a method `log(row)`. If they have them, `start(config, run_dir)` is
+            called as training starts, and `close()` however it ends.
         quiet: print nothing.
         settings: any field of `RunnerSettings`, such as `eval_every_steps`.
     """
@@ -53,30 +58,32 @@ class Runner:
         *,
         resume: bool = False,
         tags: Mapping[str, object] | None = None,
+        callbacks: Sequence[Callback] = (),
         loggers: Sequence[Logger] = (),
         quiet: bool = False,
         **settings: Any,
     ) -> None:
-        names = RunnerSettings.declared()
-        checks.known("setting", settings, [*names, "run_dir", "resume", "tags", "loggers", "quiet"])
+        own_names = "run_dir", "resume", "tags", "callbacks", "loggers", "quiet"
+        checks.known("setting", settings, [*RunnerSettings.declared(), *own_names])
         if algo.agent is not agent:
             raise UsageError("The algo was built for another agent, so this one would never learn.")
         self.sampler, self.agent, self.algo = sampler, agent, algo
         self._learner = learner_for(sampler, algo)
+        self._learner.callbacks = Callbacks(callbacks, self)
         recorded = recorded_settings(run_dir) if resume and run_dir else {}
-        self.settings = RunnerSettings(**{key: recorded[key] for key in names if key in recorded} | settings)
-        self.settings.refuse_unused(
-            {key: why for key, why in self.settings.unused().items() if key in settings}
-        )
-        if self.settings.eval_every_steps:
-            episode_count("eval_episodes", self.settings.eval_episodes)
-            lender_of(sampler, self.settings.eval_workers, self.settings.eval_n_envs)
+        batch_size = sampler.n_envs * sampler.horizon * self._learner.n_ranks
+        self.settings = recording.resolved_settings(settings, recorded, batch_size)
+        self._evaluator = self._make_evaluator()
         self.config_entries: dict[str, object] = {
             key: recorded[key] for key in ("init", "ignore_tags") if key in recorded
         }
         """Entries that add to or override the runner's in config.toml, such as the initial weights' path."""
         if self.settings.tensorboard:
             checks.extra("tensorboard", "tensorboard")
+        if not isinstance(loggers, list | tuple) or not all(hasattr(each, "log") for each in loggers):
+            raise UsageError(
+                f"loggers must be a list of objects with a method log(row), not {loggers!r:.200}"
+            )
         self._tags, self._loggers, self._console = tags, list(loggers), Console(quiet=quiet)
         self._tracker = Tracker(info_keys=self.settings.info_keys)
         self._folder: RunFolder | None = None
@@ -115,6 +122,10 @@ class Runner:
             )
         return summary
 
+    def stop(self, reason: str = "callback") -> None:
+        """Call from a callback to end training after this batch. `reason` goes into the run's summary."""
+        self._learner.stop_reason = checks.text("reason", reason) or "callback"
+
     def _set_up(self, run_dir: PathLike | None, resume: bool) -> Path | None:
         """Returns the run folder, or None if it is not known yet."""
         path = check_unused(run_dir) if run_dir and not resume else None
@@ -128,8 +139,9 @@ class Runner:
             return folder.path
 
     def _train(self, stopper: Stopper) -> dict[str, object]:
-        config = stopper.limits.as_dict() | self.settings.as_dict() | self.config_entries
-        config["has_own_runner"] = type(self) is not Runner  # `rlkit resume` must not replace a subclass
+        python_only = ["runner"] * (type(self) is not Runner) + ["callbacks"] * bool(self._learner.callbacks)
+        config = stopper.limits.as_dict() | recording.config_entries(self.settings, *python_only)
+        config |= self.config_entries
         with self._folder or self._open_folder(self.run_dir, settings=config) as folder:
             folder.write_config(config)
             folder.write_summary(None)
@@ -152,7 +164,8 @@ class Runner:
 
     def _loop(self, folder: RunFolder, checkpointer: Checkpointer, stopper: Stopper) -> str:
         """Returns the reason for stopping."""
-        learner, curriculum, evaluator = self._learner, self._curriculum, self._make_evaluator()
+        learner, curriculum, evaluator = self._learner, self._curriculum, self._evaluator
+        evaluator.restart_interval()
         with self._open_loggers(folder, stopper) as loggers:
             self._tracker.restart_clock()
             reason = stopper.limit_reached(
@@ -170,6 +183,7 @@ class Runner:
                     self._row |= evaluator.figures(
                         stopper.at_once, bool(curriculum and not curriculum.is_over)
                     )
+                    self._row |= learner.run_callbacks(batch, self._row)
                 finally:
                     for logger in loggers:
                         logger.log(self._row)
@@ -188,6 +202,8 @@ class Runner:
             settings.info_keys,
             settings.eval_step_limit,
             settings.eval_n_envs,
+            env=settings.eval_env,
+            env_args=settings.eval_env_args,
             learner=self._learner,
         )
 
@@ -196,6 +212,11 @@ class Runner:
         self._csv_logger = self._csv_logger or CsvLogger(folder.progress_csv)  # a new one rereads the file
         with ExitStack() as stack:
             loggers: list[Logger] = [self._csv_logger, *self._loggers]
+            for logger in self._loggers:
+                if hasattr(logger, "close"):
+                    stack.callback(logger.close)
+                if hasattr(logger, "start"):
+                    logger.start(folder.config, folder.path)
             loggers.append(stack.enter_context(ProgressBar(stopper.limits.steps, self._console)))
             if self.settings.tensorboard:
                 board = TensorBoardLogger(folder.path / "tensorboard", self._learner.steps)
@@ -205,6 +226,8 @@ class Runner:
     def _open_folder(self, path: PathLike | None, **options: Any) -> RunFolder:
         parts: dict[str, Stateful] = {"tracker": self._tracker}
         parts |= {"curriculum": self._curriculum} if self._curriculum else {}
+        if self._learner.callbacks.stateful:
+            parts["callbacks"] = CallbackStates(self._learner)
         self._folder = RunFolder(
             self.sampler,
             self.agent,

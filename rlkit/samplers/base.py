@@ -1,27 +1,29 @@
 """The base class of all samplers (settings, buffers, restarts, state), and its episode length tracker."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
 
-from rlkit import distributed, seeding
+from rlkit import checks, distributed, seeding
 from rlkit.adapters import EnvSettings, EnvSource, EnvSpec
+from rlkit.adapters.attributes import Assignment, Call, Request, copy_if_data
 from rlkit.adapters.group import step_example
 from rlkit.adapters.heartbeat import Stop
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import Agent
 from rlkit.buffers import Batch, Tree, allocate, pin
 from rlkit.buffers.episodes import column
-from rlkit.errors import EnvError, OutOfRestarts, UsageError, WorkerError
+from rlkit.errors import EnvError, OutOfRestarts, UsageError, WorkerError, warn
 from rlkit.samplers.collector import Report
 from rlkit.samplers.overrides import Overrides
 from rlkit.samplers.settings import Mode, SamplerSettings
 
+T = TypeVar("T")
 # Memory for what an algo computes per step: values, advantages, targets, log-probabilities and indices.
 _LEARNER_BYTES_PER_STEP = 64
 # An unfinished episode counts as at most this long, because it may never end.
@@ -77,6 +79,9 @@ class Sampler(ABC):
         """The number of valid env steps delivered so far."""
         self._closed = self._cut_short = False
         self._checked_spec: EnvSpec | None = None
+        self._failures: list[str] = []
+        """The errors behind restarts that no batch has reported yet."""
+        self._unseen_info = list(requested.step_info_keys)
         with self._closing_on_error():
             self._start(self._rank_seed)
         self._lengths = EpisodeLengths(self.n_envs)  # allocated only after the memory check has passed
@@ -98,6 +103,8 @@ class Sampler(ABC):
             pin(self._buffers[0], agent.device)
         self.steps += batch.steps
         self._lengths.add(batch)
+        if self._unseen_info:
+            self._warn_of_unseen_info(batch)
         self._cut_short = bool(stop and stop() and not batch.valid[-1].all())
         return batch
 
@@ -129,17 +136,51 @@ class Sampler(ABC):
             with self._closing_on_error():
                 self._remake_envs(self._next_seed(0))
 
+    def call(self, name: str, /, *args: object, **keywords: object) -> tuple[Any, ...]:
+        """Calls a method of each env, or of its wrappers, and returns the results in the order of the envs.
+
+        Episodes continue. A sampler that runs ahead first finishes the batch that is under way, so a change
+        takes effect in the batch after that one. An error in the method leaves the sampler open.
+        """
+        if name in ("reset", "step", "close"):
+            raise UsageError(f"The sampler calls {name} itself, and another call would break its episodes.")
+        return self._results_of(Call(name, args, keywords))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Returns each env's value of an attribute. As in gymnasium's vector envs, a method is called."""
+        return self._results_of(Call(name, (), {}, may_change_the_env=False))
+
+    def set_attr(self, name: str, values: object) -> None:
+        """Sets an attribute that each env already has. A list or tuple holds one value for each env.
+
+        The values last: envs that are made later get them, after a restart or a resume too.
+        """
+        per_env = isinstance(values, list | tuple)
+        if isinstance(values, list | tuple) and len(values) != self.n_envs:
+            raise UsageError(
+                f"set_attr takes a list as one value for each of the {self.n_envs} envs, but got "
+                f"{len(values)}. To give them all the same list, pass [value] * sampler.n_envs."
+            )
+        assignment = Assignment(name, copy_if_data(values), per_env)
+        self._results_of(assignment)
+        self.source.attributes.add(assignment)
+
     def state_dict(self) -> dict[str, Any]:
         """Returns the step count, the random streams, and the data to replay each env's current episode."""
         with self._closing_on_error():
-            # Envs that run a batch ahead of the weights have no state that a resumed run could use.
-            parts = [] if self._closed or self._runs_ahead else self._call_components("state_dict")
+            if self._closed:
+                parts = []
+            elif self._runs_ahead:  # its episodes are a batch ahead of the weights, so they are not replayed
+                parts = [self._env_states()] if self.spec.saves_state else []
+            else:
+                parts = self._call_components("state_dict")
         return {
             "steps": self.steps,
             "seed": self.seed,
             "cut_short": self._cut_short,
             "overrides": self._overrides.state_dict(),
             "remade_from": self._remade_from,
+            "attributes": self.source.attributes.state_dict(),
             **self._lengths.state_dict(),
             **{key: state for part in parts for key, state in part.items()},
         }
@@ -154,6 +195,8 @@ class Sampler(ABC):
         with self._closing_on_error():
             if args_changed or seed not in (None, self._remade_from):
                 self._remake_envs(self._rank_seed if seed is None else seed)
+            self.source.attributes.load_state_dict(state.get("attributes", {}), self.n_envs)
+            state = {**state, "attributes": self.source.attributes.all()}
             parts = self._call_components(
                 "load_state_dict", state, seeding.next_seed(self._rank_seed, self.steps)
             )
@@ -183,6 +226,14 @@ class Sampler(ABC):
         """Call a method of every collector and actor, wherever they are."""
 
     @abstractmethod
+    def _access(self, request: Request) -> Mapping[int, list[object]]:
+        """Returns what `Collector.access` does, for all collectors."""
+
+    def _env_states(self) -> dict[str, object]:
+        """For a sampler that runs ahead: returns what the envs save by themselves."""
+        raise NotImplementedError
+
+    @abstractmethod
     def _shut_down(self) -> None: ...
 
     @property
@@ -192,6 +243,19 @@ class Sampler(ABC):
     @property
     def _rank_seed(self) -> int:
         return seeding.for_rank(self.seed, distributed.rank())
+
+    def _results_of(self, request: Request) -> tuple[Any, ...]:
+        self._require_open()
+        checks.text("An attribute's name", request.name)
+        return tuple(each for _, results in sorted(self._access(request).items()) for each in results)
+
+    def _warn_of_unseen_info(self, batch: Batch) -> None:
+        """Warns once, when the first episodes have ended, because a mistyped key would stay NaN for ever."""
+        info, valid = batch.info, batch.valid
+        self._unseen_info = [key for key in self._unseen_info if not (info[key] == info[key])[valid].any()]
+        if self._unseen_info and batch.episodes:
+            warn(f"No step's info has had the step_info_keys {self._unseen_info} yet, so they are all NaN.")
+            self._unseen_info = []
 
     def _set_overrides(self, overrides: Overrides) -> bool:
         """Sets the overrides, and returns whether they changed, in which case the envs must be remade."""
@@ -209,31 +273,31 @@ class Sampler(ABC):
         self._remade_from, self._checked_spec = seed, None
         self._start(seed)
 
-    def _collect_with_restarts(self, agent: Agent, stop: Stop | None) -> Batch:
-        """Collects a batch, and remakes all envs and workers after a failure.
-
-        A group restarts a single failed env by itself. Such a failure only counts against the restarts here.
-        """
-        failures: list[str] = []
+    def _with_restarts(self, work: Callable[[], T]) -> T:
+        """Returns `work()`. After a failure it remakes all envs and workers, and tries again."""
+        has_failed = False
         while True:
             try:
-                if failures:
+                if has_failed:
                     self._remake_envs(self._next_seed(1 + self._restarts_left))
-                batch = self._collect(agent, stop)
-                break
+                return work()
             except (EnvError, WorkerError) as error:
                 if not self._restarts_left or isinstance(error, OutOfRestarts):
                     if self.settings.restarts:
                         error.args = (f"{error} (after {self.settings.restarts} restarts, the most allowed)",)
                     raise
-                self._restarts_left -= 1
-                failures.append(str(error))
+                self._restarts_left, has_failed = self._restarts_left - 1, True
+                self._failures.append(str(error))
+
+    def _collect_with_restarts(self, agent: Agent, stop: Stop | None) -> Batch:
+        """A group restarts a single failed env by itself. That only counts against the restarts here."""
+        batch = self._with_restarts(lambda: self._collect(agent, stop))
         self._restarts_left -= len(batch.failures)
         if self._restarts_left < 0:
             raise EnvError(
                 f"{batch.failures[-1]} (after {self.settings.restarts} restarts, the most allowed)"
             )
-        batch.failures[:0] = failures
+        batch.failures[:0], self._failures = self._failures, []
         return batch
 
     def _allocate(self, spec: EnvSpec, shared: bool) -> None:
@@ -258,6 +322,8 @@ class Sampler(ABC):
         fields = dict(self._buffers[buffer_index].items())
         episodes = [episode for report in reports for episode in report.episodes]
         states = sorted(item for report in reports for item in report.states.items())
+        if "info" in fields:
+            fields["info"][~fields["valid"]] = 0
         return Batch(
             observation=fields.pop("observation"),
             mask=fields.pop("mask", None),

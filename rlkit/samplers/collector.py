@@ -10,6 +10,7 @@ from gymnasium.vector import VectorEnv
 
 from rlkit import seeding
 from rlkit.adapters import EnvSource, EnvSpec
+from rlkit.adapters.attributes import Assignment, Request
 from rlkit.adapters.env_group import EnvGroup
 from rlkit.adapters.group import Group, naming_the_env
 from rlkit.adapters.heartbeat import Heartbeat, Phase, Stop
@@ -99,6 +100,17 @@ class Collector:
         failures = [failure for group in self._groups for failure in group.failures]
         return Report(episodes, env_seconds, actions.seconds, failures, actions.first_states())
 
+    def access(self, request: Request) -> dict[int, list[object]]:
+        """Returns the results of each group's envs, keyed by the group's first column."""
+        with self._global_streams.active():
+            results = {group.columns[0]: group.access(request) for group in self._groups}
+        if isinstance(request, Assignment):
+            self._source.attributes.add(request)
+        return results
+
+    def env_states(self) -> dict[str, object]:
+        return {key: state for group in self._groups for key, state in group.env_states().items()}
+
     def state_dict(self) -> dict[str, object]:
         envs = {key: state for group in self._groups for key, state in group.state_dict().items()}
         return envs | {f"globals {self._columns[0][0]}": self._global_streams.state_dict()}
@@ -106,6 +118,7 @@ class Collector:
     def load_state_dict(self, state: Mapping[str, Any], seed: int) -> list[int]:
         """Returns the columns whose envs could not be restored. Those envs restart from `seed`."""
         column = self._columns[0][0]
+        self._source.attributes.add(*state["attributes"])
         self._global_streams = seeding.GlobalStreams(seed, column=column)
         with self._global_streams.active():
             restarted = [column for group in self._groups for column in group.load_state_dict(state, seed)]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rlkit import seeding
+from rlkit.adapters.attributes import Request
 from rlkit.adapters.group import naming_the_env
 from rlkit.adapters.heartbeat import Phase, Stop, WatchedHeartbeat, close_seconds
 from rlkit.adapters.source import EnvLike
@@ -120,9 +121,31 @@ class DeviceSampler(Sampler):
         )
 
     def _call_components(self, method: str, *args: Any) -> list[object]:
-        return [{"device": self._collector.state_dict()} if method == "state_dict" else self._load(*args)]
+        if method == "load_state_dict":
+            return [self._load(*args)]
+        return [{"device": self._collector.state_dict(), **self._env_states()}]
+
+    def _access(self, request: Request) -> dict[int, list[object]]:
+        with self._between_batches(request.name):
+            results = request.on(self._env, self.n_envs)
+            if self.spec.has_mask_method and request.may_change_the_env:
+                self._collector.refresh_mask()
+        return {0: results}
+
+    def _env_states(self) -> dict[str, object]:
+        with self._between_batches("state_dict"):
+            return self._group.env_state.save()
+
+    @contextmanager
+    def _between_batches(self, name: str) -> Iterator[None]:
+        self._collector.wait()
+        with self._calling_envs(), naming_the_env(self._making, self._heartbeat, name):
+            self._heartbeat.enter(0, Phase.CALL)
+            yield
 
     def _load(self, state: Mapping[str, Any], seed: int) -> list[int]:
+        with self._between_batches("load_state_dict"):
+            self._group.prepare(state)
         if self._collector.load_state_dict(state.get("device", {})):
             return []
         self._global_streams = seeding.GlobalStreams(seed, device=self.device)

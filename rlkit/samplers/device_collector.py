@@ -19,7 +19,7 @@ from rlkit.adapters.masks import mask_shapes, mask_spans
 from rlkit.adapters.tensor_group import Results, TensorGroup
 from rlkit.agents import NetworkAgent
 from rlkit.agents.acting import batch_noise
-from rlkit.buffers import Array, Batch, EpisodeTable, require_memory, to_device
+from rlkit.buffers import Array, Batch, EpisodeTable, Tree, require_memory, to_device
 from rlkit.buffers.arrays import namespace, quickest, to_host, widened
 from rlkit.buffers.batch import find_boundaries
 from rlkit.samplers import device_layout
@@ -105,6 +105,18 @@ class DeviceCollector:
         free_rows = self.horizon - (self.group.resets_in_same_step and self._any_is_final)
         with self._calling_envs():
             return stepper.start(agent, self._noise, free_rows, stop, self._is_final)
+
+    def wait(self) -> None:
+        """Lets the env be used between batches. Any batch under way is finished, and kept for `collect`."""
+        if self._finish:
+            count = self._finish()
+            self._finish = lambda: count
+        self.group.show_state(self._stepper.state)
+
+    def refresh_mask(self) -> None:
+        """Asks the env's mask method again. A final observation keeps its mask, because it may have none."""
+        mask, is_final = self._stepper.inputs[-1], self._is_final & (not self.group.resets_in_same_step)
+        mask.copy_(torch.where(is_final[:, None], mask, self.group.reader.current_mask()))
 
     def _drop_pending_batch(self) -> None:
         finish, self._finish = self._finish, None
@@ -204,12 +216,21 @@ class DeviceCollector:
             "valid": valid,
             "first": first,
             "duration": duration,
+            "info": self._step_info(valid),
             "state": self._first_state,
             "log_prob": log_prob,
             "lag": lag,
             "free_cores": self._learner_cores,
         }
         return self._with_episodes(Batch(**fields), count)
+
+    def _step_info(self, valid: Tensor) -> Tree | None:
+        info = {}
+        for key, shape in self.group.spec.step_info.items():
+            if (rows := self.results.get(("step info", key))) is None:
+                rows = widened(torch.full((*valid.shape, *shape), math.nan, device=valid.device))
+            info[key] = torch.where(device_layout.spread(valid, rows), rows, 0)
+        return Tree(info) if info else None
 
     def _place_rows(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Move each step's results to its row. Returns is_final and first [T + 1, B], and valid [T, B]."""

@@ -123,7 +123,7 @@ class DeviceStepper:
             return chosen
 
         for key, rows in self.results.items():
-            if key[0] in ("info", "has final"):  # a step may omit these keys
+            if key[0] in ("info", "step info", "has final"):  # a step may omit these keys
                 rows.fill_(_blank(key))
         stored = [*self.inputs, *self.state, *self.memory]
         carry, n_steps = stored, 0
@@ -208,4 +208,4 @@ class DeviceStepper:
 
 
 def _blank(key: tuple[object, ...]) -> float:
-    return math.nan if key[0] == "info" else 0
+    return math.nan if key[0] in ("info", "step info") else 0

@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from rlkit.buffers.storable import is_plain_data
 from rlkit.errors import warn
 
 
@@ -27,14 +28,14 @@ class Overrides:
 
     def __init__(self, given: Mapping[str, object] | None = None) -> None:
         # Copy the values, so that a list that the caller later modifies is detected as a change.
-        self.env_args = {key: copy.deepcopy(v) if _is_data(v) else v for key, v in (given or {}).items()}
+        self.env_args = {key: copy.deepcopy(v) if is_plain_data(v) else v for key, v in (given or {}).items()}
         self._is_saved = given is not None and not isinstance(given, StageArgs)
 
     def differ_from(self, other: "Overrides") -> bool:
         return not _same(self.env_args, other.env_args)
 
     def state_dict(self) -> _State | None:
-        data = {key: value for key, value in self.env_args.items() if _is_data(value)}
+        data = {key: value for key, value in self.env_args.items() if is_plain_data(value)}
         objects = [key for key in self.env_args if key not in data]
         return {"data": data, "objects": objects} if self._is_saved else None
 
@@ -49,15 +50,6 @@ class Overrides:
             )
             return self  # the other overrides may make no sense without them
         return Overrides(state["data"] | {key: self.env_args[key] for key in state["objects"]})
-
-
-def _is_data(value: Any) -> bool:
-    """Returns whether a checkpoint can save and restore `value` unchanged."""
-    if type(value) in (dict, list, tuple):
-        return all(map(_is_data, value.items() if isinstance(value, dict) else value))
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf"
-    return value is None or type(value) in (str, bool, int, float)
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 import socket
 import time
 from contextlib import suppress
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from rlkit import distributed
+from rlkit.adapters.attributes import Request
 from rlkit.adapters.heartbeat import Heartbeat, Stop
 from rlkit.agents import Agent
 from rlkit.buffers import Batch, Tree, leaves
@@ -20,11 +22,12 @@ from rlkit.samplers.base import Sampler
 from rlkit.samplers.collector import Report
 from rlkit.samplers.workers import AgentCopy, EnvWorker, ServerWorker
 from rlkit.system.resources import usable_cores
+from rlkit.workers.pickling import pickled
 from rlkit.workers.process_transport import ProcessTransport
 from rlkit.workers.ray_start import cluster_address
 from rlkit.workers.ray_transport import RayTransport
 from rlkit.workers.supervisor import Supervisor, Transport
-from rlkit.workers.worker import PeerLost, Worker
+from rlkit.workers.worker import Failure, PeerLost, Worker
 
 
 class ParallelSampler(Sampler):
@@ -34,6 +37,7 @@ class ParallelSampler(Sampler):
     _agent_copy: AgentCopy | None = None
     _sockets: tuple[socket.socket, ...] = ()
     _learner_cores: int | None = None
+    _stop: Stop | None = None
 
     def _choose_workers(self, default: int) -> int:
         workers = min(self.settings.workers or max(1, default), self.n_envs)
@@ -54,6 +58,8 @@ class ParallelSampler(Sampler):
         for link in set(self._sockets).difference(*own_links):
             link.close()
         self._acting, self._filling, self._is_under_way = acting, 0, False
+        self._finished: tuple[list[Report], float] | None = None
+        """The outcome of the batch under way, if something else has had to wait for it."""
         self._allocate(supervisor.set_up("probe", to=range(self.workers or 0))[0], transport.shares_memory)
         if transport.shares_memory:
             supervisor.set_up("use_buffers", *self._buffers)
@@ -67,7 +73,8 @@ class ParallelSampler(Sampler):
         lag = int(self._is_under_way)
         if not self._is_under_way:
             self._start_batch(agent, stop)
-        filled, (reports, waiting) = self._filling, self._finish_batch(agent, stop)
+        finished, self._finished, self._stop = self._finished, None, stop
+        filled, (reports, waiting) = self._filling, finished or self._finish_batch(agent, stop)
         self._filling, self._is_under_way = (filled + 1) % len(self._buffers), False
         if self._runs_ahead and not (stop and stop()):
             self._start_batch(agent, stop)
@@ -101,10 +108,36 @@ class ParallelSampler(Sampler):
 
     def _call_components(self, method: str, *args: object) -> list[Any]:
         assert self._supervisor
-        if self._is_under_way:
+        if self._is_under_way and not self._finished:
             self._supervisor.wait(stop=lambda: True)
-            self._is_under_way = False
-        return list(itertools.chain(*self._supervisor.call("call_components", method, *args)))
+        self._is_under_way, self._finished = False, None
+        request = pickled("The sampler's state", (method, args))
+        return list(itertools.chain(*self._supervisor.call("call_components", request)))
+
+    def _access(self, request: Request) -> dict[int, list[object]]:
+        payload, results = pickled(f"The value for {request.name}", request), dict[int, list[object]]()
+        for worker, (answer,) in enumerate(self._ask_env_workers("access", payload)):
+            if isinstance(answer, Failure):
+                answer.raise_from(f"worker {worker}")
+            results |= pickle.loads(answer)
+        return results
+
+    def _env_states(self) -> dict[str, object]:
+        return {key: state for part in self._ask_env_workers("env_states") for key, state in part.items()}
+
+    def _ask_env_workers(self, method: str, *args: object) -> list[Any]:
+        """Waits for any batch under way, which is kept for the next `collect`."""
+
+        def ask() -> list[Any]:
+            assert self._supervisor
+            if self._is_under_way and not self._finished:
+                started = time.perf_counter()
+                self._finished = self._supervisor.wait(self._stop), time.perf_counter() - started
+            self._supervisor.send(method, *args, to=range(self.workers or 0))
+            return self._supervisor.wait()
+
+        with self._closing_on_error():
+            return self._with_restarts(ask)
 
     def _shut_down(self) -> None:
         for link in self._sockets:

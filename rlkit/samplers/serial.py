@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rlkit.adapters.attributes import Request
 from rlkit.adapters.heartbeat import Stop, WatchedHeartbeat, close_seconds
 from rlkit.agents import Agent
 from rlkit.buffers import Batch
@@ -38,6 +39,10 @@ class SerialSampler(Sampler):
     def _call_components(self, method: str, *args: object) -> list[Any]:
         with self._calling_envs(self.settings.timeout):
             return [getattr(part, method)(*args) for part in (self._collector, self._actor)]
+
+    def _access(self, request: Request) -> dict[int, list[object]]:
+        with self._calling_envs(self.settings.timeout):
+            return self._collector.access(request)
 
     def _shut_down(self) -> None:
         with self._calling_envs(close_seconds(self.settings.timeout)):

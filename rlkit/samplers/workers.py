@@ -7,6 +7,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import Self
 
+import cloudpickle
 import numpy as np
 import torch
 
@@ -14,12 +15,12 @@ from rlkit import seeding
 from rlkit.adapters import EnvSpec
 from rlkit.agents import Agent
 from rlkit.agents.base import structure_of
-from rlkit.buffers import Tree, allocate, leaves
+from rlkit.buffers import Array, Tree, allocate, leaves
 from rlkit.samplers.action_server import ActionServer, Links, ServerLink
 from rlkit.samplers.actor import Actor
 from rlkit.samplers.collector import Collector, Report
 from rlkit.workers.pickling import pickled
-from rlkit.workers.worker import Worker
+from rlkit.workers.worker import Failure, Worker
 
 
 class AgentCopy:
@@ -63,7 +64,8 @@ class SamplingWorker(Worker):
             agent.acting = self._agent.acting  # its graphs follow any change by themselves
         self._agent = agent
 
-    def call_components(self, method: str, *args: object) -> list[object]:
+    def call_components(self, request: Array) -> list[object]:
+        method, args = pickle.loads(request.data)
         return [getattr(component, method)(*args) for component in self._components]
 
 
@@ -112,6 +114,18 @@ class EnvWorker(SamplingWorker):
         report = self._collector.collect(buffer, self._actions, self.stop, restarts_left)
         report.buffer = None if weights is None else buffer
         return report
+
+    def access(self, request: Array) -> tuple[bytes | Failure]:
+        """An error is wrapped as an ordinary answer, so that a mistyped name does not end the workers."""
+        assert self._collector
+        try:
+            return (cloudpickle.dumps(self._collector.access(pickle.loads(request.data))),)
+        except Exception as error:
+            return (Failure.of(error),)
+
+    def env_states(self) -> dict[str, object]:
+        assert self._collector
+        return self._collector.env_states()
 
     def close(self) -> None:
         if self._link:

@@ -1,6 +1,7 @@
 """Workers in Ray actors, on this machine or on a cluster. Data travels through Ray's object store."""
 
 import time
+import traceback
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import torch
 
 from rlkit.adapters.heartbeat import Heartbeat, close_seconds
 from rlkit.buffers import Tree
-from rlkit.errors import UsageError, WorkerError
+from rlkit.errors import UsageError
 from rlkit.workers.ray_start import start_ray
 from rlkit.workers.supervisor import Lost, Transport
 from rlkit.workers.worker import Failure, Worker
@@ -134,9 +135,9 @@ class RayTransport(Transport):
         try:
             return self._ray.get(answer)
         except self._ray.exceptions.RayError as error:
-            if isinstance(error, tuple(getattr(self._ray.exceptions, name) for name in _LOSSES)):
-                return Lost(type(error).__name__)
-            raise WorkerError(f"A worker failed in Ray: {error}") from error
+            if issubclass(type(error), tuple(getattr(self._ray.exceptions, name) for name in _LOSSES)):
+                return Lost(type(error).__name__, error)
+            return Failure(None, f"Ray failed: {error}", traceback.format_exc())
 
     def _poll(self, actor: _Actor) -> None:
         if actor.next_heartbeat and self._ray.wait([actor.next_heartbeat], timeout=0)[0]:

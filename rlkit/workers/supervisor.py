@@ -21,6 +21,7 @@ class Lost(NamedTuple):
     """What a transport gives in place of an answer when a worker has died."""
 
     reason: str
+    cause: Exception | None = None
 
 
 class Transport(ABC):
@@ -83,12 +84,12 @@ class Supervisor:
     def __init__(
         self, transport: Transport, workers: Sequence[Worker], source: EnvSource, timeout: float
     ) -> None:
-        self.transport, self._env_name, self._timeout = transport, source.name, timeout
+        self.transport, self._source, self._env_name, self._timeout = transport, source, source.name, timeout
         self.losses: list[str] = []
         """Describes each worker that has been replaced."""
         self._n_requests = 0
         try:
-            shared = transport.share(Tree({"pickle": pickled_source(source)}))
+            shared = self._shared_source()
             self._slots = [_Slot(i, worker, transport.start(i, worker)) for i, worker in enumerate(workers)]
             self.set_up("load_source", shared, may_import=True)
         except BaseException:
@@ -149,6 +150,9 @@ class Supervisor:
     def close(self) -> None:
         self.transport.close()
 
+    def _shared_source(self) -> object:
+        return self.transport.share(Tree({"pickle": pickled_source(self._source)}))
+
     def _send_next(self, slot: _Slot) -> None:
         slot.heartbeat.watch()
         self.transport.send(slot.index, slot.pending[0].method, slot.pending[0].args)
@@ -157,24 +161,26 @@ class Supervisor:
         if isinstance(answer, Failure):
             answer.raise_from(slot.worker)
         if isinstance(answer, Lost):
-            self._replace(slot, answer.reason)
+            self._replace(slot, *answer)
         else:
             slot.answer = answer
             slot.pending.popleft()
         if slot.pending:
             self._send_next(slot)
 
-    def _replace(self, slot: _Slot, reason: str) -> None:
+    def _replace(self, slot: _Slot, reason: str, cause: Exception | None) -> None:
         slot.replacements += 1
         if not self.transport.max_replacements:
             raise self._error(slot, reason)
         if slot.replacements > self.transport.max_replacements:
             raise WorkerError(
                 f"{slot.worker} ({self._env_name}) died {slot.replacements} times in a row: {reason}"
-            )
+            ) from cause
         self.losses.append(f"{slot.worker} was lost ({reason})")
         slot.worker = slot.worker.replacement(salt=self._n_requests)
         slot.heartbeat = self.transport.start(slot.index, slot.worker)
+        if "load_source" in slot.set_up:  # send it as it is now, with the attributes that have been set
+            slot.set_up["load_source"] = _Request("load_source", [self._shared_source()], may_import=True)
         slot.pending = deque([*slot.set_up.values(), slot.pending[-1]])
 
     def _raise_if_stuck(self, busy: Sequence[_Slot]) -> None:

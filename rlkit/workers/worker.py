@@ -52,6 +52,6 @@ class Failure:
         kind = type(error) if isinstance(error, RlkitError) else None
         return cls(kind, describe(error), traceback.format_exc())
 
-    def raise_from(self, worker: Worker) -> NoReturn:
+    def raise_from(self, worker: Worker | str) -> NoReturn:
         error = self.kind(self.message) if self.kind else WorkerError(f"{worker}: {self.message}")
         raise error from WorkerTraceback(f"in {worker}\n{self.traceback}")

@@ -17,7 +17,7 @@ from rlkit.cli.main import main
 from tests.algos import test_matrix
 from tests.offline import is_offline
 from tests.samplers import test_users_code
-from tests.toys import ROOT, Counter, Masked, failing, script, weights
+from tests.toys import ROOT, Counter, Jobs, Masked, failing, script, weights
 
 assert is_offline(), "Run this through tests/offline.py"
 
@@ -110,6 +110,17 @@ def test_an_env_that_raises_or_sticks_is_named():
 def test_envs_that_keep_killing_their_actor_end_the_run():
     with pytest.raises(WorkerError, match="died 4 times"):
         collect(lambda: Counter(change=lambda *_: os._exit(1)))
+
+
+def test_a_replacement_actor_gets_what_was_set():
+    with RaySampler(Jobs, 2, 8, seed=0, workers=2, overlap=True) as sampler:
+        agent = ActorCriticAgent(sampler.spec)
+        sampler.collect(agent)
+        sampler.set_attr("level", [4, 5])
+        os.kill(sampler.call("process")[1], signal.SIGKILL)
+        assert any([sampler.collect(agent).failures for _ in range(2)])  # noqa: C419
+        assert sampler.get_attr("level") == (4, 5)
+        assert sampler.get_attr("first_level") == (1, 5)
 
 
 def test_stop_cuts_a_slow_batch_short():

@@ -16,7 +16,7 @@ sys.path.append(str(Path(__file__).parents[2]))
 import rlkit
 from rlkit import distributed
 from tests.algos.test_off_policy import SMALL
-from tests.toys import Masked, Sampled, parts, weights
+from tests.toys import Jobs, Masked, Sampled, parts, weights
 
 ONE_STEP = {"epochs": 1, "minibatch_size": 10**6, "max_grad_norm": float("inf")}
 KINDS = [{}, {"recurrent": "lstm"}]
@@ -88,6 +88,33 @@ assert summary["episodes"] >= summary["even_episodes"] >= 12
 
 # A condition that only the first rank sees, and then a signal that only the second gets.
 assert train(rlkit.PPO, Sampled, "until", 9, until=lambda row: row["iteration"] == 3)[1]["iteration"] == 3
+
+
+class Steers:
+    """It runs on every rank. Only the second asks to stop."""
+
+    calls = 0
+
+    def __call__(self, runner, batch, row):
+        self.calls += 1
+        runner.sampler.set_attr("level", self.calls)
+        if distributed.rank() and self.calls % 2 == 0:
+            runner.stop("enough")
+        return {"rank": distributed.rank()}
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+for resume, calls in ((False, 2), (True, 4)):
+    steers, rows = Steers(), []
+    runner = rlkit.Runner(*parts(Jobs), "steered", resume=resume, quiet=True, callbacks=[steers])
+    assert runner.train(iterations=9, until=rows.append)["stop_reason"] == "enough"
+    assert (steers.calls, runner.sampler.get_attr("level")) == (calls, (calls,) * 4)
+    assert [row["rank"] for row in rows] == ([] if distributed.rank() else [0.5, 0.5])
 
 
 class Interrupts(Sampled):

@@ -21,7 +21,7 @@ from rlkit import (
     load_policy,
     load_weights,
 )
-from rlkit.adapters import env_group
+from rlkit.adapters import episode_record
 from rlkit.config.tables import read_config
 from rlkit.errors import RlkitWarning
 from rlkit.runners.assembly import assembled
@@ -158,7 +158,7 @@ def test_an_env_that_does_not_replay_starts_anew_and_says_so(make_sampler, env):
 
 
 def test_new_episodes_do_not_repeat_the_first_ones(monkeypatch):
-    monkeypatch.setattr(env_group, "MAX_STEPS", 10)
+    monkeypatch.setattr(episode_record, "MAX_STEPS", 10)
     sampler, agent, _ = parts("Pendulum-v1")
     first = sampler.collect(agent).observation[0].copy()
     fresh = parts("Pendulum-v1")[0]

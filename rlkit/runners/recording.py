@@ -1,0 +1,53 @@
+"""A runner's settings on their way into config.toml, and back from it on resuming."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from rlkit.adapters.registry import importable_name
+from rlkit.config import trust
+from rlkit.config.run import RunnerSettings
+from rlkit.errors import UsageError, warn
+from rlkit.key_values import env_args_as_text
+
+_EVALUATION_ENV = "eval_env", "eval_env_args"
+_BATCHES_PER_EVALUATION, _MIN_STEPS_PER_EVALUATION = 10, 10_000
+
+
+def resolved_settings(
+    given: Mapping[str, Any], recorded: Mapping[str, Any], batch_size: int
+) -> RunnerSettings:
+    """Returns the `given` settings over those that a resumed run has `recorded`."""
+    inherited = {
+        key: recorded[key] for key in RunnerSettings.declared() if key in recorded and key not in given
+    }
+    missing = [key for key in _EVALUATION_ENV if key in recorded.get("python_only", ()) and key not in given]
+    # A run that came from elsewhere must not choose what is imported or connected to.
+    missing += [key for key in inherited if key in trust.CODE_KEYS and trust.refusal(recorded, [key])]
+    if missing:
+        raise UsageError(
+            f"This run was trained with {' and '.join(missing)}, which it cannot supply by itself. "
+            f"Pass {missing[0]}= again, or {missing[0]}=None to go on without."
+        )
+    settings = RunnerSettings(**inherited, **given)
+    settings.refuse_unused({key: why for key, why in settings.unused().items() if key in given})
+    if (settings.eval_env or settings.eval_env_args) and not settings.eval_every_steps:
+        every = max(_MIN_STEPS_PER_EVALUATION, _BATCHES_PER_EVALUATION * batch_size)
+        settings = replace(settings, eval_every_steps=every)
+    entries = config_entries(settings)
+    if recorded.get("eval_every_steps") and any(entries[key] != recorded.get(key) for key in _EVALUATION_ENV):
+        warn(
+            "The evaluation's env has changed, but the best checkpoint so far keeps its score on the old one."
+        )
+    return settings
+
+
+def config_entries(settings: RunnerSettings, *python_only: str) -> dict[str, object]:
+    """`python_only` names further parts that no file can hold, so that `rlkit resume` cannot omit them."""
+    env, env_args = settings.eval_env, settings.eval_env_args
+    texts = {
+        "eval_env": importable_name(env) if callable(env) else env,
+        "eval_env_args": env_args_as_text(env_args) or None,
+    }
+    unnamed = [key for key, text in texts.items() if getattr(settings, key) and text is None]
+    return settings.as_dict() | texts | {"runner_python_only": [*python_only, *unnamed]}
