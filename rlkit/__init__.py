@@ -29,17 +29,20 @@ from rlkit.errors import (
 from rlkit.evaluation import Case, Evaluation, Policy, compare, evaluate, export_onnx
 from rlkit.experiments.cloning import clone
 from rlkit.experiments.demonstrations import Demonstrations, record
+from rlkit.experiments.plots import plot
 from rlkit.runners import (
     Checkpointer,
     CsvLogger,
     Curriculum,
     Evaluator,
+    MlflowLogger,
     ProgressBar,
     RunFolder,
     Runner,
     Stopper,
     TensorBoardLogger,
     Tracker,
+    WandbLogger,
     load_policy,
     load_weights,
     train,
@@ -78,6 +81,7 @@ __all__ = [
     "GpuSampler",
     "Linear",
     "Minibatch",
+    "MlflowLogger",
     "NonFiniteError",
     "NotEnoughMemoryError",
     "Policy",
@@ -95,6 +99,7 @@ __all__ = [
     "Tracker",
     "Tree",
     "UsageError",
+    "WandbLogger",
     "WorkerError",
     "__version__",
     "allocate",
@@ -105,6 +110,7 @@ __all__ = [
     "join_ranks",
     "load_policy",
     "load_weights",
+    "plot",
     "record",
     "start_ray",
     "train",

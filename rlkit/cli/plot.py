@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from rlkit.cli import flags
 from rlkit.errors import UsageError
-from rlkit.experiments.plots import CURVES, is_our_plot, plot_runs
+from rlkit.experiments.plots import CURVES, is_our_plot, plot
 from rlkit.settings import Flag, Settings
 
 
@@ -33,5 +33,5 @@ def main(args: Sequence[str]) -> None:
         raise UsageError(
             f"There is a {out} that rlkit did not draw. Name another file with --out, or that to replace it."
         )
-    plot_runs(settings.runs, out, settings.x, settings.y)
+    plot(settings.runs, settings.x, settings.y, out)
     print(f"Wrote {out}")

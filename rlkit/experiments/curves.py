@@ -12,6 +12,7 @@ from rlkit.buffers import Array
 from rlkit.config.run import Limits, RunnerSettings
 from rlkit.config.tables import flat_settings
 from rlkit.errors import UsageError, warn
+from rlkit.evaluation import metrics
 from rlkit.runners import log_file
 from rlkit.runners.run_folder import PROGRESS, recorded_settings
 
@@ -69,11 +70,15 @@ def read_columns(run: Path, *names: str) -> Sequence[Array]:
 
 def _curve(label: str, runs: list[Path], x: str, y: str) -> Curve:
     series = [read_columns(run, x, y) for run in runs]
-    start, end = max(xs[0] for xs, _ in series), min(xs[-1] for xs, _ in series)
-    if start > end:
-        raise UsageError(
-            f"The runs {', '.join(map(str, runs))} cover no {x} in common. Leave out the short one."
-        )
+    names = ", ".join(map(str, runs))
+    if not (span := _common_span(series)):
+        raise UsageError(f"The runs {names} cover no {x} in common. Leave out the short one.")
+    unbiased = [_without_biased_rows(run, x, y, *xy) for run, xy in zip(runs, series, strict=True)]
+    if unbiased_span := _common_span(unbiased):
+        series, span = unbiased, unbiased_span
+    else:
+        warn(f"{y} of {names} leans towards short episodes, because some envs had not ended one yet.")
+    start, end = span
     if end < 0.75 * max(xs[-1] for xs, _ in series):
         short = runs[int(np.argmin([xs[-1] for xs, _ in series]))]
         warn(f"{short} ends at {end:,.0f} {x}, and so does the curve of its {len(runs)} seeds.")
@@ -81,6 +86,36 @@ def _curve(label: str, runs: list[Path], x: str, y: str) -> Curve:
     values = np.array([np.interp(grid, xs, ys) for xs, ys in series])
     label = (label or runs[0].name) + (f" ({len(runs)} seeds)" if len(runs) > 1 else "")
     return Curve(label, grid, values.mean(0), values.min(0), values.max(0))
+
+
+def _common_span(series: Sequence[Sequence[Array]]) -> tuple[float, float] | None:
+    """The range of x that all of the (x, y) series cover, if there is one."""
+    if not all(len(xs) for xs, _ in series):
+        return None
+    start, end = max(xs[0] for xs, _ in series), min(xs[-1] for xs, _ in series)
+    return (start, end) if start <= end else None
+
+
+def _without_biased_rows(run: Path, x: str, y: str, xs: Array, ys: Array) -> Sequence[Array]:
+    """Short episodes end first, so a mean over training episodes is biased until every env has ended one."""
+    settings = recorded_settings(run)
+    stats = "return", "length", *map(metrics.label, settings.get("info_keys", ()))
+    if y not in (f"{name}_mean" for name in stats):
+        return xs, ys
+    counts = {"episodes", "even_episodes"} & {*log_file.read_header(run / PROGRESS)}
+    biased = [
+        row.get(x, math.nan)
+        for row in log_file.read_rows(run / PROGRESS, [x, *counts])
+        if _is_biased(row, settings.get("n_envs", 0))
+    ]
+    is_kept = ~np.isin(xs, biased)
+    return xs[is_kept], ys[is_kept]
+
+
+def _is_biased(row: Mapping[str, float], n_envs: int) -> bool:
+    if "even_episodes" in row:
+        return row["even_episodes"] == 0
+    return row.get("episodes", math.inf) < n_envs  # older logs count only the episodes of all envs together
 
 
 def _runs_in(paths: Iterable[Path]) -> list[Path]:

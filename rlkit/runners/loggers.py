@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -23,6 +23,15 @@ if TYPE_CHECKING:
 
 
 class Logger(Protocol):
+    """Takes a run's rows. Only `log` is required, and `Runner` calls the other two if they exist.
+
+    - `start(config, run_dir)` is called at the start of each `train()`, with the nested dict of config.toml
+      and the run folder's `Path`.
+    - `log(row)` is called after each batch. `row["steps"]` is the clock, a value may be NaN, and some
+      columns, such as an evaluation's, are only in some rows.
+    - `close()` is called however training ends. A later `train()` starts the same logger again.
+    """
+
     def log(self, row: Mapping[str, float]) -> None: ...
 
 
@@ -115,7 +124,10 @@ class TensorBoardLogger:
 
 
 class ProgressBar:
-    """Shows a `Tracker`'s rows in a `with` block: a bar on a terminal, else a line every few seconds."""
+    """Shows a `Tracker`'s rows, and the latest evaluation's mean return, in a `with` block.
+
+    It draws a bar on a terminal or in a notebook, and elsewhere prints a line every few seconds.
+    """
 
     def __init__(self, steps: int | None = None, console: Console | None = None) -> None:
         self._total = steps
@@ -125,21 +137,23 @@ class ProgressBar:
             if not isinstance(stream := self._console.file, TolerantStream):
                 self._console.file = TolerantStream(stream)  # type: ignore[assignment]
         columns = BarColumn(bar_width=16), TextColumn("{task.description}", markup=False)
+        self._is_in_notebook = self._console.is_jupyter and not self._console.quiet
         self._bar = (
             Progress(*columns, console=self._console, auto_refresh=False)
-            if self._console.is_interactive
+            if self._console.is_interactive or self._is_in_notebook
             else None
         )
         self._period = 0.2 if self._bar else 5.0
         self._shown_at = -math.inf
         self._unshown: Mapping[str, float] | None = None
+        self._evaluation = math.nan
 
     def __enter__(self) -> "ProgressBar":
         self._stack = ExitStack()
         self._stack.enter_context(tolerant_output())
         if self._bar:
             self._task = self._bar.add_task("starting", total=self._total)
-            self._stack.enter_context(self._bar)
+            self._redraw = self._start_drawing(self._bar)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -149,8 +163,19 @@ class ProgressBar:
 
     def log(self, row: Mapping[str, float]) -> None:
         self._unshown = row
+        if not math.isnan(evaluation := row.get("eval_return_mean", math.nan)):
+            self._evaluation = evaluation
         if time.monotonic() - self._shown_at >= self._period:
             self._show(row)
+
+    def _start_drawing(self, bar: Progress) -> Callable[[], None]:
+        """Draws the bar, and returns a function that draws it again in the same place."""
+        if not self._is_in_notebook:
+            return self._stack.enter_context(bar).refresh
+        # rich's own live display needs ipywidgets in a notebook.
+        display = checks.extra("IPython.display", "ipython").display
+        output = display(bar.make_tasks_table(bar.tasks), display_id=True)
+        return lambda: output.update(bar.make_tasks_table(bar.tasks))
 
     def _show(self, row: Mapping[str, float]) -> None:
         self._shown_at, self._unshown = time.monotonic(), None
@@ -158,6 +183,7 @@ class ProgressBar:
         parts = [
             f"{steps:,} steps",
             f"return {'-' if math.isnan(mean) else f'{mean:.2f}'}",
+            *([] if math.isnan(self._evaluation) else [f"eval {self._evaluation:.2f}"]),
             f"{rate:,.0f} steps/s",
         ]
         parts += [f"stage {row['stage']:.0f}"] if "stage" in row else []
@@ -165,7 +191,8 @@ class ProgressBar:
             seconds = min(max(0, self._total - steps) / rate, timedelta.max.days)
             parts.append(f"{timedelta(seconds=round(seconds))} left")
         if self._bar:
-            self._bar.update(self._task, completed=steps, description=" | ".join(parts), refresh=True)
+            self._bar.update(self._task, completed=steps, description=" | ".join(parts))
+            self._redraw()
         else:
             with tolerant_output():
                 self._console.out(" | ".join(parts), highlight=False)

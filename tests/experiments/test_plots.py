@@ -5,7 +5,7 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from rlkit import UsageError
+from rlkit import UsageError, plot
 from rlkit.cli.main import main
 from rlkit.experiments.curves import curves, labels_for
 from rlkit.experiments.plots import plot_runs
@@ -132,3 +132,50 @@ def test_a_log_that_cannot_be_read_is_explained(content, message):
     (fake_run("a", "") / "progress.csv").write_bytes(content)
     with pytest.raises(UsageError, match=message):
         curves([Path("a")])
+
+
+def test_plot_takes_one_path_or_several_and_returns_the_figure():
+    runs = [fake_run("a", "10,1,0,0\n30,2,4,0\n"), fake_run("b", "10,1,5,0\n", lr=0.2)]
+    for given in ("a", runs[0], ("a",)):
+        (line,) = plot(given, x="seconds").axes[0].lines
+        assert line.get_xydata().tolist() == [[1, 0], [2, 4]]
+    assert sorted(Path().iterdir()) == runs
+    assert isinstance(figure := plot(["a", runs[1]], out="p.svg"), Figure)
+    assert len(figure.axes[0].lines) == 2
+    assert "<svg" in Path("p.svg").read_text()
+    for mistake in (3, [3], []):
+        with pytest.raises(UsageError, match="run"):
+            plot(mistake)
+
+
+def run_with_log(name, log, seed=0):
+    run = fake_run(name, "")
+    (run / "config.toml").write_text(f"seed = {seed}\nn_envs = 4\ninfo_keys = ['cost']\n")
+    (run / "progress.csv").write_text(log)
+    return run
+
+
+def test_only_means_of_training_episodes_lose_their_biased_rows():
+    names = "return_mean", "length_mean", "cost_mean", "eval_return_mean", "q_mean", "loss"
+    rows = [f"{steps},{even}{',1' * 6}\n" for steps, even in ((10, 0), (20, 0), (30, 4), (40, 8))]
+    run = run_with_log("a", f"steps,even_episodes,{','.join(names)}\n{''.join(rows)}")
+    assert [curves([run], y=name)[0].x[0] for name in names] == [30, 30, 30, 10, 10, 10]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "steps,episodes,return_mean\n10,3,99\n20,4,1\n30,9,2\n",
+        "steps,episodes,return_mean,even_episodes\n10,3,99,\n20,4,1,\n30,9,2,4\n",
+    ],
+)
+def test_an_older_log_starts_once_it_has_an_episode_for_each_env(log):
+    assert curves([run_with_log("a", log)])[0].mean.tolist() == [1, 2]
+
+
+def test_runs_too_short_for_unbiased_rows_are_drawn_with_a_warning():
+    logs = "10,0,9\n20,0,5\n", "10,4,1\n20,4,3\n", "10,0,1\n20,0,3\n25,4,3\n"
+    a, b, c = (run_with_log(f"r{i}", f"steps,even_episodes,return_mean\n{logs[i]}", i) for i in range(3))
+    for runs, ends in (([a], [9, 5]), ([a, b], [5, 4]), ([b, c], [1, 3])):
+        with pytest.warns(UserWarning, match="leans towards short episodes"):
+            assert curves(runs)[0].mean[[0, -1]].tolist() == ends
