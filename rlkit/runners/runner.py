@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,11 @@ from rlkit.runners.curriculum import Curriculum
 from rlkit.runners.evaluator import Evaluator, without_stalled_evaluation
 from rlkit.runners.learner import CallbackStates, learner_for
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
+from rlkit.runners.mlflow_logger import MlflowLogger
 from rlkit.runners.run_folder import RunFolder, Stateful, check_unused, recorded_settings
 from rlkit.runners.stopping import Stopper
 from rlkit.runners.tracker import Tracker
+from rlkit.runners.wandb_logger import WandbLogger
 from rlkit.samplers import Sampler
 from rlkit.system import signals
 from rlkit.system.files import PathLike
@@ -85,6 +87,8 @@ class Runner:
                 f"loggers must be a list of objects with a method log(row), not {loggers!r:.200}"
             )
         self._tags, self._loggers, self._console = tags, list(loggers), Console(quiet=quiet)
+        for service, name in ((WandbLogger, self.settings.wandb), (MlflowLogger, self.settings.mlflow)):
+            self._loggers += [service(name)] if name else []
         self._tracker = Tracker(info_keys=self.settings.info_keys)
         self._folder: RunFolder | None = None
         self._checkpointer: Checkpointer | None = None
@@ -142,14 +146,20 @@ class Runner:
         python_only = ["runner"] * (type(self) is not Runner) + ["callbacks"] * bool(self._learner.callbacks)
         config = stopper.limits.as_dict() | recording.config_entries(self.settings, *python_only)
         config |= self.config_entries
-        with self._folder or self._open_folder(self.run_dir, settings=config) as folder:
+        # Loggers close last, because a service that is slow to answer must not delay the checkpoint.
+        with (
+            ExitStack() as to_close,
+            self._folder or self._open_folder(self.run_dir, settings=config) as folder,
+        ):
             folder.write_config(config)
             folder.write_summary(None)
             checkpointer = self._checkpointer or self._begin(folder)
             self._tracker.steps = self._learner.steps
             self._row = self._tracker.row()
             try:
-                reason = self._loop(folder, checkpointer, stopper)
+                with ProgressBar(stopper.limits.steps, self._console) as bar:
+                    loggers = [*self._started_loggers(folder, to_close), bar]
+                    reason = self._loop(checkpointer, stopper, loggers)
             except BaseException as error:
                 # Save what was learned before the failure.
                 signalled = isinstance(error, KeyboardInterrupt | Terminated)
@@ -162,33 +172,30 @@ class Runner:
         row = without_stalled_evaluation(self._row)
         return self._curriculum.judged(row) if self._curriculum else row
 
-    def _loop(self, folder: RunFolder, checkpointer: Checkpointer, stopper: Stopper) -> str:
+    def _loop(self, checkpointer: Checkpointer, stopper: Stopper, loggers: Sequence[Logger]) -> str:
         """Returns the reason for stopping."""
         learner, curriculum, evaluator = self._learner, self._curriculum, self._evaluator
         evaluator.restart_interval()
-        with self._open_loggers(folder, stopper) as loggers:
-            self._tracker.restart_clock()
-            reason = stopper.limit_reached(
-                {**self._judged_row(), "eval_return_mean": checkpointer.best_evaluation}
-            )
-            while not reason:
-                batch = learner.collect(stopper.at_once)
-                for failure in batch.failures:
-                    warn(f"Restarted after this: {failure}")
-                started = time.perf_counter()
-                stats = learner.update(batch)
-                self._row = self._tracker.add(batch, time.perf_counter() - started) | stats
-                self._row |= curriculum.add(batch) if curriculum else {}
-                try:
-                    self._row |= evaluator.figures(
-                        stopper.at_once, bool(curriculum and not curriculum.is_over)
-                    )
-                    self._row |= learner.run_callbacks(batch, self._row)
-                finally:
-                    for logger in loggers:
-                        logger.log(self._row)
-                checkpointer.log(self._judged_row())
-                reason = stopper.reason(self._judged_row()) or learner.stop_reason
+        self._tracker.restart_clock()
+        reason = stopper.limit_reached(
+            {**self._judged_row(), "eval_return_mean": checkpointer.best_evaluation}
+        )
+        while not reason:
+            batch = learner.collect(stopper.at_once)
+            for failure in batch.failures:
+                warn(f"Restarted after this: {failure}")
+            started = time.perf_counter()
+            stats = learner.update(batch)
+            self._row = self._tracker.add(batch, time.perf_counter() - started) | stats
+            self._row |= curriculum.add(batch) if curriculum else {}
+            try:
+                self._row |= evaluator.figures(stopper.at_once, bool(curriculum and not curriculum.is_over))
+                self._row |= learner.run_callbacks(batch, self._row)
+            finally:
+                for logger in loggers:
+                    logger.log(self._row)
+            checkpointer.log(self._judged_row())
+            reason = stopper.reason(self._judged_row()) or learner.stop_reason
         return reason
 
     def _make_evaluator(self) -> Evaluator:
@@ -207,21 +214,17 @@ class Runner:
             learner=self._learner,
         )
 
-    @contextmanager
-    def _open_loggers(self, folder: RunFolder, stopper: Stopper) -> Iterator[list[Logger]]:
+    def _started_loggers(self, folder: RunFolder, to_close: ExitStack) -> list[Logger]:
         self._csv_logger = self._csv_logger or CsvLogger(folder.progress_csv)  # a new one rereads the file
-        with ExitStack() as stack:
-            loggers: list[Logger] = [self._csv_logger, *self._loggers]
-            for logger in self._loggers:
-                if hasattr(logger, "close"):
-                    stack.callback(logger.close)
-                if hasattr(logger, "start"):
-                    logger.start(folder.config, folder.path)
-            loggers.append(stack.enter_context(ProgressBar(stopper.limits.steps, self._console)))
-            if self.settings.tensorboard:
-                board = TensorBoardLogger(folder.path / "tensorboard", self._learner.steps)
-                loggers.append(stack.enter_context(closing(board)))
-            yield loggers
+        loggers = [self._csv_logger, *self._loggers]
+        if self.settings.tensorboard:
+            loggers.append(TensorBoardLogger(folder.path / "tensorboard", self._learner.steps))
+        for logger in loggers:
+            if hasattr(logger, "close"):
+                to_close.callback(logger.close)
+            if hasattr(logger, "start"):
+                logger.start(folder.config, folder.path)
+        return loggers
 
     def _open_folder(self, path: PathLike | None, **options: Any) -> RunFolder:
         parts: dict[str, Stateful] = {"tracker": self._tracker}

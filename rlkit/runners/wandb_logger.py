@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 
 
 def import_wandb() -> ModuleType:
-    """Imports wandb with its error reports and usage analytics off, unless the user has chosen otherwise."""
+    """Imports wandb without its error reports, analytics and probing of the machine, unless they are set."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_X_DISABLE_MACHINE_INFO", "true")  # it may ask a cloud's metadata address
     checks.extra("wandb.sdk", "wandb")  # a folder of logs named wandb would pass for the bare package
     return checks.extra("wandb", "wandb")
 
