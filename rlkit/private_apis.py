@@ -39,10 +39,12 @@ class AdamTensors(NamedTuple):
     steps: list[Tensor]
 
 
-def fused_adam(tensors: AdamTensors, **options: Any) -> None:
-    """One step of Adam. `torch.optim.Adam(fused=True)` ends in the same kernel, but on a small model its
-    Python takes longer than the backward pass, and its first step imports Dynamo, which takes a second."""
-    torch._fused_adam_(*tensors, amsgrad=False, maximize=False, **options)
+def fused_adam(tensors: AdamTensors, weight_decay: float = 0.0, **options: Any) -> None:
+    """One step of Adam, or of AdamW with `weight_decay`. `torch.optim.Adam(fused=True)` ends in the same
+    kernel, but on a small model its Python takes longer than the backward pass, and its first step imports
+    Dynamo, which takes a second."""
+    kernel = torch._fused_adamw_ if weight_decay else torch._fused_adam_
+    kernel(*tensors, weight_decay=weight_decay, amsgrad=False, maximize=False, **options)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

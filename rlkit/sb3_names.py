@@ -5,15 +5,19 @@ from collections.abc import Mapping
 _OF_THE_SAMPLER, _OF_THE_AGENT, _OF_THE_ALGO = "the sampler's", "the agent's", "the algo's"
 _OF_THE_RUN = "the runner's"
 _RATIO = "It is batch_size x gradient_steps / (train_freq x n_envs)."
+_STEPS = "A function there takes the env steps so far, not progress_remaining."
 _EPSILON = "It takes a schedule, such as linear:1:0.05:STEPS."
 
 # For each SB3 name: the setting's owner in rlkit, its names (which vary by algorithm) and a caveat.
 _NAMES: dict[str, tuple[str, tuple[str, ...], str]] = {
-    "learning_rate": (_OF_THE_ALGO, ("lr",), ""),
+    "learning_rate": (_OF_THE_ALGO, ("lr",), _STEPS),
     "batch_size": (_OF_THE_ALGO, ("minibatch_size",), ""),
     "n_epochs": (_OF_THE_ALGO, ("epochs",), ""),
     "ent_coef": (_OF_THE_ALGO, ("entropy_coef", "temperature"), ""),
     "vf_coef": (_OF_THE_ALGO, ("value_coef",), ""),
+    "clip_range_vf": (_OF_THE_ALGO, ("value_clip_range",), "It is in the units of the normalised returns."),
+    "optimizer_class": (_OF_THE_ALGO, ("optimizer",), "For AdamW, weight_decay is enough."),
+    "optimizer_kwargs": (_OF_THE_ALGO, ("weight_decay",), "For its other entries, pass optimizer=."),
     "normalize_advantage": (_OF_THE_ALGO, ("normalize_advantages",), ""),
     "norm_obs": (_OF_THE_ALGO, ("normalize_observations",), ""),
     "norm_reward": (_OF_THE_ALGO, ("normalize_rewards",), ""),
@@ -27,7 +31,7 @@ _NAMES: dict[str, tuple[str, tuple[str, ...], str]] = {
     "policy_delay": (_OF_THE_ALGO, ("policy_every",), ""),
     "target_policy_noise": (_OF_THE_ALGO, ("target_noise",), ""),
     "policy_kwargs": (_OF_THE_AGENT, ("hidden",), "Its other entries are keywords of the agent too."),
-    "net_arch": (_OF_THE_AGENT, ("hidden",), ""),
+    "net_arch": (_OF_THE_AGENT, ("hidden",), "Separate widths for vf or qf are value_hidden."),
     "activation_fn": (_OF_THE_AGENT, ("activation",), ""),
     "log_std_init": (_OF_THE_AGENT, ("log_std",), ""),
     "lstm_hidden_size": (_OF_THE_AGENT, ("recurrent_size",), ""),
@@ -46,7 +50,7 @@ _NAMES: dict[str, tuple[str, tuple[str, ...], str]] = {
     "deterministic": ("evaluation's", ("stochastic",), "It means the opposite."),
 }
 _NO_EQUIVALENT = (
-    *("use_sde", "sde_sample_freq", "use_sde_at_warmup", "clip_range_vf", "target_noise_clip"),
+    *("use_sde", "sde_sample_freq", "use_sde_at_warmup", "target_noise_clip"),
     *("use_rms_prop", "rms_prop_eps", "ortho_init", "optimize_memory_usage", "stats_window_size"),
     *("replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs"),
 )

@@ -21,6 +21,13 @@ def test_fused_adam_moves_each_weight_by_the_learning_rate_at_first():
     assert weight.tolist() == pytest.approx([0.9, 1.1])
 
 
+def test_fused_adam_decays_a_weight_apart_from_its_gradient():
+    weight, moments = torch.ones(1), ([torch.zeros(1)], [torch.zeros(1)])
+    tensors = private_apis.AdamTensors([weight], [torch.ones(1)], *moments, [], [torch.ones(())])
+    private_apis.fused_adam(tensors, lr=0.1, beta1=0.9, beta2=0.999, eps=0.0, weight_decay=2.0)
+    assert weight.item() == pytest.approx(1 - 0.2 - 0.1)
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_onednn_linear():
     x, weight = torch.tensor([[1.0, 2.0]]), torch.tensor([[3.0, 4.0], [5.0, 6.0]])

@@ -21,6 +21,7 @@ from rlkit.capture import map_nested
 from rlkit.distributions import Distribution
 from rlkit.errors import UsageError
 from rlkit.models import ActorCriticModel, Features, Input, Past
+from rlkit.models.activations import Activation
 from rlkit.models.inputs import CandidateInput
 from rlkit.settings import OnlyIf, unused_unless
 
@@ -33,7 +34,7 @@ def _sorted_keys(name: str, keys: object) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class ActorCriticSettings(MemorySettings):
-    activation: Literal["tanh", "relu"] = "tanh"
+    activation: Activation = "tanh"
     distribution: Literal["gaussian", "squashed", "beta"] = "gaussian"
     """For Box actions: a clipped Gaussian, the tanh of one, or a Beta."""
     log_std: Annotated[float, partial(checks.number, low=-20, high=20), _WITH_A_GAUSSIAN] = 0.0
@@ -66,7 +67,7 @@ class ActorCriticAgent(NetworkAgent):
 
     def __init__(self, spec: EnvSpec, *, model: OwnModule | None = None, **options: Any) -> None:
         if model is not None:
-            for name in ("encoder", "hidden", "recurrent", "candidates"):
+            for name in ("encoder", "hidden", "value_hidden", "recurrent", "candidates"):
                 if options.get(name) is not None:
                     raise UsageError(
                         f"Your own model is the whole network. Leave out {name}, or pass it as encoder=."
@@ -122,6 +123,10 @@ class ActorCriticAgent(NetworkAgent):
         if noise is None:
             return self.distribution.greedy(outputs, mask), outputs, hidden
         return self.distribution.sample(outputs, mask, noise), outputs, hidden
+
+    def estimate_value(self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None) -> Tensor:
+        value: Tensor = self(observation, mask, past)[1]
+        return value
 
     def make_distribution(self) -> Distribution:
         """Override this to use your own distribution. The policy head gets `distribution.size` outputs."""
@@ -216,5 +221,5 @@ class ActorCriticAgent(NetworkAgent):
             Features(critic_inputs, self.settings.cnn, self.settings.grid_cnn) if critic_inputs else None
         )
         self.model = ActorCriticModel(
-            self.features, size, hidden, self.settings.activation, scored, for_critic
+            self.features, size, hidden, self.value_widths, self.settings.activation, scored, for_critic
         )

@@ -62,6 +62,11 @@ class ActorQAgent(NetworkAgent):
         chosen = ((mean + by_policy * log_std.exp() * noise).tanh() + std * noise).clamp(-1, 1)
         return self.bounds.action(torch.where(uniform > 0, torch.erf(noise / 2**0.5), chosen)), mean, None
 
+    def estimate_value(self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None) -> Tensor:
+        """The first critic's value of the greedy action. DDPG trains no other."""
+        encoded = self(observation)
+        return self.q_values(encoded, self.gaussian(encoded)[0].tanh(), 1)[0]
+
     def learning_outputs(
         self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
     ) -> Sequence[Tensor]:
@@ -86,5 +91,5 @@ class ActorQAgent(NetworkAgent):
         self.register_buffer("exploration", torch.tensor([1.0, 0.0, 0.0]))
         self.policy = self.features.head([*hidden, 2 * size], activation, None)
         self.critics = nn.ModuleList(
-            self.features.head([*hidden, 1], activation, None, size) for _ in range(2)
+            self.features.head([*self.value_widths, 1], activation, None, size) for _ in range(2)
         )

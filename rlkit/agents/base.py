@@ -24,6 +24,8 @@ _SKIPPED = {
     *vars(nn.Module()),
     "arguments",
     "is_untrained",
+    "values_are_rescaled",
+    "_has_value_units",
     "_nesting",
     "_policy_leaves",
     "_critic_leaves",

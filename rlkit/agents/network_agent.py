@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -38,6 +38,15 @@ _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 OwnModule = nn.Module | Callable[[EnvSpec], nn.Module]
 
 
+class ValueUnits(NamedTuple):
+    """How the values that an agent has learned relate to the env's returns."""
+
+    scale: float
+    """What the rewards were divided by."""
+    is_rescaled: bool
+    """Whether it learned about the square root of the values, as with DQN's `value_rescaling`."""
+
+
 class NetworkAgent(NotesArguments, Agent):
     """An agent whose encoders follow from the spaces in `spec`. Takes any field of `Settings` as a keyword.
 
@@ -56,6 +65,9 @@ class NetworkAgent(NotesArguments, Agent):
     is_untrained = True
     """True until the agent learns or loads weights."""
     features: Features
+    value_scale: Tensor
+    values_are_rescaled = False
+    _has_value_units = False
 
     def __init__(
         self,
@@ -73,6 +85,10 @@ class NetworkAgent(NotesArguments, Agent):
         requested = self.Settings.from_keywords(settings, also=("encoder", "device"))
         self.spec, self.seed = spec, seeding.resolve_seed(requested.seed)
         self.settings = replace(requested, seed=self.seed)
+        if isinstance(settings.get("activation"), type) and "activation" in self.arguments:
+            self.arguments["activation"] = repr(requested.activation)  # a checkpoint can hold only the name
+        # A buffer, so that an algo can set it without waiting for a GPU. Checkpoints keep it in their meta.
+        self.register_buffer("value_scale", torch.ones((), dtype=torch.float32), persistent=False)
         self.own_module = self.own_module or (None if encoder is None else "encoder")
         self._nesting = spaces.nest(spec.observation_space, itertools.count())
         self._policy_leaves, self._critic_leaves = self._split_leaves()
@@ -143,6 +159,27 @@ class NetworkAgent(NotesArguments, Agent):
 
         The actions are a list if they have several leaves. Without `noise` they are greedy.
         """
+
+    def estimate_value(self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None) -> Tensor:
+        """Returns each observation's value [N], in the units that it was learned in."""
+        raise NotImplementedError(f"{type(self).__name__} has no method estimate_value.")
+
+    @property
+    def value_units(self) -> ValueUnits | None:
+        """None if the weights were fitted or loaded by something that did not say what the units are."""
+        is_known = self.is_untrained or self._has_value_units
+        return ValueUnits(float(self.value_scale), self.values_are_rescaled) if is_known else None
+
+    def set_value_units(self, scale: float | Tensor | None, is_rescaled: bool = False) -> None:
+        """Takes the fields of `ValueUnits`, or None if unknown. An algo calls this after each update."""
+        self.value_scale.fill_(1.0 if scale is None else scale)
+        self.values_are_rescaled, self._has_value_units = is_rescaled, scale is not None
+
+    @property
+    def value_widths(self) -> Sequence[int]:
+        """The widths of the value head's hidden layers."""
+        widths: Sequence[int] | None = self.settings.value_hidden
+        return self.settings.hidden if widths is None else widths
 
     def __call__(self, observation: object, *args: object, **options: object) -> Any:
         """Also accepts observations nested like their space. `forward` receives the list of leaves."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlkit.adapters import spaces
 from rlkit.agents.network_agent import NetworkAgent
-from rlkit.buffers import to_device
+from rlkit.buffers import Array, to_device
 from rlkit.models import Past
 from rlkit.models.user_modules import has_rnn_dropout
 from rlkit.system.resources import torch_threads
@@ -87,13 +87,20 @@ def _random_state(device: torch.device) -> Tensor:
     return state
 
 
-def _blank_inputs(agent: NetworkAgent, batch_size: int) -> tuple[list[Tensor], Tensor | None, Past | None]:
-    spec, observation = agent.spec, []
-    for leaf in spaces.leaf_spaces(spec.observation_space):
+def blank_observation(space: spaces.Space, batch_size: int) -> list[Array]:
+    """Returns leaves that hold zeros, or the first value of a discrete space."""
+    observation = []
+    for leaf in spaces.leaf_spaces(space):
         first = choices[1] if (choices := spaces.choices(leaf)) else 0
-        observation.append(
-            to_device(np.full((batch_size, *(leaf.shape or ())), first, leaf.dtype), agent.device)
-        )
+        observation.append(np.full((batch_size, *(leaf.shape or ())), first, leaf.dtype))
+    return observation
+
+
+def _blank_inputs(agent: NetworkAgent, batch_size: int) -> tuple[list[Tensor], Tensor | None, Past | None]:
+    spec = agent.spec
+    observation = [
+        to_device(leaf, agent.device) for leaf in blank_observation(spec.observation_space, batch_size)
+    ]
     mask = to_device(np.ones((batch_size, spec.mask_size), bool), agent.device) if spec.mask_source else None
     state = np.zeros((batch_size, agent.state_size), np.float32) if agent.state_size else None
     return observation, mask, agent.past_of(state)

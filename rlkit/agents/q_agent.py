@@ -20,13 +20,16 @@ from rlkit.buffers import Array
 from rlkit.errors import UsageError
 from rlkit.models import Input, Past
 from rlkit.models.inputs import BoundedInput, NormalizedInput
-from rlkit.settings import OnlyIf
+from rlkit.settings import Count, OnlyIf
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 # A greedy policy earns more than the exploring one, so the atoms must reach _MARGIN times beyond the returns
 # so far. When they do not, they grow to _GROWTH times those returns.
 _MARGIN, _GROWTH = 1.1, 1.5
 _IF_CATEGORICAL = OnlyIf(lambda settings: settings.categorical, "unless categorical is on. Turn that on")
+_IF_DUELING = OnlyIf(
+    lambda settings: settings.dueling, "without a head for the state's value. Turn dueling on"
+)
 
 
 def _checked_range(name: str, value: object) -> tuple[float, float]:
@@ -39,6 +42,7 @@ def _checked_range(name: str, value: object) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class QSettings(MemorySettings):
+    value_hidden: Annotated[tuple[Count, ...] | None, _IF_DUELING] = None
     dueling: bool = False
     """Learn a state's value apart from the actions' advantages."""
     categorical: bool = False
@@ -93,6 +97,11 @@ class QAgent(NetworkAgent):
             )
         return self.distribution.greedy(scores, mask), values, hidden
 
+    def estimate_value(self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None) -> Tensor:
+        """The value of the best legal action."""
+        values = self.values(self(observation, mask, past)[0])
+        return (values if mask is None else torch.where(mask, values, -torch.inf)).amax(1)
+
     def learning_outputs(
         self, observation: Sequence[Tensor], mask: Tensor | None, past: Past | None
     ) -> Sequence[Tensor]:
@@ -140,7 +149,9 @@ class QAgent(NetworkAgent):
             [*hidden, self.distribution.size * atoms], settings.activation, None
         )
         self.value = (
-            self.features.head([*hidden, atoms], settings.activation, None) if settings.dueling else None
+            self.features.head([*self.value_widths, atoms], settings.activation, None)
+            if settings.dueling
+            else None
         )
         support = torch.linspace(*settings.value_range, atoms)
         self.register_buffer("support", support, persistent=settings.categorical)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from rlkit.errors import UsageError
+from rlkit.models.activations import Activation
 from rlkit.settings import Count, OnlyIf, Seed, Settings
 
 _WITH_MEMORY = OnlyIf(lambda settings: settings.recurrent, "without a memory. Set recurrent to lstm or gru")
@@ -16,8 +17,10 @@ class NetworkSettings(Settings):
     hidden: tuple[Count, ...] | None = None
     """Widths of each head's hidden layers. Default: 64 64 for PPO and A2C, 128 128 for DQN and R2D1, 256 256
     for the rest, and none after a lone CNN."""
-    activation: Literal["tanh", "relu"] = "relu"
-    """Activation of the hidden layers."""
+    value_hidden: tuple[Count, ...] | None = None
+    """Other widths for the value head, the critics, or a dueling agent's state value. Default: hidden."""
+    activation: Activation = "relu"
+    """Activation of the heads' hidden layers. In Python it may be the torch class, such as nn.GELU."""
     cnn: Literal["nature", "small"] = "nature"
     """The encoder of images. small suits sides of 36 to 64 pixels."""
     grid_cnn: bool = True

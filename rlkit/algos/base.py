@@ -18,12 +18,12 @@ from rlkit.algos.minibatch import Microbatch, Minibatch
 from rlkit.algos.objective import LossAndStats, Objective
 from rlkit.algos.optimizer import MakeOptimizer, NamedWeights, Optimizer
 from rlkit.algos.rollout import Rollout
-from rlkit.algos.schedules import Schedule, as_plain, learning_rate
+from rlkit.algos.schedules import Function, Schedule, as_plain, is_function_text, learning_rate
 from rlkit.buffers import Batch
 from rlkit.capture import Captured
 from rlkit.distributions.box import Bounds
 from rlkit.errors import NonFiniteError, UsageError
-from rlkit.settings import AUTO, Count, Limit, Seed, Settings
+from rlkit.settings import AUTO, Count, Limit, NonNegative, Seed, Settings
 from rlkit.system.resources import float32_by_default, reuse_freed_memory, torch_threads, usable_cores
 from rlkit.user_code import NotesArguments
 
@@ -39,6 +39,8 @@ class AlgoSettings(Settings):
 
     lr: Schedule = 3e-4
     """Adam's learning rate."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay, as in AdamW. It spares log_std and SAC's temperature."""
     max_grad_norm: Limit = 0.5
     """Gradients are scaled down to this norm. inf turns that off."""
     compile: bool | None = None
@@ -107,6 +109,9 @@ class Algo(NotesArguments, ABC):
             name: value for name, value in self.defaults().items() if getattr(requested, name) is None
         }
         self.settings, self._defaulted = replace(self.settings, **defaults), set(defaults)
+        for schedule in self.settings.as_dict().values():
+            if isinstance(schedule, Function):
+                schedule.check()
         normalization.prepare(agent, getattr(self.settings, "normalize_observations", False))
         bounds = [layer for layer in agent.modules() if isinstance(layer, Bounds)]
         self._action_range = ActionRange(agent, bounds[0]) if bounds else None
@@ -145,6 +150,7 @@ class Algo(NotesArguments, ABC):
         self.lr = learning_rate(self.settings.lr, self._clock())
         with self._learning(batch):
             local_stats = self._learn_in_range(batch)
+        self.note_value_units()
         for network in self._networks() if self._layers else ():
             distributed.broadcast_module(network)  # each rank's batch norm has seen other minibatches
         for objective in self.objectives.values():
@@ -161,6 +167,10 @@ class Algo(NotesArguments, ABC):
             objective.backward(minibatch)
         objective.step(self.lr)
         self.updates += 1
+
+    def note_value_units(self) -> None:
+        """Tells the agent the units of its values, for `Policy.values`. Override it if you scale rewards."""
+        self.agent.set_value_units(1.0)
 
     def generator(self) -> np.random.Generator:
         """Returns this update's generator. It depends only on the seed and `steps`, so it is not saved."""
@@ -190,6 +200,12 @@ class Algo(NotesArguments, ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Settings that were left to `defaults` take the values that the run was trained with."""
         restored = {name: value for name, value in state["settings"].items() if name in self._defaulted}
+        # A checkpoint never gets to name code to run.
+        for name in [name for name, value in restored.items() if is_function_text(value)]:
+            if (text := restored.pop(name)) != as_plain(getattr(self.settings, name)):
+                raise UsageError(
+                    f"This run's {name} was a Python function ({text}). Give {name}= again to resume it."
+                )
         self.settings = replace(self.settings, seed=state["seed"], **restored)
         self._apply_settings()
         for name, objective in self.objectives.items():
@@ -252,7 +268,10 @@ class Algo(NotesArguments, ABC):
         self._add_objective("loss", self.agent.named_parameters)
 
     def _add_objective(self, method: str, weights: NamedWeights) -> None:
-        optimizer = Optimizer(weights, self.settings.max_grad_norm, self.adam_eps, self.make_optimizer)
+        settings = self.settings
+        optimizer = Optimizer(
+            weights, settings.max_grad_norm, self.adam_eps, self.make_optimizer, settings.weight_decay
+        )
         self.objectives[method] = Objective(f"{type(self).__name__}.{method}", self.agent, optimizer)
 
     def _clock(self) -> int:

@@ -99,6 +99,9 @@ class DQN(OffPolicy):
         self.agent.explore(epsilon, settings.epsilon_spread)
         return {"epsilon": epsilon}
 
+    def note_value_units(self) -> None:
+        self.agent.set_value_units(self.reward_scale, self.settings.value_rescaling)
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"return_range": self._return_range.state_dict()}
 

@@ -165,6 +165,10 @@ class OffPolicy(Algo):
             self.replay = self._new_replay()
             self._credit = -self.settings.replay_ratio * self.settings.learning_starts
         self.explore()
+        self.note_value_units()
+
+    def note_value_units(self) -> None:
+        self.agent.set_value_units(self.reward_scale)
 
     @abstractmethod
     def _gradient_steps(self, minibatch: list[Microbatch]) -> Objective:

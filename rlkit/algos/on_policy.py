@@ -90,7 +90,8 @@ class OnPolicy(Algo):
             raise UsageError(
                 f"{type(self).__name__} cannot correct for lag {batch.lag} without the batch's log_prob."
             )
-        scheduled = {name: value_at(getattr(settings, name), self.steps) for name in self.scheduled}
+        schedules = {name: getattr(settings, name) for name in self.scheduled}
+        scheduled = {name: value_at(each, self.steps) for name, each in schedules.items() if each is not None}
         if self._is_batch_empty:
             return scheduled
         for name, current in scheduled.items():
@@ -119,6 +120,10 @@ class OnPolicy(Algo):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._reward_scale.load_state_dict(state["reward_scale"])
+        self.note_value_units()
+
+    def note_value_units(self) -> None:
+        self.agent.set_value_units(self._reward_scale.scale if self.settings.normalize_rewards else 1.0)
 
     @abstractmethod
     def _optimize(self) -> None:

@@ -15,9 +15,12 @@ NamedWeights = Callable[[], Iterable[tuple[str, nn.Parameter]]]
 """A function such as `module.named_parameters`. It is called at each update, because layers may change."""
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
+# Decay would pull these towards a spread or a temperature of 1, which is no simpler than any other.
+_NEVER_DECAYED = "log_std", "temperature"
+
 
 class Optimizer:
-    """Equivalent to `clip_grad_norm_` followed by `torch.optim.Adam`, or by the optimiser from `make`.
+    """Equivalent to `clip_grad_norm_` followed by `torch.optim.AdamW`, or by the optimiser from `make`.
 
     For a small model, torch's versions cost more than the backward pass, plus a second of imports. This class
     keeps all gradients in one flat tensor, and skips a step whose gradient is not finite.
@@ -29,9 +32,15 @@ class Optimizer:
         max_grad_norm: float,
         eps: float = 1e-5,
         make: MakeOptimizer | None = None,
+        weight_decay: float = 0.0,
     ) -> None:
+        if weight_decay and make is not None:
+            raise UsageError(
+                "weight_decay is a setting of rlkit's own Adam. With optimizer=, give it to your optimiser."
+            )
+        self._weight_decay = weight_decay
         self._weights, self._max_grad_norm = weights, max_grad_norm
-        self._constants = {"beta1": 0.9, "beta2": 0.999, "eps": eps, "weight_decay": 0.0}
+        self._constants = {"beta1": 0.9, "beta2": 0.999, "eps": eps}
         self._state: dict[str, Tensor] = {"step": torch.zeros((), dtype=torch.float32)}
         self._layout: list[tuple[str, int, tuple[int, ...]]] = []
         self._custom = make([p for _, p in weights()]) if callable(make) else make
@@ -94,7 +103,8 @@ class Optimizer:
             is_finite = norm.isfinite().float()
             options |= {"grad_scale": (norm / self._max_grad_norm).clamp_(min=1), "found_inf": 1 - is_finite}
             step += is_finite
-        private_apis.fused_adam(self._tensors, **options)
+        for weight_decay, tensors in self._groups.items():
+            private_apis.fused_adam(tensors, weight_decay, **options)
         return norm
 
     def state_dict(self) -> dict[str, Any]:
@@ -139,11 +149,15 @@ class Optimizer:
         chunks = zip(self.flat_grad.split(sizes), named, strict=True)
         self._grads = [chunk.as_strided(p.shape, p.stride()) for chunk, (_, p) in chunks]
         if not self._custom:
-            means, squares = (
-                [self._moment(f"{kind}.{name}", p) for name, p in named] for kind in ("mean", "square")
-            )
-            weights, steps = [p.detach() for _, p in named], [step] * len(named)
-            self._tensors = private_apis.AdamTensors(weights, self._grads, means, squares, [], steps)
+            decays = [0.0 if name.endswith(_NEVER_DECAYED) else self._weight_decay for name, _ in named]
+            self._groups = {decay: private_apis.AdamTensors([], [], [], [], [], []) for decay in decays}
+            for (name, parameter), grad, decay in zip(named, self._grads, decays, strict=True):
+                group = self._groups[decay]
+                group.parameters.append(parameter.detach())
+                group.gradients.append(grad)
+                group.means.append(self._moment(f"mean.{name}", parameter))
+                group.squares.append(self._moment(f"square.{name}", parameter))
+                group.steps.append(step)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _layout=[])  # a copy's views no longer share their memory

@@ -9,6 +9,7 @@ from rlkit.algos.minibatch import Minibatch
 from rlkit.algos.objective import LossAndStats
 from rlkit.algos.on_policy import OnPolicy, OnPolicySettings
 from rlkit.algos.schedules import Linear, Schedule
+from rlkit.errors import UsageError
 from rlkit.settings import AUTO, Count, Limit
 
 
@@ -23,8 +24,18 @@ class PPOSettings(OnPolicySettings):
     Default: 128, or 256 with 4 epochs by default."""
     clip_range: Schedule = 0.2
     """How far the probability ratio may leave 1 and still be rewarded."""
+    value_clip_range: Schedule | None = None
+    """How far a value may move in one update and still learn. It is in the value's units: those of the
+    normalised returns, or the env's own if normalize_rewards is off. Default: no clipping."""
     target_kl: Limit | None = None
     """An update ends at the first minibatch whose approximate KL is above this."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.value_clip_range == 0:
+            raise UsageError(
+                "value_clip_range=0 would stop the value from learning. Leave it out for no clipping."
+            )
 
 
 class PPO(OnPolicy):
@@ -32,9 +43,10 @@ class PPO(OnPolicy):
 
     name = "ppo"
     Settings = PPOSettings
-    scheduled = ("clip_range", "entropy_coef")
+    scheduled = ("clip_range", "value_clip_range", "entropy_coef")
     settings: PPOSettings
     clip_range: Tensor
+    value_clip_range: Tensor
 
     @staticmethod
     def run_defaults(steps: int | None) -> dict[str, object]:
@@ -65,6 +77,9 @@ class PPO(OnPolicy):
         clipped = ratio.detach().clamp(1 - self.clip_range, 1 + self.clip_range)
         surrogate, bound = ratio * advantage, clipped * advantage
         policy_loss = -(weight * torch.where(surrogate <= bound, surrogate, bound)).mean()
+        if self.settings.value_clip_range is not None:
+            old_value, limit = minibatch.old_value, self.value_clip_range
+            value = old_value + (value - old_value).clamp(-limit, limit)
         value_loss = (weight * (value - minibatch.target).square()).mean()
         entropy = (weight * entropy).mean()
         loss = policy_loss + self.settings.value_coef * value_loss - self.entropy_coef * entropy

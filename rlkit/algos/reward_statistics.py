@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, TypedDict
 
 import numpy as np
+from torch import Tensor
 
 from rlkit import distributed
 from rlkit.algos.returns import discounted_sums
@@ -69,6 +70,13 @@ class RewardScale:
         self.running: Array = np.zeros(0)
         """The discounted return so far in each env's episode."""
 
+    @property
+    def scale(self) -> float | Tensor:
+        """What rewards are divided by. It is a tensor after a batch of tensors."""
+        total = self.sum_of_squares
+        scale: float | Tensor = (total / max(1, self.count)) ** 0.5 + (total == 0)
+        return scale
+
     def state_dict(self) -> _ScaleState:
         total, running = to_host([self.sum_of_squares, self.running])
         return {"sum_of_squares": float(total), "count": self.count, "running": running}
@@ -83,7 +91,7 @@ class RewardScale:
         if distributed.world_size() > 1:  # use the envs of all ranks, so that all keep the same state
             rewards_only = replace(batch, observation=None, mask=None, action=None, episodes=[])
             batch = Batch.joined(distributed.all_gather(rewards_only))
-        xp, reward, valid = namespace(batch.reward), batch.reward, batch.valid
+        reward, valid = batch.reward, batch.valid
         if len(self.running) != reward.shape[1]:
             self.running = np.zeros(reward.shape[1])
         if self.running.device != reward.device:
@@ -93,8 +101,7 @@ class RewardScale:
         sums, self.running = discounted_sums(reward, ended, valid, discount, self.running)
         self.sum_of_squares = self.sum_of_squares + (sums * sums * valid).sum()
         self.count += batch.steps
-        scale = xp.where(self.sum_of_squares > 0, (self.sum_of_squares / max(1, self.count)) ** 0.5, 1)
-        return as_float32(widened(local_batch.reward) / scale)
+        return as_float32(widened(local_batch.reward) / self.scale)
 
 
 class ReturnRange:

@@ -1,10 +1,22 @@
-"""Settings that change with the step count. They are data, so a config file can hold them."""
+"""Settings that change with the step count: a line, which a config file can hold, or a Python function."""
 
-from dataclasses import dataclass
-from typing import Annotated
+import inspect
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated
 
-from rlkit import checks
-from rlkit.errors import UsageError, warn
+from rlkit import checks, user_code
+from rlkit.errors import UsageError, describe, warn
+
+_IMPORT_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
+# The start of the text of a function that cannot be imported.
+_PYTHON_ONLY = "python "
+# No schedule has grown to this size by a step that no run reaches, unless it grows without bound.
+_HUGE, _FAR_STEP = 1e3, 2.0**60
 
 
 @dataclass(frozen=True)
@@ -27,10 +39,81 @@ class Linear:
         return f"linear:{self.start!r}:{self.end!r}:{self.steps}"
 
 
-def as_schedule(name: str, value: object) -> float | Linear:
-    """Validates a schedule that is given as a number, a `Linear` or the text of either."""
+@dataclass(frozen=True)
+class Function:
+    """A user's function of the env steps so far, whose results are checked.
+
+    A module:name is imported only when an algo is made, so that reading a config runs no code.
+    """
+
+    setting: str
+    source: Callable[[int], float] | str
+    high: float = math.inf
+
+    @cached_property
+    def _function(self) -> Callable[..., float]:
+        source = self.source
+        return (
+            user_code.resolve(f"schedule for {self.setting}", source) if isinstance(source, str) else source
+        )
+
+    @property
+    def is_importable(self) -> bool:
+        return isinstance(self.source, str) or user_code.is_importable(self.source)
+
+    def __call__(self, steps: int) -> float:
+        name, function = f"{self.setting} at step {steps}, from {self},", self._function
+        try:
+            value = function(steps)
+            value = float(value) if getattr(value, "ndim", None) == 0 else value
+        except Exception as error:
+            raise UsageError(f"{name} failed: {describe(error)}") from error
+        return checks.number(name, value, high=self.high)
+
+    def __str__(self) -> str:
+        name = self.source if isinstance(self.source, str) else user_code.name_of(self.source)
+        return name if self.is_importable else _PYTHON_ONLY + name
+
+    def check(self) -> None:
+        """Raises if the function fails at the start, or was written for Stable-Baselines3."""
+        if self._takes_progress():
+            raise UsageError(
+                f"{self.setting} must be a function of the env steps so far, but {self} looks like one of "
+                "Stable-Baselines3's progress_remaining, which falls from 1 to 0. Use rlkit.Linear(START, "
+                "END, STEPS), or lambda steps: yours(max(0, 1 - steps / STEPS)). If it is a warm-up, cap it "
+                "with min()."
+            )
+
+    def _takes_progress(self) -> bool:
+        """A decay over the remaining progress is larger at 1 than at 0. So is a warm-up over steps, but that
+        goes on rising after step 1, and levels off."""
+        function = self._function
+        with suppress(TypeError, ValueError):  # some callables have no signature
+            if "progress" in next(iter(inspect.signature(function).parameters), ""):
+                return True
+        first, second = self(0), self(1)
+        if second <= first:
+            return False
+        try:
+            return bool(function(2) <= second or function(_FAR_STEP) > _HUGE * max(1, first))
+        except OverflowError:
+            return True
+        except Exception:  # it need not be defined beyond the run's end
+            return False
+
+
+def as_schedule(name: str, value: object) -> float | Linear | Function:
+    """Validates a schedule that is given as a number, a `Linear`, a function, or the text of one."""
+    if isinstance(value, Linear):
+        return value
+    if isinstance(value, Function):
+        return Function(name, value.source)
+    if callable(value):
+        return Function(name, value)
     if not isinstance(value, str):
-        return value if isinstance(value, Linear) else checks.number(name, value)
+        return checks.number(name, value)
+    if is_import_name(value):
+        return Function(name, value)
     try:
         match value.split(":"):
             case ["linear", start, end, steps]:
@@ -39,30 +122,48 @@ def as_schedule(name: str, value: object) -> float | Linear:
                 return checks.number(name, float(constant))
     except ValueError:
         pass
-    raise UsageError(f"{name} must be a number of at least 0 or linear:START:END:STEPS, not {value!r}")
+    raise UsageError(
+        f"{name} must be a number of at least 0 or linear:START:END:STEPS, or a function of the steps "
+        f"(module:name), not {value!r}"
+    )
+
+
+def is_import_name(value: object) -> bool:
+    return isinstance(value, str) and bool(_IMPORT_NAME.fullmatch(value))
+
+
+def is_function_text(value: object) -> bool:
+    """Returns whether `value` is what `as_plain` makes of a function."""
+    return is_import_name(value) or (isinstance(value, str) and value.startswith(_PYTHON_ONLY))
 
 
 def as_plain(setting: object) -> object:
     """Returns a setting in the form that files store: a schedule becomes its text."""
-    return str(setting) if isinstance(setting, Linear) else setting
+    return str(setting) if isinstance(setting, Linear | Function) else setting
 
 
-def as_fraction_schedule(name: str, value: object) -> float | Linear:
-    schedule = as_schedule(name, value)
+def as_fraction_schedule(name: str, value: object) -> float | Linear | Function:
+    if isinstance(schedule := as_schedule(name, value), Function):
+        return replace(schedule, high=1.0)
     for steps in (0, 2**63):
         checks.fraction(name, value_at(schedule, steps))
     return schedule
 
 
-def learning_rate(schedule: float | Linear, steps: int) -> float:
-    if not (lr := value_at(schedule, steps)) and isinstance(schedule, Linear) and steps:
+def learning_rate(schedule: float | Linear | Function, steps: int) -> float:
+    if not (lr := value_at(schedule, steps)) and callable(schedule) and steps:
         warn(f"The schedule lr={schedule} has reached 0, so the weights no longer learn.")
     return lr
 
 
-def value_at(schedule: float | Linear, steps: int) -> float:
-    return schedule(steps) if isinstance(schedule, Linear) else schedule
+def value_at(schedule: float | Linear | Function, steps: int) -> float:
+    return schedule(steps) if callable(schedule) else schedule
 
 
-Schedule = Annotated[float | Linear, as_schedule]
-FractionSchedule = Annotated[float | Linear, as_fraction_schedule]
+if TYPE_CHECKING:
+    _Value = float | Linear | Function
+else:
+    _Value = float | Linear  # the type by which the command line knows a schedule
+
+Schedule = Annotated[_Value, as_schedule]
+FractionSchedule = Annotated[_Value, as_fraction_schedule]

@@ -1,14 +1,11 @@
-"""Reading a checkpoint: what it records about its agent, and loading a policy or weights from it."""
+"""Reading a checkpoint or a saved policy, and loading a policy or weights from it."""
 
 import copy
-import platform
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-import numpy
 import torch
 
 from rlkit import checks
@@ -16,46 +13,22 @@ from rlkit.adapters import EnvSpec
 from rlkit.adapters.spec import Unavailable, tag_difference
 from rlkit.agents import NetworkAgent, OwnModule
 from rlkit.agents.settings import FREE_TO_CHANGE
-from rlkit.checkpoints import file_format
 from rlkit.checkpoints.migrations import migrate
 from rlkit.checkpoints.store import candidates
 from rlkit.config import classes, trust
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.evaluation import Policy
+from rlkit.saving import file_format
+from rlkit.saving.description import describe_agent, note_as_own
 from rlkit.system.files import PathLike
-from rlkit.version import __version__
 
-
-def describe_agent(agent: NetworkAgent) -> dict[str, Any]:
-    """Returns the entries of a checkpoint's meta that are needed to rebuild its agent."""
-    return {
-        "versions": versions(),
-        "agent_kind": agent.kind,
-        "agent_class": classes.own_class(agent),
-        "agent_arguments": agent.arguments if classes.own_class(agent) else None,
-        "agent_modules": classes.module_names(agent),
-        "agent": asdict(agent.settings),
-        "preprocess": asdict(named) if isinstance(named := agent.spec.preprocess, Unavailable) else named,
-        "own_module": agent.own_module,
-        "spec": agent.spec.to_json(),
-    }
-
-
-def note_as_own(meta: Mapping[str, Any]) -> None:
-    """Record this checkpoint as the user's own, so that it opens without --trust-code."""
-    names = {key: meta[key] for key in ("agent_class", "preprocess")} | classes.recorded_modules(meta)
-    trust.note_own(meta["config"] | names, names)
+__all__ = ["Checkpoint", "architecture", "describe_agent", "load_policy", "load_weights", "note_as_own"]
 
 
 def architecture(meta: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the agent settings that the weights depend on."""
     saved = meta["agent"].items()
     return {key: tuple(v) if isinstance(v, list) else v for key, v in saved if key not in FREE_TO_CHANGE}
-
-
-def versions() -> dict[str, str]:
-    libraries = {library.__name__: str(library.__version__) for library in (torch, gymnasium, numpy)}
-    return {"rlkit": __version__, "python": platform.python_version(), **libraries}
 
 
 @dataclass(frozen=True)
@@ -107,7 +80,9 @@ class Checkpoint:
         self.load_into(agent)
         agent.place(device)
         agent.spec = replace(agent.spec, preprocess=self._preprocess(trust_code))
-        return Policy(agent, self.state.get("sampler", {}).get("longest_episode") or None)
+        policy = Policy(agent, self.state.get("sampler", {}).get("longest_episode") or None)
+        policy.origin = self.meta
+        return policy
 
     def _preprocess(self, trust_code: bool) -> str | Unavailable | None:
         """Untrusted preprocessing becomes `Unavailable`. Only evaluation imports it, so only that fails."""
@@ -152,12 +127,13 @@ class Checkpoint:
         differences += [
             f"the {key} is {getattr(agent.settings, key)}, not {value}"
             for key, value in architecture(self.meta).items()
-            if key not in ("hidden", *agent.unused_settings())
+            if key not in ("hidden", "value_hidden", *agent.unused_settings())
             and getattr(agent.settings, key, value) != value
         ]
         if mismatches := [difference for difference in differences if difference]:
             raise UsageError(f"The weights in {self.path} do not fit: {'; '.join(mismatches[:6])}.")
         agent.load_state_dict(self.state["agent"])
+        agent.set_value_units(**self.meta["value_units"] or {"scale": None})
 
 
 @checks.keywords
@@ -170,7 +146,7 @@ def load_policy(
     agent_class: classes.AgentClass | None = None,
     trust_code: bool = False,
 ) -> Policy:
-    """Loads a policy from a run's latest checkpoint, its best (RUN/best), or the checkpoint at `run`.
+    """Loads a policy from a run's latest checkpoint, its best (RUN/best), one checkpoint, or a saved policy.
 
     `model` is your custom model or encoder, in the form that you passed to the agent. It is needed only if it
     cannot be imported.

@@ -10,7 +10,7 @@ import torch
 
 from rlkit.adapters import EnvSettings, EnvSource, EnvSpec, spaces
 from rlkit.adapters.registry import is_atari
-from rlkit.algos.reward_statistics import ReturnRange, RewardSize
+from rlkit.algos.reward_statistics import ReturnRange, RewardScale, RewardSize
 from rlkit.config.run import RunConfig
 from rlkit.errors import UsageError
 from rlkit.key_values import split_key_values
@@ -22,6 +22,22 @@ def migrate(meta: dict[str, Any], state: dict[str, Any]) -> None:
         _from_format_1(meta, state)
     if meta["format_version"] < 3:
         _from_format_2(meta, state)
+    if "value_units" not in meta:
+        meta["value_units"] = _value_units(meta["config"], state.get("algo"))
+
+
+def _value_units(config: Mapping[str, Any], algo: Mapping[str, Any] | None) -> dict[str, object] | None:
+    """Works out from the algo's state what later checkpoints record. Cloning left no trace of it."""
+    if algo is None:
+        return None
+    settings, scale = config["algo"] | algo.get("settings", {}), 1.0
+    if settings.get("normalize_rewards") and "reward_scale" in algo:
+        (returns := RewardScale(settings["gamma"])).load_state_dict(algo["reward_scale"])
+        scale = float(returns.scale)
+    elif settings.get("normalize_rewards") and "reward_size" in algo:
+        (rewards := RewardSize()).load_state_dict(algo["reward_size"])
+        scale = rewards.mean
+    return {"scale": scale, "is_rescaled": settings.get("value_rescaling", False)}
 
 
 def _from_format_1(meta: dict[str, Any], state: dict[str, Any]) -> None:

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rlkit.algos import Algo
-from rlkit.checkpoints.contents import Checkpoint, versions
+from rlkit.checkpoints.contents import Checkpoint
 from rlkit.config import classes
 from rlkit.config.tables import flat_settings
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
+from rlkit.saving.description import versions
 
 
 def latest_to_resume(folder: Path) -> Checkpoint:

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
-from rlkit.checkpoints import file_format
-from rlkit.checkpoints.file_format import META, TENSORS
 from rlkit.errors import DamagedCheckpoint, UsageError, describe, warn
+from rlkit.saving import file_format
+from rlkit.saving.file_format import META, TENSORS
 from rlkit.system import files
 
 FOLDER = "checkpoints"
@@ -82,11 +82,16 @@ def ranked(folder: Path) -> list[Path]:
 
 def candidates(path: Path) -> list[Path]:
     """Returns the checkpoints that `path` may refer to, with the preferred one last."""
+    if file_format.is_archive(path):
+        return [path]
     wants_best = path.name == "best" and not path.exists()
     if wants_best or path.name in (TENSORS, META):
         path = path.parent
     if not path.is_dir():
-        raise UsageError(f"{path} is not a folder. Give a run folder, or one of its checkpoints.")
+        raise UsageError(
+            f"{path} is not a folder, nor a saved policy. Give a run folder, one of its checkpoints, or a "
+            "whole file from policy.save."
+        )
     if (path / META).exists() or (path / TENSORS).exists():
         return [path]
     folder = path / FOLDER if (path / FOLDER).is_dir() else path

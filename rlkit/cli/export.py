@@ -17,16 +17,17 @@ class ExportFlags(Settings):
     """Write a greedy policy as ONNX, with its normaliser and mask, checked against onnxruntime."""
 
     run: Annotated[Path, Flag.POSITIONAL]
-    """A run folder for its latest checkpoint, RUN/best, or one checkpoint."""
+    """A run folder for its latest checkpoint, RUN/best, one checkpoint, or a saved policy."""
     out: Path = Path("policy.onnx")
     """The file to write."""
+    outputs: tuple[str, ...] | None = None
+    """Some of action, next_state, probabilities and value. Default: all that the policy's inputs give."""
     trust_code: Annotated[bool, Flag.ON_ONLY] = False
     """Let a run that you did not train here import the code that it names."""
 
 
 def main(args: Sequence[str]) -> None:
     settings = flags.parse(ExportFlags, args, "export")
-    arrays = export_onnx(
-        load_policy(settings.run, trust_code=settings.trust_code), files.output_path(settings.out, ".onnx")
-    )
+    policy = load_policy(settings.run, trust_code=settings.trust_code)
+    arrays = export_onnx(policy, files.output_path(settings.out, ".onnx"), outputs=settings.outputs)
     print(f"Wrote {settings.out}: {', '.join(f'{name} {kind}' for name, kind in arrays.items())}")

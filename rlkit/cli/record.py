@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from rlkit.checkpoints.file_format import new_path
 from rlkit.cli import env_choice, flags
 from rlkit.experiments.demonstrations import FIRST_SEED, record
+from rlkit.saving.file_format import new_path
 from rlkit.settings import Flag, Seed
 
 

@@ -11,7 +11,7 @@ from rlkit import checks, distributed
 from rlkit.adapters import EnvSettings, EnvSource
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo, Linear
-from rlkit.algos.schedules import as_plain, as_schedule
+from rlkit.algos.schedules import Function, as_plain, as_schedule, is_import_name
 from rlkit.config import classes, trust
 from rlkit.config.run import RunConfig
 from rlkit.errors import UsageError
@@ -45,6 +45,11 @@ def describe_run(
         **{role: role in modules or agent.arguments.get(role, "None") == "None" for role in classes.MODULES},
         "optimizer": getattr(algo, "make_optimizer", None) is None,
         "sampler": type(sampler) in SAMPLERS.values(),
+        **{
+            f"algo.{name}": value.is_importable
+            for name, value in algo.settings.as_dict().items()
+            if isinstance(value, Function)
+        },
     }
     left_out = {*EnvSettings.declared(), *sampler.settings.unused()}
     agent_settings, algo_settings = _as_table(agent.settings), _as_table(algo.settings)
@@ -74,6 +79,11 @@ def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         f"{name}.{key}": value for name in ("agent", "algo") for key, value in config.get(name, {}).items()
     }
     return {key: value for key, value in config.items() if key not in ("agent", "algo")} | tables
+
+
+def named_schedules(config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the algo's settings that name code as module:name, by keys such as algo.lr."""
+    return {f"algo.{key}": value for key, value in config.get("algo", {}).items() if is_import_name(value)}
 
 
 def to_toml(config: Mapping[str, object]) -> bytes:
@@ -153,7 +163,9 @@ def read_config(
     table = read_table(path)
     try:
         if not merged(table).get("python_only"):  # `resolve` refuses these before it imports anything
-            trust.require(merged(table), trust_code, set(trust.CODE_KEYS).difference(replaced, *overrides))
+            schedules = named_schedules(merged(table))
+            keys = {*trust.CODE_KEYS, *schedules}.difference(replaced, *overrides)
+            trust.require(merged(table) | schedules, trust_code, keys)
         return resolve(table, *overrides)
     except UsageError as error:
         raise UsageError(f"In {path}: {error}") from None

@@ -35,3 +35,13 @@ class Distribution(nn.Module, ABC):
     @abstractmethod
     def score(self, outputs: Tensor, mask: Tensor | None, action: Any) -> tuple[Tensor, Tensor]:
         """Returns the log-probability of `action` and the entropy, each [N]."""
+
+    def probabilities(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        """Returns the probabilities [N, values] of the discrete parts' values. Defining this is optional."""
+        raise NotImplementedError(f"{type(self).__name__} has no method probabilities.")
+
+    @property
+    def has_probabilities(self) -> bool:
+        """False for a subclass that changes `score` alone, as its inherited probabilities would be wrong."""
+        owner = next(kind for kind in type(self).__mro__ if {"score", "probabilities"} & vars(kind).keys())
+        return "probabilities" in vars(owner)

@@ -28,6 +28,7 @@ class Categorical(Distribution):
     part_order: Tensor
     part_places: Tensor
     column_order: Tensor
+    column_places: Tensor
 
     def __init__(self, sizes: ArrayLike, start: ArrayLike = 0, given: Sequence[Sequence[int]] = ()) -> None:
         super().__init__()
@@ -44,6 +45,7 @@ class Categorical(Distribution):
             np.argsort(counts.repeat(counts), kind="stable"),
         )
         tables = {"part_order": part_order, "column_order": column_order, "part_places": part_order.argsort()}
+        tables["column_places"] = column_order.argsort()
         for name, table in (tables | {"starts": np.broadcast_to(start, self.shape).ravel()}).items():
             self.register_buffer(name, torch.tensor(table.astype(np.int64)), persistent=False)
 
@@ -59,7 +61,26 @@ class Categorical(Distribution):
     def greedy(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return self._best(outputs.clamp(min=_ILLEGAL_LOGIT), mask)
 
+    def probabilities(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        """Flat, like the logits. A part with a conditional mask is conditional on the greedy action."""
+        logits = outputs.float().clamp(min=_ILLEGAL_LOGIT)
+        if mask is not None:
+            if self.conditions:
+                mask = self.conditions(mask, self._best_parts(logits, mask))
+            logits = torch.where(mask, logits, -math.inf)
+        groups = zip(self._grouped(logits), self._groups, strict=True)
+        by_group = [group.reshape(-1, count, size).softmax(2).flatten(1) for group, (size, count) in groups]
+        flat = (
+            by_group[0] if len(by_group) == 1 else torch.cat(by_group, 1).index_select(1, self.column_places)
+        )
+        return flat if mask is None else flat * mask  # exactly 0 in onnxruntime too
+
     def _best(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        parts = self._best_parts(scores, mask)
+        return (parts + self.starts if self._has_starts else parts).reshape(-1, *self.shape)
+
+    def _best_parts(self, scores: Tensor, mask: Tensor | None) -> Tensor:
+        """Returns the best legal value of each part, counted from 0: [N, parts]."""
         if mask is None or self.conditions is None:
             parts = self._argmax(scores if mask is None else torch.where(mask, scores, -math.inf))
         else:
@@ -67,7 +88,7 @@ class Categorical(Distribution):
             parts = torch.zeros_like(scores[:, : self._n_parts]).long()
             for _ in range(self.conditions.depth):
                 parts = self._argmax(torch.where(self.conditions(mask, parts), scores, -math.inf))
-        return (parts + self.starts if self._has_starts else parts).reshape(-1, *self.shape)
+        return parts
 
     def _argmax(self, scores: Tensor) -> Tensor:
         """Returns the index of the highest score within each part, [N, parts]."""

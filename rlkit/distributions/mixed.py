@@ -57,6 +57,14 @@ class Mixed(Distribution):
         log_prob, entropy = torch.stack(scores).sum(0)
         return log_prob, entropy
 
+    def probabilities(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        assert self.discrete
+        return self.discrete.probabilities(outputs[:, : self.discrete.size], mask)
+
+    @property
+    def has_probabilities(self) -> bool:
+        return super().has_probabilities and self.discrete is not None and self.discrete.has_probabilities
+
     def _parts(self) -> list[tuple[bool, Distribution, slice]]:
         """Returns (is_box, distribution, its columns of the outputs and the noise) for each distribution."""
         n = self.discrete.size if self.discrete else 0

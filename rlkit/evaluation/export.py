@@ -1,8 +1,9 @@
-"""Exports a policy as one ONNX file, which maps raw observations and masks to actions for the env."""
+"""Exports a policy as one ONNX file, which maps raw observations and masks to actions and values."""
 
 import copy
 import logging
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +13,15 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from rlkit import checks
-from rlkit.adapters import spaces, values
+from rlkit.adapters import spaces
 from rlkit.adapters.masks import mask_shapes
-from rlkit.agents import NetworkAgent
+from rlkit.agents import ActorCriticAgent, NetworkAgent
+from rlkit.agents.network_agent import critic_keys
 from rlkit.buffers import Array, Tree, allocate
 from rlkit.buffers.tree import named_leaves
 from rlkit.capture.onnx_runtime import PACKAGES, import_onnxruntime
 from rlkit.errors import RlkitError, UsageError
+from rlkit.evaluation.estimates import values_of, why_no_probabilities, why_no_values
 from rlkit.evaluation.policy import Policy, policy_spec
 from rlkit.models.features import side_by_side
 from rlkit.system import files
@@ -27,26 +30,31 @@ _TRIALS = 64
 
 
 class _Greedy(nn.Module):
-    def __init__(self, agent: NetworkAgent, names: list[str]) -> None:
+    def __init__(self, agent: NetworkAgent, names: list[str], outputs: Sequence[str]) -> None:
         super().__init__()
-        self.agent, self._names = agent, names
+        self.agent, self._names, self._outputs = agent, names, outputs
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        inputs = dict(zip(self._names, tensors, strict=True))
+        agent, inputs = self.agent, dict(zip(self._names, tensors, strict=True))
         mask, state, reward = (inputs.pop(name, None) for name in ("mask", "state", "reward"))
         if state is not None and reward is not None:
             state = torch.cat([state[:, :-1], reward[:, None]], 1)
-        observation = self.agent.for_policy(list(inputs.values()))
-        action, _, hidden = self.agent.act(observation, mask, None, self.agent.past_of(state))
-        parts = action if isinstance(action, list) else [action]
-        for_env = map(_for_env, parts, spaces.leaf_spaces(self.agent.spec.action_space))
-        if hidden is None:
-            return tuple(for_env)
-        # The same layout as `PreviousStep.pack`, with 0 for the reward, which is not known yet.
-        previous, one = self.agent.memory.previous, torch.ones_like(hidden[:, :1])
-        step = [one, *(part.float() for part in parts)] if previous.takes_action else []
-        step += [0 * one] if previous.takes_reward else []
-        return (*for_env, side_by_side([hidden, *step]))
+        observation, past = list(inputs.values()), agent.past_of(state)
+        action, logits, hidden = agent.act(agent.for_policy(observation), mask, None, past)
+        parts, results = action if isinstance(action, list) else [action], list[Tensor]()
+        if "action" in self._outputs:
+            results += map(_for_env, parts, spaces.leaf_spaces(agent.spec.action_space))
+        if "next_state" in self._outputs and hidden is not None:
+            # The same layout as `PreviousStep.pack`, with 0 for the reward, which is not known yet.
+            previous, one = agent.memory.previous, torch.ones_like(hidden[:, :1])
+            step = [one, *(part.float() for part in parts)] if previous.takes_action else []
+            step += [0 * one] if previous.takes_reward else []
+            results.append(side_by_side([hidden, *step]))
+        if "probabilities" in self._outputs and isinstance(agent, ActorCriticAgent):
+            results.append(agent.distribution.probabilities(logits, mask))
+        if "value" in self._outputs:
+            results.append(values_of(agent, observation, mask, past))
+        return tuple(results)
 
 
 def _for_env(action: Tensor, space: spaces.Space) -> Tensor:
@@ -56,8 +64,14 @@ def _for_env(action: Tensor, space: spaces.Space) -> Tensor:
     return action.to(torch.from_numpy(np.zeros(0, space.dtype)).dtype)
 
 
-def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
-    """Write the greedy policy with its normaliser, after checking onnxruntime's actions on trial inputs.
+@checks.keywords
+def export_onnx(
+    policy: Policy, path: files.PathLike, *, outputs: Sequence[str] | None = None
+) -> dict[str, str]:
+    """Write the greedy policy with its normaliser, after checking onnxruntime's results on trial inputs.
+
+    `outputs` picks from action, next_state, probabilities and value, which always come in that order. The
+    default is all that the policy has, except a value that would need `critic_only` keys as inputs.
 
     Returns the dtype and shape of each input and then each output, by name.
     """
@@ -67,8 +81,10 @@ def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
         raise UsageError(f"Only rlkit's own agents can be exported, not {policy.agent!r}")
     agent = copy.deepcopy(policy.agent).cpu()
     agent.settings = replace(agent.settings, bfloat16=False)
-    inputs = _trial_inputs(agent)
-    expected = _expected_outputs(agent, inputs)
+    outputs = _chosen_outputs(agent, outputs)
+    space = (agent.spec if "value" in outputs else policy_spec(agent)).observation_space
+    inputs = _trial_inputs(agent, space)
+    expected = _expected_outputs(Policy(agent), space, inputs, outputs)
     # Trace with a smaller batch than the check below uses, to catch a batch size baked into the graph.
     example = tuple(torch.from_numpy(array[:5].copy()) for array in inputs.values())
     logger = logging.getLogger("torch.onnx")
@@ -77,7 +93,7 @@ def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
     try:
         with warnings.catch_warnings(action="ignore"):
             program: Any = torch.onnx.export(
-                _Greedy(agent, list(inputs)).eval(),
+                _Greedy(agent, list(inputs), outputs).eval(),
                 example,
                 input_names=list(inputs),
                 output_names=list(expected),
@@ -90,8 +106,15 @@ def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
     content = program.model_proto.SerializeToString()
 
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    pairs = zip(expected.values(), session.run(None, inputs), strict=True)
-    is_close = np.hstack([np.isclose(*pair, rtol=1e-3, atol=1e-3).reshape(_TRIALS, -1) for pair in pairs])
+    is_close = np.hstack(
+        [
+            # A value near 0 is rounded as coarsely as the largest.
+            np.isclose(wanted, found, 1e-3, 1e-3 * (abs(wanted).max() if name == "value" else 1)).reshape(
+                _TRIALS, -1
+            )
+            for (name, wanted), found in zip(expected.items(), session.run(None, inputs), strict=True)
+        ]
+    )
     n_agreed = is_close.all(1).sum()
     # Rounding may flip a near tie between two actions.
     if n_agreed < _TRIALS - 2:
@@ -105,21 +128,48 @@ def export_onnx(policy: Policy, path: files.PathLike) -> dict[str, str]:
     }
 
 
-def _expected_outputs(agent: NetworkAgent, inputs: dict[str, Array]) -> dict[str, Array]:
-    observation = [array for name, array in inputs.items() if name.startswith("observation")]
-    state = inputs.get("state")
-    if state is not None and "reward" in inputs:
-        state = np.column_stack([state[:, :-1], inputs["reward"]])
-    action, _, hidden = agent.actor()(observation, inputs.get("mask"), None, state)
-    for_env = values.actions_for_env(agent.spec.action_space)(action)
-    outputs = dict(named_leaves(for_env if isinstance(for_env, np.ndarray) else Tree(for_env), "action"))
-    if hidden is not None:
-        outputs["next_state"] = agent.next_state(hidden, action, np.zeros(_TRIALS, np.float32))
-    return outputs
+def _chosen_outputs(agent: NetworkAgent, wanted: Sequence[str] | None) -> list[str]:
+    obstacles = {
+        "action": None,
+        "next_state": None if agent.state_size else "This policy is not recurrent.",
+        "probabilities": why_no_probabilities(agent),
+        "value": why_no_values(agent),
+    }
+    if wanted is None:
+        left_out = "value" if critic_keys(agent) else None
+        return [name for name, obstacle in obstacles.items() if not obstacle and name != left_out]
+    if not (names := checks.texts("outputs", wanted)):
+        raise UsageError(f"outputs needs at least one of {', '.join(obstacles)}.")
+    checks.known("output", names, obstacles)
+    for name in names:
+        if obstacles[name]:
+            raise UsageError(f"Cannot export {name}. {obstacles[name]}")
+    return list(names)
 
 
-def _trial_inputs(agent: NetworkAgent) -> dict[str, Array]:
-    space, generator = copy.deepcopy(policy_spec(agent).observation_space), np.random.default_rng(0)
+def _expected_outputs(
+    policy: Policy, space: spaces.Space, inputs: dict[str, Array], outputs: Sequence[str]
+) -> dict[str, Array]:
+    observation = spaces.nest(
+        space, (array for name, array in inputs.items() if name.startswith("observation"))
+    )
+    others: dict[str, Any] = {name: inputs.get(name) for name in ("mask", "state", "reward")}
+    acted = policy.act_batch(observation, **others)
+    action, next_state = acted if policy.agent.state_size else (acted, None)
+    expected: dict[str, Array] = {}
+    if "action" in outputs:
+        expected.update(named_leaves(action if isinstance(action, np.ndarray) else Tree(action), "action"))
+    if "next_state" in outputs and next_state is not None:
+        expected["next_state"] = next_state
+    if "probabilities" in outputs:
+        expected["probabilities"] = policy.probabilities(observation, **others)
+    if "value" in outputs:
+        expected["value"] = policy.values(observation, **others)
+    return expected
+
+
+def _trial_inputs(agent: NetworkAgent, space: spaces.Space) -> dict[str, Array]:
+    space, generator = copy.deepcopy(space), np.random.default_rng(0)
     space.seed(0)
     observations = allocate(spaces.example(space), (_TRIALS,))
     for i in range(_TRIALS):

@@ -1,17 +1,24 @@
-"""An agent as a function from one raw observation to one action."""
+"""An agent as a function from raw observations to actions, probabilities and values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from rlkit import seeding
+from rlkit import checks, seeding
 from rlkit.adapters import EnvSpec, spaces, values
 from rlkit.adapters.masks import MaskReader
-from rlkit.agents import Agent
+from rlkit.agents import ActorCriticAgent, Agent, NetworkAgent
 from rlkit.agents.network_agent import critic_keys
-from rlkit.buffers import Array, Field, allocate, leaves
-from rlkit.errors import UsageError
+from rlkit.buffers import Array, Field, Tree, allocate, leaves, to_device
+from rlkit.errors import NonFiniteError, UsageError
+from rlkit.evaluation.batch_inputs import BatchReader, Chunk
+from rlkit.evaluation.estimates import values_of, why_no_probabilities, why_no_values
+from rlkit.saving import policy_file
+from rlkit.system.files import PathLike
 from rlkit.system.resources import torch_threads
 
 
@@ -23,8 +30,12 @@ def policy_spec(agent: Agent) -> EnvSpec:
 class Policy:
     """Acts with `agent`'s current weights, and never changes them.
 
-    It holds a recurrent agent's state, so each policy can play only one episode at a time.
+    For `act` it holds a recurrent agent's state, so each policy can play only one episode at a time.
+    `act_batch`, `probabilities` and `values` keep no state, and several threads may call them at once.
     """
+
+    origin: Mapping[str, Any] | None = None
+    """The meta of the checkpoint that this policy was loaded from. `save` keeps its env and tags."""
 
     def __init__(self, agent: Agent, longest_episode: int | None = None) -> None:
         self.agent, self.spec = agent, policy_spec(agent)
@@ -44,6 +55,7 @@ class Policy:
     def __getstate__(self) -> dict[str, object]:
         """A copy keeps its class and a subclass's attributes, and starts a new episode."""
         rebuilt = vars(Policy(self.agent)).keys() - {"agent", "longest_episode"}
+        rebuilt |= {"_policy_reader", "_critic_reader"}
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -87,6 +99,131 @@ class Policy:
             )
         self._last_step = hidden, action
         return values.one_by_one(self._actions_for_env(action), self.spec.action_space)[0]
+
+    @checks.keywords
+    def act_batch(
+        self,
+        observations: object,
+        mask: object = None,
+        *,
+        state: object = None,
+        reward: object = None,
+        stochastic: bool = False,
+    ) -> Any:
+        """Returns N actions as an array, or a dict or tuple of arrays. If recurrent: (actions, next_state).
+
+        Args:
+            observations: an array [N, ...], a dict or tuple of such, or a list of N single observations.
+            mask: the same for masks. It is needed as for `act`.
+            state: for a recurrent agent, [N, size], from `initial_state` or the last call. Set a row to 0
+                when its episode ends.
+            reward: with `previous_reward`, the rewards [N] of the last actions, and 0 at an episode's start.
+            stochastic: sample the actions. `reset(seed)` makes the samples reproducible.
+        """
+        agent, actor = self.agent, self.agent.actor()
+
+        def act(chunk: Chunk) -> list[Array]:
+            n_rows = len(chunk.observation[0])
+            noise = agent.noise(self._generator, n_rows).astype(np.float32) if stochastic else None
+            action, _, hidden = actor(chunk.observation, chunk.mask, noise, chunk.state)
+            for_env = self._actions_for_env(action)
+            parts = leaves(for_env if isinstance(for_env, np.ndarray) else Tree(for_env))
+            if hidden is None:
+                return parts
+            return [*parts, agent.next_state(hidden, action, np.zeros(n_rows, np.float32))]
+
+        results = self._map(act, *self._policy_reader.read(observations, mask, state, reward))
+        actions = spaces.nest(self.spec.action_space, iter(results))
+        return (actions, results[-1]) if agent.state_size else actions
+
+    @checks.keywords
+    def probabilities(
+        self, observations: object, mask: object = None, *, state: object = None, reward: object = None
+    ) -> Array:
+        """Returns the actions' probabilities [N, actions], with 0 for illegal ones. Inputs as in `act_batch`.
+
+        An action with several discrete parts has one part's values after another's, and each part sums to 1.
+        A part whose mask depends on other parts is conditional on the greedy choice of those.
+        """
+        if reason := why_no_probabilities(agent := self.agent):
+            raise UsageError(reason)
+        assert isinstance(agent, ActorCriticAgent)
+        actor = agent.actor()
+
+        def probabilities(chunk: Chunk) -> list[Array]:
+            outputs = to_device(actor(chunk.observation, chunk.mask, None, chunk.state)[1], agent.device)
+            legal = None if chunk.mask is None else to_device(chunk.mask, agent.device)
+            return [agent.distribution.probabilities(outputs, legal).numpy(force=True)]
+
+        return self._map(probabilities, *self._policy_reader.read(observations, mask, state, reward))[0]
+
+    @checks.keywords
+    def values(
+        self, observations: object, mask: object = None, *, state: object = None, reward: object = None
+    ) -> Array:
+        """Returns the expected discounted returns [N], in the env's own units. Inputs as in `act_batch`.
+
+        A Q agent gives its best legal action's value, and an actor-Q agent its greedy action's. The
+        observations must include any `critic_only` keys.
+        """
+        if reason := why_no_values(agent := self.agent):
+            raise UsageError(reason)
+        assert isinstance(agent, NetworkAgent)
+        given = observations[0] if isinstance(observations, list) and observations else observations
+        if isinstance(given, Mapping) and (
+            missing := [key for key in critic_keys(agent) if key not in given]
+        ):
+            raise UsageError(f"Values need the critic_only keys too. Add {missing} to the observations.")
+
+        def estimate(chunk: Chunk) -> list[Array]:
+            observation = [to_device(leaf, agent.device) for leaf in chunk.observation]
+            legal = None if chunk.mask is None else to_device(chunk.mask, agent.device)
+            value = values_of(agent, observation, legal, agent.past_of(chunk.state)).numpy(force=True)
+            if not np.isfinite(value).all():
+                raise NonFiniteError("The policy gave a NaN or infinite value. Check the model's outputs.")
+            return [value]
+
+        return self._map(estimate, *self._critic_reader.read(observations, mask, state, reward))[0]
+
+    def initial_state(self, n: int) -> Array:
+        """Returns a recurrent agent's state [n, size] at the start of n episodes. It is all zeros."""
+        if not self.agent.state_size:
+            raise UsageError("This policy is not recurrent, so it needs no state.")
+        return np.zeros((checks.count_or_zero("n", n), self.agent.state_size), np.float32)
+
+    def save(self, path: PathLike, *, tags: Mapping[str, object] | None = None) -> Path:
+        """Write the weights, without any training state, as one file that `load_policy` opens.
+
+        It replaces an earlier saved policy atomically, and nothing else. A policy that was loaded keeps its
+        run's env and tags, to which `tags` adds. Returns the path.
+        """
+        if not isinstance(self.agent, NetworkAgent):
+            raise UsageError(f"Only rlkit's own agents can be saved, not {self.agent!r}")
+        path = Path(checks.path("path", path)).expanduser()
+        policy_file.write(
+            path, self.agent, self.longest_episode, checks.tags("tags", tags or {}), self.origin
+        )
+        return path
+
+    @cached_property
+    def _policy_reader(self) -> BatchReader:
+        return BatchReader(self.agent, self.spec)
+
+    @cached_property
+    def _critic_reader(self) -> BatchReader:
+        return BatchReader(self.agent, self.agent.spec)
+
+    def _map(self, function: Callable[[Chunk], list[Array]], n: int, chunks: Iterable[Chunk]) -> list[Array]:
+        """Gathers what `function` gives for each chunk into new arrays [n, ...]."""
+        results: list[Array] = []
+        start = 0
+        with torch.no_grad(), torch_threads(self.agent.useful_threads):
+            for parts in map(function, chunks):
+                results = results or [np.empty((n, *part.shape[1:]), part.dtype) for part in parts]
+                for result, part in zip(results, parts, strict=True):
+                    result[start : start + len(part)] = part[:n]
+                start += len(parts[0])
+        return results
 
     def _state(self, reward: object) -> Array | None:
         if not self.agent.state_size:

@@ -17,9 +17,10 @@ from rlkit.algos.optimizer import Optimizer
 from rlkit.algos.returns import gae
 from rlkit.algos.reward_statistics import RewardScale
 from rlkit.buffers import Array, Batch, Tree, leaves, require_memory, to_device
-from rlkit.checkpoints import contents, file_format
+from rlkit.checkpoints import contents
 from rlkit.errors import UsageError
 from rlkit.experiments.demonstrations import Demonstrations
+from rlkit.saving import file_format
 from rlkit.settings import Count, Fraction, NonNegative, Settings
 from rlkit.system.files import PathLike
 from rlkit.system.resources import float32_by_default, torch_threads

@@ -17,7 +17,6 @@ from rlkit.adapters.masks import MaskReader
 from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.buffers import Array, Tree, leaves, map_leaves, require_memory
 from rlkit.buffers.tree import named_leaves
-from rlkit.checkpoints import file_format
 from rlkit.config import trust
 from rlkit.config.tables import describe_env
 from rlkit.errors import UsageError
@@ -25,6 +24,7 @@ from rlkit.evaluation import evaluate
 from rlkit.evaluation.env_pool import EnvCache
 from rlkit.evaluation.episodes import OnStep
 from rlkit.evaluation.players import AnyPolicy, spec_of
+from rlkit.saving import file_format
 from rlkit.system.files import PathLike
 
 FIRST_SEED = 1_000_000

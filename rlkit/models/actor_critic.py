@@ -24,6 +24,7 @@ class ActorCriticModel(nn.Module):
         features: Features,
         n_outputs: int,
         hidden: Sequence[int],
+        value_hidden: Sequence[int],
         activation: str,
         scored: range | None,
         critic_features: Features | None = None,
@@ -36,7 +37,9 @@ class ActorCriticModel(nn.Module):
         self.critic_features, self._critic_offset = critic_features, sum(features.categories)
         parts = [features] if critic_features is None else [features, critic_features]
         categories = [size for each in parts for size in each.categories]
-        self.value = Mlp(sum(each.n_dense for each in parts), categories, [*hidden, 1], activation, gain=1.0)
+        self.value = Mlp(
+            sum(each.n_dense for each in parts), categories, [*value_hidden, 1], activation, gain=1.0
+        )
         self.scorer = encoders.CandidateScorer() if scored else None
 
     def forward(self, encoded: Encoded, for_critic: Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from rlkit import private_apis
 from rlkit.buffers import require_memory
+from rlkit.models.activations import ACTIVATIONS
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 HIDDEN_GAIN = math.sqrt(2)
-# These work in place, because nothing else needs a layer's output.
-ACTIVATIONS = {"tanh": torch.tanh_, "relu": torch.relu_}
 # Embeddings that start near 0 differ only by what is learned. On Taxi, ten times this learns worse routes.
 _EMBEDDING_INIT_SCALE = 0.03
 # A float32 weight, its gradient and Adam's two moments. Orthogonal initialisation needs no more than that.
@@ -128,7 +127,7 @@ class Mlp(nn.Module):
         if dense is None:
             x, embedded = embedded, None
         for number, layer in enumerate(self.layers, 1):
-            x = x if x is dense else ACTIVATIONS[self.activation](x)
+            x = x if x is dense else ACTIVATIONS[self.activation].function(x)
             x = in_float32(layer, x) if number == len(self.layers) else linear(layer, x)
             if embedded is not None:
                 x, embedded = x + embedded, None

@@ -15,7 +15,7 @@ from rlkit import checks
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
 from rlkit.buffers import Shard
-from rlkit.checkpoints import contents, file_format, store
+from rlkit.checkpoints import contents, store
 from rlkit.checkpoints.contents import Checkpoint
 from rlkit.checkpoints.resuming import latest_to_resume, require_the_same_run, warn_of_changes
 from rlkit.config import trust
@@ -28,6 +28,7 @@ from rlkit.runners.log_file import set_aside
 from rlkit.runners.loggers import CsvLogger
 from rlkit.runners.tracker import Tracker
 from rlkit.samplers import Sampler
+from rlkit.saving import file_format
 from rlkit.system import files, signals
 from rlkit.system.files import PathLike
 

@@ -63,8 +63,8 @@ def test_a_users_encoder_gets_the_spaces_nesting_and_raw_values():
         ({"encoder": Own}, r"must give \[3, F\]"),
         ({"model": Own, "hidden": (8,)}, "Leave out"),
         ({"model": "mlp"}, "must be an nn.Module"),
-        ({"hidden": 64}, "list of widths"),
-        ({"activation": "gelu"}, "tanh, relu"),
+        ({"hidden": 64}, "hidden must be a list"),
+        ({"activation": "swish"}, "tanh, relu"),
     ],
 )
 def test_mistakes_are_explained(options, message):

@@ -104,7 +104,7 @@ def test_the_critic_learns_from_its_key_and_the_policy_ships_without_it():
     assert results[0] == results[1]
     assert set(results[0].returns) == {0, 2}
 
-    assert list(export_onnx(policy, "policy.onnx")) == ["observation.policy", "action"]
+    assert list(export_onnx(policy, "policy.onnx")) == ["observation.policy", "action", "probabilities"]
     session = import_onnxruntime().InferenceSession("policy.onnx")
     assert session.run(None, {"observation.policy": np.array([1, 0])})[0].tolist() == [1, 0]
 

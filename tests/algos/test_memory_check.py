@@ -7,8 +7,8 @@ from torch import nn
 
 from rlkit.agents.probes import bytes_per_sample
 from rlkit.algos import memory
-from rlkit.checkpoints import file_format
 from rlkit.cli.main import main
+from rlkit.saving import file_format
 from tests.toys import ROOT, parts, run, script, weights
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from rlkit import PPO, SAC, TD3, Runner, UsageError
 from rlkit.algos import ALGORITHMS
-from rlkit.checkpoints import file_format
+from rlkit.saving import file_format
 from tests.capture.pairs import make, parameters
 from tests.toys import ROOT, weights
 

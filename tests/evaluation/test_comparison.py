@@ -172,6 +172,6 @@ def test_onnxruntime_gives_the_policys_actions_on_real_observations(env, agent):
             leaves(batch.observation[row, :1]),
             None if batch.mask is None else batch.mask[row, :1],
         )
-        (action,) = session.run(None, dict(zip(names, [*observation, mask], strict=False)))
+        (action,) = session.run(["action"], dict(zip(names, [*observation, mask], strict=False)))
         expected = agent.actor()(observation, mask, None)[0]
         np.testing.assert_allclose(action, expected.clip(0, 5), atol=1e-3)

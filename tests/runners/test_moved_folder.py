@@ -8,11 +8,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rlkit
 from rlkit import Checkpointer, CsvLogger, RunFolder, Runner, TensorBoardLogger, Tracker, load_policy
-from rlkit.checkpoints import file_format, store
+from rlkit.checkpoints import store
 from rlkit.config.tables import resolve
 from rlkit.errors import RlkitWarning
 from rlkit.runners.assembly import assembled
 from rlkit.runners.log_file import read_rows
+from rlkit.saving import file_format
 from tests.toys import Counter, parts, wait_until, weights
 
 

@@ -1,8 +1,13 @@
-"""A checkpoint's files: tensors in safetensors, everything else in JSON. Reading never runs code."""
+"""A checkpoint's files: tensors in safetensors, everything else in JSON. Reading never runs code.
+
+A checkpoint is a folder. A saved policy is a zip archive of the same two files, because a file can be
+replaced in one step and a folder cannot.
+"""
 
 import hashlib
 import json
 import shutil
+import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -16,7 +21,7 @@ import torch
 from torch import Tensor
 
 from rlkit.buffers import Array, Shard
-from rlkit.errors import DamagedCheckpoint, NotEnoughMemoryError, UsageError
+from rlkit.errors import DamagedCheckpoint, NotEnoughMemoryError, UsageError, describe
 from rlkit.system import files
 
 FORMAT_VERSION = 3
@@ -67,6 +72,8 @@ def read(path: Path, whole: bool = False) -> tuple[dict[str, Any], dict[str, Any
 
     Large tensors are memory-mapped, so that a run that only just fits in memory can still resume.
     """
+    if path.is_file():
+        return _read_archive(path)
     try:
         meta = json.loads((path / META).read_bytes())
         is_newer, expected = meta["format_version"] > FORMAT_VERSION, meta.pop("sha256")
@@ -74,10 +81,7 @@ def read(path: Path, whole: bool = False) -> tuple[dict[str, Any], dict[str, Any
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise DamagedCheckpoint(path, f"{type(error).__name__}: {error}") from None
     if is_newer:
-        raise UsageError(
-            f"{path} has format version {meta['format_version']}, and this rlkit reads up to "
-            f"{FORMAT_VERSION}. Upgrade rlkit."
-        )
+        raise _too_new(path, meta["format_version"])
     if digest != expected:
         raise DamagedCheckpoint(path, "it does not match its SHA-256")
     saved = [(path / _shard_name(number), sha256) for number, sha256 in enumerate(meta["pieces"])]
@@ -93,6 +97,41 @@ def read(path: Path, whole: bool = False) -> tuple[dict[str, Any], dict[str, Any
     # Copy small tensors, because callers often keep them, and a mapped tensor holds the whole file open.
     tensors = {name: each.clone() if each.nbytes < _MIN_MAPPED_BYTES else each for name, each in mapped}
     return meta, _unpack(meta.pop("state"), tensors, shards)
+
+
+def write_archive(path: Path, meta: Mapping[str, object], state: Mapping[str, object]) -> None:
+    """Like `write`, for a state without shards. It replaces any file at `path` atomically."""
+    tensors = _Tensors()
+    content = {"format_version": FORMAT_VERSION, **meta, "state": _pack(state, "", tensors, [])}
+    with files.new_file(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+        archive.writestr(META, json.dumps(content))
+        archive.writestr(TENSORS, safetensors.torch.save(tensors.by_name))
+
+
+def is_archive(path: Path) -> bool:
+    if path.is_file():
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return archive.namelist() == [META, TENSORS]
+    return False
+
+
+def _read_archive(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`zipfile` verifies each file's checksum."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            meta, content = json.loads(archive.read(META)), archive.read(TENSORS)
+        is_newer = meta["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, LookupError, TypeError, zipfile.BadZipFile) as error:
+        raise DamagedCheckpoint(path, describe(error)) from None
+    if is_newer:
+        raise _too_new(path, meta["format_version"])
+    return meta, _unpack(meta.pop("state"), safetensors.torch.load(content), [])
+
+
+def _too_new(path: Path, version: int) -> UsageError:
+    return UsageError(
+        f"{path} has format version {version}, and this rlkit reads up to {FORMAT_VERSION}. Upgrade rlkit."
+    )
 
 
 class _Tensors:
