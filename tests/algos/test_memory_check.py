@@ -55,7 +55,7 @@ def test_saving_and_reading_copy_no_large_tensor(tmp_path):
     source = """
         import resource, torch
         from pathlib import Path
-        from rlkit.runners import checkpoint_format
+        from rlkit.saving import file_format
         def peak():
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         large = torch.ones(2**25)
