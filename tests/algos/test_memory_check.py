@@ -7,8 +7,8 @@ from torch import nn
 
 from rlkit.agents.probes import bytes_per_sample
 from rlkit.algos import memory
-from rlkit.checkpoints import file_format
 from rlkit.cli.main import main
+from rlkit.saving import file_format
 from tests.toys import ROOT, parts, run, script, weights
 
 
@@ -55,7 +55,7 @@ def test_saving_and_reading_copy_no_large_tensor(tmp_path):
     source = """
         import resource, torch
         from pathlib import Path
-        from rlkit.runners import checkpoint_format
+        from rlkit.saving import file_format
         def peak():
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         large = torch.ones(2**25)
