@@ -26,8 +26,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/.base
+docs: .venv/.dev
 	$(BIN)/python docs/write_settings.py
+	$(BIN)/mkdocs build
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py

@@ -17,7 +17,7 @@ INTRODUCTION = """\
 
 Each setting has one name. It is a keyword in Python, a key of `config.toml` and a flag of `rlkit train`:
 `minibatch_size=64` for the algo is `minibatch_size = 64` under `[algo]`, and `--algo.minibatch-size 64`.
-A schedule is a number, or `linear:START:END:STEPS` (`rlkit.Linear` in Python).
+Settings such as `lr` also take a [schedule](algorithms.md#schedules).
 
 In Python, the sampler takes the settings of the environment and the sampler, `Runner` those of
 checkpoints, evaluation and logs, and `train` the limits. [Some defaults](algorithms.md#defaults) differ on

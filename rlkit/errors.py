@@ -24,7 +24,7 @@ class NotEnoughMemoryError(RlkitError, MemoryError):
 
 
 class EnvError(RlkitError, RuntimeError):
-    """An env raised, got stuck or returned something unusable."""
+    """An env raised, got stuck or returned something unusable. Its own error is the cause."""
 
 
 class OutOfRestarts(EnvError):

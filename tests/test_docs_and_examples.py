@@ -1,16 +1,21 @@
 """The docs' samples and the examples, run as a user would: from another folder, with no PYTHONPATH."""
 
+import inspect
+import pkgutil
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
+import rlkit
 from rlkit.cli.main import main
 from tests.toys import ROOT, run
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-QUICK_EXAMPLES = "example_1", "example_3"
+QUICK_EXAMPLES = "example_1", "example_3", "port"
+REFERENCE = ROOT / "docs/api.md"
 
 
 def blocks(page, language):
@@ -18,36 +23,66 @@ def blocks(page, language):
 
 
 def commands(page):
-    return [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("rlkit ")]
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    return [shlex.split(line, comments=True) for line in lines if re.match(r"rlkit |python \w+\.py", line)]
+
+
+def save_files(page):
+    """Saves each block whose first line names a file. Returns the other blocks, as one program."""
+    program = ""
+    for block in blocks(page, "python"):
+        if name := re.match(r"# (\w+\.py)\n", block):
+            Path(name[1]).write_text(block)
+        else:
+            program += block
+    return program
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    "page", [page for page in PAGES if blocks(page, "python") or commands(page)], ids=lambda page: page.name
 )
-def test_python_samples_run(page, tmp_path):
-    (tmp_path / "sample.py").write_text("\n".join(blocks(page, "python")))
-    result = run([sys.executable, "sample.py"], tmp_path)
-    assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
-def test_commands_run(page, monkeypatch):
+def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    for command in commands(page):
-        assert main(shlex.split(command, comments=True)[1:]) == 0, command
+    Path("sample.py").write_text(program := save_files(page))
+    for command in [["python", "sample.py"]] * bool(program) + commands(page):
+        if command[0] == "rlkit":
+            assert main(command[1:]) == 0, command
+        else:
+            result = run([sys.executable, *command[1:]], tmp_path)
+            assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text()):
-        assert (page.parent / target).exists(), target
+def test_the_reference_documents_every_public_name():
+    entries = re.findall(
+        r"^::: rlkit\.(\S+)(?:\n +options: .*members: \[(.*)\])?", REFERENCE.read_text(), re.M
+    )
+    assert {name for name, _ in entries} >= set(rlkit.__all__) - {"__version__"}
+    for name, members in entries:
+        documented = pkgutil.resolve_name(f"rlkit.{name}")
+        assert not documented.__doc__.startswith(f"{name}("), name  # a dataclass's own
+        for member in filter(None, members.split(", ")):
+            if callable(found := getattr(documented, member, None)) or isinstance(found, property):
+                assert inspect.getdoc(found), f"{name}.{member}"
+
+
+def test_the_port_is_no_longer_than_its_original_and_uses_no_private_name():
+    port, original = ((ROOT / f"examples/from_sb3/{name}.py").read_text() for name in ("port", "original"))
+    assert len(port.splitlines()) <= len(original.splitlines())
+    assert len(port) <= len(original)
+    assert not re.search(r"\b_[a-z]|from rlkit\.", port)
+
+
+@pytest.mark.slow
+def test_the_ports_original_runs(tmp_path):
+    result = run([sys.executable, str(ROOT / "examples/from_sb3/original.py")], tmp_path)
+    assert "The first job" in result.stdout, result.stderr
 
 
 @pytest.mark.parametrize(
     "example",
     [
         pytest.param(path, id=path.name, marks=() if path.stem in QUICK_EXAMPLES else pytest.mark.slow)
-        for path in sorted(ROOT.glob("examples/*.py"))
+        for path in [*sorted(ROOT.glob("examples/*.py")), ROOT / "examples/from_sb3/port.py"]
         if path.stem != "ray_tune"  # which tests/ray runs, away from the network
     ],
 )

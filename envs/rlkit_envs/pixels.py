@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 from gymnasium.spaces import Box
+from gymnasium.vector import VectorEnv
 
 Env = gymnasium.Env[Any, Any]
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
@@ -27,6 +28,24 @@ def atari(env: Env) -> Env:
     game._frameskip = 1  # the wrapper skips them instead, because it pools the last two
     grey = wrappers.AtariPreprocessing(NoopStarts(env), noop_max=0, frame_skip=frames)
     return wrappers.FrameStackObservation(grey, 4, padding_type="zero")
+
+
+def pong_court(env: VectorEnv[Any, Any, Any]) -> VectorEnv[Any, Any, Any]:
+    """Crops the frames of ALE's vector env to Pong's court, without the score and the margins.
+
+    A small network then has more pixels for the ball, and no digits to fit.
+    """
+    space = getattr(env, "single_observation_space", None)
+    if not isinstance(space, Box) or len(space.shape) != 3:
+        raise ValueError("it takes the grey frames of ALE's vector env. Pass vectorized=True (--vectorized).")
+    depth, height, width = space.shape
+    # On the screen of 210 x 160, the court spans rows 34 to 194, and the paddles columns 16 to 144.
+    rows = slice(round(height * 34 / 210), round(height * 194 / 210))
+    columns = slice(round(width * 16 / 160), round(width * 144 / 160))
+    court = Box(0, 255, (depth, rows.stop - rows.start, columns.stop - columns.start), np.uint8)
+    return wrappers.vector.TransformObservation(
+        env, lambda frames: frames[..., rows, columns], single_observation_space=court
+    )
 
 
 def car_racing(env: Env, training: bool = False) -> Env:
@@ -108,17 +127,23 @@ class RepeatWithoutDrawing(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class StayOnTheRoad(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """For training. A step off the road costs about a tile, since a lap counts only with all of its tiles.
+    """For training. A lap counts only with all of its tiles, so leaving the centre line has a cost, and a
+    step off the road costs about a tile more.
 
     A car that reaches no new tile for a while is terminated. A finished lap is only truncated: nothing on
     the screen foretells it, so its value should not fall.
     """
 
-    OFF_ROAD_COST, PATIENCE = 3.0, 12
+    OFF_ROAD_COST, EDGE_COST, PATIENCE = 3.0, 2.0, 12
+    HALF_WIDTH = 40 / 6
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._left = self.PATIENCE
-        return self.env.reset(seed=seed, options=options)
+        start = self.env.reset(seed=seed, options=options)
+        game: Any = self.env.unwrapped
+        _, angle, x, y = np.array(game.track).T
+        self._centres, self._sideways = x + 1j * y, np.exp(1j * angle)
+        return start
 
     def step(self, action: Any) -> Step:
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -126,5 +151,11 @@ class StayOnTheRoad(gymnasium.Wrapper[Any, Any, Any, Any]):
         game: Any = self.env.unwrapped
         share_off_road = sum(not wheel.tiles for wheel in game.car.wheels) / 4
         is_lost = (terminated and not info["lap_finished"]) or not self._left
-        reward = float(reward) - self.OFF_ROAD_COST * share_off_road
-        return observation, reward, is_lost, truncated or info["lap_finished"], info
+        cost = self.OFF_ROAD_COST * share_off_road + self.EDGE_COST * self._offset(game) ** 2
+        return observation, float(reward) - cost, is_lost, truncated or info["lap_finished"], info
+
+    def _offset(self, game: Any) -> float:
+        """How far the car is from the centre line: 0 on it, and 1 at the edge of the road or beyond."""
+        apart = complex(*game.car.hull.position) - self._centres
+        nearest = np.abs(apart).argmin()
+        return min(1.0, float(abs((apart[nearest] / self._sideways[nearest]).real)) / self.HALF_WIDTH)

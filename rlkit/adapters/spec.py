@@ -25,6 +25,8 @@ class Unavailable:
 
 @dataclass(frozen=True)
 class EnvSpec:
+    """An env's spaces and masks, from which an agent is built. Every sampler has one, as `spec`."""
+
     observation_space: Space
     """What the agent sees: the env's observation space without the mask's key."""
     action_space: Space

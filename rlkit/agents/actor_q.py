@@ -37,6 +37,7 @@ class ActorQAgent(NetworkAgent):
         self.exploration.copy_(torch.tensor([uniform, by_policy, std]), non_blocking=self.exploration.is_cuda)
 
     def forward(self, observation: Sequence[Tensor]) -> Encoded:
+        """Returns the features of raw observations, for `gaussian` and `q_values`."""
         with self.autocast():
             return self.encode(observation)
 

@@ -20,7 +20,10 @@ class A2CSettings(OnPolicySettings):
 
 
 class A2C(OnPolicy):
-    """`A2C(agent, lr=1e-3)` takes any field of `A2CSettings` as a keyword."""
+    """Advantage actor-critic: one gradient step on each batch.
+
+    `A2C(agent, lr=1e-3)` takes any field of `A2CSettings` as a keyword.
+    """
 
     name = "a2c"
     Settings = A2CSettings

@@ -35,6 +35,8 @@ _UNPLANNED_STEPS = 300_000
 
 @dataclass(frozen=True)
 class AlgoSettings(Settings):
+    """The settings of every algorithm. Extend it with a frozen dataclass to declare those of your own."""
+
     section = "algorithm"
 
     lr: Schedule = 3e-4

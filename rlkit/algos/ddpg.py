@@ -31,7 +31,9 @@ class DDPGSettings(OffPolicySettings):
 
 
 class DDPG(OffPolicy):
-    """`DDPG(ActorQAgent(spec))` takes any field of `DDPGSettings` as a keyword.
+    """Deep deterministic policy gradient.
+
+    `DDPG(ActorQAgent(spec))` takes any field of `DDPGSettings` as a keyword.
 
     Its minibatches also have standard normal `noise` and `next_noise`, each [N, action size].
     """

@@ -43,7 +43,10 @@ class DQNSettings(OffPolicySettings):
 
 
 class DQN(OffPolicy):
-    """`DQN(QAgent(spec, dueling=True), n_step=3, prioritized=True)` takes any field of `DQNSettings`."""
+    """Deep Q-learning, with action masks.
+
+    `DQN(QAgent(spec, dueling=True), n_step=3, prioritized=True)` takes any field of `DQNSettings`.
+    """
 
     name = "dqn"
     Settings: ClassVar[type[DQNSettings]] = DQNSettings

@@ -39,7 +39,10 @@ class PPOSettings(OnPolicySettings):
 
 
 class PPO(OnPolicy):
-    """`PPO(agent, lr=1e-3, epochs=10)` takes any field of `PPOSettings` as a keyword."""
+    """Proximal policy optimisation, with action masks.
+
+    `PPO(agent, lr=1e-3, epochs=10)` takes any field of `PPOSettings` as a keyword.
+    """
 
     name = "ppo"
     Settings = PPOSettings

@@ -53,7 +53,10 @@ class R2D1Settings(DQNSettings):
 
 
 class R2D1(DQN):
-    """`R2D1(QAgent(spec, recurrent="lstm"))` takes any field of `R2D1Settings`."""
+    """Recurrent DQN, which learns from replayed sequences.
+
+    `R2D1(QAgent(spec, recurrent="lstm"))` takes any field of `R2D1Settings`.
+    """
 
     name = "r2d1"
     Settings = R2D1Settings

@@ -35,7 +35,10 @@ class SACSettings(DDPGSettings):
 
 
 class SAC(DDPG):
-    """`SAC(ActorQAgent(spec))` takes any field of `SACSettings`."""
+    """Soft actor-critic, with a tuned temperature.
+
+    `SAC(ActorQAgent(spec))` takes any field of `SACSettings`.
+    """
 
     name = "sac"
     takes_tensors = True

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from rlkit import checks, user_code
 from rlkit.errors import UsageError, describe, warn
@@ -160,10 +160,5 @@ def value_at(schedule: float | Linear | Function, steps: int) -> float:
     return schedule(steps) if callable(schedule) else schedule
 
 
-if TYPE_CHECKING:
-    _Value = float | Linear | Function
-else:
-    _Value = float | Linear  # the type by which the command line knows a schedule
-
-Schedule = Annotated[_Value, as_schedule]
-FractionSchedule = Annotated[_Value, as_fraction_schedule]
+Schedule = Annotated[float | Linear | Function, as_schedule]
+FractionSchedule = Annotated[float | Linear | Function, as_fraction_schedule]

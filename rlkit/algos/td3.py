@@ -20,7 +20,10 @@ class TD3Settings(DDPGSettings):
 
 
 class TD3(DDPG):
-    """`TD3(ActorQAgent(spec))` takes any field of `TD3Settings` as a keyword."""
+    """Twin delayed DDPG.
+
+    `TD3(ActorQAgent(spec))` takes any field of `TD3Settings` as a keyword.
+    """
 
     name = "td3"
     Settings = TD3Settings

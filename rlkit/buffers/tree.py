@@ -62,9 +62,11 @@ class Tree:
         return f"Tree({', '.join(fields)})"
 
     def keys(self) -> KeysView[str]:
+        """The names of the fields."""
         return self._fields.keys()
 
     def items(self) -> ItemsView[str, Any]:
+        """Each field's name, with its array or tree."""
         return self._fields.items()
 
     def torch(self) -> "Tree":

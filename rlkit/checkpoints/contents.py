@@ -19,10 +19,7 @@ from rlkit.config import classes, trust
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
 from rlkit.evaluation import Policy
 from rlkit.saving import file_format
-from rlkit.saving.description import describe_agent, note_as_own
 from rlkit.system.files import PathLike
-
-__all__ = ["Checkpoint", "architecture", "describe_agent", "load_policy", "load_weights", "note_as_own"]
 
 
 def architecture(meta: Mapping[str, Any]) -> dict[str, Any]:

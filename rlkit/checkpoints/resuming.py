@@ -51,7 +51,8 @@ def require_the_same_run(
         raise UsageError(f"{checkpoint.path.parents[1]} is a run of {name}, not of {current['algorithm']}.")
     if unclaimed := sorted(checkpoint.state["parts"].keys() - parts.keys()):
         raise UsageError(
-            f"The checkpoint has the parts {unclaimed}, which would be lost. Pass them in parts=."
+            f"The checkpoint has the parts {unclaimed}, which would be lost. Pass them again: "
+            "to a Runner as callbacks= or stages=, and to a RunFolder in parts=."
         )
     for key in getattr(algo, "fixed_for_a_run", ()):
         if saved.get(key, 1) != current.get(key, 1):

@@ -14,7 +14,7 @@ from types import UnionType
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 from rlkit import checks, sb3_names
-from rlkit.algos.schedules import Linear
+from rlkit.algos.schedules import Function, Linear
 from rlkit.errors import UsageError
 from rlkit.settings import Flag, Setting, Settings, help_texts, item_types, unwrapped
 
@@ -22,7 +22,7 @@ S = TypeVar("S", bound=Settings)
 
 # argparse takes -1e3 for a flag, unless it has a space in front.
 _NEGATIVE_NUMBER = re.compile(r"-(inf|\.?\d[\d_.]*(e[-+]?\d+)?)", re.IGNORECASE)
-_METAVARS: dict[object, str] = {int: "N", float: "X", Path: "PATH", float | Linear: "SCHEDULE"}
+_METAVARS: dict[object, str] = {int: "N", float: "X", Path: "PATH", float | Linear | Function: "SCHEDULE"}
 
 
 class Option(NamedTuple):

@@ -45,7 +45,8 @@ class TrainFlags(RunConfig, CommandFlags):
     ALGO is ppo, a2c, dqn, r2d1, ddpg, td3, sac, or your subclass of one as module:Class.
     Each has settings of its own: rlkit train ALGO --help
 
-    A SCHEDULE is a number, or linear:START:END:STEPS. The word None unsets an optional setting.
+    A SCHEDULE is a number, linear:START:END:STEPS, or a function of the steps as module:name.
+    The word None unsets an optional setting.
     """
 
 

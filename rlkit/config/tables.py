@@ -11,7 +11,7 @@ from rlkit import checks, distributed
 from rlkit.adapters import EnvSettings, EnvSource
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo, Linear
-from rlkit.algos.schedules import Function, as_plain, as_schedule, is_import_name
+from rlkit.algos.schedules import Function, as_plain, as_schedule
 from rlkit.config import classes, trust
 from rlkit.config.run import RunConfig
 from rlkit.errors import UsageError
@@ -79,11 +79,6 @@ def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         f"{name}.{key}": value for name in ("agent", "algo") for key, value in config.get(name, {}).items()
     }
     return {key: value for key, value in config.items() if key not in ("agent", "algo")} | tables
-
-
-def named_schedules(config: Mapping[str, Any]) -> dict[str, str]:
-    """Returns the algo's settings that name code as module:name, by keys such as algo.lr."""
-    return {f"algo.{key}": value for key, value in config.get("algo", {}).items() if is_import_name(value)}
 
 
 def to_toml(config: Mapping[str, object]) -> bytes:
@@ -163,9 +158,7 @@ def read_config(
     table = read_table(path)
     try:
         if not merged(table).get("python_only"):  # `resolve` refuses these before it imports anything
-            schedules = named_schedules(merged(table))
-            keys = {*trust.CODE_KEYS, *schedules}.difference(replaced, *overrides)
-            trust.require(merged(table) | schedules, trust_code, keys)
+            trust.require_for_training(merged(table), trust_code, set(replaced).union(*overrides))
         return resolve(table, *overrides)
     except UsageError as error:
         raise UsageError(f"In {path}: {error}") from None

@@ -12,11 +12,12 @@ import pkgutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium
 
 from rlkit import user_code
+from rlkit.algos.schedules import is_import_name
 from rlkit.errors import UsageError, warn
 
 # A Ray cluster's replies are unpickled, and the other two would receive the run's data.
@@ -45,6 +46,17 @@ def require(config: Mapping[str, object], trust_code: bool, keys: Collection[str
     """Raise unless the code that these keys of a stored config name is trusted. Call it before importing."""
     if not trust_code and (reason := refusal(config, keys)):
         raise UsageError(reason)
+
+
+def require_for_training(config: Mapping[str, Any], trust_code: bool, replaced: Collection[str]) -> None:
+    """As `require`, for all that training imports, except the keys that the caller has `replaced`."""
+    schedules = named_schedules(config)
+    require({**config, **schedules}, trust_code, {*CODE_KEYS, *schedules}.difference(replaced))
+
+
+def named_schedules(config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the algo's settings that name code as module:name, by keys such as algo.lr."""
+    return {f"algo.{key}": value for key, value in config.get("algo", {}).items() if is_import_name(value)}
 
 
 def refusal(config: Mapping[str, object], keys: Collection[str]) -> str | None:

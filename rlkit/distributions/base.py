@@ -17,6 +17,7 @@ class Distribution(nn.Module, ABC):
     """
 
     size: int
+    """The number of outputs that it needs from the model."""
     noise_size: int
     """The number of random values needed per action."""
 

@@ -48,14 +48,17 @@ class Evaluation:
 
     @property
     def cut_episodes(self) -> int:
+        """How many episodes were cut off at the step limit."""
         return sum(self.cut)
 
     @property
     def return_mean(self) -> float:
+        """The mean of `returns`."""
         return metrics.mean(self.returns)
 
     @property
     def return_std(self) -> float:
+        """The standard deviation of `returns`."""
         return float(np.std(self.returns))
 
     def metric(self, key: str) -> list[float]:

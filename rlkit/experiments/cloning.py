@@ -17,10 +17,9 @@ from rlkit.algos.optimizer import Optimizer
 from rlkit.algos.returns import gae
 from rlkit.algos.reward_statistics import RewardScale
 from rlkit.buffers import Array, Batch, Tree, leaves, require_memory, to_device
-from rlkit.checkpoints import contents
 from rlkit.errors import UsageError
 from rlkit.experiments.demonstrations import Demonstrations
-from rlkit.saving import file_format
+from rlkit.saving import description, file_format
 from rlkit.settings import Count, Fraction, NonNegative, Settings
 from rlkit.system.files import PathLike
 from rlkit.system.resources import float32_by_default, torch_threads
@@ -64,8 +63,8 @@ def clone(
     if path:
         config = {"algorithm": "cloning", **demonstrations.config}
         meta = {"steps": 0, "score": None, "tags": {}, "config": config}
-        meta |= contents.describe_agent(agent)
-        contents.note_as_own(meta)
+        meta |= description.describe_agent(agent)
+        description.note_as_own(meta)
         file_format.write(path, meta, {"agent": agent.state_dict()})
     return stats
 
@@ -90,7 +89,9 @@ def _fit(agent: ActorCriticAgent, steps: Tree, settings: CloneSettings) -> dict[
         for microbatch in dataset.split(dataset.valid, microbatch_size):
             normalization.observe_inputs(agent, dataset.observation, microbatch, dataset.mask)
         normalization.observe_previous(agent, leaves(steps.action), steps.reward, dataset.valid)
-    rewards_to_go, final_discount = _returns(steps, settings.gamma)
+    reward_scale = RewardScale(settings.gamma)
+    rewards_to_go, final_discount = _returns(steps, reward_scale)
+    agent.set_value_units(reward_scale.scale)
     final_indices = np.flatnonzero(~steps.valid)
 
     @torch.no_grad()
@@ -130,7 +131,7 @@ def _fit(agent: ActorCriticAgent, steps: Tree, settings: CloneSettings) -> dict[
     return dict(zip(("log_prob", "entropy", "value_loss"), (sums / len(dataset.valid)).tolist(), strict=True))
 
 
-def _returns(steps: Tree, gamma: float) -> tuple[Array, Array]:
+def _returns(steps: Tree, reward_scale: RewardScale) -> tuple[Array, Array]:
     """Returns the two terms [N] from which each step's return is computed.
 
     The first is the discounted sum of the scaled rewards until the episode ends. The second is the discount
@@ -139,8 +140,8 @@ def _returns(steps: Tree, gamma: float) -> tuple[Array, Array]:
     names = {"first", "reward", "terminated", "truncated", "valid", "duration"} & steps.keys()
     batch = Batch(observation=None, mask=None, action=None, **{name: steps[name][:, None] for name in names})
     is_final = np.vstack([~batch.valid, [False]]).astype(np.float32)
-    gae_args = batch.terminated, batch.truncated, batch.valid, batch.discount(gamma), 1.0
-    rewards_to_go = gae(RewardScale(gamma)(batch), np.zeros_like(is_final), *gae_args)
+    gae_args = batch.terminated, batch.truncated, batch.valid, batch.discount(reward_scale.gamma), 1.0
+    rewards_to_go = gae(reward_scale(batch), np.zeros_like(is_final), *gae_args)
     return rewards_to_go.ravel(), gae(np.zeros_like(batch.reward), is_final, *gae_args).ravel()
 
 

@@ -36,6 +36,8 @@ _MIN_EPISODES_TO_ESTIMATE = 3
 
 @dataclass(frozen=True)
 class Demonstrations:
+    """Episodes that `record` has played, for `clone` to learn from."""
+
     spec: EnvSpec
     config: dict[str, object]
     """The config.toml entries that describe the env."""
@@ -57,6 +59,7 @@ class Demonstrations:
 
     @classmethod
     def load(cls, path: PathLike) -> "Demonstrations":
+        """Opens a folder that `save` or `rlkit record` wrote."""
         path = Path(path).expanduser()
         if (file := path / file_format.TENSORS).is_file():
             # The file is memory-mapped, but must fit in memory because each epoch reads it in random order.

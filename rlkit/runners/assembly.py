@@ -17,7 +17,7 @@ from rlkit.checkpoints.contents import Checkpoint
 from rlkit.checkpoints.migrations import as_trained
 from rlkit.config import classes, trust
 from rlkit.config.run import Limits, RunConfig, RunnerSettings
-from rlkit.config.tables import resolve
+from rlkit.config.tables import merged, resolve
 from rlkit.errors import UsageError
 from rlkit.runners.callbacks import Callback
 from rlkit.runners.loggers import Logger
@@ -98,7 +98,7 @@ def _recorded_beneath(
         raise UsageError(f"There is no run to resume in {run_dir}. Give the folder that has its config.toml.")
     if missing := [part for part in recorded.pop("python_only", ()) if part not in given]:
         raise UsageError(f"This run's {' and '.join(missing)} came from Python code. Pass that again.")
-    trust.require(recorded, trust_code, set(trust.CODE_KEYS).difference(given))
+    trust.require_for_training(merged(recorded), trust_code, given)
     is_limited = any(name in given for name in Limits.declared())
     return {key: value for key, value in recorded.items() if not (is_limited and key in Limits.declared())}
 

@@ -38,6 +38,7 @@ class Curriculum:
 
     @property
     def is_over(self) -> bool:
+        """Whether all stages have been passed, so that the envs are the run's own task."""
         return self.stage >= len(self._stages)
 
     def add(self, batch: Batch) -> dict[str, float]:

@@ -51,6 +51,7 @@ class CsvLogger:
         self._is_failing = False
 
     def log(self, row: Mapping[str, float]) -> None:
+        """Append the row to the file."""
         self._unwritten.append({log_file.as_csv_text(key): float(value) for key, value in row.items()})
         self._unwritten_columns |= self._unwritten[-1]
         try:
@@ -103,6 +104,7 @@ class TensorBoardLogger:
         )
 
     def log(self, row: Mapping[str, float]) -> None:
+        """Write each value that is not NaN, at `row["steps"]`."""
         try:
             # A SummaryWriter reopens its file by name for each event, so it cannot follow a moved folder.
             if (folder := self._locate()) != self._folder or not folder.is_dir() or not self._writer:
@@ -117,6 +119,7 @@ class TensorBoardLogger:
             self.close()
 
     def close(self) -> None:
+        """Flush and close the event file."""
         writer, self._writer = self._writer, None
         if writer:
             with suppress(OSError):
@@ -162,6 +165,7 @@ class ProgressBar:
                 self._show(self._unshown)
 
     def log(self, row: Mapping[str, float]) -> None:
+        """Show the row, unless another was shown a moment ago. The last row is always shown."""
         self._unshown = row
         if not math.isnan(evaluation := row.get("eval_return_mean", math.nan)):
             self._evaluation = evaluation

@@ -16,7 +16,7 @@ from rlkit import checks
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo
 from rlkit.buffers import Shard
-from rlkit.checkpoints import contents, store
+from rlkit.checkpoints import store
 from rlkit.checkpoints.contents import Checkpoint
 from rlkit.checkpoints.resuming import latest_to_resume, require_the_same_run, warn_of_changes
 from rlkit.config import trust
@@ -29,7 +29,7 @@ from rlkit.runners.log_file import set_aside
 from rlkit.runners.loggers import CsvLogger
 from rlkit.runners.tracker import Tracker
 from rlkit.samplers import Sampler
-from rlkit.saving import file_format
+from rlkit.saving import description, file_format
 from rlkit.system import files, signals
 from rlkit.system.files import PathLike
 
@@ -142,6 +142,7 @@ class RunFolder:
 
     @property
     def progress_csv(self) -> Path:
+        """The path of the log."""
         return self.path / PROGRESS
 
     @property
@@ -176,6 +177,7 @@ class RunFolder:
                 raise
 
     def close(self) -> None:
+        """Release the lock. Leaving a `with` block does the same."""
         if self._lock.is_held:
             with suppress(OSError):
                 self._state_at_close = self._checkpoint_names(), self._log_size()
@@ -191,7 +193,8 @@ class RunFolder:
     def write_config(self, settings: Mapping[str, object] | None) -> None:
         """Write config.toml, with `settings` and every resolved setting of the sampler, agent and algo."""
         self._config = self._describe(settings)
-        trust.note_own(self._config)
+        schedules = trust.named_schedules(self._config)
+        trust.note_own(self._config | schedules, [*trust.CODE_KEYS, *schedules])
         files.replace_file(self.path / CONFIG, to_toml(self._config))
 
     def write_summary(self, summary: Mapping[str, object] | None) -> None:
@@ -224,9 +227,9 @@ class RunFolder:
             "score": store.score_of(row or {}),
             "tags": self._tags,
             "config": self._config,
-            **contents.describe_agent(self._agent),
+            **description.describe_agent(self._agent),
         }
-        contents.note_as_own(meta)
+        description.note_as_own(meta)
         while True:
             folder = self.checkpoints
             if self._last_checkpoint and self._last_checkpoint[0].parent != folder:

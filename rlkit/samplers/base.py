@@ -110,6 +110,7 @@ class Sampler(ABC):
 
     @property
     def seed(self) -> int:
+        """The seed that was given, or drawn. Each env's own seed follows from it."""
         assert self.settings.seed is not None
         return self.settings.seed
 

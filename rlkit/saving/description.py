@@ -12,7 +12,6 @@ import torch
 from rlkit.adapters.spec import Unavailable
 from rlkit.agents import NetworkAgent
 from rlkit.config import classes, trust
-from rlkit.config.tables import named_schedules
 from rlkit.version import __version__
 
 
@@ -44,7 +43,7 @@ def note_as_own(meta: Mapping[str, Any], inherited: Mapping[str, Any] | None = N
 
 def _code_names(meta: Mapping[str, Any]) -> dict[str, object]:
     names = {key: meta[key] for key in ("agent_class", "preprocess")}
-    return names | classes.recorded_modules(meta) | named_schedules(meta["config"])
+    return names | classes.recorded_modules(meta) | trust.named_schedules(meta["config"])
 
 
 def versions() -> dict[str, str]:

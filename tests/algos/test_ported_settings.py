@@ -130,6 +130,8 @@ def test_an_importable_function_resumes_by_name_if_trusted(monkeypatch, tmp_path
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
     assert main(["resume", "a", "--steps", "24"])
     assert "--trust-code" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="trust_code"):
+        rlkit.train("ppo", "a", resume=True, steps=24, algo={"epochs": 2})
 
 
 @pytest.mark.parametrize(

@@ -173,8 +173,8 @@ def test_a_programs_importable_parts_are_recorded(ok, monkeypatch):
 
     api.train(mine.Counted, "d", env=mine.make_env, model=mine.Whole, steps=1, horizon=4, quiet=True)
     assert returns(ok, "d") == [3]
-    with pytest.raises(api.UsageError, match="takes env by name"):
-        api.train("ppo", env=lambda: mine.Brief(), steps=1)
+    with pytest.raises(api.UsageError, match="takes encoder by name"):
+        api.train("ppo", env=mine.Brief, encoder=lambda spec: mine.make(spec), steps=1)
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,31 @@ def test_a_stalled_car_ends_its_episode_only_in_training():
         assert any(env.step(0)[2] for _ in range(14)) == training
 
 
+def test_leaving_the_centre_line_costs_in_training():
+    costs = []
+    for shift in (0, 0.5, 1):
+        env = pixels.StayOnTheRoad(gymnasium.make("CarRacing-v3", continuous=False))
+        env.OFF_ROAD_COST = 0
+        env.reset(seed=0)
+        game = env.unwrapped
+        _, angle, _, _ = game.track[0]
+        for body in (game.car.hull, *game.car.wheels):
+            body.position += shift * env.HALF_WIDTH * np.array([np.cos(angle), np.sin(angle)])
+        before = game.prev_reward
+        reward = env.step(0)[1]
+        costs.append(game.reward - before - reward)
+    assert costs == pytest.approx([0, 0.5, 2], abs=0.1)
+
+
+def test_pongs_court_leaves_out_the_score():
+    options = {"vectorized": True, "env_args": {"img_height": 210, "img_width": 160}}
+    court = first_batch("ALE/Pong-v5", preprocess=pixels.pong_court, **options).observation
+    whole = first_batch("ALE/Pong-v5", **options).observation
+    assert (court == whole[..., 34:194, 16:144]).all()
+    with pytest.raises(Exception, match="vectorized"):
+        first_batch("CartPole-v1", preprocess=pixels.pong_court)
+
+
 def test_preprocessing_is_told_whether_it_trains():
     def pay(env, training):
         return gymnasium.wrappers.TransformReward(env, lambda _: 2 + training)

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from rlkit import MlflowLogger, UsageError, WandbLogger
+from rlkit.cli.main import main
 from rlkit.errors import RlkitWarning
 from rlkit.runners.mlflow_logger import import_mlflow
 from rlkit.runners.wandb_logger import import_wandb
@@ -126,6 +127,17 @@ def test_mlflow_continues_its_run_when_steps_go_back_and_a_setting_changes(uri):
     assert mlflow_run(uri).data.tags["latest.algo.lr"] == "0.1"
     assert history(uri, "loss") == [(10, 1), (20, 2), (20, 2), (30, 3), (40, 4)]
     assert len(mlflow.MlflowClient(uri).search_runs([run.info.experiment_id])) == 1
+
+
+def test_the_command_logs_a_run_and_its_resume_to_both(uri, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    command = "train ppo --env CartPole-v1 --n-envs 1 --horizon 8 --steps 8 --run-dir run"
+    assert main([*command.split(), "--wandb", "poles", "--mlflow", "poles"]) == 0
+    assert main(["resume", "run", "--steps", "16"]) == 0
+    assert history(uri, "iteration") == [(8, 1), (16, 2)]
+    assert mlflow_run(uri).data.params["env"] == "CartPole-v1"
+    assert [as_dict(each.item)["steps"] for each in wandb_records("history")] == [8, 16]
+    assert len({(run.project, run.run_id) for run in wandb_records("run")}) == 1
 
 
 def test_mlflow_gets_columns_of_any_name(uri):
