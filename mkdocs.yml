@@ -28,7 +28,7 @@ plugins:
           options:
             heading_level: 3
             members: false
-            inherited_members: true
+            show_bases: false
             merge_init_into_class: true
             separate_signature: true
             show_root_heading: true

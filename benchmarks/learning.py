@@ -29,6 +29,8 @@ class Task(NamedTuple):
     settings: dict
     reference: str = ""
     """RL Baselines3 Zoo's published result, in part on earlier versions of the env."""
+    seeds: tuple[int, ...] = SEEDS
+    """Others, if one of the usual ones has been looked at in tuning."""
 
 
 RECALL = {"env": "rlkit_envs:Recall-v0", "steps": 40_000}
@@ -38,7 +40,7 @@ TASKS = {
     "ppo-pendulum": Task({"preset": "pendulum"}, "-172"),
     "ppo-lunar-lander": Task({"preset": "lunar-lander"}, "242"),
     "ppo-half-cheetah": Task({"preset": "half-cheetah"}, "5,819"),
-    "ppo-car-racing": Task({"preset": "car-racing"}, "154"),
+    "ppo-car-racing": Task({"preset": "car-racing"}, "154", (103, 104, 105)),
     "ppo-recall": Task({"preset": "recall"}),
     "ppo-recall-no-memory": Task(RECALL),
     "ppo-acrobot-defaults": Task({"env": "Acrobot-v1", "steps": 300_000}),
@@ -83,7 +85,7 @@ def draw(names: list[str], out: Path) -> None:
     n_rows = -(-len(names) // 4)
     figure = Figure((12, 2.2 * n_rows), dpi=90, layout="constrained")
     for number, name in enumerate(names, 1):
-        (curve,) = curves(out / f"{name}-{seed}" for seed in SEEDS)
+        (curve,) = curves(out / f"{name}-{seed}" for seed in TASKS[name].seeds)
         axes = figure.add_subplot(n_rows, 4, number)
         axes.plot(curve.x, curve.mean)
         axes.fill_between(curve.x, curve.least, curve.most, alpha=0.25, linewidth=0)
@@ -97,7 +99,7 @@ def draw(names: list[str], out: Path) -> None:
 
 def main(tasks: tuple[str, ...] = tuple(TASKS), out: Path = Path("runs/learning"), at_once: int = 0) -> None:
     """`at_once` serial runs share the machine (default: one a core). A run with workers has it alone."""
-    jobs = [(name, seed, out) for name in tasks for seed in SEEDS]
+    jobs = [(name, seed, out) for name in tasks for seed in TASKS[name].seeds]
     results = {job: result_of(*job) for job in jobs if config_of(job[0])[1].mode != "serial"}
     with ProcessPoolExecutor(at_once or usable_cores(), get_context("spawn")) as pool:
         started = {job: pool.submit(result_of, *job) for job in jobs if job not in results}
@@ -107,7 +109,8 @@ def main(tasks: tuple[str, ...] = tuple(TASKS), out: Path = Path("runs/learning"
         own = [results[job] for job in jobs if job[0] == name]
         assert not any(each["illegal"] for each in own)
         each_seed = ", ".join(f"{each['return']:,.4g}" for each in own)
-        each_seed += "".join(f"; {key} {value:.0%}" for key, value in own[0]["info"].items())
+        for key in own[0]["info"]:
+            each_seed += f"; {key} " + ", ".join(f"{each['info'][key]:.0%}" for each in own)
         mean, preset = statistics.fmean(each["return"] for each in own), "preset" in TASKS[name].settings
         cells = name, "yes" * preset, f"{config_of(name)[1].steps:,}", f"**{mean:,.4g}**", each_seed
         print("|", " | ".join(cells), "|", TASKS[name].reference, "|")

@@ -22,6 +22,9 @@ Settings such as `lr` also take a [schedule](algorithms.md#schedules).
 In Python, the sampler takes the settings of the environment and the sampler, `Runner` those of
 checkpoints, evaluation and logs, and `train` the limits. [Some defaults](algorithms.md#defaults) differ on
 the command line, where `rlkit train ALGO --help` shows them.
+
+An agent or algorithm has the settings of every heading that includes it. If one appears under several, the
+most specific heading gives its default.
 """
 # Each lists only what it adds to its base class, or changes.
 AGENTS = {

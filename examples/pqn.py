@@ -35,7 +35,7 @@ class LayerNormAgent(rlkit.QAgent):
 
     def __init__(self, spec: rlkit.EnvSpec, **settings: Any) -> None:
         super().__init__(spec, **settings)
-        layers = self.actions.layers
+        layers = self.actions.layers  # the MLP from the features to the Q-values
         for i, layer in enumerate(layers[:-1]):
             layers[i] = nn.Sequential(layer, nn.LayerNorm(layer.out_features))
 

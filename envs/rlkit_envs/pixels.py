@@ -48,7 +48,7 @@ def pong_court(env: VectorEnv[Any, Any, Any]) -> VectorEnv[Any, Any, Any]:
     )
 
 
-def car_racing(env: Env, training: bool = False) -> Env:
+def car_racing(env: Env, training: bool = False, brakes_in_turns: bool = False) -> Env:
     """4 frames a step, grey 48 x 48, a stack of 3, and `CruiseControl` for continuous actions.
 
     Rewards and episode ends are the env's own, except in training: see `StayOnTheRoad`.
@@ -59,9 +59,14 @@ def car_racing(env: Env, training: bool = False) -> Env:
     if training:
         env = StayOnTheRoad(env)
     if isinstance(env.action_space, Box):
-        env = CruiseControl(env)
+        env = CruiseControl(env, brakes_in_turns)
     grey = wrappers.GrayscaleObservation(wrappers.ResizeObservation(env, (48, 48)))
     return wrappers.FrameStackObservation(grey, 3)
+
+
+def car_racing_braking(env: Env, training: bool = False) -> Env:
+    """As `car_racing`, but hard steering also brakes. Hairpins are too rare for a short run to learn that."""
+    return car_racing(env, training, brakes_in_turns=True)
 
 
 class NoopStarts(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -83,10 +88,12 @@ class CruiseControl(gymnasium.Wrapper[Any, Any, Any, Any]):
     """
 
     SPEEDS, FULL_LOCK = (35.0, 70.0), 0.4
+    # With `brakes_in_turns`, what is added to the wanted speed on a straight and at full lock.
+    ON_A_STRAIGHT, AT_FULL_LOCK = 6.0, -26.0
 
-    def __init__(self, env: Env) -> None:
+    def __init__(self, env: Env, brakes_in_turns: bool = False) -> None:
         super().__init__(env)
-        self.action_space = Box(-1, 1, (2,), np.float32)
+        self.action_space, self._brakes_in_turns = Box(-1, 1, (2,), np.float32), brakes_in_turns
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self.speed = 0.0
@@ -94,6 +101,8 @@ class CruiseControl(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Step:
         lack = np.interp(action[1], (-1, 1), self.SPEEDS) - self.speed
+        if self._brakes_in_turns:
+            lack += np.interp(action[0] ** 2, (0, 1), (self.ON_A_STRAIGHT, self.AT_FULL_LOCK))
         # Full gas spins the rear wheels, and a brake of 0.9 locks all four.
         gas, brake = np.clip(lack / 25, 0, 0.6), np.clip(-(lack + 3) / 25, 0, 0.7)
         result = self.env.step(np.array([self.FULL_LOCK * action[0], gas, brake], np.float32))

@@ -43,7 +43,7 @@ def main():
     )
     runner.train(STEPS)
 
-    best = rlkit.load_policy(runner.run_dir / "best", model=JobEncoder)
+    best = rlkit.load_policy(runner.run_dir / "best", encoder=JobEncoder)
     envs = [Dispatch(20.0) for _ in range(1000)]
     observations = np.stack([env.reset(seed=i)[0] for i, env in enumerate(envs)])
     masks = np.stack([env.action_masks() for env in envs])

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -37,7 +37,8 @@ class Call(NamedTuple):
             return [self.on(each, 1)[0] for each in inner]
         if _is_remote(env, self.name):
             return self._on_remote(wrapper_chain(env)[-1])
-        result = self._result(getattr(_required_owner(env, self.name), self.name))
+        # A copy, as from a worker, because the env or `set_attr` may later change an array in place.
+        result = copy_if_data(self._result(getattr(_required_owner(env, self.name), self.name)))
         if not any(hasattr(layer, "single_action_space") for layer in wrapper_chain(env)):
             return [result]
         return list(result) if _has_an_entry_per_env(result, n_envs) else [result] * n_envs
@@ -125,6 +126,9 @@ class Attributes:
             # Keep the order of setting, because one attribute's setter may change another attribute.
             self._by_name.pop(assignment.name, None)
             self._by_name[assignment.name] = assignment
+
+    def discard(self, names: Collection[str]) -> None:
+        self._by_name = {name: each for name, each in self._by_name.items() if name not in names}
 
     def all(self) -> list[Assignment]:
         return list(self._by_name.values())

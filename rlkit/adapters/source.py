@@ -17,7 +17,7 @@ from rlkit.adapters.attributes import Attributes
 from rlkit.adapters.env_state import EnvState
 from rlkit.adapters.masks import find_mask_source, refuse_ambiguous_mask
 from rlkit.adapters.old_gym import as_gymnasium
-from rlkit.adapters.registry import env_maker, factory_maker, for_device, importable_name
+from rlkit.adapters.registry import env_maker, factory_maker, for_device
 from rlkit.adapters.sb3 import FromVecEnv, is_vec_env
 from rlkit.adapters.simulator import FromSimulator, is_simulator
 from rlkit.adapters.spaces import Env, Info
@@ -83,14 +83,6 @@ class EnvSource:
         self._needs_device = (
             "device" in parameters and parameters["device"].default is inspect.Parameter.empty
         )
-
-    def names(self) -> dict[str, str | None] | None:
-        """Returns importable names for the env and the preprocessing, or None if either has no such name."""
-        env = self.env if isinstance(self.env, str) else importable_name(self.env)
-        if not callable(self.settings.preprocess):
-            return {"env": env, "preprocess": self.settings.preprocess} if env else None
-        is_named = env and user_code.is_importable(self.settings.preprocess)
-        return {"env": env, "preprocess": user_code.name_of(self.settings.preprocess)} if is_named else None
 
     def with_args(self, env_args: Mapping[str, object]) -> "EnvSource":
         """Returns a new source in which `env_args` override this source's env args."""

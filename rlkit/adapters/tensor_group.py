@@ -93,6 +93,14 @@ class TensorGroup:
         if self.is_pure:
             self.env.state = map_nested(lambda index: state[index], self._state_nesting, int)  # type: ignore[attr-defined]
 
+    def take_state(self, state: Sequence[Tensor]) -> None:
+        """After `show_state`: copies back a state that one of the env's methods has replaced."""
+        if self.is_pure:
+            shown = _in_order_of(self._state_nesting, self.env.state)  # type: ignore[attr-defined]
+            copies = [each.clone() for each in self._checked_state(shown, state)]  # they may view `state`
+            for kept, new in zip(state, copies, strict=True):
+                kept.copy_(new)
+
     def reset(self, seed: int) -> None:
         self._record_start(*self._reset(seed))
 

@@ -38,7 +38,7 @@ class ActorCriticSettings(MemorySettings):
     distribution: Literal["gaussian", "squashed", "beta"] = "gaussian"
     """For Box actions: a clipped Gaussian, the tanh of one, or a Beta."""
     log_std: Annotated[float, partial(checks.number, low=-20, high=20), _WITH_A_GAUSSIAN] = 0.0
-    """A Gaussian's first log spread, in units where the bounds are -1 and 1."""
+    """A Gaussian's initial log standard deviation, in units where the bounds are -1 and 1."""
     candidates: str | None = None
     """The key of a list of candidates in the observation, or "observation", to score with shared weights."""
     critic_only: Annotated[tuple[str, ...], _sorted_keys] = ()

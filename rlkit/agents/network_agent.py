@@ -405,7 +405,15 @@ def _as_leaves(observation: object) -> list[Tensor]:
 
 def built(module: OwnModule, spec: EnvSpec, role: str | None) -> nn.Module:
     """Builds the user's module if needed, and checks it. `role` is the keyword that it was passed as."""
-    instance = module(spec) if callable(module) and not isinstance(module, nn.Module) else module
+    try:
+        instance = module(spec) if callable(module) and not isinstance(module, nn.Module) else module
+    except AttributeError as error:
+        if error.obj is not spec:
+            raise
+        raise UsageError(
+            f"The {role} is built from the env's spec, which has no {error.name!r}. The spaces are "
+            "spec.observation_space and spec.action_space."
+        ) from error
     if not isinstance(instance, nn.Module):
         raise UsageError(f"{role} must be an nn.Module, or a function of the spec for one, not {instance!r}")
     if not all(isinstance(value, Tensor) for value in instance.state_dict().values()):

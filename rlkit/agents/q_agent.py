@@ -48,9 +48,9 @@ class QSettings(MemorySettings):
     categorical: bool = False
     """Learn the distribution of the return, and not only its mean."""
     atoms: Annotated[int, partial(checks.count, least=2), _IF_CATEGORICAL] = 51
-    """The values that a categorical return takes."""
+    """The number of values that a categorical return can take."""
     value_range: Annotated[tuple[float, float], _checked_range, _IF_CATEGORICAL] = (-10.0, 10.0)
-    """The least and the most of them at the start. The range grows to cover the returns that are seen."""
+    """The lowest and highest atom at the start. The range grows to cover the returns that are seen."""
 
 
 class QAgent(NetworkAgent):

@@ -118,7 +118,7 @@ class Algo(NotesArguments, ABC):
         bounds = [layer for layer in agent.modules() if isinstance(layer, Bounds)]
         self._action_range = ActionRange(agent, bounds[0]) if bounds else None
         self.steps = 0
-        """The number of env steps learned from. Schedules are functions of it."""
+        """The env steps learned from. Inside `learn`, it does not yet include that batch."""
         self.updates = 0
         """The number of gradient steps taken."""
         self.make_optimizer, self._cores = optimizer, usable_cores()
@@ -140,7 +140,7 @@ class Algo(NotesArguments, ABC):
         """Takes the gradient steps for a batch. May return statistics to log besides those of the loss."""
 
     def explore(self) -> dict[str, float]:
-        """Sets the agent's exploration for the current `steps`. Samplers receive it with the weights."""
+        """Sets the agent's exploration for the current `steps`. May return statistics to log."""
         return {}
 
     def update(self, batch: Batch) -> dict[str, float]:
@@ -160,7 +160,7 @@ class Algo(NotesArguments, ABC):
         stats = checked_stats(local_stats, self.steps)
         self.steps += self._batch_steps
         self._choose_capture()
-        return stats | self.explore() | {"lr": self.lr}
+        return stats | (self.explore() or {}) | {"lr": self.lr}
 
     def gradient_step(self, minibatch: Sequence[Microbatch]) -> None:
         """Takes one gradient step on `loss`, with a minibatch from `Rollout.minibatches`."""

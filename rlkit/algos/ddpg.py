@@ -25,7 +25,7 @@ class DDPGSettings(OffPolicySettings):
     tau: Annotated[Fraction, checks.positive] = 0.005
     """How far the target networks move towards the learning ones with each step of the policy."""
     action_noise: Schedule = 0.1
-    """The spread of the Gaussian noise that it explores with, in units where the bounds are -1 and 1."""
+    """The standard deviation of the exploration noise, in units where the bounds are -1 and 1."""
     scale_actions: bool = AUTO
     """Find the useful size of the actions, however loose their bounds. Default: on."""
 

@@ -35,11 +35,11 @@ class DQNSettings(OffPolicySettings):
     epsilon: FractionSchedule = AUTO
     """The chance of a random legal action. Default: from 1 to 0.05 in the first quarter of planned_steps."""
     epsilon_spread: NonNegative = 0.0
-    """Give each env its own, from epsilon down to epsilon ** (1 + this)."""
+    """Give each env its own epsilon, from epsilon down to epsilon ** (1 + this)."""
     huber_delta: Positive = 1.0
     """Errors count as squares up to this size, and linearly beyond it."""
     value_rescaling: bool = False
-    """Learn about the square root of the values, which suits rewards of any size."""
+    """Compress value targets to roughly their square root, which suits rewards of any size."""
 
 
 class DQN(OffPolicy):

@@ -48,7 +48,7 @@ class OffPolicySettings(ReplaySettings, AlgoSettings):
     minibatch_size: Count = 256
     """Steps in one gradient step."""
     replay_ratio: Positive = 256.0
-    """Steps learned from for each step sampled. Over minibatch_size, it is the gradient steps for each."""
+    """Replayed steps for each env step. Gradient steps per env step are replay_ratio / minibatch_size."""
     learning_starts: CountOrZero = 1000
     """Steps of random actions before any learning."""
     priority_beta: Annotated[FractionSchedule, IF_PRIORITIZED] = 0.6

@@ -29,16 +29,16 @@ _MAX_IMPORTANCE_WEIGHT = 2.0
 @dataclass(frozen=True)
 class OnPolicySettings(AlgoSettings):
     gamma: Fraction = AUTO
-    """Discount for a step, or for a unit of time if the env gives durations. Default: 0.995, or 0.99 for a
-    table, a memory, images or a large network."""
+    """Discount for a step, or for a unit of time if the env gives durations. Default: 0.995. The cautious
+    default is 0.99, and applies if the agent is recurrent or large, or has only discrete observations."""
     gae_lambda: Fraction = 0.95
     """0 trusts the value function, 1 trusts the sampled returns."""
     entropy_coef: Schedule = AUTO
-    """Weight of the entropy bonus. Default: 0.01, or 0.02 where gamma's is 0.99; 0 with Box actions."""
+    """Weight of the entropy bonus. Default: 0.01, or 0.02 if cautious (see gamma). 0 with Box actions."""
     value_coef: NonNegative = 0.5
     """Weight of the value's squared error."""
     normalize_advantages: bool = True
-    """Give each batch's advantages mean 0 and spread 1. Without a reward in it, they are not enlarged."""
+    """Standardise each batch's advantages. If a batch has no reward, they are not scaled up."""
     normalize_rewards: bool = True
     """Divide rewards by the running size of the discounted return. Logs keep the env's own."""
     normalize_observations: bool = AUTO

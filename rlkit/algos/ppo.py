@@ -16,12 +16,12 @@ from rlkit.settings import AUTO, Count, Limit
 @dataclass(frozen=True)
 class PPOSettings(OnPolicySettings):
     lr: Schedule = AUTO
-    """Adam's learning rate. Default: from 1e-3 or less, by the network, to a tenth over planned_steps."""
+    """Adam's learning rate. Default: 1e-3, or less by the network, falling to a tenth over planned_steps."""
     epochs: Count = AUTO
-    """Passes over each batch. Default: 10, or 4 for a table, a memory, images or a large network."""
+    """Passes over each batch. Default: 10, or 4 if cautious (see gamma)."""
     minibatch_size: Count = AUTO
     """The most steps in one gradient step. A recurrent agent takes whole sequences, and at least one.
-    Default: 128, or 256 with 4 epochs by default."""
+    Default: 128, or 256 if cautious (see gamma)."""
     clip_range: Schedule = 0.2
     """How far the probability ratio may leave 1 and still be rewarded."""
     value_clip_range: Schedule | None = None

@@ -122,7 +122,10 @@ class Rollout:
         return [each.reshape(-1, self._n_envs, *each.shape[1:]) for each in joined]
 
     def minibatches(self, generator: np.random.Generator) -> list[list[Microbatch]]:
-        """Returns one epoch of shuffled minibatches of near-equal size, each as a list of microbatches."""
+        """Returns one epoch of shuffled minibatches of near-equal size, for `Algo.gradient_step`.
+
+        Each is a list of parts that fit in memory. `tensors` turns those into `Minibatch` objects.
+        """
         is_recurrent = bool(self._agent.state_size)
         items = np.flatnonzero(self._host_batch.valid.any(0)) if is_recurrent else self._valid_indices
         make_microbatch = self._sequence_microbatch if is_recurrent else self._step_microbatch

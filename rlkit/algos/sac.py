@@ -25,11 +25,11 @@ _IF_TUNED = OnlyIf(
 @dataclass(frozen=True)
 class SACSettings(DDPGSettings):
     action_noise: Schedule = 0.0
-    """The spread of further noise on the policy's samples, in units where the bounds are -1 and 1."""
+    """The standard deviation of extra noise on the policy's samples, in units where the bounds are -1 and 1."""
     temperature: Positive = 1.0
-    """The first weight of the entropy."""
+    """The initial weight of the entropy bonus."""
     tune_temperature: bool = True
-    """Move it so as to hold the entropy at its target."""
+    """Adjust the temperature to hold the entropy at its target."""
     target_entropy: Annotated[Finite | None, _IF_TUNED] = None
     """In units where the bounds are -1 and 1. Default: -1 for each dimension of the action."""
 

@@ -4,7 +4,6 @@ import inspect
 import math
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated
@@ -15,8 +14,8 @@ from rlkit.errors import UsageError, describe, warn
 _IMPORT_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 # The start of the text of a function that cannot be imported.
 _PYTHON_ONLY = "python "
-# No schedule has grown to this size by a step that no run reaches, unless it grows without bound.
-_HUGE, _FAR_STEP = 1e3, 2.0**60
+# A function of the progress that is fed this many steps gives far more than any setting should be.
+_FAR_STEP, _TOO_LARGE = 10**7, 0.5
 
 
 @dataclass(frozen=True)
@@ -75,31 +74,37 @@ class Function:
         return name if self.is_importable else _PYTHON_ONLY + name
 
     def check(self) -> None:
-        """Raises if the function fails at the start, or was written for Stable-Baselines3."""
-        if self._takes_progress():
-            raise UsageError(
-                f"{self.setting} must be a function of the env steps so far, but {self} looks like one of "
-                "Stable-Baselines3's progress_remaining, which falls from 1 to 0. Use rlkit.Linear(START, "
-                "END, STEPS), or lambda steps: yours(max(0, 1 - steps / STEPS)). If it is a warm-up, cap it "
-                "with min()."
-            )
+        """Raises if the function fails at the start, or was clearly written for Stable-Baselines3."""
+        message = (
+            f"{self.setting} must be a function of the env steps so far, but {self} looks like one of "
+            "Stable-Baselines3's progress_remaining, which falls from 1 to 0. Use rlkit.Linear(START, "
+            "END, STEPS), or lambda steps: yours(max(0, 1 - steps / STEPS))."
+        )
+        if "progress" in self._parameter_name():
+            raise UsageError(message)
+        # A decay over the remaining progress is larger at 1 than at 0. So is a warm-up over steps, but that
+        # goes on rising after step 1, and levels off.
+        if self(1) <= self(0):
+            return
+        halfway, far = self._unchecked(_FAR_STEP // 2), self._unchecked(_FAR_STEP)
+        if far > _TOO_LARGE and (far > halfway or far == math.inf):
+            raise UsageError(f"{message} If it is a warm-up, cap it with min().")
+        if self._unchecked(2) <= self(1):
+            warn(f"{message} If it does take steps, all is well.")
 
-    def _takes_progress(self) -> bool:
-        """A decay over the remaining progress is larger at 1 than at 0. So is a warm-up over steps, but that
-        goes on rising after step 1, and levels off."""
-        function = self._function
-        with suppress(TypeError, ValueError):  # some callables have no signature
-            if "progress" in next(iter(inspect.signature(function).parameters), ""):
-                return True
-        first, second = self(0), self(1)
-        if second <= first:
-            return False
+    def _parameter_name(self) -> str:
         try:
-            return bool(function(2) <= second or function(_FAR_STEP) > _HUGE * max(1, first))
+            return next(iter(inspect.signature(self._function).parameters), "")
+        except (TypeError, ValueError):  # some callables have no signature
+            return ""
+
+    def _unchecked(self, steps: int) -> float:
+        try:
+            return float(self._function(steps))
         except OverflowError:
-            return True
+            return math.inf
         except Exception:  # it need not be defined beyond the run's end
-            return False
+            return math.nan
 
 
 def as_schedule(name: str, value: object) -> float | Linear | Function:

@@ -14,7 +14,7 @@ _MAX_TARGET_NOISE = 0.5
 @dataclass(frozen=True)
 class TD3Settings(DDPGSettings):
     target_noise: NonNegative = 0.2
-    """The spread of the noise on the next action in a target, which is clipped at 0.5."""
+    """The standard deviation of the noise on a target's next action, which is clipped at 0.5."""
     policy_every: Count = 2
     """Steps of the critics for each one of the policy."""
 

@@ -137,6 +137,7 @@ class Checkpoint:
 def load_policy(
     run: PathLike,
     *,
+    encoder: OwnModule | None = None,
     model: OwnModule | None = None,
     device: str | torch.device = "cpu",
     tags: Mapping[str, object] | None = None,
@@ -145,12 +146,18 @@ def load_policy(
 ) -> Policy:
     """Loads a policy from a run's latest checkpoint, its best (RUN/best), one checkpoint, or a saved policy.
 
-    `model` is your custom model or encoder, in the form that you passed to the agent. It is needed only if it
-    cannot be imported.
-    `agent_class` is your subclass of the agent. It too is needed only if it cannot be imported.
-    `trust_code` allows a run that you did not train on this machine to import the code that it names.
-    Each of `tags` must match the value that the run or its env declared.
+    Args:
+        run: the run folder, checkpoint or saved policy.
+        encoder: your own encoder, as you passed it to the agent. It is needed only if it cannot be imported.
+        model: likewise your own model. It takes an encoder too.
+        device: where the policy runs.
+        tags: each must match the value that the run or its env declared.
+        agent_class: your subclass of the agent. It too is needed only if it cannot be imported.
+        trust_code: let a run that you did not train on this machine import the code that it names.
     """
+    if encoder is not None and model is not None:
+        raise UsageError("An agent has an encoder or a model of your own, so pass only that one.")
+    model = encoder if model is None else model
     checkpoint, expected = Checkpoint.read(run), checks.tags("tags", tags or {})
     recorded = checkpoint.spec.tags | checkpoint.meta["tags"]
     if difference := tag_difference({key: recorded[key] for key in expected if key in recorded}, expected):

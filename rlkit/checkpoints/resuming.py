@@ -5,11 +5,13 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
+from rlkit.adapters import EnvSource
 from rlkit.algos import Algo
 from rlkit.checkpoints.contents import Checkpoint
 from rlkit.config import classes
 from rlkit.config.tables import flat_settings
 from rlkit.errors import DamagedCheckpoint, UsageError, warn
+from rlkit.key_values import parse_env_args
 from rlkit.saving.description import versions
 
 
@@ -38,6 +40,14 @@ def warn_of_changes(checkpoint: Checkpoint, config: Mapping[str, object]) -> Non
     if changed:
         changes = ", ".join(f"{key} {saved[key]} -> {current[key]}" for key in changed)
         warn(f"Changed since the checkpoint: {changes}.")
+
+
+def warn_of_overridden_env_args(checkpoint: Checkpoint, source: EnvSource) -> None:
+    """What `set_attr` has set is restored after the envs are made, so it would hide a changed env arg."""
+    saved = parse_env_args(checkpoint.meta["config"].get("env_args", ()))
+    for name in (each.name for each in source.attributes.all()):
+        if repr(source.settings.env_args.get(name)) != repr(saved.get(name)):
+            warn(f"The env arg {name} is overridden by this run's set_attr. Call that again to change it.")
 
 
 def require_the_same_run(

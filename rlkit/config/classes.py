@@ -201,7 +201,7 @@ def rebuilt_agent(
     if needs_module and module is None and role not in names:
         raise UsageError(
             f"This run was trained with a custom {role}, and a checkpoint holds no code. "
-            f"Load it in Python with rlkit.load_policy(path, model=your_{role})."
+            f"Load it in Python with rlkit.load_policy(path, {role}=your_{role})."
         )
     if module is not None and not needs_module:
         raise UsageError("This run's agent makes its own model. Leave out model=.")

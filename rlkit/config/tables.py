@@ -7,8 +7,10 @@ from typing import Any
 
 import tomli_w
 
-from rlkit import checks, distributed
+from rlkit import checks, distributed, user_code
 from rlkit.adapters import EnvSettings, EnvSource
+from rlkit.adapters.registry import importable_name
+from rlkit.adapters.source import EnvLike
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo, Linear
 from rlkit.algos.schedules import Function, as_plain, as_schedule
@@ -20,17 +22,27 @@ from rlkit.samplers import SAMPLERS, Sampler
 from rlkit.settings import Settings
 
 _PRESETS = Path(__file__).parent / "presets"
-_CODE = "env_args", "preprocess"
-"""The settings of an env that may hold Python objects."""
 
 
 def describe_env(source: EnvSource) -> dict[str, object]:
-    """Returns the env's config entries. The env, args and preprocessing are omitted unless all fit a file."""
+    """Returns the env's config entries, without those that no file can hold.
+
+    The env is named only if its args and preprocessing are too, so that no command makes another task of it.
+    """
     settings = source.settings
-    entries = {name: value for name, value in settings.as_dict(only=EnvSettings).items() if name not in _CODE}
+    code = {"env_args": env_args_as_text(settings.env_args), "preprocess": _text_of(settings.preprocess)}
+    entries = settings.as_dict(only=EnvSettings) | code
     entries["vectorized"] = settings.vectorized and isinstance(source.env, str)
-    names, env_args = source.names(), env_args_as_text(settings.env_args)
-    return {**names, "env_args": env_args, **entries} if names and env_args is not None else entries
+    env = source.env if isinstance(source.env, str) else importable_name(source.env)
+    is_whole = all(text is not None or not getattr(settings, key) for key, text in code.items())
+    entries = {"env": env if is_whole else None, **entries}
+    return {key: value for key, value in entries.items() if value is not None}
+
+
+def _text_of(function: EnvLike | None) -> str | None:
+    if not callable(function):
+        return function
+    return user_code.name_of(function) if user_code.is_importable(function) else None
 
 
 def describe_run(
@@ -40,6 +52,7 @@ def describe_run(
     env, modules = describe_env(sampler.source), classes.module_names(agent)
     is_serializable = {
         "env": "env" in env,
+        **{key: key in env or not getattr(sampler.settings, key) for key in ("env_args", "preprocess")},
         "algorithm": classes.can_be_rebuilt(algo),
         "agent_class": classes.can_be_rebuilt(agent),
         **{role: role in modules or agent.arguments.get(role, "None") == "None" for role in classes.MODULES},
@@ -108,7 +121,10 @@ def resolve(*tables: Mapping[str, object]) -> tuple[str, RunConfig]:
         named = (
             f"{part} {table[part]}" if part in table else part for part in checks.texts("python_only", parts)
         )
-        raise UsageError(f"this run's {' and '.join(named)} came from Python code. Run that program again.")
+        raise UsageError(
+            f"this run's {' and '.join(named)} came from Python code. Use that program, with resume=True to "
+            "continue the run."
+        )
     if "sweep" in table:
         raise UsageError("This is a sweep. Run it with: rlkit sweep FILE")
     if not (algorithm := table.pop("algorithm", None)):

@@ -23,10 +23,15 @@ def why_no_probabilities(agent: Agent) -> str | None:
 def why_no_values(agent: Agent) -> str | None:
     if not isinstance(agent, NetworkAgent) or type(agent).estimate_value is NetworkAgent.estimate_value:
         return f"A {type(agent).__name__} has no values, because it does not define estimate_value()."
+    if agent.spec.normalizes_rewards:
+        return (
+            "This agent learned from rewards that a wrapper was normalising, so its values have no fixed "
+            "unit. Train without NormalizeReward or VecNormalize: rlkit scales rewards itself."
+        )
     if agent.value_units is None:
         return (
-            "The units of this agent's values are unknown, as for weights from cloning or from a bare "
-            "state_dict. Train it further, or call agent.set_value_units(scale) with the rewards' divisor."
+            "The units of this agent's values are unknown, as for weights from a bare state_dict. "
+            "Train it further, or call agent.set_value_units(scale) with the rewards' divisor."
         )
     return None
 

@@ -33,7 +33,7 @@ class ReplaySettings(Settings):
     n_step: Count = 1
     """Rewards to sum before bootstrapping."""
     clip_rewards: bool = False
-    """Learn from rewards cut to -1 and 1, as is usual on Atari. Logs keep the env's own."""
+    """Clip rewards to [-1, 1] for learning, as is usual on Atari. Logs keep the env's own."""
     prioritized: bool = False
     """Replay what had a large error more often."""
     priority_alpha: Annotated[Fraction, IF_PRIORITIZED] = 0.6

@@ -17,7 +17,7 @@ from rlkit.checkpoints.contents import Checkpoint
 from rlkit.checkpoints.migrations import as_trained
 from rlkit.config import classes, trust
 from rlkit.config.run import Limits, RunConfig, RunnerSettings
-from rlkit.config.tables import merged, resolve
+from rlkit.config.tables import flat_settings, merged, resolve
 from rlkit.errors import UsageError
 from rlkit.runners.callbacks import Callback
 from rlkit.runners.loggers import Logger
@@ -35,7 +35,7 @@ def train(
     run_dir: PathLike | None = None,
     *,
     resume: bool = False,
-    callbacks: Sequence[Callback] = (),
+    callbacks: Sequence[Callback] | None = None,
     loggers: Sequence[Logger] = (),
     quiet: bool = False,
     trust_code: bool = False,
@@ -61,14 +61,15 @@ def train(
         table["env"] = user_code.name_of(env)
     trust_code, recorded = checks.flag("trust_code", trust_code), {}
     if checks.flag("resume", resume):
-        recorded = _recorded_beneath(run_dir, [*table, *["callbacks"] * bool(callbacks)], trust_code)
+        given = [*flat_settings(merged(table)), *["callbacks"] * (callbacks is not None)]
+        recorded = _recorded_beneath(run_dir, given, trust_code)
     return train_config(
         *resolve(recorded, table),
         run_dir,
         resume,
         trust_code=trust_code,
         env=env if callable(env) else None,
-        callbacks=callbacks,
+        callbacks=() if callbacks is None else callbacks,
         loggers=loggers,
         quiet=quiet,
     )

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from rlkit.buffers import Batch, storable
 from rlkit.errors import UsageError, warn
 
@@ -26,7 +28,7 @@ class Callbacks:
         counts = Counter[str]()
         for callback in callbacks:
             holder: Any = getattr(callback, "__self__", callback)  # a method's state is its object's
-            if hasattr(holder, "state_dict") and holder not in self.stateful.values():
+            if hasattr(holder, "state_dict") and not any(holder is each for each in self.stateful.values()):
                 name = type(holder).__name__
                 if not hasattr(holder, "load_state_dict"):
                     raise UsageError(f"The callback {name} has state_dict, so it needs load_state_dict too.")
@@ -45,8 +47,13 @@ class Callbacks:
         added: dict[str, float] = {}
         for callback in self._callbacks:
             name, own_row = getattr(callback, "__name__", type(callback).__name__), {**row, **added}
-            result = callback(self._runner, batch, own_row)
-            if not isinstance(result, Mapping | bool | None) and getattr(result, "dtype", None) != "bool":
+            try:
+                result = callback(self._runner, batch, own_row)
+            except TypeError as error:
+                if batch.info is None and "NoneType" in str(error):
+                    error.add_note("If this is about batch.info, give the sampler step_info_keys=[...].")
+                raise
+            if not isinstance(result, Mapping | bool | None) and not _is_an_arrays_bool(result):
                 raise UsageError(
                     f"The callback {name} returned {result!r:.100}. It may return a dict of new columns, "
                     "None, or False to stop the run."
@@ -85,6 +92,10 @@ class Callbacks:
 
 def _is_a_function(callback: object) -> bool:
     return callable(callback) and not isinstance(callback, type)
+
+
+def _is_an_arrays_bool(value: object) -> bool:
+    return getattr(value, "dtype", None) in ("bool", torch.bool) and getattr(value, "ndim", None) == 0
 
 
 def _column(callback: str, key: object, value: Any) -> float:

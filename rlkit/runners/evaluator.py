@@ -70,7 +70,8 @@ class Evaluator:
         (seed,) = seeding.derive_seeds(sampler.seed, seeding.Stream.EVALUATION)
         options: dict[str, Any] = {
             "step_limit": self._step_limit,
-            "longest_episode": sampler.longest_episode,
+            # Another env's episodes may be far longer than those of training.
+            "longest_episode": sampler.longest_episode if source is sampler.source else None,
             "on_cut": self._on_cut,
             "stop": stop,
         }

@@ -35,6 +35,10 @@ class Logger(Protocol):
     def log(self, row: Mapping[str, float]) -> None: ...
 
 
+def is_a_logger(value: object) -> bool:
+    return hasattr(value, "log") and not isinstance(value, type)
+
+
 class CsvLogger:
     """Appends each row immediately, so a crash loses none. NaN is an empty cell; a new key adds a column.
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlkit.adapters.registry import importable_name
+from rlkit.adapters.source import EnvLike
 from rlkit.config import trust
 from rlkit.config.run import RunnerSettings
 from rlkit.errors import UsageError, warn
@@ -21,6 +22,8 @@ def resolved_settings(
     inherited = {
         key: recorded[key] for key in RunnerSettings.declared() if key in recorded and key not in given
     }
+    if "eval_env" in given and _name_of(given["eval_env"]) != recorded.get("eval_env"):
+        inherited.pop("eval_env_args", None)  # they were for the other env
     missing = [key for key in _EVALUATION_ENV if key in recorded.get("python_only", ()) and key not in given]
     # A run that came from elsewhere must not choose what is imported or connected to.
     missing += [key for key in inherited if key in trust.CODE_KEYS and trust.refusal(recorded, [key])]
@@ -44,10 +47,13 @@ def resolved_settings(
 
 def config_entries(settings: RunnerSettings, *python_only: str) -> dict[str, object]:
     """`python_only` names further parts that no file can hold, so that `rlkit resume` cannot omit them."""
-    env, env_args = settings.eval_env, settings.eval_env_args
     texts = {
-        "eval_env": importable_name(env) if callable(env) else env,
-        "eval_env_args": env_args_as_text(env_args) or None,
+        "eval_env": _name_of(settings.eval_env),
+        "eval_env_args": env_args_as_text(settings.eval_env_args) or None,
     }
     unnamed = [key for key, text in texts.items() if getattr(settings, key) and text is None]
     return settings.as_dict() | texts | {"runner_python_only": [*python_only, *unnamed]}
+
+
+def _name_of(env: EnvLike | None) -> str | None:
+    return importable_name(env) if callable(env) else env

@@ -18,7 +18,12 @@ from rlkit.algos import Algo
 from rlkit.buffers import Shard
 from rlkit.checkpoints import store
 from rlkit.checkpoints.contents import Checkpoint
-from rlkit.checkpoints.resuming import latest_to_resume, require_the_same_run, warn_of_changes
+from rlkit.checkpoints.resuming import (
+    latest_to_resume,
+    require_the_same_run,
+    warn_of_changes,
+    warn_of_overridden_env_args,
+)
 from rlkit.config import trust
 from rlkit.config.tables import describe_run, read_table, to_toml
 from rlkit.errors import UsageError, warn
@@ -318,6 +323,7 @@ class RunFolder:
         elif state["sampler"]["cut_short"]:
             warn("The last batch was cut short, so this will differ from an unbroken run.")
         warn_of_changes(checkpoint, self._describe_parts())
+        warn_of_overridden_env_args(checkpoint, self.sampler.source)
 
 
 def _shards_in(state: object) -> Iterator[Shard]:

@@ -21,7 +21,7 @@ from rlkit.runners.checkpointer import Checkpointer
 from rlkit.runners.curriculum import Curriculum
 from rlkit.runners.evaluator import Evaluator, without_stalled_evaluation
 from rlkit.runners.learner import CallbackStates, learner_for
-from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
+from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger, is_a_logger
 from rlkit.runners.mlflow_logger import MlflowLogger
 from rlkit.runners.run_folder import RunFolder, Stateful, check_unused, recorded_settings
 from rlkit.runners.stopping import Stopper
@@ -82,7 +82,7 @@ class Runner:
         """Entries that add to or override the runner's in config.toml, such as the initial weights' path."""
         if self.settings.tensorboard:
             checks.extra("tensorboard", "tensorboard")
-        if not isinstance(loggers, list | tuple) or not all(hasattr(each, "log") for each in loggers):
+        if not isinstance(loggers, list | tuple) or not all(map(is_a_logger, loggers)):
             raise UsageError(
                 f"loggers must be a list of objects with a method log(row), not {loggers!r:.200}"
             )
@@ -193,7 +193,7 @@ class Runner:
                 self._row |= learner.run_callbacks(batch, self._row)
             finally:
                 for logger in loggers:
-                    logger.log(self._row)
+                    logger.log(dict(self._row))
             checkpointer.log(self._judged_row())
             reason = stopper.reason(self._judged_row()) or learner.stop_reason
         return reason

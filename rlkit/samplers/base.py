@@ -134,6 +134,7 @@ class Sampler(ABC):
         resume.
         """
         if self._set_overrides(Overrides(env_args)):
+            self.source.attributes.discard(env_args)  # an older `set_attr` must not undo the new value
             with self._closing_on_error():
                 self._remake_envs(self._next_seed(0))
 

@@ -128,8 +128,8 @@ class DeviceSampler(Sampler):
     def _access(self, request: Request) -> dict[int, list[object]]:
         with self._between_batches(request.name):
             results = request.on(self._env, self.n_envs)
-            if self.spec.has_mask_method and request.may_change_the_env:
-                self._collector.refresh_mask()
+            if request.may_change_the_env:
+                self._collector.take_changes()
         return {0: results}
 
     def _env_states(self) -> dict[str, object]:

@@ -113,8 +113,12 @@ class DeviceCollector:
             self._finish = lambda: count
         self.group.show_state(self._stepper.state)
 
-    def refresh_mask(self) -> None:
-        """Asks the env's mask method again. A final observation keeps its mask, because it may have none."""
+    def take_changes(self) -> None:
+        """After the env was changed between batches: takes its state, and asks any mask method again."""
+        self.group.take_state(self._stepper.state)
+        if not self.group.spec.has_mask_method:
+            return
+        # A final observation keeps its mask, because it may have none.
         mask, is_final = self._stepper.inputs[-1], self._is_final & (not self.group.resets_in_same_step)
         mask.copy_(torch.where(is_final[:, None], mask, self.group.reader.current_mask()))
 

@@ -14,8 +14,10 @@ import rlkit
 from rlkit import A2C, DQN, PPO, SAC, ActorCriticAgent, Runner, UsageError
 from rlkit.algos.optimizer import Optimizer
 from rlkit.cli.main import main
+from rlkit.errors import RlkitWarning
 from rlkit.models.activations import ACTIVATIONS
 from tests.capture.pairs import Pair, boxed, graphs, make, parameters
+from tests.runners.test_resume import log_of
 from tests.toys import parts, weights
 
 
@@ -140,8 +142,6 @@ def test_an_importable_function_resumes_by_name_if_trusted(monkeypatch, tmp_path
         lambda p: 3e-4 * p,
         lambda p: 1e-5 + 3e-4 * p**0.5,
         lambda p: 3e-4 * 0.1 ** (1 - p),
-        lambda p: 3e-4 * (1 - math.cos(math.pi * p)) / 2,
-        lambda p: 1e-3 if p > 0.5 else 1e-4,
         lambda progress_remaining: 3e-4,
     ],
 )
@@ -149,6 +149,35 @@ def test_a_function_of_the_remaining_progress_is_refused(function):
     with pytest.raises(UsageError, match="progress_remaining"):
         make(PPO, lr=function)
     assert make(PPO, lr=lambda steps: function(max(0, 1 - steps / 99)))[1].settings.lr(0) == function(1)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda p: 3e-4 * (1 - math.cos(math.pi * p)) / 2, lambda p: 1e-3 if p > 0.5 else 1e-4]
+)
+def test_a_function_that_may_take_either_gets_a_warning(function):
+    with pytest.warns(RlkitWarning, match="progress_remaining"):
+        make(PPO, lr=function)
+
+
+def warm_restarts(steps):
+    while steps >= 100_000:
+        steps -= 100_000
+    return 3e-4 * min(1, (steps + 1) / 1000)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("function", [warm_restarts, lambda s: 0.01 + 1e-8 * s, lambda s: min(1, s / 1e6)])
+def test_rising_functions_of_the_steps_pass(function):
+    assert make(PPO, entropy_coef=function)[1].settings.entropy_coef(7) == function(7)
+
+
+def test_train_resumes_with_a_function_that_is_passed_again():
+    options = {"algo": {"lr": lambda steps: 1e-3 / (1 + steps)}, "quiet": True}
+    rlkit.train("ppo", "a", env="CartPole-v1", n_envs=1, horizon=8, iterations=1, **options)
+    with pytest.raises(UsageError, match=r"algo\.lr came from Python"):
+        rlkit.train("ppo", "a", resume=True, iterations=2)
+    rlkit.train("ppo", "a", resume=True, iterations=2, **options)
+    assert float(log_of("a")[-1]["lr"]) == pytest.approx(1e-3 / 9)
 
 
 def test_a_warm_up_passes_and_results_are_checked():

@@ -168,7 +168,7 @@ def test_a_programs_importable_parts_are_recorded(ok, monkeypatch):
     ok("resume run --more-steps 1")
     assert returns(ok, "run") == [8]
     assert train("a", env=lambda: mine.Brief())["python_only"] == ["env"]
-    assert train("b", preprocess=lambda env: env)["python_only"] == ["env"]
+    assert train("b", preprocess=lambda env: env)["python_only"] == ["env", "preprocess"]
     assert train("c", encoder=torch.nn.Linear(4, 2))["python_only"] == ["encoder"]
 
     api.train(mine.Counted, "d", env=mine.make_env, model=mine.Whole, steps=1, horizon=4, quiet=True)

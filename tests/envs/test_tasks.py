@@ -61,6 +61,19 @@ def test_cruise_control_reads_the_gauge_and_holds_the_speed():
     assert env.speed == pytest.approx(35, abs=6)
 
 
+def test_hard_steering_brakes_only_if_asked():
+    pedals = []
+    for brakes_in_turns in (False, True):
+        spy = gymnasium.wrappers.TransformAction(
+            gymnasium.make("CarRacing-v3"), lambda action: pedals.append(action[1:]) or action, None
+        )
+        env = pixels.CruiseControl(spy, brakes_in_turns)
+        env.reset(seed=0)
+        env.speed = 35.0
+        env.step(np.float32([1, -1]))
+    assert np.array(pedals) == pytest.approx(np.array([[0, 0], [0, 0.7]]))
+
+
 def test_a_stalled_car_ends_its_episode_only_in_training():
     for training in (True, False):
         env = pixels.car_racing(gymnasium.make("CarRacing-v3", continuous=False), training)

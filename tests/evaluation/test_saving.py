@@ -3,6 +3,7 @@
 import zipfile
 from pathlib import Path
 
+import gymnasium
 import pytest
 import torch
 from torch import nn
@@ -83,3 +84,10 @@ def test_code_is_recorded_and_saving_again_gains_no_trust(monkeypatch, tmp_path)
     with pytest.raises(UsageError, match="--trust-code"):
         load_policy("copy")
     assert load_policy("copy", trust_code=True).spec.preprocess == spec.preprocess
+
+
+def test_values_are_refused_if_a_wrapper_was_normalising_the_rewards():
+    preprocess = gymnasium.wrappers.NormalizeReward
+    run = rlkit.train("ppo", env="CartPole-v1", preprocess=preprocess, horizon=4, iterations=1, quiet=True)
+    with pytest.raises(rlkit.UsageError, match="no fixed unit"):
+        rlkit.load_policy(run).values([[0, 0, 0, 0]])

@@ -5,6 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import gymnasium
 import pytest
 import torch
 
@@ -186,3 +187,70 @@ def test_train_takes_and_resumes_what_a_notebook_defines(monkeypatch):
     rlkit.train(algo, "run", resume=True, iterations=2, callbacks=[Counts()], **own)
     assert logger.events == [(2, "run"), 1, "closed", (2, "run"), 2, "closed"]
     assert [row["calls"] for row in log_of("run")] == ["1", "2"]
+
+
+def test_train_resumes_a_local_env_with_its_args_and_asks_for_its_preprocessing():
+    def make(level):
+        return Jobs(level)
+
+    def doubled(env):
+        return gymnasium.wrappers.TransformReward(env, lambda reward: 2 * reward)
+
+    options = {"env": make, "n_envs": 1, "horizon": 8, "quiet": True}
+    rlkit.train("ppo", "run", env_args={"level": 7}, preprocess=doubled, iterations=1, **options)
+    with pytest.raises(UsageError, match="preprocess came from Python"):
+        rlkit.train("ppo", "run", resume=True, iterations=2, **options)
+    rlkit.train("ppo", "run", resume=True, iterations=2, preprocess=doubled, **options)
+    assert 70 <= float(log_of("run")[-1]["return_mean"]) <= 80
+
+
+def test_equal_callbacks_each_keep_their_state():
+    class Equal(Counts):
+        def __eq__(self, other):
+            return True
+
+    runner_for(callbacks=[Equal(), Equal()]).train(iterations=2)
+    runner_for(callbacks=(again := [Equal(), Equal()]), resume=True)
+    assert [each.calls for each in again] == [2, 2]
+
+
+def test_a_tensor_may_stop_the_run_and_a_logger_may_change_its_row():
+    class Greedy:
+        def log(self, row):
+            row.clear()
+
+    runner = runner_for(callbacks=[lambda *_: torch.tensor(False)], loggers=[Greedy()])
+    assert runner.train(iterations=9)["iteration"] == 1
+    with pytest.raises(UsageError, match="loggers must be"):
+        runner_for("other", loggers=[Greedy])
+
+
+def test_longer_episodes_of_the_evaluations_env_are_not_cut():
+    options = {"eval_env_args": {"length": 5001}, "eval_episodes": 1, "eval_every_steps": 1}
+    runner_for(**options).train(iterations=1)
+    assert log_of("run")[0]["eval_cut_episodes"] == "0"
+
+
+def test_another_evaluation_env_does_not_inherit_the_args():
+    runner_for(eval_env=Jobs, eval_env_args={"level": 2}).train(iterations=1)
+    with pytest.warns(RlkitWarning, match="has changed"):
+        assert not runner_for(resume=True, eval_env=None).settings.eval_env_args
+
+
+def test_a_newer_env_arg_is_not_silently_undone_by_set_attr():
+    runner = runner_for()
+    runner.sampler.set_attr("level", 2)
+    runner.train(iterations=1)
+    with pytest.warns(RlkitWarning) as caught:
+        resumed = Runner(*parts(Jobs, 2, 5, env_args={"level": 9}), "run", resume=True)
+    assert any("overridden by this run's set_attr" in str(each.message) for each in caught)
+    resumed.sampler.override_env_args({"level": 50})
+    assert resumed.sampler.get_attr("level") == (50, 50)
+
+
+def test_slips_of_a_ported_program_get_a_hint():
+    runner = Runner(*parts(Jobs, 2, 5), quiet=True, callbacks=[lambda _, batch, row: batch.info["cost"]])
+    with pytest.raises(TypeError, match="step_info_keys"):
+        runner.train(iterations=1)
+    with pytest.raises(UsageError, match=r"spec\.observation_space"):
+        ActorCriticAgent(runner.sampler.spec, encoder=lambda space: torch.nn.Linear(space.shape[0], 4))

@@ -41,7 +41,7 @@ def test_a_users_module_is_asked_for_and_checked(role, module):
     runner = Runner(*parts(Sampled, agent={role: module}), "run", quiet=True)
     runner.train(steps=1)
     assert torch.equal(weights(load_policy("run", model=module).agent), weights(runner.agent))
-    with pytest.raises(UsageError, match=f"model=your_{role}"):
+    with pytest.raises(UsageError, match=f"{role}=your_{role}"):
         load_policy("run")
     own = module(None)
     before = weights(own)

@@ -24,7 +24,9 @@ from rlkit import (
     SerialSampler,
     UsageError,
 )
+from rlkit.buffers.tree import map_nested
 from rlkit.errors import RlkitWarning
+from rlkit_envs.tensor_cart_pole import TensorCartPoleEnv
 from tests.samplers.tensor_toys import Corridor, Simulator
 from tests.toys import Jobs, parts, weights
 
@@ -232,3 +234,19 @@ def test_what_no_checkpoint_can_hold_is_named_and_the_weights_are_saved():
     trained = train(sampler, "run", 1)
     with pytest.warns(RlkitWarning, match=r"\['crash_at'\] are Python objects"):
         assert torch.equal(trained, train(SerialSampler(Jobs, 2, 4, seed=0), "run", 1, resume=True))
+
+
+def test_a_pure_envs_method_may_replace_its_state_and_results_are_copies():
+    class Shifted(TensorCartPoleEnv):
+        def shift(self):
+            self.state = map_nested(lambda x: x * 0 + 0.01 if x.is_floating_point() else x, self.state)
+
+    sampler = DeviceSampler(Shifted, 3, 1, seed=0)
+    sampler.call("shift")
+    batch = sampler.collect(agent_for(sampler))
+    assert batch.observation[1, :, 0].tolist() == pytest.approx([0.0102] * 3)  # 0.01 + 0.02 s at 0.01 m/s
+
+    Shifted.goal = torch.ones(3)
+    before = sampler.get_attr("goal")
+    sampler.set_attr("goal", 5.0)
+    assert (before, sampler.get_attr("goal")) == ((1, 1, 1), (5, 5, 5))
