@@ -1,12 +1,11 @@
 """The docs' samples and the examples, run as a user would: from another folder, with no PYTHONPATH."""
 
-import inspect
-import pkgutil
 import re
 import shlex
 import sys
 from pathlib import Path
 
+import griffe
 import pytest
 
 import rlkit
@@ -57,12 +56,9 @@ def test_the_reference_documents_every_public_name():
         r"^::: rlkit\.(\S+)(?:\n +options: .*members: \[(.*)\])?", REFERENCE.read_text(), re.M
     )
     assert {name for name, _ in entries} >= set(rlkit.__all__) - {"__version__"}
-    for name, members in entries:
-        documented = pkgutil.resolve_name(f"rlkit.{name}")
-        assert not documented.__doc__.startswith(f"{name}("), name  # a dataclass's own
-        for member in filter(None, members.split(", ")):
-            if callable(found := getattr(documented, member, None)) or isinstance(found, property):
-                assert inspect.getdoc(found), f"{name}.{member}"
+    package = griffe.load("rlkit", search_paths=[ROOT])
+    paths = [f"{name}.{member}" for name, members in entries for member in members.split(", ") if member]
+    assert [path for path in [*dict(entries), *paths] if not package[path].docstring] == []
 
 
 def test_the_port_is_no_longer_than_its_original_and_uses_no_private_name():

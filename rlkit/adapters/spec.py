@@ -30,6 +30,7 @@ class EnvSpec:
     observation_space: Space
     """What the agent sees: the env's observation space without the mask's key."""
     action_space: Space
+    """The env's own action space."""
     mask_source: MaskSource | None = None
     """Where the env provides its action masks, or None if it has no masks."""
     masks: bool = True

@@ -38,12 +38,15 @@ class Minibatch:
     observation: Any
     """[N, ...], raw. For a Dict or Tuple space, a dict or tuple of tensors."""
     mask: Tensor | None
+    """[N, M]: true where an action is legal. None for an env without masks."""
     action: Any
     """[N, ...] in the env's units. For a Dict or Tuple space, the list of its leaves."""
     reward: Tensor
+    """[N]. From a replay, it is the discounted sum over `n_step` steps, divided by `reward_scale`."""
     next_observation: Any
     """Meaningless after a termination."""
     next_mask: Tensor | None
+    """The mask of `next_observation`."""
     weight: Tensor
     """[N]. A mean over the steps is `(weight * x).mean()`. Padding has weight 0."""
     info: dict[str, Tensor]

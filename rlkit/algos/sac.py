@@ -25,7 +25,7 @@ _IF_TUNED = OnlyIf(
 @dataclass(frozen=True)
 class SACSettings(DDPGSettings):
     action_noise: Schedule = 0.0
-    """The standard deviation of extra noise on the policy's samples, in units where the bounds are -1 and 1."""
+    """The standard deviation of extra noise on the policy's samples, where the bounds are -1 and 1."""
     temperature: Positive = 1.0
     """The initial weight of the entropy bonus."""
     tune_temperature: bool = True

@@ -84,7 +84,7 @@ class Function:
             raise UsageError(message)
         # A decay over the remaining progress is larger at 1 than at 0. So is a warm-up over steps, but that
         # goes on rising after step 1, and levels off.
-        if self(1) <= self(0):
+        if self(0) >= self(1):
             return
         halfway, far = self._unchecked(_FAR_STEP // 2), self._unchecked(_FAR_STEP)
         if far > _TOO_LARGE and (far > halfway or far == math.inf):

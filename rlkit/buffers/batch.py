@@ -55,9 +55,11 @@ class Batch:
     action: Any
     """[T, B, ...], an array or a `Tree`, in the env's units. A Box's is stored before it is clipped."""
     reward: Array
+    """[T, B]: the env's own rewards."""
     terminated: Array
+    """[T, B]: true where a step reached a terminal state."""
     truncated: Array
-    """Never set together with `terminated`, which takes precedence."""
+    """[T, B]: true where an episode was cut short. Never set together with `terminated`, which takes precedence."""
     valid: Array
     """[T, B]: true where the env really stepped."""
     first: Array
@@ -67,6 +69,7 @@ class Batch:
     state: Array | None = None
     """[B, S]: a recurrent agent's state at row 0."""
     episodes: Sequence[Episode] = field(default_factory=list)
+    """The episodes that ended in this batch."""
     lag: int = 0
     """The policy lag: how many updates old the weights that chose the actions are."""
     log_prob: Array | None = None

@@ -14,7 +14,9 @@ class Episode:
     """An episode that ended."""
 
     total_reward: float
+    """Its undiscounted return."""
     length: int
+    """Its number of steps."""
     info: dict[Any, Any]
     """A copy of its last step's info."""
     env: int

@@ -39,8 +39,11 @@ class Evaluation:
     """Each episode's undiscounted return, length and the numbers in its last info, in the order of seeds."""
 
     returns: list[float]
+    """The sum of each episode's rewards."""
     lengths: list[int]
+    """The steps of each episode."""
     infos: list[dict[str, float]]
+    """The numbers in each episode's last info."""
     cut: list[bool] = field(default_factory=list)
     """Whether each episode was cut off at the step limit. Its return is then the return up to the cut."""
     stalled: list[bool] = field(default_factory=list)

@@ -41,6 +41,7 @@ class Sampler(ABC):
 
     mode: ClassVar[Mode]
     spec: EnvSpec
+    """The env's spaces and masks, from which an agent is built."""
     may_probe = True
     """Whether an extra env may be made beside the sampler's. Many simulators allow only one instance."""
     _n_buffers = 1

@@ -84,7 +84,9 @@ def test_a_stalled_car_ends_its_episode_only_in_training():
 def test_leaving_the_centre_line_costs_in_training():
     costs = []
     for shift in (0, 0.5, 1):
-        env = pixels.StayOnTheRoad(gymnasium.make("CarRacing-v3", continuous=False))
+        env = pixels.StayOnTheRoad(
+            pixels.RepeatWithoutDrawing(gymnasium.make("CarRacing-v3", continuous=False), 1)
+        )
         env.OFF_ROAD_COST = 0
         env.reset(seed=0)
         game = env.unwrapped

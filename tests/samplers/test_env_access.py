@@ -24,7 +24,6 @@ from rlkit import (
     SerialSampler,
     UsageError,
 )
-from rlkit.buffers.tree import map_nested
 from rlkit.errors import RlkitWarning
 from rlkit_envs.tensor_cart_pole import TensorCartPoleEnv
 from tests.samplers.tensor_toys import Corridor, Simulator
@@ -239,7 +238,7 @@ def test_what_no_checkpoint_can_hold_is_named_and_the_weights_are_saved():
 def test_a_pure_envs_method_may_replace_its_state_and_results_are_copies():
     class Shifted(TensorCartPoleEnv):
         def shift(self):
-            self.state = map_nested(lambda x: x * 0 + 0.01 if x.is_floating_point() else x, self.state)
+            self.state = torch.full_like(self.state[0], 0.01), *self.state[1:]
 
     sampler = DeviceSampler(Shifted, 3, 1, seed=0)
     sampler.call("shift")
