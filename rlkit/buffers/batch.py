@@ -59,7 +59,7 @@ class Batch:
     terminated: Array
     """[T, B]: true where a step reached a terminal state."""
     truncated: Array
-    """[T, B]: true where an episode was cut short. Never set together with `terminated`, which takes precedence."""
+    """[T, B]: true where an episode was cut short. If the env sets both flags, only `terminated` is kept."""
     valid: Array
     """[T, B]: true where the env really stepped."""
     first: Array
