@@ -121,6 +121,7 @@ class Algo(NotesArguments, ABC):
         """The env steps learned from. Inside `learn`, it does not yet include that batch."""
         self.updates = 0
         """The number of gradient steps taken."""
+        self._batch_steps, self._is_batch_empty = 0, False
         self.make_optimizer, self._cores = optimizer, usable_cores()
         self.objectives: dict[str, Objective] = {}
         """One objective per loss, keyed by the name of the loss method."""
