@@ -34,6 +34,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/off_policy_speed.py
 	$(BIN)/python benchmarks/own_speed.py
+	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/replay_memory.py
