@@ -97,7 +97,8 @@ def outcome(run):
 
 def torment(mode, kills, seed, folder):
     rng, run, calm = random.Random(f"{seed} {mode}"), folder / mode.replace(" ", ""), folder / f"calm {mode}"
-    train = [*RLKIT, *f"train ppo --env Taxi-v4 --seed 0 --algo.lr 3e-4 --mode {mode}".split()]
+    # The two runs have other lengths, so the defaults that depend on the length are fixed here.
+    train = [*RLKIT, *f"train ppo --env Taxi-v4 --seed 0 --horizon 128 --algo.lr 3e-4 --mode {mode}".split()]
     command = [*train, "--steps", "1e9", "--checkpoint-every-iterations", "1", "--run-dir", run]
     mid_save = 0
     for kill in range(kills):
