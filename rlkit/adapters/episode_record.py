@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.adapters import spaces
-from rlkit.adapters.attributes import Assignment
+from rlkit.adapters.attributes import Assignment, Attributes
 from rlkit.adapters.spaces import Env
 from rlkit.buffers import Array, Field, leaves
 from rlkit.buffers.storable import is_storable
@@ -93,8 +93,6 @@ class EpisodeRecord:
         self.set_generators([None, *states])
 
     def _merge_changes(self) -> None:
-        newest_first = reversed([*self._attributes, *(each for _, each in self._changes)])
-        latest: dict[str, Assignment] = {}
-        for assignment in newest_first:
-            latest.setdefault(assignment.name, assignment)
-        self._attributes, self._changes = list(reversed(latest.values())), []
+        merged = Attributes()
+        merged.add(*self._attributes, *(each for _, each in self._changes))
+        self._attributes, self._changes = merged.all(), []

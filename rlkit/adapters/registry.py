@@ -199,3 +199,8 @@ def _explain_errors(spec: registration.EnvSpec, env_args: Mapping[str, object]) 
                 f"Cannot make {spec.id!r} with the env args {dict(env_args)}: {reason}"
             ) from error
         raise
+
+
+def name_in_a_config(env: str | Callable[..., object] | None) -> str | None:
+    """Returns an id as it is, and a factory's importable name if it has one."""
+    return importable_name(env) if callable(env) else env

@@ -14,7 +14,8 @@ from rlkit import checks
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.agents.actions import CandidateSet, distribution_for
 from rlkit.agents.base import ActionTensors
-from rlkit.agents.network_agent import NetworkAgent, OwnModule
+from rlkit.agents.network_agent import NetworkAgent
+from rlkit.agents.own_modules import OwnModule
 from rlkit.agents.settings import MemorySettings
 from rlkit.buffers import Array, Field, Tree, leaves, to_device
 from rlkit.capture import map_nested

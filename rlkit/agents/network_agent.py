@@ -2,7 +2,7 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -16,6 +16,7 @@ from rlkit.adapters import EnvSpec, spaces
 from rlkit.adapters.mask_forms import part_sizes
 from rlkit.agents.acting import actor_of
 from rlkit.agents.base import ActFunction, Agent
+from rlkit.agents.own_modules import OwnModule, built, in_float32, shapes_of
 from rlkit.agents.settings import MemorySettings, NetworkSettings
 from rlkit.buffers import Array, ArrayOrTensor, Field, leaves, to_device
 from rlkit.buffers.arrays import Values, namespace, placed_like, to_host
@@ -35,7 +36,6 @@ from rlkit.user_code import NotesArguments
 _SMALL_MODEL = 250_000
 _MAX_CAPTURED_WEIGHTS = 2**22
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
-OwnModule = nn.Module | Callable[[EnvSpec], nn.Module]
 
 
 class ValueUnits(NamedTuple):
@@ -401,33 +401,3 @@ def critic_keys(agent: Agent) -> tuple[str, ...]:
 
 def _as_leaves(observation: object) -> list[Tensor]:
     return observation if type(observation) is list else tensors_in(observation)
-
-
-def built(module: OwnModule, spec: EnvSpec, role: str | None) -> nn.Module:
-    """Builds the user's module if needed, and checks it. `role` is the keyword that it was passed as."""
-    try:
-        instance = module(spec) if callable(module) and not isinstance(module, nn.Module) else module
-    except AttributeError as error:
-        if error.obj is not spec:
-            raise
-        raise UsageError(
-            f"The {role} is built from the env's spec, which has no {error.name!r}. The spaces are "
-            "spec.observation_space and spec.action_space."
-        ) from error
-    if not isinstance(instance, nn.Module):
-        raise UsageError(f"{role} must be an nn.Module, or a function of the spec for one, not {instance!r}")
-    if not all(isinstance(value, Tensor) for value in instance.state_dict().values()):
-        raise UsageError(f"The {role}'s state_dict must hold only tensors, or it cannot be saved.")
-    user_modules.note_modes(instance)
-    return in_float32(instance)
-
-
-def in_float32(module: nn.Module) -> nn.Module:
-    """Converts a module that was made while float64 was torch's default dtype."""
-    return module.float() if any(p.dtype == torch.float64 for p in module.parameters()) else module
-
-
-def shapes_of(value: object) -> object:
-    if isinstance(value, list | tuple):
-        return [shapes_of(part) for part in value]
-    return list(value.shape) if isinstance(value, Tensor) else type(value).__name__

@@ -9,7 +9,7 @@ import tomli_w
 
 from rlkit import checks, distributed, user_code
 from rlkit.adapters import EnvSettings, EnvSource
-from rlkit.adapters.registry import importable_name
+from rlkit.adapters.registry import name_in_a_config
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import NetworkAgent
 from rlkit.algos import Algo, Linear
@@ -33,9 +33,8 @@ def describe_env(source: EnvSource) -> dict[str, object]:
     code = {"env_args": env_args_as_text(settings.env_args), "preprocess": _text_of(settings.preprocess)}
     entries = settings.as_dict(only=EnvSettings) | code
     entries["vectorized"] = settings.vectorized and isinstance(source.env, str)
-    env = source.env if isinstance(source.env, str) else importable_name(source.env)
     is_whole = all(text is not None or not getattr(settings, key) for key, text in code.items())
-    entries = {"env": env if is_whole else None, **entries}
+    entries = {"env": name_in_a_config(source.env) if is_whole else None, **entries}
     return {key: value for key, value in entries.items() if value is not None}
 
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from rlkit.adapters.registry import importable_name
-from rlkit.adapters.source import EnvLike
+from rlkit.adapters.registry import name_in_a_config
 from rlkit.config import trust
 from rlkit.config.run import RunnerSettings
 from rlkit.errors import UsageError, warn
@@ -22,7 +21,7 @@ def resolved_settings(
     inherited = {
         key: recorded[key] for key in RunnerSettings.declared() if key in recorded and key not in given
     }
-    if "eval_env" in given and _name_of(given["eval_env"]) != recorded.get("eval_env"):
+    if "eval_env" in given and name_in_a_config(given["eval_env"]) != recorded.get("eval_env"):
         inherited.pop("eval_env_args", None)  # they were for the other env
     missing = [key for key in _EVALUATION_ENV if key in recorded.get("python_only", ()) and key not in given]
     # A run that came from elsewhere must not choose what is imported or connected to.
@@ -48,12 +47,8 @@ def resolved_settings(
 def config_entries(settings: RunnerSettings, *python_only: str) -> dict[str, object]:
     """`python_only` names further parts that no file can hold, so that `rlkit resume` cannot omit them."""
     texts = {
-        "eval_env": _name_of(settings.eval_env),
+        "eval_env": name_in_a_config(settings.eval_env),
         "eval_env_args": env_args_as_text(settings.eval_env_args) or None,
     }
     unnamed = [key for key, text in texts.items() if getattr(settings, key) and text is None]
     return settings.as_dict() | texts | {"runner_python_only": [*python_only, *unnamed]}
-
-
-def _name_of(env: EnvLike | None) -> str | None:
-    return importable_name(env) if callable(env) else env

@@ -1,4 +1,4 @@
-"""The base class of all samplers (settings, buffers, restarts, state), and its episode length tracker."""
+"""The base class of all samplers: settings, buffers, restarts and state."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -17,17 +17,15 @@ from rlkit.adapters.heartbeat import Stop
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import Agent
 from rlkit.buffers import Batch, Tree, allocate, pin
-from rlkit.buffers.episodes import column
 from rlkit.errors import EnvError, OutOfRestarts, UsageError, WorkerError, warn
 from rlkit.samplers.collector import Report
+from rlkit.samplers.episode_lengths import EpisodeLengths
 from rlkit.samplers.overrides import Overrides
 from rlkit.samplers.settings import Mode, SamplerSettings
 
 T = TypeVar("T")
 # Memory for what an algo computes per step: values, advantages, targets, log-probabilities and indices.
 _LEARNER_BYTES_PER_STEP = 64
-# An unfinished episode counts as at most this long, because it may never end.
-_MAX_UNFINISHED_LENGTH = 1_000
 
 
 class Sampler(ABC):
@@ -373,34 +371,3 @@ def _latched(stop: Stop) -> Stop:
         return (stopped := stopped or bool(stop()))
 
     return latched
-
-
-class EpisodeLengths:
-    """Tracks the length of the longest episode across batches."""
-
-    def __init__(self, n_envs: int) -> None:
-        self.longest = 0
-        """The length of the longest episode. An unfinished one counts as at most 1,000 steps."""
-        self.has_any_ended = False
-        self._current_lengths = np.zeros(n_envs, np.int64)
-
-    def add(self, batch: Batch) -> None:
-        if batch.episodes:
-            self.has_any_ended = True
-            self.longest = max(self.longest, int(column(batch.episodes, "length").max()))
-        if self.longest < _MAX_UNFINISHED_LENGTH:
-            boundaries = batch.boundaries
-            self._current_lengths = self._current_lengths * ~boundaries.has_first + boundaries.last_steps
-            self.longest = max(self.longest, min(int(self._current_lengths.max()), _MAX_UNFINISHED_LENGTH))
-
-    def state_dict(self) -> dict[str, object]:
-        return {
-            "longest_episode": self.longest,
-            "has_any_ended": self.has_any_ended,
-            "under_way": self._current_lengths.copy(),
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.longest, self.has_any_ended = state.get("longest_episode", 0), state.get("has_any_ended", False)
-        saved = state.get("under_way", ())
-        self._current_lengths[:] = saved if len(saved) == len(self._current_lengths) else 0

@@ -11,7 +11,7 @@ from rlkit import SerialSampler, Tracker
 from rlkit.buffers import Batch, EpisodeTable
 from rlkit.buffers.episodes import side_by_side
 from rlkit.runners.curriculum import Curriculum
-from rlkit.samplers.base import EpisodeLengths
+from rlkit.samplers.episode_lengths import EpisodeLengths
 from tests.toys import Counter
 
 KEYS = "success", "cost", "crashed", "absent"

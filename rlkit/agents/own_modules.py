@@ -1,0 +1,42 @@
+"""Building and checking the encoder or model that a user passes to an agent."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.adapters import EnvSpec
+from rlkit.errors import UsageError
+from rlkit.models import user_modules
+
+OwnModule = nn.Module | Callable[[EnvSpec], nn.Module]
+
+
+def built(module: OwnModule, spec: EnvSpec, role: str | None) -> nn.Module:
+    """Builds the user's module if needed, and checks it. `role` is the keyword that it was passed as."""
+    try:
+        instance = module(spec) if callable(module) and not isinstance(module, nn.Module) else module
+    except AttributeError as error:
+        if error.obj is not spec:
+            raise
+        raise UsageError(
+            f"The {role} is built from the env's spec, which has no {error.name!r}. The spaces are "
+            "spec.observation_space and spec.action_space."
+        ) from error
+    if not isinstance(instance, nn.Module):
+        raise UsageError(f"{role} must be an nn.Module, or a function of the spec for one, not {instance!r}")
+    if not all(isinstance(value, Tensor) for value in instance.state_dict().values()):
+        raise UsageError(f"The {role}'s state_dict must hold only tensors, or it cannot be saved.")
+    user_modules.note_modes(instance)
+    return in_float32(instance)
+
+
+def in_float32(module: nn.Module) -> nn.Module:
+    """Converts a module that was made while float64 was torch's default dtype."""
+    return module.float() if any(p.dtype == torch.float64 for p in module.parameters()) else module
+
+
+def shapes_of(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [shapes_of(part) for part in value]
+    return list(value.shape) if isinstance(value, Tensor) else type(value).__name__
