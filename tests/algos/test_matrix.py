@@ -95,7 +95,7 @@ def test_every_preset_resolves_and_flags_override_it():
         == 0
     )
     config = rlkit.runners.run_folder.recorded_settings("a")
-    assert (config["env"], config["algo"]["epochs"], config["algo"]["gamma"]) == ("Pendulum-v1", 2, 0.98)
+    assert (config["env"], config["algo"]["epochs"], config["algo"]["gamma"]) == ("Pendulum-v1", 2, 0.95)
     assert config["algo"]["lr"].endswith(":1")
     with pytest.raises(rlkit.UsageError, match="Did you mean 'pendulum'"):
         rlkit.train("ppo", preset="pendulm")
