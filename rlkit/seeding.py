@@ -25,6 +25,7 @@ class Stream(IntEnum):
     RESTARTS = 6
     EVALUATION = 7
     RANKS = 8
+    OPPONENTS = 9
 
 
 def resolve_seed(seed: int | None) -> int:

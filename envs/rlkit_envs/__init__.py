@@ -10,6 +10,7 @@ from rlkit_envs.job_shop import JobShopEnv
 from rlkit_envs.recall import RecallEnv
 from rlkit_envs.search_and_clear import SearchAndClearEnv
 from rlkit_envs.steering import SteeringEnv
+from rlkit_envs.travelling_salesman import TravellingSalesmanEnv
 
 if TYPE_CHECKING:
     from rlkit_envs.tensor_cart_pole import TensorCartPoleEnv
@@ -25,6 +26,7 @@ __all__ = [
     "TensorCartPoleEnv",
     "TensorConnectFourEnv",
     "TensorEnv",
+    "TravellingSalesmanEnv",
 ]
 
 # These are imported on first use, so that the other envs need not wait for torch.
@@ -42,6 +44,7 @@ def __getattr__(name: str) -> Any:
 
 
 gymnasium.register("JobShop-v0", "rlkit_envs.job_shop:JobShopEnv")
+gymnasium.register("TravellingSalesman-v0", "rlkit_envs.travelling_salesman:TravellingSalesmanEnv")
 gymnasium.register("Recall-v0", "rlkit_envs.recall:RecallEnv")
 gymnasium.register(
     "SearchAndClear-v0", "rlkit_envs.search_and_clear:SearchAndClearEnv", max_episode_steps=200

@@ -43,21 +43,26 @@ class Rules:
         A game that was over starts anew instead. Where `is_alert`, [games, 1], the opponent wins if it can,
         else blocks a win. Otherwise it takes the open column with the greatest of `whims`, [games, 7].
         """
-        playing = ~games.over
-        ours, theirs = games.ours * playing, games.theirs * playing
-        move = self._in_column(self._free_cells(ours, theirs), column) * playing
-        illegal = playing & (move == 0)
-        ours = ours | move
-        won = _has_four(ours)
+        (theirs, ours, is_over), won, illegal = self.move(games, column)
 
         free = self._free_cells(ours, theirs)
         urgency = 2 * _has_four(theirs[:, None] | free) + _has_four(ours[:, None] | free)
         preference = (urgency * is_alert + whims) - 5 * (free == 0)
-        theirs = theirs | self._in_column(free, preference.argmax(1)) * ((move != 0) & ~won)
+        theirs = theirs | self._in_column(free, preference.argmax(1)) * ~(games.over | is_over)
         lost = _has_four(theirs)
 
-        is_full = (ours | theirs) == _FULL
-        return Games(ours, theirs, won | lost | illegal | is_full), won, lost, illegal
+        return Games(ours, theirs, is_over | lost | ((ours | theirs) == _FULL)), won, lost, illegal
+
+    def move(self, games: Games, column: Array) -> tuple[Games, Array, Array]:
+        """One move of two players: the games as the next player sees them, who won, and who moved illegally.
+
+        A game that was over starts anew instead.
+        """
+        playing = ~games.over
+        ours, theirs = games.ours * playing, games.theirs * playing
+        move = self._in_column(self._free_cells(ours, theirs), column) * playing
+        illegal, won = playing & (move == 0), _has_four(ours | move)
+        return Games(theirs, ours | move, won | illegal | ((ours | move | theirs) == _FULL)), won, illegal
 
     def mask(self, games: Games) -> Array:
         return self._free_cells(games.ours, games.theirs) != 0

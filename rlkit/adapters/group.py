@@ -20,25 +20,26 @@ from rlkit.errors import EnvError, OutOfRestarts, RlkitError, Terminated, UsageE
 
 def step_example(spec: EnvSpec) -> dict[str, Any]:
     """Returns an example of the fields that a buffer stores for one env in one row."""
-    return {
-        **_state_example(spec),
-        "action": values.stored_action(spec.action_space),
-        "reward": np.float32(0),
-        **({"duration": np.float32(0)} if spec.duration_key else {}),
-        **(
-            {"info": {key: np.zeros(shape) for key, shape in spec.step_info.items()}}
-            if spec.step_info
-            else {}
-        ),
-        "terminated": False,
-        "truncated": False,
-        "valid": False,
-    }
+    action = values.stored_action(spec.action_space)
+    return {**_state_example(spec), "action": action, **_outcome_example(spec), "valid": False}
 
 
 def _state_example(spec: EnvSpec) -> dict[str, object]:
+    """The fields that are known before a row's action. In a game these include the seat's last outcome."""
     mask = {"mask": np.zeros(spec.mask_size, bool)} if spec.mask_source else {}
-    return {"observation": spaces.example(spec.observation_space), **mask, "first": False}
+    turn = {"seat": 0, **_outcome_example(spec)} if spec.game else {}
+    return {"observation": spaces.example(spec.observation_space), **mask, "first": False, **turn}
+
+
+def _outcome_example(spec: EnvSpec) -> dict[str, object]:
+    info = {key: np.zeros(shape) for key, shape in spec.step_info.items()}
+    return {
+        "reward": np.float32(0),
+        **({"duration": np.float32(0)} if spec.duration_key else {}),
+        **({"info": info} if info else {}),
+        "terminated": False,
+        "truncated": False,
+    }
 
 
 def own_columns(buffer: Tree, columns: range) -> Tree:
@@ -122,7 +123,7 @@ class Group(ABC):
         self._carried[0] = self._state[-1]
         return self._episodes
 
-    def access(self, request: Request) -> list[object]:
+    def access(self, request: Any) -> list[object]:
         """Between batches: returns each env's result of a call, or sets an attribute in each env."""
         self._point_at(self._carried)
         with naming_the_env(self.source, self._heartbeat, request.name):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -14,20 +15,25 @@ from gymnasium.vector import VectorEnv
 from rlkit import checks, seeding, user_code
 from rlkit.adapters import spaces, values, wrappers
 from rlkit.adapters.attributes import Attributes
+from rlkit.adapters.conversion import as_numbers
 from rlkit.adapters.env_state import EnvState
+from rlkit.adapters.game_env import GameEnv
+from rlkit.adapters.games import Game, TensorGame, from_pettingzoo, is_pettingzoo, tensor_seats
 from rlkit.adapters.masks import find_mask_source, refuse_ambiguous_mask
+from rlkit.adapters.matches import Opponents
 from rlkit.adapters.old_gym import as_gymnasium
+from rlkit.adapters.padded_spaces import PaddedEdges, PaddedSet
 from rlkit.adapters.registry import env_maker, factory_maker, for_device
 from rlkit.adapters.sb3 import FromVecEnv, is_vec_env
 from rlkit.adapters.simulator import FromSimulator, is_simulator
 from rlkit.adapters.spaces import Env, Info
-from rlkit.adapters.spec import EnvSpec, Unavailable
+from rlkit.adapters.spec import EnvSpec, GameSpec, Unavailable
 from rlkit.adapters.vector import FirstOfVector, is_envpool
 from rlkit.adapters.vector_info import InfoBatcher
 from rlkit.adapters.wrappers import is_a
 from rlkit.errors import UsageError
 from rlkit.key_values import EnvArgs
-from rlkit.settings import OnlyIf, Settings
+from rlkit.settings import Count, OnlyIf, Settings, unused_unless
 from rlkit.system.working_folder import WorkingFolder
 
 EnvLike = str | Callable[..., Any]
@@ -57,6 +63,14 @@ class EnvSettings(Settings):
     """The key of info with each step's duration, if the env's metadata does not name it."""
     step_info_keys: tuple[str, ...] = ()
     """Keys of each step's info to keep in batch.info, for your own callback or loss."""
+    max_items: Count | None = None
+    """The most items that a Sequence observation may have, or nodes that a Graph may have."""
+    max_edges: Count | None = None
+    """The most edges that a Graph observation may have."""
+    seats: tuple[str, ...] = ()
+    """In a game, the agents that the policy plays. Default: all, or against an opponent one at a time."""
+    critic_state: bool = False
+    """In a game, let the value function see the env's state(). The policy acts without it."""
 
 
 class EnvSource:
@@ -66,8 +80,12 @@ class EnvSource:
         self.env, self.settings, self._training = env, settings or EnvSettings(), training
         self.attributes = Attributes()
         """What `Sampler.set_attr` has set. Whoever resets a new env for training applies them first."""
+        self.opponents = Opponents()
+        """In a game, who plays the seats that the policy does not."""
         env_args, preprocess = self.settings.env_args, self.settings.preprocess
-        self._wrap = _wrapper_for(preprocess, training) if preprocess else lambda env: env
+        self._wrap: Callable[[object], Any] = (
+            _wrapper_for(preprocess, training) if preprocess else lambda env: env
+        )
         self._preprocess_name = _name_of(preprocess) if callable(preprocess) else preprocess or None
         if isinstance(env, str):
             self.name, self._make = env, env_maker(env, env_args, self.settings.vectorized)
@@ -88,7 +106,7 @@ class EnvSource:
         """Returns a new source in which `env_args` override this source's env args."""
         env_args = {**self.settings.env_args, **env_args}
         source = EnvSource(self.env, replace(self.settings, env_args=env_args))
-        source.attributes = self.attributes
+        source.attributes, source.opponents = self.attributes, self.opponents
         return source
 
     def probe(self) -> EnvSpec:
@@ -115,11 +133,19 @@ class EnvSource:
                 "`lambda num_envs, seed: envpool.make_gymnasium(ID, num_envs=num_envs, seed=seed)`."
             )
         # A VecEnv of several envs is preprocessed before it is adapted, so that its library's wrappers fit.
-        wraps_first = is_vec_env(env) and not self._acts_as_single(env)
+        # So is a PettingZoo env.
+        wraps_first = (is_vec_env(env) and not self._acts_as_single(env)) or is_pettingzoo(env)
         if (wrapped := self._wrap(env if wraps_first else self._adapted(env))) is None:
             raise UsageError(
                 f"The preprocessing {self.settings.preprocess} must return the env that it wraps."
             )
+        if is_pettingzoo(wrapped):
+            return self._game_env(from_pettingzoo(wrapped))
+        if tensor_seats(wrapped) and not device:
+            if wrapped.num_envs == 1 or num_envs == 1:
+                return self._game_env(TensorGame(wrapped))
+            wrapped.close()  # outside device mode, each game has an env of its own
+            return self.make(1, seed)
         return self._adapted(wrapped) if is_vec_env(wrapped) or isinstance(wrapped, VectorEnv) else wrapped
 
     def spec_of(self, env: Env, observation: object, info: Info) -> EnvSpec:
@@ -132,19 +158,38 @@ class EnvSource:
         )
         if self._training and self.settings.masks and not mask_source:
             refuse_ambiguous_mask(env, observation, info)
-        return EnvSpec.of(
+        caps = self.settings.max_items, self.settings.max_edges
+        spec = EnvSpec.of(
             env,
             mask_source,
+            caps if self._training else (caps[0] or 1, caps[1] or 1),  # a policy pads to sizes of its own
             masks=self.settings.masks,
             mask_key=self.settings.mask_key,
             duration_key=self.settings.duration_key or env.metadata.get("duration_key"),
             clipped_to=wrappers.hidden_action_bounds(env, env.action_space),
             normalizer=normalizer,
             normalizes_rewards=wrappers.normalizes_rewards(env),
+            game=_game_of(env),
             preprocess=self._preprocess_name,
             saves_state=bool(EnvState(env, range(1))),
             step_info={key: values.info_shape(info, key) for key in self.settings.step_info_keys},
         )
+        kinds = {type(leaf) for leaf in spaces.leaf_spaces(spec.observation_space)}
+        self.settings.refuse_unused(
+            unused_unless(PaddedSet in kinds, "without a Sequence or Graph observation. Use one", "max_items")
+            | unused_unless(PaddedEdges in kinds, "without a Graph observation. Use one", "max_edges")
+            | unused_unless(
+                isinstance(env, GameEnv),
+                "except in a game outside device mode. Use one",
+                "seats",
+                "critic_state",
+            )
+        )
+        has_state = isinstance(env, GameEnv) and self.settings.critic_state and self._training
+        return spec.with_state(_state_space(env.match.game)) if has_state else spec  # type: ignore[attr-defined]
+
+    def _game_env(self, game: Game) -> GameEnv:
+        return GameEnv(game, self.settings.seats, self.settings.mask_key, lambda: self.opponents)
 
     def _adapted(self, env: Any) -> Any:
         """Returns `env` as a gymnasium env or a gymnasium vector env."""
@@ -152,7 +197,7 @@ class EnvSource:
         env = FromSimulator(env) if is_simulator(env, "num_envs" in self._parameters) else env
         if isinstance(env, VectorEnv):
             InfoBatcher.install(env)
-            return FirstOfVector(env) if self._acts_as_single(env) else env
+            return FirstOfVector(env) if self._acts_as_single(env) and not tensor_seats(env) else env
         for attribute in ("observation_space", "action_space", "reset", "step"):
             if getattr(env, attribute, None) is None:
                 raise UsageError(f"{self.name} made {env!r}, which is not an env: it has no {attribute}.")
@@ -166,6 +211,23 @@ class EnvSource:
     def _acts_as_single(self, vector_env: Any) -> bool:
         """Whether to treat it as a single env: it holds one env, and the factory takes no `num_envs`."""
         return vector_env.num_envs == 1 and "num_envs" not in self._parameters
+
+
+def _game_of(env: Env) -> GameSpec | None:
+    if isinstance(env, GameEnv):
+        return env.game_spec
+    seats = tensor_seats(env.env) if isinstance(env, FirstOfVector) else ()
+    return GameSpec(seats) if seats else None
+
+
+def _state_space(game: Game) -> spaces.Space:
+    try:
+        state = game.state()
+    except NotImplementedError:
+        raise UsageError("This game has no state(). Write one, or leave out critic_state.") from None
+    if (declared := getattr(game.env, "state_space", None)) is not None:
+        return declared  # type: ignore[no-any-return]
+    return gymnasium.spaces.Box(-math.inf, math.inf, as_numbers(state, "state()").shape)
 
 
 def preprocessing_of(spec: EnvSpec | None, given: EnvLike | None) -> EnvLike | None:

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from rlkit import seeding
+from rlkit.adapters.padded_spaces import PaddedEdges, PaddedGraph, PaddedSet
 from rlkit.buffers import Array, Tree
 from rlkit.errors import UsageError
 
@@ -23,12 +24,18 @@ _KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Box", "Dict", "Tuple")
 
 def to_json(space: Any, path: str) -> dict[str, Any]:
     """Describes a gymnasium or old gym space. `path` names the space in the error if it is unsupported."""
+    if isinstance(space, PaddedGraph):
+        return {"kind": "Graph", "parts": [to_json(part, f"{path}.{key}") for key, part in space.items()]}
+    if isinstance(space, PaddedSet):
+        item = None if space.item is None else to_json(space.item, f"{path}'s items")
+        name = "Edges" if isinstance(space, PaddedEdges) else "Sequence"
+        return {"kind": name, "cap": space.cap, "item": item, "is_stacked": space.is_stacked}
     # Classes are matched by name, because old gym's classes are not gymnasium's.
     kind = next((base.__name__ for base in type(space).__mro__ if base.__name__ in _KINDS), None)
     if kind is None:
         raise UsageError(
             f"rlkit cannot take the {type(space).__name__} space at {path}: {space}. "
-            f"Wrap the env so that it uses {', '.join(_KINDS)}."
+            f"Wrap the env so that it uses {', '.join(_KINDS)}, or for observations Sequence or Graph."
         )
     if kind == "Dict":
         if path.startswith("action") and not all(isinstance(key, str) for key in space.spaces):
@@ -49,6 +56,11 @@ def to_json(space: Any, path: str) -> dict[str, Any]:
 
 def from_json(data: dict[str, Any]) -> Space:
     kind = data["kind"]
+    if kind == "Graph":
+        return PaddedGraph(*map(from_json, data["parts"]))  # type: ignore[arg-type]
+    if kind in ("Sequence", "Edges"):
+        item = None if data["item"] is None else from_json(data["item"])
+        return (PaddedEdges if kind == "Edges" else PaddedSet)(data["cap"], item, data["is_stacked"])
     if kind == "Dict":
         return Dict([(key, from_json(part)) for key, part in data["fields"]])
     if kind == "Tuple":
@@ -152,10 +164,14 @@ def seed_spaces(env: Env, seed: int) -> None:
         space.seed(space_seed)
 
 
-def outline(space: Space) -> str:
+def outline(space: Space, with_caps: bool = True) -> str:
     """Describes the space briefly, without a Box's bounds. Spaces with equal outlines fit the same model."""
+    if isinstance(space, PaddedSet):
+        items = "links" if space.item is None else outline(space.item)
+        return f"Set({f'up to {space.cap} of ' * with_caps}{items})"
     if isinstance(space, Dict):
-        return f"Dict({', '.join(f'{key}: {outline(part)}' for key, part in space.spaces.items())})"
+        parts = ", ".join(f"{key}: {outline(part, with_caps)}" for key, part in space.spaces.items())
+        return f"{'Graph' if isinstance(space, PaddedGraph) else 'Dict'}({parts})"
     if isinstance(space, Tuple):
-        return f"Tuple({', '.join(map(outline, space.spaces))})"
+        return f"Tuple({', '.join(outline(part, with_caps) for part in space.spaces)})"
     return f"Box({space.shape}, {space.dtype})" if isinstance(space, Box) else " ".join(str(space).split())

@@ -11,6 +11,7 @@ from rlkit import checks
 from rlkit.adapters import spaces
 from rlkit.adapters.mask_forms import Given
 from rlkit.adapters.masks import MaskSource, mask_shapes, mask_spans
+from rlkit.adapters.padded_spaces import padded
 from rlkit.adapters.spaces import Space
 from rlkit.adapters.wrappers import refuse_observation_normalizer
 from rlkit.errors import UsageError
@@ -21,6 +22,31 @@ class Unavailable:
     """A placeholder for a preprocessing function that cannot be imported, or is not allowed to be."""
 
     reason: str
+
+
+OBSERVATION, STATE = "observation", "state"
+"""With `critic_state`, the keys under which the agent gets a seat's observation and the game's state."""
+
+
+@dataclass(frozen=True)
+class GameSpec:
+    """The seats of an env with several agents."""
+
+    seats: tuple[str, ...]
+    """The names of all the agents."""
+    own_seats: tuple[str, ...] = ()
+    """Those that the setting `seats` gave to the policy. Empty if it may play any."""
+    has_state: bool = False
+    """Whether the observations come with the game's `state()`."""
+
+    def __post_init__(self) -> None:
+        for name in ("seats", "own_seats"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+
+    @property
+    def has_other_seats(self) -> bool:
+        """Whether some seats are only for opponents."""
+        return 0 < len(self.own_seats) < len(self.seats)
 
 
 @dataclass(frozen=True)
@@ -46,6 +72,8 @@ class EnvSpec:
     """The name of a wrapper that is still learning how to scale observations."""
     normalizes_rewards: bool = False
     """Whether a wrapper is still learning how to scale rewards."""
+    game: GameSpec | None = None
+    """The seats, if the env has several agents. The spaces are then those of one."""
     preprocess: "str | Unavailable | None" = field(default=None, compare=False)
     """The name of the preprocessing that wrapped the env, which evaluation reuses."""
     ignored_keys: tuple[str, ...] = ()
@@ -58,13 +86,21 @@ class EnvSpec:
     """Whether the env or a wrapper has `state_dict` and `load_state_dict`."""
 
     @classmethod
-    def of(cls, env: Any, mask_source: MaskSource | None, **options: Any) -> "EnvSpec":
+    def of(
+        cls,
+        env: Any,
+        mask_source: MaskSource | None,
+        caps: tuple[int | None, int | None] = (None, None),
+        **options: Any,
+    ) -> "EnvSpec":
+        """`caps` are the settings `max_items` and `max_edges`."""
         observation_space = env.observation_space
         if mask_source and mask_source.place == "observation" and len(observation_space.spaces) > 1:
             observation_space = Dict(
                 [item for item in observation_space.items() if item[0] != mask_source.key]
             )
         observation_space, text_fields = spaces.without_text(observation_space)
+        observation_space = padded(observation_space, *caps)
         tags = checks.tags("the env's metadata['tags']", env.metadata.get("tags", {}))
         # The round trip refuses unsupported spaces, and leaves plain spaces that can be pickled.
         spec = cls.from_json(
@@ -102,14 +138,26 @@ class EnvSpec:
         """Returns the spec for a policy that does not see these keys of the observation."""
         if not (keys and isinstance(self.observation_space, Dict)):
             return self
+        if self.game and self.game.has_state:
+            seen = replace(self, observation_space=self.observation_space[OBSERVATION])
+            return replace(seen, game=replace(self.game, has_state=False))
         kept = Dict([item for item in self.observation_space.items() if item[0] not in keys])
         return replace(self, observation_space=kept, ignored_keys=keys)
 
-    def difference(self, other: "EnvSpec") -> str | None:
-        """Returns why an agent built for this spec cannot act in `other`, or None. Raises if no agent can."""
+    def with_state(self, state_space: Space) -> "EnvSpec":
+        assert self.game
+        state_space = spaces.from_json(spaces.to_json(state_space, "state_space"))
+        both = Dict([(OBSERVATION, self.observation_space), (STATE, state_space)])
+        return replace(self, observation_space=both, game=replace(self.game, has_state=True))
+
+    def difference(self, other: "EnvSpec", with_caps: bool = True) -> str | None:
+        """Returns why an agent built for this spec cannot act in `other`, or None. Raises if no agent can.
+
+        Without `with_caps`, sets may be padded to other sizes.
+        """
         refuse_observation_normalizer(other.normalizer)
         other = other.without(self.ignored_keys)
-        mine, theirs = spaces.outline(self.observation_space), spaces.outline(other.observation_space)
+        mine, theirs = (spaces.outline(spec.observation_space, with_caps) for spec in (self, other))
         if mine != theirs:
             source, keys = other.mask_source, dict(spaces.children(self.observation_space) or ())
             was_input = source and source.place == "observation" and source.key in keys
@@ -139,6 +187,7 @@ class EnvSpec:
             masks += f", with {' and '.join(dependencies)}"
         clip = f", clipped to {self.clipped_to}" if self.clipped_to else ""
         lines = {"observations": observations, "actions": f"{self.action_space}{clip}", "masks": masks}
+        lines |= {"seats": ", ".join(self.game.own_seats or self.game.seats)} if self.game else {}
         return lines | ({"durations": f"from info[{self.duration_key!r}]"} if self.duration_key else {})
 
     def to_json(self) -> dict[str, Any]:
@@ -153,6 +202,7 @@ class EnvSpec:
             "clipped_to": spaces.to_json(self.clipped_to, "action_space") if self.clipped_to else None,
             "normalizer": self.normalizer,
             "normalizes_rewards": self.normalizes_rewards,
+            **({"game": asdict(self.game)} if self.game else {}),
             "version": 2,
         }
 
@@ -172,6 +222,7 @@ class EnvSpec:
             spaces.from_json(data["clipped_to"]) if data.get("clipped_to") else None,
             data.get("normalizer"),
             data.get("normalizes_rewards", False),
+            GameSpec(**data["game"]) if "game" in data else None,
         )
 
 

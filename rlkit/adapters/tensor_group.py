@@ -12,6 +12,8 @@ from torch import Tensor
 
 from rlkit.adapters import spaces, values, vector
 from rlkit.adapters.env_state import prepared
+from rlkit.adapters.game_env import GameEnv
+from rlkit.adapters.games import SEAT_KEY
 from rlkit.adapters.masks import MaskReader, refuse_late_masks
 from rlkit.adapters.source import EnvSource
 from rlkit.adapters.spaces import Info
@@ -26,7 +28,8 @@ Results = dict[tuple[Any, ...], Tensor]
 """A step's tensors [N, ...], each under a key such as ("reward",), ("info", "success") or ("input", 0).
 
 "input" holds the policy's inputs (see `TensorReader`), and "final" those of a final observation.
-"own reward" is the reward before any normalising wrapper.
+"own reward" is the reward before any normalising wrapper. In a game, "seat rewards" has one for each seat,
+and "reward" is their mean.
 """
 
 
@@ -39,7 +42,11 @@ class TensorGroup:
 
     def __init__(self, source: EnvSource, env: object, n_envs: int, device: torch.device, seed: int) -> None:
         if not isinstance(env, VectorEnv):
-            raise UsageError(_needs_tensors(f"{source.name} is a single env"))
+            raise UsageError(
+                _needs_tensors(
+                    f"{source.name} is {'a game in Python' if isinstance(env, GameEnv) else 'a single env'}"
+                )
+            )
         if env.num_envs != n_envs:
             raise UsageError(
                 f"{source.name} made a vector env of {env.num_envs}, but n_envs is {n_envs}. Set n_envs to "
@@ -60,6 +67,8 @@ class TensorGroup:
             info_of(info, 0, n_envs),
         )
         self.spec = spec = source.spec_of(vector.FirstOfVector(env), *first_reset)
+        if spec.game and self.resets_in_same_step:
+            raise UsageError("A game on tensors must reset at the next step, as a TensorEnv does.")
         masks = spec.mask_source
         method = vector.mask_method(env, masks.key) if masks and masks.place == "method" else None
         self.reader = TensorReader(spec, n_envs, device, method)
@@ -127,7 +136,11 @@ class TensorGroup:
         reader, info = self.reader, info if type(info) is dict else batched_info(info, self.n_envs)
         if self._watch_for_masks:
             refuse_late_masks(info)
-        results: Results = {
+        results: Results = {}
+        if game := self.spec.game:
+            results["seat rewards",] = reader.fitted(reward, "the reward", torch.float32, (len(game.seats),))
+            reward, results["seat",] = results["seat rewards",].mean(1), self._seat_in(info)
+        results |= {
             ("reward",): reader.fitted(reward, "the reward", torch.float32),
             ("terminated",): reader.fitted(terminated, "terminated", torch.bool),
             ("truncated",): reader.fitted(truncated, "truncated", torch.bool),
@@ -146,6 +159,11 @@ class TensorGroup:
             results |= {("final", i): leaf for i, leaf in enumerate(finals[0])} | {("has final",): finals[1]}
         return results
 
+    def _seat_in(self, info: Any) -> Tensor:
+        if SEAT_KEY not in info:
+            raise UsageError(f"a game on tensors must say who is to move, in info[{SEAT_KEY!r}]")
+        return self.reader.fitted(info[SEAT_KEY], f"info[{SEAT_KEY!r}]", torch.int64)
+
     def _reset(self, seed: int) -> tuple[Any, Info]:
         return vector.reset_with_seeds(self.env, seed, range(self.n_envs))
 
@@ -155,6 +173,7 @@ class TensorGroup:
         self._state_nesting = map_nested(lambda _: next(indices), state)
         self.start = self.reader.policy_inputs(observation, info), _in_order_of(self._state_nesting, state)
         """The policy's inputs and the env's state after the last reset."""
+        self.first_seat = self._seat_in(info) if self.spec.game else None
 
     def _prepare_actions(self, device: torch.device) -> None:
         self._action_device, space = device, self.spec.action_space

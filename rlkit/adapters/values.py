@@ -14,8 +14,9 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
-from rlkit.adapters import spaces
+from rlkit.adapters import padding, spaces
 from rlkit.adapters.conversion import as_numbers, from_tensor, with_shape
+from rlkit.adapters.padded_spaces import PaddedGraph, PaddedSet
 from rlkit.adapters.spaces import Info, Space
 from rlkit.buffers import Array, leaves
 from rlkit.errors import UsageError
@@ -30,6 +31,10 @@ def observation_reader(
     space: Space, path: str = "observation", batch: tuple[int, ...] = ()
 ) -> Callable[[object], Any]:
     """Returns a function that checks a raw observation (or a `batch`) and converts it for a buffer."""
+    if isinstance(space, PaddedGraph):
+        return padding.graph_reader(space, path, batch, _leaf_reader)
+    if isinstance(space, PaddedSet):
+        return padding.set_reader(space, path, batch, _leaf_reader)
     parts = spaces.children(space)
     if parts is None:
         return _leaf_reader(space, path, batch)

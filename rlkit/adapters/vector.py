@@ -178,7 +178,7 @@ class FirstOfVector(gymnasium.Env[object, object]):
         # Without shared memory, AsyncVectorEnv resets at the next step even if it has just been reset.
         if action is not None and (is_plain_reset or not getattr(self.env.unwrapped, "shared_memory", True)):
             observation, *_, info = step(self.env, action, device=self.tensor_device)
-            start = self._first(observation, info)
+            start = self.first_of(observation, info)
         if start and is_plain_reset:
             return start
         if seed is not None and self._inner is not None:
@@ -186,20 +186,16 @@ class FirstOfVector(gymnasium.Env[object, object]):
         keywords = {"options": options} if options else {}
         observation, info = _reset(self.env, seed=None if is_envpool(self.env) else seed, **keywords)
         self.tensor_device = device_of(observation)
-        return self._first(observation, info)
+        return self.first_of(observation, info)
 
     def step(self, action: object) -> tuple[object, float, bool, bool, dict[str, object]]:
         size, previous = self.env.num_envs, self._last_observation
-        empty: Any = create_empty_array(self.action_space, size)
-        actions = concatenate(
-            self.action_space, [as_arrays(action) if self.tensor_device else action] * size, empty
-        )
-        observation, reward, terminated, truncated, info = step(self.env, actions, device=self.tensor_device)
+        observation, reward, terminated, truncated, info = self.step_all(action)
         if size > 1:
             reward, terminated, truncated = reward[0], terminated[0], truncated[0]
         terminated = values.read_flag(terminated, "terminated")
         truncated = values.read_flag(truncated, "truncated")
-        observation, env_info = self._first(observation, info)
+        observation, env_info = self.first_of(observation, info)
         if (terminated or truncated) and self._mode is AutoresetMode.SAME_STEP:
             final, env_info, next_info = split_at_reset(self.env, batched_info(info, size), 0)
             self._next_start = observation, next_info
@@ -210,8 +206,19 @@ class FirstOfVector(gymnasium.Env[object, object]):
             # After a termination nothing needs a final observation.
             observation = observation if final is None and terminated else final
         elif (terminated or truncated) and self._mode is AutoresetMode.NEXT_STEP:
-            self._ending_action = actions
+            self._ending_action = self._repeated(action)
         return observation, values.read_reward(reward), terminated, truncated, env_info
+
+    def step_all(self, action: object) -> tuple[object, Any, Any, Any, Any]:
+        """Returns the vector env's own results."""
+        return step(self.env, self._repeated(action), device=self.tensor_device)
+
+    def _repeated(self, action: object) -> object:
+        size = self.env.num_envs
+        empty: Any = create_empty_array(self.action_space, size)
+        return concatenate(
+            self.action_space, [as_arrays(action) if self.tensor_device else action] * size, empty
+        )
 
     def render(self) -> Any:
         return as_arrays(self.env.render()[0])
@@ -219,7 +226,7 @@ class FirstOfVector(gymnasium.Env[object, object]):
     def close(self) -> None:
         self.env.close()
 
-    def _first(self, observation: object, info: object) -> tuple[object, dict[str, object]]:
+    def first_of(self, observation: object, info: object) -> tuple[object, dict[str, object]]:
         size = self.env.num_envs
         env_info = info_of(batched_info(info, size), 0, size)
         env_observation = observation_of(observation, 0, size, self.observation_space)

@@ -15,7 +15,7 @@ from rlkit.buffers import Array
 from rlkit.errors import UsageError
 
 # The attribute that holds the wrapped env: in gymnasium and gym, in Stable-Baselines3, and in `OldGymEnv`.
-_INNER = ("env", "venv", "old")
+_INNER = ("env", "venv", "old", "aec_env")
 _OBSERVATIONS, _REWARDS = "NormalizeObservation", "NormalizeReward"
 _STATISTICS = {_OBSERVATIONS: "obs_rms", _REWARDS: "return_rms"}
 _VEC_NORMALIZE = {_OBSERVATIONS: "norm_obs", _REWARDS: "norm_reward"}

@@ -1,5 +1,6 @@
 """Builds the distribution for an action space, and finds the legal candidates in its masks."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from gymnasium.spaces import Box, Discrete
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.adapters.mask_forms import part_sizes
 from rlkit.adapters.masks import mask_shapes, mask_spans
+from rlkit.adapters.padded_spaces import PaddedEdges, PaddedSet
+from rlkit.adapters.sizes import Pick, leaves_by_path
 from rlkit.buffers import Array, ArrayOrTensor, Tree
 from rlkit.buffers.tree import named_leaves
 from rlkit.distributions import Beta, Categorical, Distribution, Gaussian, Mixed, SquashedGaussian
@@ -38,22 +41,44 @@ class CandidateSet:
 
     def __init__(self, spec: EnvSpec, name: str) -> None:
         observed = _by_name(spec.observation_space, "observation")
-        lists = [key for key, leaf in observed.items() if isinstance(leaf, Box) and len(leaf.shape) == 2]
-        if name not in lists:
+        lists = [
+            key
+            for key, leaf in observed.items()
+            if isinstance(leaf, Box) and len(leaf.shape) == 2 and not isinstance(leaf, PaddedEdges)
+        ]
+        # A graph's name stands for its nodes.
+        nodes = "nodes" if name == "observation" else f"{name}.nodes"
+        picked = nodes if name not in lists and nodes in lists else name
+        if picked not in lists:
             raise UsageError(
-                f"candidates must name a Box of shape (candidates, features) in the observation, not "
-                f"{name!r}. There is {', '.join(lists) or 'none'}."
+                "candidates must name a Box of shape (candidates, features), a Sequence or a Graph in the "
+                f"observation, not {name!r}. There is {', '.join(lists) or 'none'}."
             )
-        self.leaf, count = list(observed).index(name), observed[name].shape[0]
+        self.leaf, count = list(observed).index(picked), observed[picked].shape[0]
         actions = _by_name(spec.action_space, "action")
         matching = [key for key, leaf in actions.items() if isinstance(leaf, Discrete) and leaf.n == count]
         if len(matching) != 1 and name not in matching:
+            fix = " Set max_items to the action's size." * isinstance(observed[picked], PaddedSet)
             raise UsageError(
                 f"{count} candidates need one Discrete({count}) in the action, or else one with the key "
-                f"{name!r}, but the action is {spec.action_space}."
+                f"{name!r}, but the action is {spec.action_space}.{fix}"
             )
         position = list(actions).index(name if name in matching else matching[0])
-        earlier_sizes = [size for leaf in list(actions.values())[:position] for size in part_sizes(leaf)]
+        paths = (list(dict(leaves_by_path(space))) for space in (spec.observation_space, spec.action_space))
+        self.pick = Pick(next(paths)[self.leaf], next(paths)[position])
+        self._position = position
+        self._find_logits(spec)
+
+    def for_spec(self, spec: EnvSpec) -> "CandidateSet":
+        """Returns the same link in a spec that has another number of candidates."""
+        resized = copy.copy(self)
+        resized._find_logits(spec)
+        return resized
+
+    def _find_logits(self, spec: EnvSpec) -> None:
+        *earlier, picking = list(spaces.leaf_spaces(spec.action_space))[: self._position + 1]
+        (count,) = part_sizes(picking)
+        earlier_sizes = [size for leaf in earlier for size in part_sizes(leaf)]
         self.logits = range(sum(earlier_sizes), sum(earlier_sizes) + count)
         shapes, self._part = mask_shapes(spec.action_space, spec.mask_source), len(earlier_sizes)
         self._tables = [(slice(*span), shape) for span, shape in zip(mask_spans(shapes), shapes, strict=True)]
@@ -64,7 +89,7 @@ class CandidateSet:
 
         With a conditional mask, a candidate is legal if some legal choice of its parent parts allows it.
         """
-        return None if mask is None else self._possible(mask, self._part)
+        return mask if mask is None or len(self._tables) == 1 else self._possible(mask, self._part)
 
     def _possible(self, mask: Any, part: int) -> Any:
         span, shape = self._tables[part]

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from rlkit import checks
 from rlkit.adapters import EnvSpec, spaces
+from rlkit.adapters.sizes import Pick
+from rlkit.adapters.spec import STATE
 from rlkit.agents.actions import CandidateSet, distribution_for
 from rlkit.agents.base import ActionTensors
 from rlkit.agents.network_agent import NetworkAgent
@@ -19,11 +21,11 @@ from rlkit.agents.own_modules import OwnModule
 from rlkit.agents.settings import MemorySettings
 from rlkit.buffers import Array, Field, Tree, leaves, to_device
 from rlkit.capture import map_nested
-from rlkit.distributions import Distribution
+from rlkit.distributions import Distribution, Mixed
 from rlkit.errors import UsageError
-from rlkit.models import ActorCriticModel, Features, Input, Past
+from rlkit.models import ActorCriticModel, Input, Past
 from rlkit.models.activations import Activation
-from rlkit.models.inputs import CandidateInput
+from rlkit.models.inputs import CandidateInput, SetInput
 from rlkit.settings import OnlyIf, unused_unless
 
 _WITH_A_GAUSSIAN = OnlyIf(lambda settings: settings.distribution != "beta", "in a Beta. Choose a Gaussian")
@@ -41,7 +43,8 @@ class ActorCriticSettings(MemorySettings):
     log_std: Annotated[float, partial(checks.number, low=-20, high=20), _WITH_A_GAUSSIAN] = 0.0
     """A Gaussian's initial log standard deviation, in units where the bounds are -1 and 1."""
     candidates: str | None = None
-    """The key of a list of candidates in the observation, or "observation", to score with shared weights."""
+    """The key of a table, Sequence or Graph in the observation, or "observation", whose items the action
+    picks from. They are scored with shared weights."""
     critic_only: Annotated[tuple[str, ...], _sorted_keys] = ()
     """Keys of a Dict observation that reach the value function alone. The policy acts without them."""
 
@@ -65,8 +68,15 @@ class ActorCriticAgent(NetworkAgent):
     default_hidden = (64, 64)
     settings: ActorCriticSettings
     model: nn.Module
+    distribution: Distribution
 
     def __init__(self, spec: EnvSpec, *, model: OwnModule | None = None, **options: Any) -> None:
+        if getattr(getattr(spec, "game", None), "has_state", False):
+            if set(options.get("critic_only") or ()) - {STATE}:
+                raise UsageError(
+                    "With critic_state, the critic's extra input is the state. Leave out critic_only."
+                )
+            options["critic_only"] = (STATE,)
         if model is not None:
             for name in ("encoder", "hidden", "value_hidden", "recurrent", "candidates"):
                 if options.get(name) is not None:
@@ -76,7 +86,7 @@ class ActorCriticAgent(NetworkAgent):
             if options.get("critic_only"):
                 raise UsageError(
                     "Your own model is the whole network, so nothing can keep a key from its policy. "
-                    "Leave out critic_only, or pass the model as encoder=."
+                    "Leave out critic_only and critic_state, or pass the model as encoder=."
                 )
             self.own_module = "model"
         self._pending = [model]  # in a list, because a module cannot be set before Module.__init__
@@ -194,13 +204,32 @@ class ActorCriticAgent(NetworkAgent):
                 raise UsageError(
                     f"The policy must see its candidates, {name!r}. Take them out of critic_only."
                 )
-            inputs[self._candidates.leaf] = CandidateInput(inputs[self._candidates.leaf].shape)
+            if not isinstance(inputs[self._candidates.leaf], SetInput):
+                inputs[self._candidates.leaf] = CandidateInput(inputs[self._candidates.leaf].shape)
         return inputs
 
     def values_to_observe(self, leaf: Input, raw: Array, mask: Array | None) -> Array:
         if not (self._candidates and isinstance(leaf, CandidateInput)):
-            return raw
+            return super().values_to_observe(leaf, raw, mask)
         return raw.reshape(-1, raw.shape[2]) if mask is None else raw[self._candidates.legal(mask)]
+
+    @property
+    def pick(self) -> Pick | None:
+        return self._candidates.pick if self._candidates else None
+
+    def resize(self, sizes: tuple[int, ...]) -> None:
+        before = self.spec
+        super().resize(sizes)
+        if not self._candidates or self.spec is before:
+            return
+        self._candidates = self._candidates.for_spec(self.spec)
+        old, new = self.distribution, self.make_distribution().to(self.device)
+        if isinstance(old, Mixed) and isinstance(new, Mixed):
+            new.continuous = old.continuous  # an optimiser may hold its weights
+        self.distribution = new.eval()
+
+    def _picked_input(self) -> int | None:
+        return self._policy_leaves.index(self._candidates.leaf) if self._candidates else None
 
     def _build(self) -> None:
         self.distribution = self.make_distribution()
@@ -218,9 +247,7 @@ class ActorCriticAgent(NetworkAgent):
     def _build_heads(self, hidden: Sequence[int]) -> None:
         scored = self._candidates.logits if self._candidates else None
         size, critic_inputs = self.distribution.size, [self.inputs[i] for i in self._critic_leaves]
-        for_critic = (
-            Features(critic_inputs, self.settings.cnn, self.settings.grid_cnn) if critic_inputs else None
-        )
+        for_critic = self._features_of(critic_inputs) if critic_inputs else None
         self.model = ActorCriticModel(
             self.features, size, hidden, self.value_widths, self.settings.activation, scored, for_critic
         )

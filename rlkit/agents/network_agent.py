@@ -1,8 +1,9 @@
 """The base class of the built-in agents: inputs, features, recurrent memory, device and user modules."""
 
+import copy
 import itertools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 from rlkit import seeding
 from rlkit.adapters import EnvSpec, spaces
 from rlkit.adapters.mask_forms import part_sizes
+from rlkit.adapters.sizes import Pick, Sizes
+from rlkit.adapters.spec import OBSERVATION
 from rlkit.agents.acting import actor_of
 from rlkit.agents.base import ActFunction, Agent
 from rlkit.agents.own_modules import OwnModule, built, in_float32, shapes_of
@@ -24,9 +27,10 @@ from rlkit.buffers.tree import tensors_in
 from rlkit.capture import map_nested, uploaded
 from rlkit.errors import UsageError
 from rlkit.models import Encoded, Features, Input, Memory, Past, input_for, user_modules
-from rlkit.models.inputs import IndexInput, NormalizedInput
+from rlkit.models.inputs import CandidateInput, IndexInput, NormalizedInput, SetInput
 from rlkit.models.layers import require_room_for
-from rlkit.models.recurrent import PreviousStep
+from rlkit.models.recurrent import PreviousStep, find_cuts
+from rlkit.models.sets import SetLayers
 from rlkit.settings import unused_unless
 from rlkit.system.devices import auto_device, resolve_device
 from rlkit.system.resources import float32_by_default, torch_threads, usable_cores
@@ -106,6 +110,8 @@ class NetworkAgent(NotesArguments, Agent):
 
     def _split_leaves(self) -> tuple[list[int], list[int]]:
         """Returns the indices of the observation leaves that the policy sees, and of the critic-only ones."""
+        if self.spec.game and self.spec.game.has_state:
+            raise UsageError("critic_state is for PPO and A2C, whose value function is apart. Leave it out.")
         return list(range(len(list(spaces.leaf_spaces(self.spec.observation_space))))), []
 
     def place(self, device: str | torch.device) -> None:
@@ -141,6 +147,12 @@ class NetworkAgent(NotesArguments, Agent):
         unused |= unused_unless(
             has_grid, "without a grid for the built-in encoder. Use it for one", "grid_cnn"
         )
+        has_set = any(isinstance(leaf, CandidateInput | SetInput) for leaf in built_in)
+        reason = "without candidates, a Sequence or a Graph for the built-in encoder. Use it for those"
+        unused |= unused_unless(has_set, reason, "attention", "embedding_size")
+        has_graph = any(isinstance(leaf, SetInput) and leaf.holds_edges for leaf in built_in)
+        reason = "without a Graph for the built-in encoder. Use it for one"
+        unused |= unused_unless(has_graph, reason, "message_passing")
         return self.settings.unused() | unused  # type: ignore[no-any-return]
 
     @property
@@ -294,6 +306,19 @@ class NetworkAgent(NotesArguments, Agent):
         )
         return Past(hidden, flat, first)
 
+    def past_by_seat(self, state: Array, seat: Array, first: Array, action: Field, reward: Array) -> Past:
+        """Like `past_along`, for columns that hold one seat after another. `state` is [n, seats, size]."""
+        size, (n, n_seats) = self.memory.hidden_size, state.shape[:2]
+        past = self.past_along(np.zeros_like(state[:, 0]), first, action, reward)
+        rows, columns = np.nonzero(np.diff(seat, axis=0, prepend=-1))
+        resumed = uploaded([rows * n + columns, state[columns, seat[rows, columns], size:]], self.device)
+        owners = np.full(seat.shape, -1)
+        owners[rows, columns] = columns * n_seats + seat[rows, columns]
+        segment_owners = owners.T[first.T]  # in the order of `find_cuts`
+        cuts = find_cuts(first, False) | {"columns": segment_owners.clip(0), "goes_on": segment_owners >= 0}
+        (hidden,) = uploaded([state[:, :, :size].reshape(-1, size)], self.device)
+        return Past(hidden, past.previous.index_copy(0, *resumed), first, cuts=cuts)
+
     def next_state(self, hidden: Any, action: Any, reward: Any) -> Any:
         parts = action if type(action) is list else leaves(action)
         return namespace(hidden).concatenate([hidden, self.memory.previous.pack(parts, reward)], 1)
@@ -315,7 +340,34 @@ class NetworkAgent(NotesArguments, Agent):
 
     def values_to_observe(self, leaf: Input, raw: Array, mask: Array | None) -> Array:
         """Returns the part of these raw observations that is added to the normaliser's statistics."""
-        return raw
+        return leaf.features_in(raw) if isinstance(leaf, SetInput) else raw
+
+    @property
+    def pick(self) -> Pick | None:
+        """The candidates that are scored with shared weights, if any."""
+        return None
+
+    def sizes(self, spec: EnvSpec | None = None) -> Sizes:
+        """Returns the sizes that the weights do not depend on, in the agent's own spec or in `spec`."""
+        return Sizes(spec or self.spec, self.pick)
+
+    def misfit(self, spec: EnvSpec) -> str | None:
+        """Like `EnvSpec.difference`, but allows any size that the weights do not depend on."""
+        sizes = self.sizes()
+        return sizes.spec_at(sizes.of_spec(spec)).difference(spec)
+
+    def resize(self, sizes: tuple[int, ...]) -> None:
+        """Makes the agent take sets and lists of these sizes, in the order of `sizes().free`."""
+        self.spec = self.sizes().spec_at(sizes)
+        for leaf, space in zip(self.inputs, spaces.leaf_spaces(self.spec.observation_space), strict=True):
+            leaf.resize(space.shape)
+
+    def resized(self, sizes: tuple[int, ...]) -> Self:
+        """Like `resize`, but returns a new agent that shares this one's weights."""
+        shared: dict[int, Any] = {id(each): each for each in (*self.parameters(), *self.buffers())}
+        agent = copy.deepcopy(self, shared)
+        agent.resize(sizes)
+        return agent
 
     def _make_inputs(self) -> list[Input]:
         leaf_spaces = spaces.leaf_spaces(self.spec.observation_space)
@@ -329,11 +381,25 @@ class NetworkAgent(NotesArguments, Agent):
         if self.settings.hidden is None:
             only_cnns = all(leaf.is_image for leaf in inputs) and self._may_lack_hidden_layers()
             self.settings = replace(self.settings, hidden=() if only_cnns else self.default_hidden)
-        self.features = Features(
-            inputs, self.settings.cnn, self.settings.grid_cnn, self._make_memory if recurrent else None
+        self.features = self._features_of(
+            inputs, self._make_memory if recurrent else None, self._picked_input()
         )
         self.state_size = self.memory.hidden_size + self.memory.previous.size if recurrent else 0
         self._build_heads(self.settings.hidden)
+
+    def _features_of(
+        self,
+        inputs: Sequence[Input],
+        memory: Callable[[int, list[int]], Memory] | None = None,
+        picked: int | None = None,
+    ) -> Features:
+        settings = self.settings
+        set_layers = SetLayers(settings.embedding_size, settings.attention, settings.message_passing)
+        return Features(inputs, settings.cnn, settings.grid_cnn, memory, set_layers, picked)
+
+    def _picked_input(self) -> int | None:
+        """Returns the position of the candidates among the policy's inputs."""
+        return None
 
     def _may_lack_hidden_layers(self) -> bool:
         return True
@@ -364,6 +430,8 @@ class NetworkAgent(NotesArguments, Agent):
 
     def _for_own_module(self, leaves: Sequence[Tensor | None]) -> object:
         nested, hidden_keys = self.nested(leaves), critic_keys(self)
+        if self.spec.game and self.spec.game.has_state:
+            return nested[OBSERVATION]
         return (
             {key: part for key, part in nested.items() if key not in hidden_keys} if hidden_keys else nested
         )
@@ -397,6 +465,11 @@ class NetworkAgent(NotesArguments, Agent):
 def critic_keys(agent: Agent) -> tuple[str, ...]:
     """Returns the observation keys that the agent's policy does not see."""
     return getattr(agent.settings, "critic_only", ())
+
+
+def policy_spec(agent: Agent) -> EnvSpec:
+    """The agent's env spec without the observation keys that only the critic uses."""
+    return agent.spec.without(critic_keys(agent))
 
 
 def _as_leaves(observation: object) -> list[Tensor]:

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from rlkit.errors import UsageError
 from rlkit.models.activations import Activation
-from rlkit.settings import Count, OnlyIf, Seed, Settings
+from rlkit.models.sets import HEAD_SIZE
+from rlkit.settings import Count, CountOrZero, OnlyIf, Seed, Settings
 
 _WITH_MEMORY = OnlyIf(lambda settings: settings.recurrent, "without a memory. Set recurrent to lstm or gru")
 
@@ -25,12 +26,25 @@ class NetworkSettings(Settings):
     """The encoder of images. small suits sides of 36 to 64 pixels."""
     grid_cnn: bool = True
     """Encode small grids, such as a board's planes, with convolutions. Otherwise they are flattened."""
+    attention: CountOrZero = 0
+    """Layers in which candidates, the items of a Sequence or the nodes of a Graph attend to each other."""
+    message_passing: CountOrZero = 2
+    """Rounds of messages along a Graph's edges. They come before any attention."""
+    embedding_size: Count = 64
+    """The width of each such item's embedding. Attention has a head for each 16."""
     bfloat16: bool = False
     """Run the layers before the outputs in bfloat16. The weights stay float32."""
     threads: Count | None = None
     """The most torch threads to use. Default: all cores for images and large models, else 1."""
     seed: Seed | None = None
     """Seed of the first weights. Default: the run's."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.attention and self.embedding_size % HEAD_SIZE:
+            raise UsageError(
+                f"Attention needs an embedding_size that is a multiple of {HEAD_SIZE}, such as 32."
+            )
 
 
 @dataclass(frozen=True)

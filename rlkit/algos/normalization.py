@@ -63,7 +63,7 @@ def observe_inputs(
             values = (
                 agent.values_to_observe(leaf, raw[c], None if legal is None else legal[c]) for c in chunks
             )
-            _add(leaf, [Moments.of(each) for each in values])
+            _add(leaf, [Moments.of(each) for each in values if len(each)])
 
 
 def observe_previous(agent: NetworkAgent, action: list[Values], reward: Values, indices: Values) -> None:

@@ -71,6 +71,8 @@ class R2D1(DQN):
             raise UsageError(
                 'R2D1 needs an agent with a memory, as in QAgent(spec, recurrent="lstm"). Or use DQN.'
             )
+        if self.agent.spec.game:
+            raise UsageError("R2D1 does not learn games. Use DQN, or for a memory PPO with recurrent.")
         return self.settings.burn_in
 
     def _item_errors(self, errors: Any, microbatch: Microbatch, n_items: int) -> Any:

@@ -49,7 +49,9 @@ class Rollout:
         """Loads a batch. Later results are arrays or tensors, matching the batch's fields."""
         agent, (self._horizon, self._n_envs) = self._agent, batch.valid.shape
         self._batch, self._device = batch, agent.device
-        if self._sized_for != (key := (batch.valid.shape, batch.valid.device, self._device)):
+        if self._sized_for != (
+            key := (batch.valid.shape, batch.valid.device, self._device, agent.noise_size)
+        ):
             self._choose_sizes()
             self._sized_for = key
         # Sequences are split into episodes on the host.
@@ -231,7 +233,12 @@ class Rollout:
         batch, before = self._host_batch, (slice(length - 1), columns)
         assert batch.state is not None
         first = batch.first[:length, columns]
-        past = self._agent.past_along(batch.state[columns], first, batch.action[before], batch.reward[before])
+        state, earlier = batch.state[columns], (batch.action[before], batch.reward[before])
+        if batch.seat is None:
+            past = self._agent.past_along(state, first, *earlier)
+        else:
+            seat = batch.seat[np.arange(length).clip(max=self._horizon - 1)][:, columns]
+            past = self._agent.past_by_seat(state, seat, first, *earlier)
         return (np.arange(length)[:, None] * self._n_envs + columns).ravel(), past
 
 

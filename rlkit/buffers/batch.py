@@ -16,7 +16,7 @@ from rlkit.buffers.tree import Field, concatenate, leaves, map_leaves, to_device
 # The per-env fields of `Batch`, each with the index of its env axis.
 _ARRAYS = {
     **dict.fromkeys(("observation", "mask", "first", "action", "reward", "duration", "log_prob", "info"), 1),
-    **{"terminated": 1, "truncated": 1, "valid": 1, "state": 0},
+    **{"terminated": 1, "truncated": 1, "valid": 1, "seat": 1, "state": 0},
 }
 
 
@@ -67,7 +67,7 @@ class Batch:
     duration: Array | None = None
     """[T, B]: how long each step took, if the env reports it."""
     state: Array | None = None
-    """[B, S]: a recurrent agent's state at row 0."""
+    """[B, S]: a recurrent agent's state at row 0. In a game [B, seats, S], at each seat's first row."""
     episodes: Sequence[Episode] = field(default_factory=list)
     """The episodes that ended in this batch."""
     lag: int = 0
@@ -83,6 +83,8 @@ class Batch:
     info: Any = None
     """A `Tree` with the sampler's `step_info_keys`, each [T, B, ...] in float64. An entry is NaN where a
     step's info lacks the key, and 0 where the row is not valid."""
+    seat: Array | None = None
+    """[T, B]: in a game, the index of the agent whose turn a row is. Each column is sorted by it."""
 
     @staticmethod
     def joined(batches: "list[Batch]") -> "Batch":

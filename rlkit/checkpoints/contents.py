@@ -103,6 +103,8 @@ class Checkpoint:
         trained, current = (
             replace(spec, tags=without_ignored(spec.tags)) for spec in (self.spec, agent.spec)
         )
+        sizes = agent.sizes(trained)
+        trained = sizes.spec_at(sizes.of_spec(current))
         if agent.kind != self.meta["agent_kind"]:
             raise UsageError(
                 f"{self.path} holds an agent for {self.meta['config']['algorithm']}, which a "

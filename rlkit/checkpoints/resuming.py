@@ -62,7 +62,7 @@ def require_the_same_run(
     if unclaimed := sorted(checkpoint.state["parts"].keys() - parts.keys()):
         raise UsageError(
             f"The checkpoint has the parts {unclaimed}, which would be lost. Pass them again: "
-            "to a Runner as callbacks= or stages=, and to a RunFolder in parts=."
+            "to a Runner as callbacks=, stages= or opponent=, and to a RunFolder in parts=."
         )
     for key in getattr(algo, "fixed_for_a_run", ()):
         if saved.get(key, 1) != current.get(key, 1):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+from rlkit.checkpoints.players import load_player
 from rlkit.cli import env_choice, flags
 from rlkit.cli.tables import print_table
 from rlkit.errors import UsageError
@@ -19,7 +20,7 @@ from rlkit.settings import Flag
 
 
 @dataclass(frozen=True)
-class CompareFlags(env_choice.EnvFlags):
+class CompareFlags(env_choice.MatchFlags):
     """Play several policies on the same episodes, and give their paired differences."""
 
     policies: Annotated[tuple[str, ...], Flag.POSITIONAL]
@@ -59,7 +60,7 @@ def main(args: Sequence[str]) -> None:
             100 if settings.episodes is None else settings.episodes, settings.seed, len(settings.policies)
         )
     )
-    loaded = {name: env_choice.load(name, settings.trust_code) for name in settings.policies}
+    loaded = {name: load_player(name, settings.trust_code) for name in settings.policies}
     configs = [config for _, config in loaded.values() if config] or [{}]
     options, *others = (settings.options(config) for config in configs)
     if any(other != options for other in others):
@@ -87,7 +88,7 @@ def main(args: Sequence[str]) -> None:
             step_limit=settings.step_limit,
             n_envs=settings.n_envs,
             mask_key=settings.mask_key or configs[0].get("mask_key"),
-            **options,
+            **options | settings.game_options(configs[0]),
         )
     if out:
         conditions = {key: options[key] for key in ("env", "env_args", "preprocess", "stochastic")}

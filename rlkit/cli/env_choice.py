@@ -1,13 +1,11 @@
 """The flags that choose a policy and the env that it plays on."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, Any
 
-from rlkit import user_code
-from rlkit.checkpoints.contents import Checkpoint
+from rlkit.adapters.matches import SELF
+from rlkit.checkpoints.players import load_player
 from rlkit.config import trust
 from rlkit.errors import UsageError
 from rlkit.key_values import EnvArgs, parse_env_args
@@ -53,11 +51,21 @@ class EnvFlags(Settings):
         }
 
 
-def load(name: str, trust_code: bool) -> tuple[Any, dict[str, Any]]:
-    """Returns the policy that the user named, and its run's config (empty if it has no run)."""
-    if name == "random":
-        return name, {}
-    if not re.fullmatch(r"[\w.]+:[\w.]+", name) or Path(name).exists():
-        checkpoint = Checkpoint.read(name)
-        return checkpoint.policy(trust_code=trust_code), checkpoint.meta["config"]
-    return user_code.resolve("policy", name), {}
+@dataclass(frozen=True, kw_only=True)
+class MatchFlags(EnvFlags):
+    opponent: str | None = None
+    """In a game, who plays the other seats: a run, module:function, random, or self for a team. Default:
+    the run's fixed opponent; else random, unless the seats are a team."""
+    seats: tuple[str, ...] = ()
+    """In a game, the agents that the policy plays. Default: those that it trained for, or each in turn."""
+
+    def game_options(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the keywords of `evaluate` for a game. Those that have no value are None."""
+        own = config if self.env in (None, config.get("env")) else {}
+        key = "eval_opponent" if "eval_opponent" in {*own, *own.get("python_only", ())} else "opponent"
+        if not self.opponent:
+            trust.require(own, self.trust_code, [key])
+            if key in own.get("python_only", ()):
+                raise UsageError("This run's opponent came from Python code. Name one with --opponent.")
+        opponent = load_player(self.opponent or own.get(key), self.trust_code, [SELF])[0]
+        return {"opponent": opponent, "seats": self.seats or own.get("seats") or None}

@@ -17,7 +17,7 @@ from rlkit.settings import Flag
 
 
 @dataclass(frozen=True)
-class EvalFlags(env_choice.EnvFlags):
+class EvalFlags(env_choice.MatchFlags):
     """Run a trained policy for whole episodes, with the env's masks."""
 
     run: Annotated[Path, Flag.POSITIONAL]
@@ -38,7 +38,7 @@ def main(args: Sequence[str]) -> None:
     settings = flags.parse(EvalFlags, args, "eval")
     checkpoint = Checkpoint.read(settings.run)
     policy, config = checkpoint.policy(trust_code=settings.trust_code), checkpoint.meta["config"]
-    options = settings.options(config)
+    options = settings.options(config) | settings.game_options(config)
     options["step_limit"] = settings.step_limit or config.get("eval_step_limit")
     options["n_envs"] = settings.n_envs or config.get("eval_n_envs")
     with _stdout_to_stderr() if settings.json else nullcontext():
@@ -50,7 +50,7 @@ def main(args: Sequence[str]) -> None:
     }
     if settings.json:
         stats = {f"{key}_mean": mean for key, mean in means.items()}
-        stats |= {
+        stats |= result.results | {
             "episodes": settings.episodes,
             "cut_episodes": result.cut_episodes,
             "return_mean": result.return_mean,
@@ -64,6 +64,7 @@ def main(args: Sequence[str]) -> None:
             f"{options['env']}, {settings.episodes} episodes{cut}: mean return {result.return_mean:.2f} "
             f"(std {result.return_std:.2f}, least {min(result.returns):.2f}, most {max(result.returns):.2f})"
             + "".join(f", {key} {mean:.3g}" for key, mean in means.items())
+            + "".join(f", {key.replace('_', ' ')} {rate:.1%}" for key, rate in result.results.items())
         )
 
 

@@ -17,7 +17,7 @@ from rlkit.settings import Count, Flag
 
 
 @dataclass(frozen=True)
-class PlayFlags(env_choice.EnvFlags):
+class PlayFlags(env_choice.MatchFlags):
     """Watch a trained policy in a window, or record it."""
 
     run: Annotated[Path, Flag.POSITIONAL]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+from rlkit.checkpoints.players import load_player
 from rlkit.cli import env_choice, flags
 from rlkit.experiments.demonstrations import FIRST_SEED, record
 from rlkit.saving.file_format import new_path
@@ -32,7 +33,7 @@ def main(args: Sequence[str]) -> None:
     settings = flags.parse(RecordFlags, args, "record")
     out, (policy, config) = (
         new_path(settings.out).absolute(),
-        env_choice.load(settings.policy, settings.trust_code),
+        load_player(settings.policy, settings.trust_code),
     )
     options = settings.options(config)
     demonstrations = record(

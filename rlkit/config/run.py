@@ -17,8 +17,17 @@ from rlkit.settings import AUTO, Count, CountOrZero, Finite, Flag, Limit, OnlyIf
 
 S = TypeVar("S", bound=Settings)
 
+LEAGUE = "league"
+
+_IN_A_LEAGUE = OnlyIf(lambda run: run.opponent == LEAGUE, "without a league. Set opponent to league")
 _WITH_EVALUATION = OnlyIf(
-    lambda run: run.eval_every_steps or run.eval_env or run.eval_env_args,
+    lambda run: (
+        run.eval_every_steps
+        or run.eval_env
+        or run.eval_env_args
+        or run.eval_opponent
+        or run.opponent == LEAGUE
+    ),
     "without evaluations. Set eval_every_steps",
 )
 
@@ -58,7 +67,23 @@ class Limits(Settings):
 
 
 @dataclass(frozen=True)
-class RunnerSettings(Settings):
+class GameSettings(Settings):
+    section = "games"
+
+    opponent: EnvLike | None = None
+    """Who plays the other seats: self, league, random, a run, or module:function. Default: self, or random
+    if seats leaves some out."""
+    eval_opponent: EnvLike | None = None
+    """Whom evaluations play. It turns them on, with 100 games. Default: a fixed opponent of training; else
+    random, unless the seats are a team."""
+    league_size: Annotated[Count, _IN_A_LEAGUE] = 8
+    """The most past policies in the league."""
+    league_every_steps: Annotated[Count | None, _IN_A_LEAGUE] = None
+    """Add the policy to the league at each multiple of this many steps. Default: every 5 batches."""
+
+
+@dataclass(frozen=True)
+class RunnerSettings(GameSettings):
     section = "checkpoints, evaluation and logs"
 
     checkpoint_every_seconds: Limit = 60.0
@@ -70,8 +95,8 @@ class RunnerSettings(Settings):
     keep_checkpoints: Count = 3
     """How many of the latest to keep. The best is kept too."""
     eval_every_steps: Count | None = None
-    """Evaluate the greedy policy at each multiple of this many steps. Default: never, or with eval_env or
-    eval_env_args every 10 batches, and at least 10,000 steps apart."""
+    """Evaluate the greedy policy at each multiple of this many steps. Default: never, or with eval_env,
+    eval_env_args or eval_opponent every 10 batches, and at least 10,000 steps apart."""
     eval_env: EnvLike | None = None
     """Evaluate on this env, whose score then picks the best checkpoint. Default: the training env."""
     eval_env_args: EnvArgs = field(default_factory=dict)

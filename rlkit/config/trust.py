@@ -22,7 +22,18 @@ from rlkit.errors import UsageError, warn
 
 # A Ray cluster's replies are unpickled, and the other two would receive the run's data.
 _SERVICES = "address", "wandb", "mlflow"
-CODE_KEYS = ("algorithm", "agent_class", "encoder", "model", "env", "eval_env", "preprocess", *_SERVICES)
+OPPONENT_KEYS = "opponent", "eval_opponent"
+CODE_KEYS = (
+    "algorithm",
+    "agent_class",
+    "encoder",
+    "model",
+    "env",
+    "eval_env",
+    "preprocess",
+    *OPPONENT_KEYS,
+    *_SERVICES,
+)
 """The config keys that name code, or a service to connect to."""
 ENV_KEYS = "env", "eval_env"
 _ENVS = gymnasium.Env, gymnasium.vector.VectorEnv

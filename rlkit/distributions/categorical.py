@@ -68,8 +68,11 @@ class Categorical(Distribution):
             if self.conditions:
                 mask = self.conditions(mask, self._best_parts(logits, mask))
             logits = torch.where(mask, logits, -math.inf)
-        groups = zip(self._grouped(logits), self._groups, strict=True)
-        by_group = [group.reshape(-1, count, size).softmax(2).flatten(1) for group, (size, count) in groups]
+        # One part needs no reshaping, which would fix the number of candidates in an exported graph.
+        by_group = [
+            group.softmax(1) if count == 1 else group.reshape(-1, count, size).softmax(2).flatten(1)
+            for group, (size, count) in zip(self._grouped(logits), self._groups, strict=True)
+        ]
         flat = (
             by_group[0] if len(by_group) == 1 else torch.cat(by_group, 1).index_select(1, self.column_places)
         )

@@ -98,6 +98,7 @@ def _policy_stats(result: Evaluation, series: Mapping[str, list[float]]) -> dict
         "length_mean": metrics.mean(result.lengths),
         "cut_episodes": result.cut_episodes,
         **{key: None if math.isnan(value) else value for key, value in means.items()},
+        **result.results,
         "returns": result.returns,
     }
 

@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from rlkit.adapters import EnvSource, EnvSpec, values
+from rlkit.adapters.game_env import GameEnv, UnplayedGame
 from rlkit.adapters.heartbeat import Heartbeat, Phase, Stop
 from rlkit.adapters.source import reset_with_seed
 from rlkit.adapters.spaces import Env, Info
@@ -147,7 +148,15 @@ class EpisodeLoop:
             started = perf_counter()
             while free and queue.ready:
                 index = heapq.heappop(queue.ready)
-                active.append(self._begin(index, queue.row_of(index), free.pop()))
+                try:
+                    active.append(self._begin(index, queue.row_of(index), free[-1]))
+                    free.pop()
+                except UnplayedGame as game:
+                    outcome = Outcome(game.total_reward, 0, metrics.numbers_in(game.info), False, False)
+                    played[index], work.episodes = Played(outcome, 0), work.episodes + 1
+                    queue.release(queue.row_of(index))
+            if not active:
+                break
             if self._stop and self._stop():
                 self.is_stopped = True
                 break
@@ -182,14 +191,18 @@ class EpisodeLoop:
     def _begin(self, index: int, row: int, slot: Slot) -> _Episode:
         case, env = self._cases[index], slot.env
         self._heartbeat.enter(slot.number, Phase.RESET)
+        if isinstance(env, GameEnv):
+            env.skips_unplayed_games = False
         try:
             observation, info = reset_with_seed(env, *case)
+        except UnplayedGame:
+            raise
         except Exception as error:
             raise self._env_error(index, 0, error) from error
         # Reset options may change an env's spaces. A trained policy has fixed spaces and checks each value.
         if slot.spec is None or slot.options is not case.options or not self._player.has_fixed_spaces:
             slot.spec, slot.options = self._source.spec_of(env, observation, info), case.options
-            if (trained_on := self._player.spec) and (difference := trained_on.difference(slot.spec)):
+            if difference := self._player.misfit(slot.spec):
                 raise UsageError(f"The policy was trained on another kind of env: here, {difference}.")
         self._player.begin(row, env, slot.spec, case.seed)
         if self._hooks.stop and self._folder.has_moved():

@@ -4,13 +4,14 @@ import copy
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
 from rlkit import checks
 from rlkit.adapters import EnvSettings, EnvSource
 from rlkit.adapters.heartbeat import Stop, WatchedHeartbeat
+from rlkit.adapters.matches import RESULTS
 from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.agents import Agent
 from rlkit.buffers import Tree, require_memory
@@ -64,6 +65,12 @@ class Evaluation:
         """The standard deviation of `returns`."""
         return float(np.std(self.returns))
 
+    @property
+    def results(self) -> dict[str, float]:
+        """For games against an opponent: `win_rate`, `draw_rate` and `loss_rate`. Otherwise empty."""
+        has_results = any(info.keys() >= set(RESULTS) for info in self.infos)
+        return {f"{key}_rate": metrics.mean(self.metric(key)) for key in RESULTS} if has_results else {}
+
     def metric(self, key: str) -> list[float]:
         """An info key's value in each episode. A missing flag is 0, and a missing number NaN."""
         return metrics.values_of(key, self.infos)
@@ -100,6 +107,8 @@ def evaluate(
     vectorized: bool = False,
     preprocess: EnvLike | None = None,
     mask_key: str | None = None,
+    opponent: AnyPolicy | Literal["self"] | None = None,
+    seats: Sequence[str] | None = None,
     stochastic: bool = False,
     workers: int = 0,
     n_envs: int | None = None,
@@ -119,6 +128,10 @@ def evaluate(
         env: an id or a factory; or a `DeviceSampler`, whose env is then borrowed to evaluate an agent.
         episodes: a count, where episode i is reset with `seed + i`; or a list of `Case`s.
         preprocess: a wrapper for the env. Default: the one that the policy trained with. "none" disables it.
+        opponent: in a game, who plays the other seats: a policy, which samples its actions; a function;
+            "random"; or "self" for a team. Default: "random" if the seats compete, and otherwise "self".
+        seats: in a game, the agents that the policy plays. Default: those that it was trained for, or else
+            one seat at a time, in turn.
         workers: the number of processes to split the episodes between. It does not affect the result.
         n_envs: how many episodes a trained policy plays side by side in each process. Default: up to 64,
             if that is faster and copies of the env behave the same. With 1, only one env is ever made.
@@ -148,6 +161,9 @@ def evaluate(
     can_play_on_device = not (workers or on_step or isinstance(episodes, list | tuple))
     is_plain_policy = isinstance(policy, Policy) and policy.acts_as_its_agent
     agent = cast(Policy, policy).agent if can_play_on_device and is_plain_policy else None
+    if isinstance(env, DeviceSampler) and env.spec.game:  # its envs have no room for an opponent
+        env_args, preprocess = env.settings.env_args, env.settings.preprocess
+        env = env.source.env
     if isinstance(env, Sampler):
         options: dict[str, object] = {
             "env_args": env_args,
@@ -155,7 +171,9 @@ def evaluate(
             "preprocess": preprocess,
         }
         options |= {"mask_key": mask_key, "n_envs": n_envs, "timeout": timeout != _TIMEOUT}
-        _refuse_for_a_sampler(env, options | {"workers": workers, "on_step": on_step})
+        _refuse_for_a_sampler(
+            env, options | {"workers": workers, "on_step": on_step, "opponent": opponent, "seats": seats}
+        )
         if agent is None:
             raise UsageError(
                 "A sampler's env plays a count of episodes with an agent. For any other policy, or for a "
@@ -167,11 +185,13 @@ def evaluate(
         (policy.spec.masks, policy.spec.mask_key) if isinstance(policy, Policy) else (True, mask_key)
     )
     preprocess = preprocessing_of(spec_of(policy), preprocess)
-    source = EnvSource(
-        env, EnvSettings(env_args or {}, preprocess, vectorized, masks, mask_key), training=False
-    )
+    trained_game = policy.spec.game if isinstance(policy, Policy) else None
+    seats = seats if seats is not None else trained_game.own_seats if trained_game else ()
+    settings = EnvSettings(env_args or {}, preprocess, vectorized, masks, mask_key, seats=cast(Any, seats))
+    source = EnvSource(env, settings, training=False)
     if (
         agent
+        and opponent is None
         and n_envs
         and n_envs > 1
         and (sampler := sampler_for(source, min(n_envs, len(cases)), seed, timeout))
@@ -181,7 +201,7 @@ def evaluate(
     if workers and isinstance(policy, Policy):
         policy = copy.deepcopy(policy)
         policy.agent.cpu()
-    job = EvaluationJob(policy, cases, stochastic, limit, n_envs)
+    job = EvaluationJob(policy, cases, stochastic, limit, n_envs, opponent)
     if workers:
         outcomes = _play_in_workers(job, source, workers, timeout, hooks)
     else:

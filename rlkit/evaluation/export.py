@@ -16,13 +16,13 @@ from rlkit import checks
 from rlkit.adapters import spaces
 from rlkit.adapters.masks import mask_shapes
 from rlkit.agents import ActorCriticAgent, NetworkAgent
-from rlkit.agents.network_agent import critic_keys
+from rlkit.agents.network_agent import critic_keys, policy_spec
 from rlkit.buffers import Array, Tree, allocate
 from rlkit.buffers.tree import named_leaves
 from rlkit.capture.onnx_runtime import PACKAGES, import_onnxruntime
 from rlkit.errors import RlkitError, UsageError
 from rlkit.evaluation.estimates import values_of, why_no_probabilities, why_no_values
-from rlkit.evaluation.policy import Policy, policy_spec
+from rlkit.evaluation.policy import Policy
 from rlkit.models.features import side_by_side
 from rlkit.system import files
 

@@ -16,6 +16,7 @@ from rlkit.buffers import Tree
 from rlkit.errors import RlkitError
 from rlkit.evaluation.env_pool import EnvCache, EnvPool
 from rlkit.evaluation.episodes import Case, EpisodeLoop, Hooks, Outcome, Played, Slot
+from rlkit.evaluation.games import opponents_for
 from rlkit.evaluation.players import AnyPolicy, BatchPlayer, Player, SinglePlayer, cheap_batch_size
 from rlkit.evaluation.policy import Policy
 from rlkit.evaluation.step_limits import StepLimit
@@ -36,6 +37,7 @@ class EvaluationJob:
     stochastic: bool
     step_limit: StepLimit
     n_envs: int | None
+    opponent: object = None
 
     def play(
         self,
@@ -48,6 +50,8 @@ class EvaluationJob:
         """Returns the outcomes of the cases at `indices`, or of only the first few if `stop` interrupts."""
         seed, folder = self.cases[indices[0]].seed, WorkingFolder()
         with folder.active(), closing(EnvPool(source, seed, heartbeat, cache)) as pool:
+            if opponents := opponents_for(pool.slots[0].env, self.policy, self.opponent, self.stochastic):
+                source.opponents = opponents
             limit, player = self.step_limit.for_env(pool.slots[0].env), self._make_player(folder)
             loop = EpisodeLoop(source, self.cases, player, limit, heartbeat, hooks, folder)
             may_batch = player.batch_size > 1 and not hooks.on_step
@@ -81,6 +85,8 @@ class EvaluationJob:
             return SinglePlayer(policy, self.stochastic, folder)
         # The default number of envs depends on timing. A fixed, padded batch keeps that out of the results.
         batch_size = min(self.n_envs, len(self.cases)) if self.n_envs else cheap_batch_size(policy.agent)
+        if getattr(policy.agent, "pick", None) and any(case.options for case in self.cases):
+            batch_size = 1  # options may give each episode its own number of candidates
         return BatchPlayer(policy.agent, batch_size, pads=not self.n_envs, stochastic=self.stochastic)
 
 

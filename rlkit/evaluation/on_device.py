@@ -18,13 +18,13 @@ from rlkit.adapters.group import naming_the_env
 from rlkit.adapters.heartbeat import Phase, WatchedHeartbeat
 from rlkit.adapters.registry import env_maker
 from rlkit.agents import Agent, NetworkAgent
+from rlkit.agents.network_agent import policy_spec
 from rlkit.buffers import Array, Batch
 from rlkit.buffers.arrays import to_host
 from rlkit.buffers.episodes import column
 from rlkit.errors import UsageError
 from rlkit.evaluation import metrics
 from rlkit.evaluation.episodes import Hooks, Outcome
-from rlkit.evaluation.policy import policy_spec
 from rlkit.evaluation.step_limits import StepLimit
 from rlkit.samplers import DeviceSampler
 from rlkit.samplers.device_collector import DeviceCollector
@@ -78,6 +78,8 @@ def play_on_device(
         raise UsageError(
             f"Only rlkit's own agents play a tensor env side by side, not {type(agent).__name__}."
         )
+    if agent.pick and (sizes := agent.sizes().of_spec(sampler.spec)) != agent.sizes().current:
+        agent = agent.resized(sizes)
     # The env may have all of the critic-only observation keys, or none of them.
     if (difference := agent.spec.difference(sampler.spec)) and not _fits_policy(agent, sampler.spec):
         raise UsageError(f"The policy was trained on another kind of env: here, {difference}.")

@@ -4,25 +4,26 @@
 """
 
 import copy
-import inspect
 import math
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box
 
 from rlkit import seeding
 from rlkit.adapters import EnvSpec, spaces, values
+from rlkit.adapters.game_env import GameEnv
 from rlkit.adapters.masks import MaskReader
+from rlkit.adapters.padded_spaces import PaddedSet
 from rlkit.adapters.spaces import Env, Info
-from rlkit.agents import Agent
-from rlkit.agents.actions import distribution_for
+from rlkit.adapters.spec import OBSERVATION
+from rlkit.agents import Agent, NetworkAgent
+from rlkit.agents.network_agent import critic_keys, policy_spec
+from rlkit.agents.scripted import FunctionPolicy, RandomPolicy
 from rlkit.buffers import Array, Field, allocate, leaves
-from rlkit.capture import map_nested
-from rlkit.errors import PolicyError, UsageError, describe
-from rlkit.evaluation.policy import Policy, policy_spec
+from rlkit.errors import UsageError
+from rlkit.evaluation.policy import Policy
 from rlkit.system.resources import torch_threads
 from rlkit.system.working_folder import WorkingFolder
 
@@ -42,9 +43,8 @@ class Player(Protocol):
     has_fixed_spaces: bool
     """If true, an env's spec need not be read again for each episode."""
 
-    @property
-    def spec(self) -> EnvSpec | None:
-        """The spec of the env that the policy was trained on, if any."""
+    def misfit(self, spec: EnvSpec) -> str | None:
+        """Returns why a trained policy cannot act in an env with this spec, or None."""
 
     def clear(self) -> None:
         """Drop all active episodes."""
@@ -66,6 +66,15 @@ def spec_of(policy: AnyPolicy) -> EnvSpec | None:
     return policy.spec if isinstance(policy, Policy | Agent) else None
 
 
+def misfit(agent: Agent, spec: EnvSpec) -> str | None:
+    """Returns why `agent` cannot act in an env with this spec, at whatever size its weights allow."""
+    own = policy_spec(agent)
+    if isinstance(agent, NetworkAgent) and agent.pick:
+        sizes = agent.sizes()
+        own = sizes.spec_at(sizes.for_acting_in(spec)).without(critic_keys(agent))
+    return own.difference(spec, with_caps=False)
+
+
 class SinglePlayer:
     """Plays one episode at a time, with a function, random actions or a `Policy` with overridden methods."""
 
@@ -73,7 +82,10 @@ class SinglePlayer:
     _act: Callable[[object, object, Info, float], object]
 
     def __init__(self, policy: AnyPolicy, stochastic: bool, folder: WorkingFolder) -> None:
-        self._policy, self._stochastic, self._folder, self.spec = policy, stochastic, folder, spec_of(policy)
+        self._policy, self._stochastic, self._folder = policy, stochastic, folder
+
+    def misfit(self, spec: EnvSpec) -> str | None:
+        return misfit(self._policy.agent, spec) if isinstance(self._policy, Policy) else None
 
     def clear(self) -> None:
         """Does nothing, because `begin` replaces all of the state."""
@@ -112,49 +124,21 @@ def _function_policy(function: object, env: Env, spec: EnvSpec, folder: WorkingF
         function = folder.outside(function)()  # a new instance per episode, so that it may keep state
     if not callable(function):
         raise UsageError(f"A policy must be a trained one, a function, or 'random', not {function!r}")
-    extras = list(inspect.signature(function).parameters.values())[1:]
-    names = [parameter.name for parameter in extras]
-    required = (p.name for p in extras if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD)
-    mask_name = next((name for name in names if "mask" in name), None) or next(
-        (name for name in required if name not in ("info", "env")), None
-    )
-    check = values.observation_reader(spec.action_space, "its action")
-    if "env" not in names and folder.has_moved():  # a function that takes `env` may step it to look ahead
-        function = folder.outside(function)
-
-    def act(observation: object, mask: Array | None, info: Info) -> object:
-        available = {"info": info, "env": env, mask_name: mask}
-        try:
-            action = function(observation, **{name: available[name] for name in names if name in available})
-            # Check here, because an env may accept and reward an action outside its space.
-            check(action)
-        except Exception as error:
-            raise PolicyError(f"The policy failed: {describe(error)}") from error
-        return action
-
-    return act
+    policy = FunctionPolicy(function, spec.action_space)
+    if "env" not in policy.names and folder.has_moved():  # one that takes `env` may step it to look ahead
+        policy.function = folder.outside(function)
+    offered: dict[str, object] = {"env": env}
+    if isinstance(env, GameEnv):
+        offered = {"env": env.env, "seat": env.game_spec.seats[env.seat]}
+    return lambda observation, mask, info: policy(observation, mask, {**offered, "info": info})
 
 
 def _random_policy(spec: EnvSpec, seed: int) -> _ActionFunction:
-    """Samples each action component uniformly from its legal values, independently of the env's RNG."""
+    """Its random numbers are independent of the env's."""
     space, generator = copy.deepcopy(spec.action_space), seeding.generator(seed, seeding.Stream.ACTIONS)
     space.seed(seeding.derive_seeds(seed, seeding.Stream.ACTIONS)[0])
-    uniform, for_env = distribution_for(spec), values.actions_for_env(space)
-
-    def act(_observation: object, mask: Array | None, _info: Info) -> object:
-        logits, noise = torch.zeros(1, uniform.size), uniform.noise(generator, 1)
-        with torch.no_grad():
-            sampled = uniform.sample(
-                logits, None if mask is None else torch.from_numpy(mask[None]), torch.from_numpy(noise)
-            )
-        sampled = map_nested(torch.Tensor.numpy, sampled)
-        parts = zip(
-            spaces.leaf_spaces(space), sampled if isinstance(sampled, list) else [sampled], strict=True
-        )
-        chosen = (leaf.sample()[None] if isinstance(leaf, Box) else value for leaf, value in parts)
-        return values.one_by_one(for_env(spaces.tree(space, chosen)), space)[0]
-
-    return act
+    policy = RandomPolicy(spec)
+    return lambda _observation, mask, _info: policy(mask, generator, space, Box.sample)
 
 
 def cheap_batch_size(agent: Agent) -> int:
@@ -178,18 +162,57 @@ class BatchPlayer:
     has_fixed_spaces = True
 
     def __init__(self, agent: Agent, batch_size: int, pads: bool, stochastic: bool) -> None:
-        self.batch_size, self._agent, self._pads, self._actor = batch_size, agent, pads, agent.actor()
-        self.spec = spec = policy_spec(agent)
-        self._read_observation = values.observation_reader(spec.observation_space)
-        self._actions_for_env = values.actions_for_env(spec.action_space)
-        self._observation = allocate(spaces.example(spec.observation_space), (batch_size,))
-        self._leaves = leaves(self._observation)
+        self.batch_size, self._pads, self._stochastic = batch_size, pads, stochastic
         self._reward = np.zeros(batch_size, np.float32)
-        self._noise = np.zeros((batch_size, agent.noise_size), np.float32) if stochastic else None
         self._state = np.zeros((batch_size, agent.state_size), np.float32) if agent.state_size else None
-        self._mask: Array | None = None
         self._generators: dict[int, np.random.Generator] = {}
+        self._use(agent)
+        self._begin_actions()
         self.clear()
+
+    def _use(self, agent: Agent) -> None:
+        self._agent, self._actor, self.spec = agent, agent.actor(), policy_spec(agent)
+        self._sizes = agent.sizes() if isinstance(agent, NetworkAgent) else None
+        self._has_caps = any(
+            isinstance(leaf, PaddedSet) for leaf in spaces.leaf_spaces(self.spec.observation_space)
+        )
+        self._read_observation = values.observation_reader(self.spec.observation_space)
+        self._observation = allocate(spaces.example(self.spec.observation_space), (self.batch_size,))
+        self._leaves = leaves(self._observation)
+
+    def _begin_actions(self) -> None:
+        self._actions_for_env = values.actions_for_env(self.spec.action_space)
+        noise_shape = self.batch_size, self._agent.noise_size
+        self._noise = np.zeros(noise_shape, np.float32) if self._stochastic else None
+        self._mask: Array | None = None
+
+    def misfit(self, spec: EnvSpec) -> str | None:
+        """Takes on the env's number of candidates, if the weights allow it."""
+        agent, difference = self._agent, misfit(self._agent, spec)
+        if (
+            not difference
+            and self._sizes
+            and (sizes := self._sizes.for_acting_in(spec)) != self._sizes.current
+        ):
+            self._use(cast(NetworkAgent, agent).resized(sizes))
+            self._begin_actions()
+            self._needs_fill = True
+        return difference
+
+    def _make_room(self, observation: object) -> None:
+        """Raises the caps of the sets that are larger than any so far. The action fixes the candidates'."""
+        sizes, before, game = self._sizes, self._leaves, self._agent.spec.game
+        assert sizes
+        needed = sizes.to_hold({OBSERVATION: observation} if game and game.has_state else observation)
+        is_picked = [bool(sizes.pick and path == sizes.pick.observation) for path in sizes.free]
+        grown = tuple(
+            old if is_fixed else max(old, new)
+            for old, new, is_fixed in zip(sizes.current, needed, is_picked, strict=True)
+        )
+        if grown != sizes.current:
+            self._use(cast(NetworkAgent, self._agent).resized(grown))
+            for new, old in zip(self._leaves, before, strict=True):
+                new[tuple(map(slice, old.shape))] = old
 
     def clear(self) -> None:
         self._needs_fill = True
@@ -208,6 +231,8 @@ class BatchPlayer:
             self._read_mask, self._mask = reader.read, np.ones((self.batch_size, spec.mask_size), bool)
 
     def observe(self, row: int, observation: object, mask: object, info: Info, reward: float) -> None:
+        if self._has_caps:
+            self._make_room(observation)
         self._observation[row] = self._read_observation(observation)
         if self._mask is not None:
             self._mask[row] = self._read_mask(mask) if mask is not None or self.spec.mask_source else True

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from rlkit import checks, seeding
-from rlkit.adapters import EnvSpec, spaces, values
+from rlkit.adapters import spaces, values
 from rlkit.adapters.masks import MaskReader
+from rlkit.adapters.spec import OBSERVATION
 from rlkit.agents import ActorCriticAgent, Agent, NetworkAgent
-from rlkit.agents.network_agent import critic_keys
+from rlkit.agents.network_agent import critic_keys, policy_spec
 from rlkit.buffers import Array, Field, Tree, allocate, leaves, to_device
 from rlkit.errors import NonFiniteError, UsageError
 from rlkit.evaluation.batch_inputs import BatchReader, Chunk
@@ -21,10 +22,8 @@ from rlkit.saving import policy_file
 from rlkit.system.files import PathLike
 from rlkit.system.resources import torch_threads
 
-
-def policy_spec(agent: Agent) -> EnvSpec:
-    """The agent's env spec without the observation keys that only the critic uses."""
-    return agent.spec.without(critic_keys(agent))
+# The most sizes of sets for which a policy keeps an agent ready.
+_MAX_SIZES = 64
 
 
 class Policy:
@@ -32,6 +31,7 @@ class Policy:
 
     For `act` it holds a recurrent agent's state, so each policy can play only one episode at a time.
     `act_batch`, `probabilities` and `values` keep no state, and several threads may call them at once.
+    All of them take candidates, sequences and graphs of any size.
     """
 
     origin: Mapping[str, Any] | None = None
@@ -50,6 +50,8 @@ class Policy:
             else None
         )
         self._generator = np.random.default_rng()
+        self._agent_spec, self._sizes = agent.spec, agent.sizes() if isinstance(agent, NetworkAgent) else None
+        self._by_size: dict[object, Policy] = {}
         self.reset()
 
     def __getstate__(self) -> dict[str, object]:
@@ -87,6 +89,11 @@ class Policy:
             mask = observation.get(source.key)
         if mask is None and source:
             raise UsageError(f"This policy was trained with masks. Call act(observation, mask={source}).")
+        if (sized := self._sized_for(observation, mask, False)) is not self:
+            sized._last_step = self._last_step
+            action = sized.act(observation, mask, reward=reward, stochastic=stochastic)
+            self._last_step = sized._last_step
+            return action
         if mask is not None:
             if self._mask_reader is None:
                 raise UsageError(f"Masks do not apply to {self.spec.action_space}.")
@@ -120,6 +127,8 @@ class Policy:
             reward: with `previous_reward`, the rewards [N] of the last actions, and 0 at an episode's start.
             stochastic: sample the actions. `reset(seed)` makes the samples reproducible.
         """
+        if (sized := self._sized_for(observations, mask, True)) is not self:
+            return sized.act_batch(observations, mask, state=state, reward=reward, stochastic=stochastic)
         agent, actor = self.agent, self.agent.actor()
 
         def act(chunk: Chunk) -> list[Array]:
@@ -145,6 +154,8 @@ class Policy:
         An action with several discrete parts has one part's values after another's, and each part sums to 1.
         A part whose mask depends on other parts is conditional on the greedy choice of those.
         """
+        if (sized := self._sized_for(observations, mask, True)) is not self:
+            return sized.probabilities(observations, mask, state=state, reward=reward)
         if reason := why_no_probabilities(agent := self.agent):
             raise UsageError(reason)
         assert isinstance(agent, ActorCriticAgent)
@@ -166,6 +177,8 @@ class Policy:
         A Q agent gives its best legal action's value, and an actor-Q agent its greedy action's. The
         observations must include any `critic_only` keys.
         """
+        if (sized := self._sized_for(observations, mask, True, has_state=True)) is not self:
+            return sized.values(observations, mask, state=state, reward=reward)
         if reason := why_no_values(agent := self.agent):
             raise UsageError(reason)
         assert isinstance(agent, NetworkAgent)
@@ -204,6 +217,26 @@ class Policy:
             path, self.agent, self.longest_episode, checks.tags("tags", tags or {}), self.origin
         )
         return path
+
+    def _sized_for(
+        self, observation: object, mask: object, is_batch: bool, has_state: bool = False
+    ) -> "Policy":
+        """Returns this policy, or one with the same weights whose sets are as large as these."""
+        agent, sizes, game = self.agent, self._sizes, self._agent_spec.game
+        if not (sizes and sizes.free and isinstance(agent, NetworkAgent)):
+            return self
+        if game and game.has_state and not has_state:
+            observation = {OBSERVATION: observation}
+        needed = sizes.to_hold(observation, is_batch, mask)
+        if needed == sizes.current and agent.spec is self._agent_spec:  # a curriculum resizes the agent
+            return self
+        if (sized := self._by_size.get(key := (needed, agent.device))) is None:
+            sized = Policy(agent.resized(needed))
+            sized._sizes = None
+            kept = list(self._by_size.items())[1 - _MAX_SIZES :]
+            self._by_size = dict([*kept, (key, sized)])
+        sized._generator = self._generator
+        return sized
 
     @cached_property
     def _policy_reader(self) -> BatchReader:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlkit.models import encoders
 from rlkit.models.features import Encoded, Features, side_by_side
 from rlkit.models.layers import Mlp
+from rlkit.models.sets import CandidateScorer
 
 
 class ActorCriticModel(nn.Module):
@@ -30,8 +30,9 @@ class ActorCriticModel(nn.Module):
         critic_features: Features | None = None,
     ) -> None:
         super().__init__()
-        self._scored = scored
-        n_policy_outputs = n_outputs - len(scored) + encoders.CANDIDATE_WIDTH if scored else n_outputs
+        width = features.candidates.width if features.candidates else 0
+        self._first_scored = scored.start if scored else 0
+        n_policy_outputs = n_outputs - len(scored) + width if scored else n_outputs
         # Small output weights start the policy near uniform.
         self.policy = features.head([*hidden, n_policy_outputs], activation, gain=0.01)
         self.critic_features, self._critic_offset = critic_features, sum(features.categories)
@@ -40,7 +41,7 @@ class ActorCriticModel(nn.Module):
         self.value = Mlp(
             sum(each.n_dense for each in parts), categories, [*value_hidden, 1], activation, gain=1.0
         )
-        self.scorer = encoders.CandidateScorer() if scored else None
+        self.scorer = CandidateScorer(width) if scored else None
 
     def forward(self, encoded: Encoded, for_critic: Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """Returns the distribution's inputs [N, n_outputs] and the value [N, 1].
@@ -58,11 +59,11 @@ class ActorCriticModel(nn.Module):
 
     def outputs(self, encoded: Encoded) -> Tensor:
         outputs: Tensor = self.policy(encoded.dense, encoded.indices)
-        if not (self.scorer and self._scored):
+        if not self.scorer:
             return outputs
-        others, query = outputs[:, encoders.CANDIDATE_WIDTH :], outputs[:, : encoders.CANDIDATE_WIDTH]
-        start = self._scored.start
-        return torch.cat([others[:, :start], self.scorer(encoded.candidates, query), others[:, start:]], 1)
+        others, query = outputs[:, self.scorer.width :], outputs[:, : self.scorer.width]
+        logits, start = self.scorer(encoded.candidates, query), self._first_scored
+        return torch.cat([others[:, :start], logits, others[:, start:]], 1) if others.shape[1] else logits
 
 
 def _joined(*parts: Tensor | None) -> Any:

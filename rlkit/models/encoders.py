@@ -1,4 +1,4 @@
-"""The built-in encoders for images, small grids and lists of candidates, and the candidates' scorer."""
+"""The built-in encoders for images and small grids."""
 
 import math
 
@@ -6,15 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.models.inputs import PATCH_SIDE, grid_layout, image_layout
-from rlkit.models.layers import Mlp, in_float32, linear, orthogonal, require_room_for
+from rlkit.models.layers import linear, orthogonal, require_room_for
 
 CNNS = {
     "nature": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512),
     "small": ([(16, 4, 2), (32, 4, 2), (32, 3, 2)], 256),
 }
 """Each CNN's layers as (filters, kernel, stride), and its output size. "nature" is Mnih et al. (2015)."""
-CANDIDATE_WIDTH = 64
-"""The size of a candidate's embedding."""
 _GRID_FILTERS = 32
 
 
@@ -64,39 +62,3 @@ class GridEncoder(nn.Module):
         rows = torch.cat([cells[:, :, x : x + self._width] for x in range(PATCH_SIDE)], 3)
         patches = torch.cat([rows[:, y : y + self._height] for y in range(PATCH_SIDE)], 3).flatten(1, 2)
         return torch.cat([self.filters(patches).amax(1).relu(), grid.flatten(1)], 1)
-
-
-class CandidateEncoder(nn.Module):
-    """Embeds each candidate with shared weights, and pools the legal ones by mean, maximum and count."""
-
-    n_pooled = 2 * CANDIDATE_WIDTH + 1
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.embed = Mlp(shape[1], [], [CANDIDATE_WIDTH, CANDIDATE_WIDTH], "relu", gain=1.0)
-
-    def forward(self, features: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Returns the embeddings [N, n, CANDIDATE_WIDTH] and the pooled features [N, n_pooled].
-
-        `features` is [N, n, F] and `legal` is [N, n].
-        """
-        mask = torch.ones_like(features[..., :1]).bool() if legal is None else legal[..., None]
-        # Padding may hold any values, so it is zeroed before it can overflow.
-        embedded = self.embed(torch.where(mask, features, 0), None).relu() * mask
-        n_legal = mask.sum(1).clamp(min=1).float()
-        return embedded, torch.cat([embedded.sum(1) / n_legal, embedded.amax(1), n_legal.log()], 1)
-
-
-class CandidateScorer(nn.Module):
-    """Computes each candidate's logit as the dot product of its key and a query from the policy MLP.
-
-    A query added to the keys instead could cancel in the softmax, and the policy would then ignore it.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.key = orthogonal(nn.Linear(CANDIDATE_WIDTH, CANDIDATE_WIDTH))
-
-    def forward(self, candidates: Tensor, query: Tensor) -> Tensor:
-        keys = in_float32(self.key, candidates).relu()
-        return (keys * query[:, None]).sum(2) / math.sqrt(CANDIDATE_WIDTH)

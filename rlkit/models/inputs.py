@@ -30,6 +30,10 @@ class Input(nn.Module):
     def is_grid(self) -> bool:
         return not self.is_image and grid_layout(self.shape) is not None
 
+    def resize(self, shape: tuple[int, ...]) -> None:
+        """For the inputs whose statistics do not depend on their first size."""
+        self.shape, self.size = shape, math.prod(shape)
+
     def forward(self, raw: Tensor) -> Tensor:
         return raw.float()
 
@@ -169,7 +173,32 @@ class CandidateInput(NormalizedInput):
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__(shape[1:])
-        self.shape, self.size = shape, math.prod(shape)
+        self.resize(shape)
+
+
+class SetInput(NormalizedInput):
+    """A padded set [cap, n_leading + F], whose items share one set of statistics. Padding stays 0.
+
+    The leading columns pass unchanged. The first is 1 for an item and 0 for padding.
+    """
+
+    def __init__(self, shape: tuple[int, ...], n_leading: int) -> None:
+        super().__init__((shape[1] - n_leading,))
+        self.n_leading = n_leading
+        self.resize(shape)
+
+    @property
+    def holds_edges(self) -> bool:
+        return self.n_leading > 1
+
+    def forward(self, raw: Tensor) -> Tensor:
+        leading, features = raw[..., : self.n_leading].float(), raw[..., self.n_leading :]
+        rows = torch.cat([leading, super().forward(features)], 2) if len(self.mean) else leading
+        return torch.where(leading[..., :1] != 0, rows, 0)
+
+    def features_in(self, raw: Any) -> Any:
+        """Returns the features [items, F] of all the items in `raw`, without the padding."""
+        return raw[raw[..., 0] != 0][:, self.n_leading :]
 
 
 def input_for(space: Space[Any], is_built_in: bool = False) -> Input:
@@ -177,6 +206,8 @@ def input_for(space: Space[Any], is_built_in: bool = False) -> Input:
 
     A user's module may rely on contiguous memory and on pixels within [-1, 1]. The built-in CNN does not.
     """
+    if n_leading := getattr(space, "n_leading", 0):  # one of the adapters' padded spaces
+        return SetInput(space.shape or (), n_leading)
     if isinstance(space, Discrete):
         return IndexInput(space.n, space.start)
     if isinstance(space, MultiDiscrete):

@@ -5,6 +5,7 @@ from rlkit.runners.assembly import train
 from rlkit.runners.checkpointer import Checkpointer
 from rlkit.runners.curriculum import Curriculum
 from rlkit.runners.evaluator import Evaluator
+from rlkit.runners.league import League
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger
 from rlkit.runners.mlflow_logger import MlflowLogger
 from rlkit.runners.run_folder import RunFolder
@@ -18,6 +19,7 @@ __all__ = [
     "CsvLogger",
     "Curriculum",
     "Evaluator",
+    "League",
     "Logger",
     "MlflowLogger",
     "ProgressBar",

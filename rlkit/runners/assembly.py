@@ -77,11 +77,11 @@ def train(
 
 def _as_name(key: str, value: object) -> object:
     """An env or a preprocessing that cannot be imported stays as it is. Workers get it pickled."""
-    if key not in trust.CODE_KEYS or not callable(value):
+    if key not in trust.CODE_KEYS or not callable(value) or isinstance(value, NetworkAgent):
         return value
     if user_code.is_importable(value):
         return importable_name(value) if key in trust.ENV_KEYS else user_code.name_of(value)
-    if key in (*trust.ENV_KEYS, "preprocess"):
+    if key in (*trust.ENV_KEYS, *trust.OPPONENT_KEYS, "preprocess"):
         return value
     if not user_code.is_named(value):
         raise UsageError(
@@ -187,7 +187,7 @@ def assembled(
             init.load_into(agent, run.tags, run.ignore_tags)
         make_algo, settings = partial(classes.made, algo_class, agent), run.algo.as_dict()
         algo = made_without_unused(make_algo, settings) if resume else make_algo(**settings)
-        runner_settings = run.as_dict(only=RunnerSettings) | runner_options
+        runner_settings = run.as_dict(only=RunnerSettings) | dict(runner_options, trust_code=trust_code)
         runner = Runner(sampler, agent, algo, run_dir, resume=resume, tags=run.tags, **runner_settings)
         if init:
             runner.config_entries |= {"init": str(init.path.absolute()), "ignore_tags": run.ignore_tags}

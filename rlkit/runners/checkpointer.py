@@ -1,5 +1,6 @@
 """When a run saves, and which checkpoints it keeps."""
 
+import operator
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -43,7 +44,9 @@ class Checkpointer:
         by_time = time.monotonic() - self._last_attempt_time >= self._every_seconds
         try:
             has_moved = self._follow_folder()
-            is_best = "eval_return_mean" in row and row["eval_return_mean"] > self.best_evaluation
+            # Win rates soon stop rising, while the policy still improves. So among games a tie counts too.
+            is_better = operator.ge if "eval_win_rate" in row else operator.gt
+            is_best = "eval_return_mean" in row and is_better(row["eval_return_mean"], self.best_evaluation)
             if is_best or by_steps or by_iterations or by_time or has_moved:
                 self.save(row)
         except OSError as error:

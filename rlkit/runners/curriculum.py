@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.agents import NetworkAgent
 from rlkit.buffers import Batch, Episode, EpisodeTable
 from rlkit.config.run import checked_stages
 from rlkit.errors import UsageError, warn
@@ -25,14 +26,22 @@ class Curriculum:
     """
 
     def __init__(
-        self, sampler: Sampler, stages: Sequence[Mapping[str, object]], *, learner: Learner | None = None
+        self,
+        sampler: Sampler,
+        stages: Sequence[Mapping[str, object]],
+        *,
+        agent: NetworkAgent | None = None,
+        learner: Learner | None = None,
     ) -> None:
-        """`Runner` passes its `learner`, so that the overrides reach the samplers of all ranks."""
+        """Given an `agent` that scores candidates, the stages may differ in their number.
+
+        `Runner` passes its `learner`, so that the overrides reach the samplers of all ranks.
+        """
         self._envs, self._stages = learner or sampler, checked_stages("stages", stages)
         for number, stage in enumerate(self._stages if sampler.may_probe else (), 1):
             with WorkingFolder().active():
                 spec = sampler.source.with_args(stage["env_args"]).probe()
-            if difference := sampler.spec.difference(spec):
+            if difference := agent.misfit(spec) if agent else sampler.spec.difference(spec):
                 raise UsageError(f"One agent must fit every stage, but in stage {number} {difference}.")
         self._enter(0)
 

@@ -12,7 +12,7 @@ from rlkit.agents import Agent
 from rlkit.errors import EnvError, UsageError, WorkerError, warn
 from rlkit.evaluation import evaluate, metrics
 from rlkit.evaluation.evaluation import episode_count
-from rlkit.evaluation.policy import policy_spec
+from rlkit.evaluation.players import misfit
 from rlkit.evaluation.step_limits import CutWarning
 from rlkit.runners.learner import Learner
 from rlkit.runners.stopping import Interval
@@ -24,6 +24,7 @@ class Evaluator:
 
     It plays new envs, made from `env` and `env_args`. By default these are the sampler's, and `env_args`
     alone override the sampler's. Given neither, in device mode it borrows the sampler's own env.
+    In a game it plays `opponent`, as `evaluate` does.
     `Runner` passes its `learner`, so that the steps of all ranks are counted.
     """
 
@@ -40,17 +41,18 @@ class Evaluator:
         *,
         env: EnvLike | None = None,
         env_args: Mapping[str, object] | None = None,
+        opponent: object = None,
         learner: Learner | None = None,
     ) -> None:
         self._step_counter = learner or sampler
-        self._step_limit, self._n_envs = step_limit, n_envs
+        self._step_limit, self._n_envs, self._opponent = step_limit, n_envs, opponent
         self._sampler, self._agent, self._info_keys = sampler, agent, info_keys
         self._episodes = episode_count("eval_episodes", episodes) if every_steps else episodes
         self._workers, self._source = workers, _source_for(sampler.source, env, env_args or {})
         is_the_samplers = self._source is sampler.source
         self._lender = _lender_of(sampler, workers, n_envs) if every_steps and is_the_samplers else None
         # Check another env now, and not after the first stretch of training.
-        if not is_the_samplers and (difference := policy_spec(agent).difference(self._source.probe())):
+        if not is_the_samplers and (difference := misfit(agent, self._source.probe())):
             raise UsageError(f"The agent cannot act in the evaluation's env: there, {difference}.")
         self._on_cut = None if step_limit else CutWarning("eval_step_limit (--eval-step-limit)")
         self._interval = Interval(every_steps, self._step_counter.steps)
@@ -83,6 +85,7 @@ class Evaluator:
                 "timeout": sampler.settings.timeout,
                 "n_envs": self._n_envs,
                 "workers": self._workers,
+                "opponent": self._opponent,
             }
         try:
             result = evaluate(self._agent, self._lender or source.env, self._episodes, seed=seed, **options)
@@ -99,6 +102,7 @@ class Evaluator:
             **{
                 f"eval_{metrics.label(key)}_mean": metrics.mean(result.metric(key)) for key in self._info_keys
             },
+            **{f"eval_{key}": rate for key, rate in (result.results if sampler.spec.game else {}).items()},
             "eval_return_mean": result.return_mean,
             "eval_return_std": result.return_std,
             "eval_cut_episodes": result.cut_episodes,
@@ -118,7 +122,7 @@ def _source_for(training: EnvSource, env: EnvLike | None, env_args: Mapping[str,
 
 def _lender_of(sampler: Sampler, workers: int, n_envs: int | None) -> DeviceSampler | None:
     """Returns the sampler if evaluations borrow its env, and rejects settings that cannot apply then."""
-    if not isinstance(sampler, DeviceSampler):
+    if not isinstance(sampler, DeviceSampler) or sampler.spec.game:
         return None
     if workers or n_envs not in (None, sampler.n_envs):
         raise UsageError(

@@ -63,6 +63,9 @@ class Learner:
     def override_env_args(self, env_args: Mapping[str, object]) -> None:
         self.sampler.override_env_args(env_args)
 
+    def set_opponents(self, players: Mapping[str, object], odds: Mapping[str, float] | None) -> None:
+        self.sampler.set_opponents(players, odds)
+
     def sampler_state(self) -> dict[str, Any]:
         return self.sampler.state_dict()
 
@@ -135,6 +138,10 @@ class DistributedLearner(Learner):
     @_on_every_rank
     def override_env_args(self, env_args: Mapping[str, object]) -> None:
         super().override_env_args(env_args)
+
+    @_on_every_rank
+    def set_opponents(self, players: Mapping[str, object], odds: Mapping[str, float] | None) -> None:
+        super().set_opponents(players, odds)
 
     @_on_every_rank
     def load_sampler(self, state: Mapping[str, Any]) -> int:

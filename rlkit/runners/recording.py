@@ -4,18 +4,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from rlkit import user_code
 from rlkit.adapters.registry import name_in_a_config
 from rlkit.config import trust
 from rlkit.config.run import RunnerSettings
 from rlkit.errors import UsageError, warn
 from rlkit.key_values import env_args_as_text
+from rlkit.runners.self_play import with_opponents
+from rlkit.samplers import Sampler
 
 _EVALUATION_ENV = "eval_env", "eval_env_args"
 _BATCHES_PER_EVALUATION, _MIN_STEPS_PER_EVALUATION = 10, 10_000
 
 
 def resolved_settings(
-    given: Mapping[str, Any], recorded: Mapping[str, Any], batch_size: int
+    given: Mapping[str, Any], recorded: Mapping[str, Any], sampler: Sampler, n_ranks: int
 ) -> RunnerSettings:
     """Returns the `given` settings over those that a resumed run has `recorded`."""
     inherited = {
@@ -23,7 +26,11 @@ def resolved_settings(
     }
     if "eval_env" in given and name_in_a_config(given["eval_env"]) != recorded.get("eval_env"):
         inherited.pop("eval_env_args", None)  # they were for the other env
-    missing = [key for key in _EVALUATION_ENV if key in recorded.get("python_only", ()) and key not in given]
+    missing = [
+        key
+        for key in (*_EVALUATION_ENV, *trust.OPPONENT_KEYS)
+        if key in recorded.get("python_only", ()) and key not in given
+    ]
     # A run that came from elsewhere must not choose what is imported or connected to.
     missing += [key for key in inherited if key in trust.CODE_KEYS and trust.refusal(recorded, [key])]
     if missing:
@@ -31,10 +38,14 @@ def resolved_settings(
             f"This run was trained with {' and '.join(missing)}, which it cannot supply by itself. "
             f"Pass {missing[0]}= again, or {missing[0]}=None to go on without."
         )
-    settings = RunnerSettings(**inherited, **given)
+    settings = with_opponents(RunnerSettings(**inherited, **given), sampler)
     settings.refuse_unused({key: why for key, why in settings.unused().items() if key in given})
-    if (settings.eval_env or settings.eval_env_args) and not settings.eval_every_steps:
-        every = max(_MIN_STEPS_PER_EVALUATION, _BATCHES_PER_EVALUATION * batch_size)
+    if (
+        settings.eval_env or settings.eval_env_args or settings.eval_opponent
+    ) and not settings.eval_every_steps:
+        every = max(
+            _MIN_STEPS_PER_EVALUATION, _BATCHES_PER_EVALUATION * sampler.n_envs * sampler.n_rows * n_ranks
+        )
         settings = replace(settings, eval_every_steps=every)
     entries = config_entries(settings)
     if recorded.get("eval_every_steps") and any(entries[key] != recorded.get(key) for key in _EVALUATION_ENV):
@@ -50,5 +61,12 @@ def config_entries(settings: RunnerSettings, *python_only: str) -> dict[str, obj
         "eval_env": name_in_a_config(settings.eval_env),
         "eval_env_args": env_args_as_text(settings.eval_env_args) or None,
     }
+    texts |= {key: _opponent_name(getattr(settings, key)) for key in trust.OPPONENT_KEYS}
     unnamed = [key for key, text in texts.items() if getattr(settings, key) and text is None]
     return settings.as_dict() | texts | {"runner_python_only": [*python_only, *unnamed]}
+
+
+def _opponent_name(opponent: object) -> str | None:
+    if isinstance(opponent, str):
+        return opponent
+    return user_code.name_of(opponent) if callable(opponent) and user_code.is_importable(opponent) else None

@@ -15,7 +15,7 @@ from rlkit.algos import Algo
 from rlkit.config.run import RunnerSettings
 from rlkit.errors import Terminated, UsageError, describe, warn
 from rlkit.evaluation import metrics
-from rlkit.runners import recording
+from rlkit.runners import recording, self_play
 from rlkit.runners.callbacks import Callback, Callbacks
 from rlkit.runners.checkpointer import Checkpointer
 from rlkit.runners.curriculum import Curriculum
@@ -48,6 +48,7 @@ class Runner:
         loggers: further objects with a method `log(row)`. If they have them, `start(config, run_dir)` is
             called as training starts, and `close()` however it ends.
         quiet: print nothing.
+        trust_code: let an opponent's run that you did not train here import the code that it names.
         settings: any field of `RunnerSettings`, such as `eval_every_steps`.
     """
 
@@ -63,9 +64,10 @@ class Runner:
         callbacks: Sequence[Callback] = (),
         loggers: Sequence[Logger] = (),
         quiet: bool = False,
+        trust_code: bool = False,
         **settings: Any,
     ) -> None:
-        own_names = "run_dir", "resume", "tags", "callbacks", "loggers", "quiet"
+        own_names = "run_dir", "resume", "tags", "callbacks", "loggers", "quiet", "trust_code"
         checks.known("setting", settings, [*RunnerSettings.declared(), *own_names])
         if algo.agent is not agent:
             raise UsageError("The algo was built for another agent, so this one would never learn.")
@@ -73,8 +75,8 @@ class Runner:
         self._learner = learner_for(sampler, algo)
         self._learner.callbacks = Callbacks(callbacks, self)
         recorded = recorded_settings(run_dir) if resume and run_dir else {}
-        batch_size = sampler.n_envs * sampler.horizon * self._learner.n_ranks
-        self.settings = recording.resolved_settings(settings, recorded, batch_size)
+        self.settings = recording.resolved_settings(settings, recorded, sampler, self._learner.n_ranks)
+        self._trust_code = checks.flag("trust_code", trust_code)
         self._evaluator = self._make_evaluator()
         self.config_entries: dict[str, object] = {
             key: recorded[key] for key in ("init", "ignore_tags") if key in recorded
@@ -133,8 +135,11 @@ class Runner:
     def _set_up(self, run_dir: PathLike | None, resume: bool) -> Path | None:
         """Returns the run folder, or None if it is not known yet."""
         path = check_unused(run_dir) if run_dir and not resume else None
+        self._league = self_play.seat_opponents(self.settings, self._learner, self._trust_code)
         stages = self.settings.stages
-        self._curriculum = Curriculum(self.sampler, stages, learner=self._learner) if stages else None
+        self._curriculum = (
+            Curriculum(self.sampler, stages, agent=self.agent, learner=self._learner) if stages else None
+        )
         if not resume:
             return path
         with self._open_folder(run_dir, resume=True) as folder:
@@ -188,6 +193,7 @@ class Runner:
             stats = learner.update(batch)
             self._row = self._tracker.add(batch, time.perf_counter() - started) | stats
             self._row |= curriculum.add(batch) if curriculum else {}
+            self._row |= self._league.add(batch) if self._league else {}
             try:
                 self._row |= evaluator.figures(stopper.at_once, bool(curriculum and not curriculum.is_over))
                 self._row |= learner.run_callbacks(batch, self._row)
@@ -211,6 +217,7 @@ class Runner:
             settings.eval_n_envs,
             env=settings.eval_env,
             env_args=settings.eval_env_args,
+            opponent=self_play.evaluation_opponent(settings, self._trust_code),
             learner=self._learner,
         )
 
@@ -229,6 +236,7 @@ class Runner:
     def _open_folder(self, path: PathLike | None, **options: Any) -> RunFolder:
         parts: dict[str, Stateful] = {"tracker": self._tracker}
         parts |= {"curriculum": self._curriculum} if self._curriculum else {}
+        parts |= {"league": self._league} if self._league else {}
         if self._learner.callbacks.stateful:
             parts["callbacks"] = CallbackStates(self._learner)
         self._folder = RunFolder(
@@ -253,7 +261,8 @@ class Runner:
             {
                 "env": sampler.source.name,
                 **sampler.spec.summary(),
-                "sampler": f"{sampler.mode}{workers}, {sampler.n_envs} envs x {sampler.horizon} steps",
+                **self_play.summary(settings),
+                "sampler": f"{sampler.mode}{workers}, {sampler.n_envs} envs x {sampler.n_rows} steps",
                 "seed": sampler.seed,
                 "agent": f"{sum(p.numel() for p in agent.parameters()):,} weights on {device}",
                 "run folder": folder.path,

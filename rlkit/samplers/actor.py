@@ -11,6 +11,7 @@ from rlkit.adapters.group import own_columns
 from rlkit.adapters.heartbeat import Heartbeat, Phase, Stop
 from rlkit.agents import Agent
 from rlkit.buffers import Array, Field, Tree, leaves, map_leaves
+from rlkit.samplers.seat_memories import SeatMemories
 
 # The maximum number of noise values to hold. It covers a whole batch, unless there are thousands of actions
 # or envs.
@@ -120,6 +121,8 @@ class _Columns:
         self.streams = {column: seeding.generator(seed, seeding.Stream.ACTIONS, column) for column in columns}
         self.state: Array | None = None
         self.hidden: Any = None
+        self._seats: SeatMemories | None = None
+        self._seat_states: Array | None = None
 
     def begin(self, buffer: Tree, agent: Agent) -> None:
         fields = dict(own_columns(buffer, self._columns).items())
@@ -132,12 +135,21 @@ class _Columns:
         if self.state is None or self.state.shape[1] != agent.state_size:
             shape = len(self.streams), agent.state_size
             self.state = np.zeros(shape, np.float32) if agent.state_size else None
+        self._seats = None
+        if agent.state_size and "seat" in fields and agent.spec.game:
+            by_seat = 2, len(self.streams), len(agent.spec.game.seats), agent.state_size
+            if self._seat_states is None or self._seat_states.shape != by_seat:
+                self._seat_states = np.zeros(by_seat, np.float32)
+            takes_reward = getattr(agent.settings, "previous_reward", False)
+            self._seats = SeatMemories(self._seat_states, fields, takes_reward)
 
     def update_state(self, row: int) -> None:
         """Advance the recurrent state to `row`."""
         assert self.state is not None
         if row:
             self.advance(row - 1, row, True)
+        elif self._seats:
+            self.state, self.initial_state = self._seats.at(0), self._seats.states[0].copy()
         else:
             self.state[self._first[0]] = 0
             self.initial_state = self.state.copy()
@@ -146,6 +158,10 @@ class _Columns:
         """Advance the recurrent state by one row, only for the `ready` envs that really stepped."""
         assert self.state is not None
         new_state = self._agent.next_state(self.hidden, self.action[previous], self._reward[previous])
+        if self._seats:
+            self._seats.keep(previous, self._valid[previous] & ready, self.state, new_state)
+            self.state = self._seats.at(current)
+            return
         self.state = np.where((self._valid[previous] & ready)[:, None], new_state, self.state)
         self.state[self._first[current]] = 0
 
@@ -155,6 +171,9 @@ class _Columns:
         }
         if self.state is not None:
             saved |= {f"state {column}": each for column, each in zip(self.streams, self.state, strict=True)}
+        if self._seat_states is not None:
+            by_env = zip(self.streams, self._seat_states.swapaxes(0, 1), strict=True)
+            saved |= {f"seat states {column}": each.copy() for column, each in by_env}
         return saved
 
     def load_state_dict(self, saved: Mapping[str, Any], seed: int) -> None:
@@ -164,7 +183,8 @@ class _Columns:
         states = {
             i: saved[key] for i, column in enumerate(self.streams) if (key := f"state {column}") in saved
         }
-        self.state = None
+        by_seat = [saved[key] for column in self.streams if (key := f"seat states {column}") in saved]
+        self.state, self._seat_states = None, np.stack(by_seat, 1) if by_seat else None
         if states:
             self.state = np.zeros((len(self.streams), len(states[min(states)])), np.float32)
             self.state[list(states)] = list(states.values())

@@ -12,15 +12,19 @@ import torch
 from rlkit import checks, distributed, seeding
 from rlkit.adapters import EnvSettings, EnvSource, EnvSpec
 from rlkit.adapters.attributes import Assignment, Call, Request, copy_if_data
+from rlkit.adapters.game_group import NewOpponents
 from rlkit.adapters.group import step_example
 from rlkit.adapters.heartbeat import Stop
+from rlkit.adapters.matches import SELF, Opponents
 from rlkit.adapters.source import EnvLike
-from rlkit.agents import Agent
-from rlkit.buffers import Batch, Tree, allocate, pin
+from rlkit.agents import Agent, NetworkAgent
+from rlkit.agents.opponents import RANDOM, as_opponent
+from rlkit.buffers import Batch, Tree, allocate, leaves, pin
 from rlkit.errors import EnvError, OutOfRestarts, UsageError, WorkerError, warn
 from rlkit.samplers.collector import Report
 from rlkit.samplers.episode_lengths import EpisodeLengths
 from rlkit.samplers.overrides import Overrides
+from rlkit.samplers.seats import SeatSorter
 from rlkit.samplers.settings import Mode, SamplerSettings
 
 T = TypeVar("T")
@@ -81,8 +85,11 @@ class Sampler(ABC):
         self._failures: list[str] = []
         """The errors behind restarts that no batch has reported yet."""
         self._unseen_info = list(requested.step_info_keys)
+        if requested.seats:  # the other seats need someone from the start
+            self.source.opponents = Opponents({RANDOM: as_opponent(RANDOM)}, {RANDOM: 1.0})
         with self._closing_on_error():
             self._start(self._rank_seed)
+        self._sorter = SeatSorter(len(self.spec.game.seats)) if self.spec.game else None
         self._lengths = EpisodeLengths(self.n_envs)  # allocated only after the memory check has passed
 
     def collect(self, agent: Agent, stop: Stop | None = None) -> Batch:
@@ -100,12 +107,20 @@ class Sampler(ABC):
             batch = self._collect_with_restarts(agent, stop)
         if uploads:
             pin(self._buffers[0], agent.device)
+        self._cut_short = bool(stop and stop() and not batch.valid[-1].all())
+        if self._sorter:
+            batch = self._sorter(*self._turns_of(batch))
         self.steps += batch.steps
         self._lengths.add(batch)
         if self._unseen_info:
             self._warn_of_unseen_info(batch)
-        self._cut_short = bool(stop and stop() and not batch.valid[-1].all())
         return batch
+
+    @property
+    def n_rows(self) -> int:
+        """The steps of each env in a batch. In a game, that is `horizon` for each of the policy's seats."""
+        game = self.spec.game
+        return self.horizon * (len(game.own_seats or game.seats) if game else 1)
 
     @property
     def seed(self) -> int:
@@ -166,6 +181,29 @@ class Sampler(ABC):
         self._results_of(assignment)
         self.source.attributes.add(assignment)
 
+    def set_opponents(self, players: Mapping[str, object], odds: Mapping[str, float] | None = None) -> None:
+        """In a game, chooses who plays the seats that the policy does not.
+
+        Args:
+            players: by name, each a policy or agent (which is copied), a function, or "random".
+            odds: by name, the odds of being drawn for a game. Under "self", those of a game in which the
+                policy plays every seat. Default: even among `players`. Games against others are dropped.
+        """
+        self._require_open()
+        if not (game := self.spec.game):
+            raise UsageError(f"{self.source.name} has only one agent, so it takes no opponents.")
+        odds = dict.fromkeys(players, 1.0) if odds is None else odds
+        checks.known("opponent", odds, [*players, SELF])
+        odds = {name: checks.positive(f"the odds of {name}", each) for name, each in odds.items()}
+        if not odds or SELF in players or (SELF in odds and game.has_other_seats):
+            raise UsageError(
+                'Give the seats that the policy does not play an opponent other than "self": league, random, '
+                "a run or a function."
+            )
+        opponents = Opponents({name: as_opponent(each, frozen=True) for name, each in players.items()}, odds)
+        self._access(NewOpponents(opponents))
+        self.source.opponents = self._making.opponents = opponents
+
     def state_dict(self) -> dict[str, Any]:
         """Returns the step count, the random streams, and the data to replay each env's current episode."""
         with self._closing_on_error():
@@ -183,6 +221,7 @@ class Sampler(ABC):
             "remade_from": self._remade_from,
             "attributes": self.source.attributes.state_dict(),
             **self._lengths.state_dict(),
+            **({"latest_turns": self._sorter.state_dict()} if self._sorter else {}),
             **{key: state for part in parts for key, state in part.items()},
         }
 
@@ -190,6 +229,8 @@ class Sampler(ABC):
         """Restores `state`. Returns the indices of envs that failed to replay, which start new episodes."""
         self.steps, self.settings = state["steps"], replace(self.settings, seed=state["seed"])
         self._lengths.load_state_dict(state)
+        if self._sorter:
+            self._sorter.load_state_dict(state.get("latest_turns", []))
         args_changed = self._set_overrides(self._overrides.resumed(state.get("overrides")))
         # An env's constructor may use random numbers, so the envs must be made with the same seed as before.
         seed = state.get("remade_from")
@@ -227,8 +268,12 @@ class Sampler(ABC):
         """Call a method of every collector and actor, wherever they are."""
 
     @abstractmethod
-    def _access(self, request: Request) -> Mapping[int, list[object]]:
+    def _access(self, request: Request | NewOpponents) -> Mapping[int, list[object]]:
         """Returns what `Collector.access` does, for all collectors."""
+
+    def _turns_of(self, batch: Batch) -> tuple[Batch, Any, Any]:
+        """Returns the arguments of `SeatSorter` for a game's batch."""
+        return batch, ~batch.first[:-1], ~(batch.terminated | batch.truncated)
 
     def _env_states(self) -> dict[str, object]:
         """For a sampler that runs ahead: returns what the envs save by themselves."""
@@ -310,12 +355,19 @@ class Sampler(ABC):
         self._step_example = example
         if self._n_buffers > 1:
             example = {f"buffer {i + 1}": example for i in range(self._n_buffers)}
+        n_steps, n_seats = self.n_rows * self.n_envs, self.n_rows // self.horizon
+        reserve = {"(the algo's working arrays)": _LEARNER_BYTES_PER_STEP * n_steps}
+        if spec.game:
+            step_bytes = sum(np.asarray(leaf).nbytes for leaf in leaves(Tree(self._step_example)))
+            reserve["(the turns, sorted by seat)"] = step_bytes * (
+                n_steps + 3 * len(spec.game.seats) * self.n_envs
+            )
         tree = allocate(
             example,
-            (self.horizon + 1, self.n_envs),
+            (self.n_rows + 1, self.n_envs),
             shared=shared,
-            reserve={"(the algo's working arrays)": _LEARNER_BYTES_PER_STEP * self.horizon * self.n_envs},
-            describe=lambda shape: f"n_envs={shape[1]}, horizon={shape[0] - 1}",
+            reserve=reserve,
+            describe=lambda shape: f"n_envs={shape[1]}, horizon={(shape[0] - 1) // n_seats}",
         )
         self._buffers = [tree[name] for name in tree] if self._n_buffers > 1 else [tree]
 
@@ -348,8 +400,12 @@ class Sampler(ABC):
         if not isinstance(agent, Agent):
             raise UsageError(f"collect takes an agent, not {agent!r}")
         if agent.spec is not self._checked_spec:
+            if isinstance(agent, NetworkAgent) and agent.pick and not agent.misfit(self.spec):
+                agent.resize(agent.sizes().of_spec(self.spec))  # as at a curriculum's next stage
             if difference := agent.spec.difference(self.spec):
                 raise UsageError(f"The agent was built for another env: in {self.source.name}, {difference}.")
+            if agent.state_size and self.spec.game and self.spec.game != agent.spec.game:
+                raise UsageError("A recurrent agent must be built from the spec of the game that it plays.")
             self._checked_spec = agent.spec
 
     @contextmanager

@@ -12,6 +12,8 @@ from rlkit import seeding
 from rlkit.adapters import EnvSource, EnvSpec
 from rlkit.adapters.attributes import Assignment, Request
 from rlkit.adapters.env_group import EnvGroup
+from rlkit.adapters.game_env import GameEnv
+from rlkit.adapters.game_group import GameGroup, NewOpponents
 from rlkit.adapters.group import Group, naming_the_env
 from rlkit.adapters.heartbeat import Heartbeat, Phase, Stop
 from rlkit.adapters.vector_group import VectorGroup
@@ -100,7 +102,7 @@ class Collector:
         failures = [failure for group in self._groups for failure in group.failures]
         return Report(episodes, env_seconds, actions.seconds, failures, actions.first_states())
 
-    def access(self, request: Request) -> dict[int, list[object]]:
+    def access(self, request: Request | NewOpponents) -> dict[int, list[object]]:
         """Returns the results of each group's envs, keyed by the group's first column."""
         with self._global_streams.active():
             results = {group.columns[0]: group.access(request) for group in self._groups}
@@ -135,6 +137,12 @@ class Collector:
             self._heartbeat.enter(columns[0], Phase.CONSTRUCTOR)
             (seed,) = seeding.derive_seeds(self._seed, seeding.Stream.ENV, columns[0])
             env = self._source.make(len(columns), seed)
-            kind = VectorGroup if isinstance(env, VectorEnv) else EnvGroup
+            kind = (
+                VectorGroup
+                if isinstance(env, VectorEnv)
+                else GameGroup
+                if isinstance(env, GameEnv)
+                else EnvGroup
+            )
             self._groups.append(kind(self._source, columns, self._seed, self._heartbeat))
             return self._groups[-1].probe(env)

@@ -9,6 +9,7 @@ import torch
 
 from rlkit import seeding
 from rlkit.adapters.attributes import Request
+from rlkit.adapters.game_group import NewOpponents
 from rlkit.adapters.group import naming_the_env
 from rlkit.adapters.heartbeat import Phase, Stop, WatchedHeartbeat, close_seconds
 from rlkit.adapters.source import EnvLike
@@ -84,7 +85,9 @@ class DeviceSampler(Sampler):
             raise UsageError(
                 "In device mode, overlap is for an env with a pure step on the CPU. Leave it out."
             )
-        self._collector = self._new_collector(seed, self.horizon, executor=self._executor)
+        if self.spec.game and (self.spec.duration_key or self.spec.step_info):
+            raise UsageError("In device mode, a game keeps no durations or step_info_keys. Leave them out.")
+        self._collector = self._new_collector(seed, self.n_rows, executor=self._executor)
 
     def _new_collector(
         self, seed: int, horizon: int, greedy: bool = False, executor: Executor | None = None
@@ -108,6 +111,8 @@ class DeviceSampler(Sampler):
             raise UsageError(
                 f"Device mode needs one of rlkit's agents or a subclass, not {type(agent).__name__}."
             )
+        if agent.state_size and self.spec.game:
+            raise UsageError("In device mode, a game needs an agent without a memory. Choose another mode.")
         if agent.device != self.device:
             raise UsageError(
                 f"The agent is on {agent.device}, and the sampler on {self.device}. Give both the same "
@@ -125,7 +130,17 @@ class DeviceSampler(Sampler):
             return [self._load(*args)]
         return [{"device": self._collector.state_dict(), **self._env_states()}]
 
-    def _access(self, request: Request) -> dict[int, list[object]]:
+    def _turns_of(self, batch: Batch) -> tuple[Batch, Any, Any]:
+        assert self._collector.turns
+        return *self._collector.turns.arrivals(batch), batch.valid
+
+    def _access(self, request: Request | NewOpponents) -> dict[int, list[object]]:
+        if isinstance(request, NewOpponents):
+            if request.opponents.players:
+                raise UsageError(
+                    "In device mode the policy plays every seat. For opponents, choose another mode."
+                )
+            return {}
         with self._between_batches(request.name):
             results = request.on(self._env, self.n_envs)
             if request.may_change_the_env:

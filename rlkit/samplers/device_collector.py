@@ -25,6 +25,7 @@ from rlkit.buffers.batch import find_boundaries
 from rlkit.samplers import device_layout
 from rlkit.samplers.device_checks import checks_of, raise_first_fault
 from rlkit.samplers.device_stepper import MEMORY_ADVICE, DeviceStepper
+from rlkit.samplers.tensor_turns import TensorTurns
 from rlkit.system.resources import torch_threads, usable_cores
 
 # What the collector and an algo compute per env step: flags, sums, values, advantages, targets and indices.
@@ -55,6 +56,7 @@ class DeviceCollector:
         ]
         # A second copy is needed to rearrange a same-step env's rows, or to return a batch under overlap.
         copies, n_steps = 1 + (group.resets_in_same_step or bool(executor)), horizon * n_envs
+        copies += bool(spec.game)  # to sort the turns by seat
         needs = {
             "observations and masks": (copies * (horizon + 1) + 2)
             * sum(each.nbytes for each in group.start[0]),
@@ -73,6 +75,7 @@ class DeviceCollector:
         self._is_final, self._is_first = flag.repeat(n_envs), ~flag.repeat(n_envs)
         """The flags [B] of the next batch's row 0."""
         self._final_inputs = [each.clone() for each in group.start[0]] if group.resets_in_same_step else []
+        self.turns = TensorTurns(group.first_seat, len(spec.game.seats)) if spec.game else None
         self._sums = widened(flag.repeat(2, n_envs))
         self._batches, self._any_is_final = 0, False
         self._noise: list[Tensor] = []
@@ -139,6 +142,8 @@ class DeviceCollector:
         private_apis.copy_all([*stepper.inputs, *stepper.state], [*inputs, *state])
         private_apis.zero_all([*stepper.memory, self._is_final, self._sums])
         self._is_first.fill_(True)
+        if self.turns:
+            self.turns.restart(self.group.first_seat)
         self._seed, self._batches, self._any_is_final = seed, 0, False
 
     def state_dict(self) -> dict[str, object]:
@@ -169,7 +174,15 @@ class DeviceCollector:
         return True
 
     def _carried(self) -> list[Tensor]:
-        return [*self._stepper.inputs, *self._stepper.state, self._is_final, self._is_first, self._sums]
+        seats = [self.turns.seat, self.turns.owed] if self.turns else []
+        return [
+            *self._stepper.inputs,
+            *self._stepper.state,
+            self._is_final,
+            self._is_first,
+            self._sums,
+            *seats,
+        ]
 
     def _draw_noise(self, agent: NetworkAgent) -> None:
         """Draw the policy's and the env's noise. The batch count seeds it, so no generator is saved."""
@@ -186,6 +199,7 @@ class DeviceCollector:
     def _batch(self, count: int, lag: int) -> Batch:
         """Build a batch from the results of `count` steps."""
         stepper, spec, results = self._stepper, self.group.spec, self._stepper.results
+        seat = self.turns.movers(results, count) if self.turns else None
         is_final, first, valid = self._place_rows(count)
         terminated = results["terminated",] & valid
         truncated = results["truncated",] & valid & ~terminated
@@ -223,6 +237,7 @@ class DeviceCollector:
             "info": self._step_info(valid),
             "state": self._first_state,
             "log_prob": log_prob,
+            "seat": seat,
             "lag": lag,
             "free_cores": self._learner_cores,
         }

@@ -14,6 +14,7 @@ import torch
 
 from rlkit import distributed
 from rlkit.adapters.attributes import Request
+from rlkit.adapters.game_group import NewOpponents
 from rlkit.adapters.heartbeat import Heartbeat, Stop
 from rlkit.agents import Agent
 from rlkit.buffers import Batch, Tree, leaves
@@ -64,7 +65,7 @@ class ParallelSampler(Sampler):
         if transport.shares_memory:
             supervisor.set_up("use_buffers", *self._buffers)
         else:
-            supervisor.set_up("allocate_buffer", self._step_example, self.horizon)
+            supervisor.set_up("allocate_buffer", self._step_example, self.n_rows)
         supervisor.set_up("start", self.spec)
         return supervisor
 
@@ -114,7 +115,7 @@ class ParallelSampler(Sampler):
         request = pickled("The sampler's state", (method, args))
         return list(itertools.chain(*self._supervisor.call("call_components", request)))
 
-    def _access(self, request: Request) -> dict[int, list[object]]:
+    def _access(self, request: Request | NewOpponents) -> dict[int, list[object]]:
         payload, results = pickled(f"The value for {request.name}", request), dict[int, list[object]]()
         for worker, (answer,) in enumerate(self._ask_env_workers("access", payload)):
             if isinstance(answer, Failure):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rlkit.adapters.attributes import Request
+from rlkit.adapters.game_group import NewOpponents
 from rlkit.adapters.heartbeat import Stop, WatchedHeartbeat, close_seconds
 from rlkit.agents import Agent
 from rlkit.buffers import Batch
@@ -40,7 +41,7 @@ class SerialSampler(Sampler):
         with self._calling_envs(self.settings.timeout):
             return [getattr(part, method)(*args) for part in (self._collector, self._actor)]
 
-    def _access(self, request: Request) -> dict[int, list[object]]:
+    def _access(self, request: Request | NewOpponents) -> dict[int, list[object]]:
         with self._calling_envs(self.settings.timeout):
             return self._collector.access(request)
 

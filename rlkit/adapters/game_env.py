@@ -1,0 +1,96 @@
+"""A game as a single env, seen from one seat. Evaluation plays it, and a sampler reads its spec."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rlkit import checks
+from rlkit.adapters.games import Game, Turn
+from rlkit.adapters.matches import SELF, Match, Opponents, SeatView, seats_differ
+from rlkit.adapters.spaces import Info
+from rlkit.adapters.spec import GameSpec
+from rlkit.errors import UsageError
+
+MAX_UNPLAYED_GAMES = 100
+NEVER_MOVES = (
+    f"in {MAX_UNPLAYED_GAMES} games running, no seat of the policy got a turn. Check seats (--seats)"
+)
+
+
+class UnplayedGame(Exception):
+    """The game ended before the policy's first turn, as when a poker opponent folds."""
+
+    def __init__(self, total_reward: float, info: Info) -> None:
+        self.total_reward, self.info = total_reward, info
+
+
+class GameEnv(SeatView):
+    """The reset's seed picks the seat. The player named `SELF` holds the other seats of the policy's side.
+
+    The rewards sum to the mean return of that side, and the last info says who won.
+    """
+
+    skips_unplayed_games = True
+    """If false, `reset` raises `UnplayedGame` instead of going on to the next seed."""
+
+    def __init__(
+        self, game: Game, seats: Sequence[str], mask_key: str | None, opponents: Callable[[], Opponents]
+    ) -> None:
+        checks.known("seat", seats, game.seats)
+        own = sorted({game.seats.index(name) for name in seats})
+        if difference := seats_differ(game, own or range(len(game.seats))):
+            raise UsageError(
+                f"One policy cannot play agents with different spaces: {difference}. Name alike agents with "
+                "seats (--seats NAME ...), and give the others an opponent (--opponent), or pad the spaces."
+            )
+        super().__init__(game, own[0] if own else 0)
+        self.game_spec = GameSpec(game.seats, tuple(game.seats[seat] for seat in own))
+        self.match, self._opponents = Match(game, own, mask_key), opponents
+        self.render_mode = getattr(game.env, "render_mode", None)
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[object, Any]:
+        match, first_seed = self.match, self.match.seed + 1 if seed is None else seed
+        for game_seed in range(first_seed, first_seed + MAX_UNPLAYED_GAMES):
+            match.begin(game_seed, game_seed, self._opponents(), options)
+            self.seat, self._paid = match.side[game_seed % len(match.side)], 0.0
+            self._last_turn: Turn | None = None
+            if turn := self._play_others():
+                return turn.observation, turn.info
+            if not self.skips_unplayed_games:
+                raise UnplayedGame(match.side_return, match.result())
+        raise UsageError(NEVER_MOVES)
+
+    def step(self, action: object) -> tuple[object, float, bool, bool, Any]:
+        match, self._last_turn = self.match, self.match.turn
+        match.step(action)
+        if turn := self._play_others():
+            self._paid += turn.reward
+            return turn.observation, turn.reward, False, False, turn.info
+        last = self._last_turn
+        assert last
+        flags = not last.truncated, last.truncated
+        return last.observation, match.side_return - self._paid, *flags, {**last.info, **match.result()}
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _play_others(self) -> Turn | None:
+        """Returns the seat's next turn to act, or None once the game is over."""
+        match, players = self.match, self._opponents().players
+        while turn := match.turn:
+            if turn.seat == self.seat and not turn.is_done:
+                return turn
+            if turn.seat == self.seat:
+                self._last_turn = turn
+            name = SELF if turn.seat in match.side else match.opponent
+            if not (turn.is_done or name in players):
+                self.seat = turn.seat  # only the spec is being read, for which any seat of the side will do
+                return turn
+            match.step(None if turn.is_done else players[name].act([match])[0])
+        return None
