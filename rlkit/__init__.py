@@ -26,7 +26,7 @@ from rlkit.errors import (
     UsageError,
     WorkerError,
 )
-from rlkit.evaluation import Case, Evaluation, Policy, compare, evaluate, export_onnx
+from rlkit.evaluation import Case, Evaluation, Policy, arena, compare, evaluate, export_onnx
 from rlkit.experiments.cloning import clone
 from rlkit.experiments.demonstrations import Demonstrations, record
 from rlkit.experiments.plots import plot
@@ -105,6 +105,7 @@ __all__ = [
     "WorkerError",
     "__version__",
     "allocate",
+    "arena",
     "clone",
     "compare",
     "evaluate",

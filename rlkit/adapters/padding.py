@@ -71,8 +71,8 @@ def count_items(space: PaddedSet, value: Any, path: str) -> int:
 def _padded(space: PaddedSet, value: Any, count: int, path: str, leaf_reader: LeafReader) -> Array:
     if count > space.cap:
         raise UsageError(
-            f"{path} has {count} items, but {space.setting} is {space.cap}. "
-            f"Raise it (--{space.setting.replace('_', '-')})"
+            f"{path} has {count} items, but is padded to {space.cap}. "
+            f"Raise {space.setting} (--{space.setting.replace('_', '-')})"
         )
     rows, start = np.zeros(space.shape, np.float32), space.n_leading
     rows[:count, 0] = 1

@@ -51,6 +51,8 @@ def env_maker(env_id: str, env_args: Mapping[str, object], vectorized: bool) -> 
             version = registration.find_highest_version(namespace, bare_name)
         spec = gymnasium.spec(registration.get_env_id(namespace, bare_name, version))
     except gymnasium.error.Error as error:
+        if game := _pettingzoo_maker(name, env_args):
+            return game
         # If the env was registered with old gym, then gym has already been imported.
         if (old_gym := sys.modules.get("gym")) and not isinstance(error, gymnasium.error.DeprecatedEnv):
             try:
@@ -111,6 +113,19 @@ def importable_name(factory: Callable[..., object]) -> str | None:
         return None
     name = user_code.name_of(factory)
     return f"{name}()" if _specs_named(name.partition(":")[2]) else name
+
+
+def _pettingzoo_maker(name: str, env_args: Mapping[str, Any]) -> Callable[..., object] | None:
+    """Looks in PettingZoo's registry, if that has been imported. The parallel form is the faster."""
+    zoo = sys.modules.get("pettingzoo")
+    for kind in ("parallel", "aec") if zoo else ():
+        if spec := getattr(zoo, f"{kind}_registry", {}).get(name):
+            return partial(_make_game, kind, spec, env_args)
+    return None
+
+
+def _make_game(kind: str, spec: object, env_args: Mapping[str, Any]) -> object:
+    return user_code.import_module("pettingzoo").make(kind, spec, **env_args)
 
 
 def _is_a_factory(module: str, name: str) -> bool:

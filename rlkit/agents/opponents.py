@@ -22,6 +22,8 @@ RANDOM = "random"
 
 def as_opponent(player: Any, stochastic: bool = True, frozen: bool = False) -> Opponent:
     """Takes an agent, a `Policy`, a function or "random". A `frozen` network is a copy on the CPU."""
+    if isinstance(player, AgentOpponent | FunctionOpponent | RandomOpponent):
+        return player
     if isinstance(player, str) and player == RANDOM:
         return RandomOpponent()
     if hasattr(player, "acts_as_its_agent"):
@@ -104,7 +106,9 @@ class FunctionOpponent:
         if turn.seat not in (policies := match.memory if is_class else self._by_seat):
             policies[turn.seat] = FunctionPolicy(function() if is_class else function, spec.action_space)
         offered = {"info": turn.info, "env": match.game.env, "seat": match.game.seats[turn.seat]}
-        return policies[turn.seat](turn.observation, mask, offered | {"reward": turn.reward})
+        return policies[turn.seat](
+            turn.observation, mask, offered | {"reward": turn.reward, "generator": match.generator}
+        )
 
 
 class _PolicyInOneGame:

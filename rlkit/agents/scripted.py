@@ -14,11 +14,11 @@ from rlkit.buffers import Array
 from rlkit.capture import map_nested
 from rlkit.errors import PolicyError, describe
 
-_OFFERED = "info", "env", "seat"
+_OFFERED = "info", "env", "seat", "generator"
 
 
 class FunctionPolicy:
-    """Calls a function of the observation and, optionally, a mask, `info`, `env` and `seat`."""
+    """Calls a function of the observation and, optionally, a mask and the keywords in `_OFFERED`."""
 
     def __init__(self, function: Callable[..., object], action_space: spaces.Space) -> None:
         extras = list(inspect.signature(function).parameters.values())[1:]

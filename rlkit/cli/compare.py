@@ -62,11 +62,7 @@ def main(args: Sequence[str]) -> None:
     )
     loaded = {name: load_player(name, settings.trust_code) for name in settings.policies}
     configs = [config for _, config in loaded.values() if config] or [{}]
-    options, *others = (settings.options(config) for config in configs)
-    if any(other != options for other in others):
-        raise UsageError(
-            "These runs trained on different envs or env args. Settle them with --env and --env-args."
-        )
+    options = settings.shared_options(configs)
     if out:
         results.prepare_folder(out, manifest)
 

@@ -1,6 +1,6 @@
 """The flags that choose a policy and the env that it plays on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -49,6 +49,15 @@ class EnvFlags(Settings):
             "seed": self.seed,
             "stochastic": self.stochastic,
         }
+
+    def shared_options(self, configs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Returns the `options` that several players agree on. One that is no run has an empty config."""
+        options, *others = map(self.options, [config for config in configs if config] or [{}])
+        if any(other != options for other in others):
+            raise UsageError(
+                "These runs trained on different envs or env args. Settle them with --env and --env-args."
+            )
+        return options
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,16 +2,15 @@
 
 import json
 import math
-import os
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from rlkit.checkpoints.contents import Checkpoint
 from rlkit.cli import env_choice, flags
+from rlkit.cli.tables import stdout_to_stderr
 from rlkit.evaluation import evaluate, metrics
 from rlkit.settings import Flag
 
@@ -41,7 +40,7 @@ def main(args: Sequence[str]) -> None:
     options = settings.options(config) | settings.game_options(config)
     options["step_limit"] = settings.step_limit or config.get("eval_step_limit")
     options["n_envs"] = settings.n_envs or config.get("eval_n_envs")
-    with _stdout_to_stderr() if settings.json else nullcontext():
+    with stdout_to_stderr() if settings.json else nullcontext():
         result = evaluate(policy, episodes=settings.episodes, workers=settings.workers, **options)
     keys = [*config.get("info_keys", ()), *settings.info_keys]
     metrics.warn_of_unseen(keys, {key for info in result.infos for key in info})
@@ -66,16 +65,3 @@ def main(args: Sequence[str]) -> None:
             + "".join(f", {key} {mean:.3g}" for key, mean in means.items())
             + "".join(f", {key.replace('_', ' ')} {rate:.1%}" for key, rate in result.results.items())
         )
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Keeps whatever an env prints, from Python, C or a worker, out of the JSON on stdout."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)

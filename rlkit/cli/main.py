@@ -8,7 +8,7 @@ from contextlib import nullcontext
 
 import rlkit
 from rlkit import checks
-from rlkit.cli import clone, compare, doctor, evaluate, export, play, plot, record, sweep, train
+from rlkit.cli import arena, clone, compare, doctor, evaluate, export, play, plot, record, sweep, train
 from rlkit.errors import NotEnoughMemoryError, RlkitError, RlkitWarning, UsageError
 from rlkit.output import DISK_FULL, tolerant_output
 from rlkit.system import signals
@@ -18,6 +18,7 @@ _COMMANDS = {
     "resume": train.resume,
     "eval": evaluate.main,
     "compare": compare.main,
+    "arena": arena.main,
     "plot": plot.main,
     "play": play.main,
     "export": export.main,
@@ -26,7 +27,7 @@ _COMMANDS = {
     "clone": clone.main,
     "doctor": doctor.main,
 }
-_PRINTING_RESULTS = "eval", "compare"
+_PRINTING_RESULTS = "eval", "compare", "arena"
 _USAGE = """\
 usage: rlkit COMMAND ...
 
@@ -34,8 +35,9 @@ usage: rlkit COMMAND ...
   rlkit resume RUN                      go on from a run's latest checkpoint
   rlkit eval RUN                        run a trained policy for whole episodes
   rlkit compare A B ...                 runs, functions and random play on the same episodes
+  rlkit arena A B ...                   all pairs in a game, with results and ratings
   rlkit plot RUN ...                    learning curves, with bands over seeds
-  rlkit play RUN                        watch a policy, or record it
+  rlkit play RUN                        watch a policy, record it, or play against it
   rlkit export RUN                      write a policy as ONNX
   rlkit sweep FILE.toml                 a grid or a search of settings, over seeds
   rlkit record POLICY --out DIR         keep a policy's episodes

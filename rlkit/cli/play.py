@@ -1,15 +1,20 @@
 """`rlkit play`."""
 
+import math
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import gymnasium
 
+from rlkit.adapters import EnvSettings, EnvSource
+from rlkit.adapters.game_env import GameEnv
+from rlkit.adapters.source import preprocessing_of
 from rlkit.checkpoints.contents import Checkpoint
 from rlkit.cli import env_choice, flags
+from rlkit.cli.human import Human, Quit, picture
 from rlkit.errors import EnvError, UsageError
 from rlkit.evaluation import evaluate
 from rlkit.experiments.video import Video
@@ -18,7 +23,7 @@ from rlkit.settings import Count, Flag
 
 @dataclass(frozen=True)
 class PlayFlags(env_choice.MatchFlags):
-    """Watch a trained policy in a window, or record it."""
+    """Watch a trained policy in a window, record it, or play against it."""
 
     run: Annotated[Path, Flag.POSITIONAL]
     """A run folder for its latest checkpoint, RUN/best, or one checkpoint."""
@@ -26,6 +31,8 @@ class PlayFlags(env_choice.MatchFlags):
     """How many episodes."""
     out: Path | None = None
     """A GIF or MP4 file to write, instead of opening a window."""
+    human: Annotated[bool, Flag.ON_ONLY] = False
+    """Play a game against the policy, in the terminal."""
     max_frames: Count = 2000
     """The most frames to record."""
 
@@ -34,6 +41,10 @@ def main(args: Sequence[str]) -> None:
     settings = flags.parse(PlayFlags, args, "play")
     checkpoint = Checkpoint.read(settings.run)
     options = settings.options(checkpoint.meta["config"])
+    if settings.human:
+        _play_against(checkpoint, settings, options)
+        return
+    options |= settings.game_options(checkpoint.meta["config"])
     options["env_args"]["render_mode"] = "rgb_array" if settings.out else "human"
     with ExitStack() as stack:
         if settings.out:
@@ -62,3 +73,39 @@ def main(args: Sequence[str]) -> None:
     if settings.out:
         cut = ", cut at --max-frames" if len(result.returns) < settings.episodes else ""
         print(f"Wrote {settings.out}: {video.frames} frames{cut}")
+
+
+def _play_against(checkpoint: Checkpoint, settings: PlayFlags, options: dict[str, Any]) -> None:
+    if settings.out or settings.opponent:
+        raise UsageError(
+            "With --human you are the opponent, in the terminal. Leave out --out and --opponent."
+        )
+    policy = checkpoint.policy(trust_code=settings.trust_code)
+    seats = settings.seats or (policy.spec.game.own_seats if policy.spec.game else ())
+    preprocess = preprocessing_of(policy.spec, options["preprocess"])
+    source = EnvSource(
+        options["env"], EnvSettings(options["env_args"], preprocess, seats=seats), training=False
+    )
+    with closing(source.make()) as env:
+        if not isinstance(env, GameEnv):
+            raise UsageError(f"--human needs a game with several agents, and {source.name} has one.")
+        game = env.match.game
+        human = Human({name: game.spaces(i)[1] for i, name in enumerate(game.seats) if name not in seats})
+        if "ansi" in env.metadata.get("render_modes", ()):
+            options["env_args"]["render_mode"] = "ansi"
+
+    def show_the_end(env: Any, step: dict[str, Any]) -> None:
+        if step["terminated"] or step["truncated"]:
+            actions = range(env.action_space.start, env.action_space.start + env.action_space.n)
+            print(f"\n{picture(env.env, step['next_observation'], actions, 'OX')}")
+
+    with suppress(Quit):
+        for seed in range(options.pop("seed"), settings.seed + settings.episodes):
+            result = evaluate(
+                policy, episodes=1, seed=seed, opponent=human, seats=seats, on_step=show_the_end,
+                timeout=math.inf, step_limit=settings.step_limit, **options,
+            )  # fmt: skip
+            rates = result.results
+            print(
+                "You lose." if rates.get("win_rate") else "You win." if rates.get("loss_rate") else "A draw."
+            )

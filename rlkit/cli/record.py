@@ -9,11 +9,11 @@ from rlkit.checkpoints.players import load_player
 from rlkit.cli import env_choice, flags
 from rlkit.experiments.demonstrations import FIRST_SEED, record
 from rlkit.saving.file_format import new_path
-from rlkit.settings import Flag, Seed
+from rlkit.settings import Count, Flag, Seed
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordFlags(env_choice.EnvFlags):
+class RecordFlags(env_choice.MatchFlags):
     """Keep a policy's episodes, with their masks, for rlkit clone."""
 
     policy: Annotated[str, Flag.POSITIONAL]
@@ -27,6 +27,10 @@ class RecordFlags(env_choice.EnvFlags):
     """The mask's key, for a function. Default: action_mask."""
     duration_key: str | None = None
     """The key of info with each step's duration, if the env's metadata does not name it."""
+    max_items: Count | None = None
+    """The most items of a Sequence, or nodes of a Graph. Default: that of the run."""
+    max_edges: Count | None = None
+    """The most edges of a Graph. Default: that of the run."""
 
 
 def main(args: Sequence[str]) -> None:
@@ -35,7 +39,8 @@ def main(args: Sequence[str]) -> None:
         new_path(settings.out).absolute(),
         load_player(settings.policy, settings.trust_code),
     )
-    options = settings.options(config)
+    options = settings.options(config) | settings.game_options(config)
+    options |= {key: getattr(settings, key) or config.get(key) for key in ("max_items", "max_edges")}
     demonstrations = record(
         policy,
         episodes=settings.episodes,

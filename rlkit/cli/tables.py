@@ -1,6 +1,9 @@
-"""Prints tables of results. They contain users' text, which must not be interpreted as markup."""
+"""Prints results. Tables contain users' text, which must not be interpreted as markup."""
 
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from rich.console import Console
@@ -23,3 +26,16 @@ def _as_text(cell: object) -> str:
     if cell is None:
         return "-"
     return f"{cell:.5g}" if isinstance(cell, float) else str(cell)
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps whatever an env prints, from Python, C or a worker, out of the JSON on stdout."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -73,7 +73,8 @@ def export_onnx(
     `outputs` picks from action, next_state, probabilities and value, which always come in that order. The
     default is all that the policy has, except a value that would need `critic_only` keys as inputs.
 
-    Returns the dtype and shape of each input and then each output, by name.
+    Returns the dtype and shape of each input and then each output, by name. N stands for the batch
+    size, and n for the size of a set or list of candidates, which may be any.
     """
     runtime = import_onnxruntime()
     checks.extra("onnxscript", PACKAGES)
@@ -82,11 +83,15 @@ def export_onnx(
     agent = copy.deepcopy(policy.agent).cpu()
     agent.settings = replace(agent.settings, bfloat16=False)
     outputs = _chosen_outputs(agent, outputs)
-    space = (agent.spec if "value" in outputs else policy_spec(agent)).observation_space
-    inputs = _trial_inputs(agent, space)
-    expected = _expected_outputs(Policy(agent), space, inputs, outputs)
-    # Trace with a smaller batch than the check below uses, to catch a batch size baked into the graph.
-    example = tuple(torch.from_numpy(array[:5].copy()) for array in inputs.values())
+    agent, larger = (agent.resized(_trial_sizes(agent, extra)) for extra in (0, 3))
+    spaces_by_size = [
+        (each.spec if "value" in outputs else policy_spec(each)).observation_space for each in (agent, larger)
+    ]
+    traced, inputs = map(_trial_inputs, (agent, larger), spaces_by_size)
+    expected = _expected_outputs(Policy(larger), spaces_by_size[1], inputs, outputs)
+    # The trace has a smaller batch and smaller sets than the check below, to catch baked-in sizes.
+    example = tuple(torch.from_numpy(array[:5].copy()) for array in traced.values())
+    free_axes = {name: range(1 + (inputs[name].shape != traced[name].shape)) for name in inputs}
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -97,7 +102,9 @@ def export_onnx(
                 example,
                 input_names=list(inputs),
                 output_names=list(expected),
-                dynamic_shapes=(tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),),
+                dynamic_shapes=(
+                    tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free_axes.values()),
+                ),
                 dynamo=True,
                 verbose=False,
             )
@@ -122,10 +129,25 @@ def export_onnx(
             f"onnxruntime agreed with the policy on only {n_agreed} of {_TRIALS} inputs. Nothing was written."
         )
     files.replace_file(path, content)
-    return {
-        name: f"{array.dtype}{['N', *array.shape[1:]]}".replace("'", "")
-        for name, array in (inputs | expected).items()
-    }
+    free_axes["probabilities"] = range(1 + (agent.spec.action_space != larger.spec.action_space))
+    described = {}
+    for name, array in (inputs | expected).items():
+        free = ["N", "n"][: len(free_axes.get(name, [0]))]
+        described[name] = f"{array.dtype}[{', '.join(map(str, [*free, *array.shape[len(free) :]]))}]"
+    return described
+
+
+def _trial_sizes(agent: NetworkAgent, extra: int) -> tuple[int, ...]:
+    """Adds `extra` to each size that the graph can leave open. torch would fix a size of 1.
+
+    That excludes candidates whose action has other parts, because their places in the mask would move.
+    """
+    sizes = agent.sizes()
+    fixed = sizes.pick.observation if sizes.pick and sizes.pick.action else None
+    return tuple(
+        size if path == fixed else max(2, size) + extra
+        for path, size in zip(sizes.free, sizes.current, strict=True)
+    )
 
 
 def _chosen_outputs(agent: NetworkAgent, wanted: Sequence[str] | None) -> list[str]:

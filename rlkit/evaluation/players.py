@@ -102,7 +102,7 @@ class SinglePlayer:
             act = (
                 _random_policy(spec, seed)
                 if policy == "random"
-                else _function_policy(policy, env, spec, self._folder)
+                else _function_policy(policy, env, spec, seed, self._folder)
             )
             self._act = lambda observation, mask, info, _: act(
                 observation, reader.read(mask).astype(bool) if reader else None, info
@@ -118,8 +118,10 @@ class SinglePlayer:
         return [self._act(*self._inputs)]
 
 
-def _function_policy(function: object, env: Env, spec: EnvSpec, folder: WorkingFolder) -> _ActionFunction:
-    """Wraps a user's function of the observation and, optionally, a mask and keywords `info` and `env`."""
+def _function_policy(
+    function: object, env: Env, spec: EnvSpec, seed: int, folder: WorkingFolder
+) -> _ActionFunction:
+    """Wraps a user's function of the observation and, optionally, a mask and further keywords."""
     if isinstance(function, type):
         function = folder.outside(function)()  # a new instance per episode, so that it may keep state
     if not callable(function):
@@ -130,6 +132,8 @@ def _function_policy(function: object, env: Env, spec: EnvSpec, folder: WorkingF
     offered: dict[str, object] = {"env": env}
     if isinstance(env, GameEnv):
         offered = {"env": env.env, "seat": env.game_spec.seats[env.seat]}
+    if "generator" in policy.names:
+        offered["generator"] = seeding.generator(seed, seeding.Stream.ACTIONS)
     return lambda observation, mask, info: policy(observation, mask, {**offered, "info": info})
 
 

@@ -1,9 +1,9 @@
 """Records a policy's episodes and action masks as `Demonstrations`, and saves and loads them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,15 +84,24 @@ def record(
     preprocess: EnvLike | None = None,
     mask_key: str | None = None,
     duration_key: str | None = None,
+    max_items: int | None = None,
+    max_edges: int | None = None,
+    opponent: Any = None,
+    seats: Sequence[str] | None = None,
     stochastic: bool = False,
     step_limit: int | None = None,
 ) -> Demonstrations:
-    """Play whole episodes as `evaluate` does, and return them as demonstrations."""
+    """Play whole episodes as `evaluate` does, and return them as demonstrations.
+
+    Sets are padded to `max_items` and `max_edges`. In a game, each episode is that of one seat.
+    """
     trained_spec = spec_of(policy)
     preprocess = preprocessing_of(trained_spec, preprocess)
     duration_key = duration_key or (trained_spec.duration_key if trained_spec else None)
     masks, mask_key = (trained_spec.masks, trained_spec.mask_key) if trained_spec else (True, mask_key)
     settings = EnvSettings(env_args or {}, preprocess, vectorized, masks, mask_key, duration_key)
+    seats = seats or (trained_spec.game.own_seats if trained_spec and trained_spec.game else ())
+    settings = replace(settings, max_items=max_items, max_edges=max_edges, seats=tuple(seats))
     source = EnvSource(env, settings, training=False)
     options: dict[str, Any] = {"seed": seed, "stochastic": stochastic, "step_limit": step_limit}
     options |= {
@@ -100,9 +109,11 @@ def record(
         "vectorized": vectorized,
         "preprocess": preprocess or "none",
         "mask_key": mask_key,
+        "opponent": opponent,
+        "seats": seats,
     }
     with closing(EnvCache()) as cache:
-        spec = cache.probe(source, checks.seed("seed", seed))
+        spec = replace(cache.probe(source, checks.seed("seed", seed)), game=None)
         recording = Recording(step_example(spec), checks.count("episodes", episodes))
         evaluate(policy, env, episodes, on_step=_recorder(spec, recording), kept=cache, **options)
     trust.note_own(config := describe_env(source))  # a clone's checkpoint names the same env

@@ -14,9 +14,11 @@ from pathlib import Path
 import psutil
 import torch
 
+from rlkit.adapters.matches import SELF
 from rlkit.checkpoints import store
 from rlkit.checkpoints.contents import Checkpoint
-from rlkit.config.run import RunConfig
+from rlkit.checkpoints.players import load_player
+from rlkit.config.run import LEAGUE, RunConfig
 from rlkit.evaluation import Evaluation, evaluate
 from rlkit.runners.assembly import train_config
 from rlkit.runners.run_folder import CONFIG
@@ -119,7 +121,7 @@ def _run(
 
     def evaluate_on_sampler(runner: Runner) -> None:
         """Reuse the sampler's env, because a simulator may allow only one. A stage's env may be easier."""
-        if isinstance(runner.sampler, DeviceSampler) and not config.stages:
+        if isinstance(runner.sampler, DeviceSampler) and not (config.stages or runner.sampler.spec.game):
             results.append(
                 evaluate(runner.agent, runner.sampler, episodes, step_limit=config.eval_step_limit)
             )
@@ -140,4 +142,6 @@ def _evaluate_checkpoint(config: RunConfig, folder: Path, episodes: int) -> Eval
     options = {name: getattr(config, name) for name in ("vectorized", "preprocess", "timeout")}
     options |= {"n_envs": config.eval_n_envs, "step_limit": config.eval_step_limit}
     policy, env_args = Checkpoint.read(folder).policy(), config.env_args
+    opponent = config.eval_opponent or (None if config.opponent in (SELF, LEAGUE) else config.opponent)
+    options["opponent"] = load_player(opponent, False, [SELF])[0]
     return evaluate(policy, config.env, episodes, env_args=env_args, **options)

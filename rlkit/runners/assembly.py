@@ -187,7 +187,8 @@ def assembled(
             init.load_into(agent, run.tags, run.ignore_tags)
         make_algo, settings = partial(classes.made, algo_class, agent), run.algo.as_dict()
         algo = made_without_unused(make_algo, settings) if resume else make_algo(**settings)
-        runner_settings = run.as_dict(only=RunnerSettings) | dict(runner_options, trust_code=trust_code)
+        runner_settings = run.as_dict(only=RunnerSettings) | runner_options
+        runner_settings["trust_code"] = trust_code
         runner = Runner(sampler, agent, algo, run_dir, resume=resume, tags=run.tags, **runner_settings)
         if init:
             runner.config_entries |= {"init": str(init.path.absolute()), "ignore_tags": run.ignore_tags}
