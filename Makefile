@@ -45,6 +45,8 @@ learning: .venv/.bench
 	$(BIN)/python benchmarks/defaults.py
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/cloning.py
+	$(BIN)/python benchmarks/games.py
+	$(BIN)/python benchmarks/any_size.py
 
 cuda: .venv/.dev
 	$(BIN)/python benchmarks/gpu_check.py --out runs/gpu-check

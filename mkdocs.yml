@@ -55,6 +55,8 @@ nav:
       - docs/envs-and-masks.md
       - docs/agents.md
       - docs/algorithms.md
+      - docs/games.md
+      - docs/sets.md
       - docs/modes.md
       - docs/device.md
       - docs/runs.md
