@@ -73,9 +73,7 @@ def tours(out: Path) -> None:
         env.reset(seed=seed)
         optima.append(shortest_tour(env.distances))
     gap = statistics.mean(lengths / optima - 1)
-    print(
-        f"  20 cities: {lengths.mean():.3f} against the optimum's {np.mean(optima):.3f}, a mean gap of {gap:.2%}"
-    )
+    print(f"  20 cities: {lengths.mean():.3f} against {np.mean(optima):.3f} at best, a mean gap of {gap:.2%}")
     for n_cities, episodes in ((50, 500), (100, 100)):
         report(policy, nearest_neighbour, TOUR, episodes, n_cities=n_cities)
 

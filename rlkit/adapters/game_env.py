@@ -43,7 +43,9 @@ class GameEnv(SeatView):
                 "seats (--seats NAME ...), and give the others an opponent (--opponent), or pad the spaces."
             )
         super().__init__(game, own[0] if own else 0)
-        self.game_spec = GameSpec(game.seats, tuple(game.seats[seat] for seat in own))
+        self.game_spec = GameSpec(
+            game.seats, tuple(game.seats[seat] for seat in own), is_turn_based=game.is_turn_based
+        )
         self.match, self._opponents = Match(game, own, mask_key), opponents
         self.render_mode = getattr(game.env, "render_mode", None)
 

@@ -86,7 +86,8 @@ class TurnBasedGame(_PettingZooGame):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self.is_turn_based = not getattr(env, "metadata", {}).get("is_parallelizable")
+        is_parallel = getattr(env, "metadata", {}).get("is_parallelizable")
+        self.is_turn_based = len(self.seats) > 1 and not is_parallel
 
     def reset(self, seed: int, options: Info | None) -> Turn | None:
         self.env.reset(seed=seed, options=options)

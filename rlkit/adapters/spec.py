@@ -38,6 +38,8 @@ class GameSpec:
     """Those that the setting `seats` gave to the policy. Empty if it may play any."""
     has_state: bool = False
     """Whether the observations come with the game's `state()`."""
+    is_turn_based: bool = True
+    """False if the agents act at the same time, even if the env asks them one by one."""
 
     def __post_init__(self) -> None:
         for name in ("seats", "own_seats"):
@@ -114,6 +116,11 @@ class EnvSpec:
             name: options[name] for name in ("preprocess", "step_info", "saves_state") if name in options
         }
         return replace(spec, **unsaved, text_fields=tuple(text_fields))
+
+    @property
+    def is_turn_based(self) -> bool:
+        """Whether it is a game in which the agents take turns."""
+        return self.game is not None and self.game.is_turn_based
 
     @property
     def mask_size(self) -> int:

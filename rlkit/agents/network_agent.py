@@ -39,6 +39,7 @@ from rlkit.user_code import NotesArguments
 # Below this many weights in its dense layers, a model loses more to threads than it gains.
 _SMALL_MODEL = 250_000
 _MAX_CAPTURED_WEIGHTS = 2**22
+_GAME_HIDDEN = 128, 128
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
@@ -380,7 +381,10 @@ class NetworkAgent(NotesArguments, Agent):
         recurrent = isinstance(self.settings, MemorySettings) and self.settings.recurrent
         if self.settings.hidden is None:
             only_cnns = all(leaf.is_image for leaf in inputs) and self._may_lack_hidden_layers()
-            self.settings = replace(self.settings, hidden=() if only_cnns else self.default_hidden)
+            widths = (
+                max(self.default_hidden, _GAME_HIDDEN) if self.spec.is_turn_based else self.default_hidden
+            )
+            self.settings = replace(self.settings, hidden=() if only_cnns else widths)
         self.features = self._features_of(
             inputs, self._make_memory if recurrent else None, self._picked_input()
         )

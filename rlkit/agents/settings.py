@@ -16,8 +16,8 @@ class NetworkSettings(Settings):
     section = "agent"
 
     hidden: tuple[Count, ...] | None = None
-    """Widths of each head's hidden layers. Default: 64 64 for PPO and A2C, 128 128 for DQN and R2D1, 256 256
-    for the rest, and none after a lone CNN."""
+    """Widths of each head's hidden layers. Default: 64 64 for PPO and A2C, 128 128 for those in a turn-based
+    game and for DQN and R2D1, 256 256 for the rest, and none after a lone CNN."""
     value_hidden: tuple[Count, ...] | None = None
     """Other widths for the value head, the critics, or a dueling agent's state value. Default: hidden."""
     activation: Activation = "relu"

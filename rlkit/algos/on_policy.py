@@ -30,11 +30,14 @@ _MAX_IMPORTANCE_WEIGHT = 2.0
 class OnPolicySettings(AlgoSettings):
     gamma: Fraction = AUTO
     """Discount for a step, or for a unit of time if the env gives durations. Default: 0.995. The cautious
-    default is 0.99, and applies if the agent is recurrent or large, or has only discrete observations."""
-    gae_lambda: Fraction = 0.95
-    """0 trusts the value function, 1 trusts the sampled returns."""
+    default is 0.99, and applies if the agent is recurrent or large, has only discrete observations, or plays a
+    turn-based game."""
+    gae_lambda: Fraction = AUTO
+    """0 trusts the value function, 1 trusts the sampled returns. Default: 0.95, or 0.7 in a turn-based
+    game."""
     entropy_coef: Schedule = AUTO
-    """Weight of the entropy bonus. Default: 0.01, or 0.02 if cautious (see gamma). 0 with Box actions."""
+    """Weight of the entropy bonus. Default: 0.01, 0.02 if cautious (see gamma), and 0.2 in a turn-based
+    game. 0 with Box actions."""
     value_coef: NonNegative = 0.5
     """Weight of the value's squared error."""
     normalize_advantages: bool = True
@@ -76,9 +79,13 @@ class OnPolicy(Algo):
             setattr(self, name, torch.zeros((), dtype=torch.float32))
 
     def defaults(self) -> dict[str, object]:
-        entropy_coef = 0.02 if self._needs_small_steps else 0.01
+        # Self-play forgets the lines that it stops playing, and the other seats make its returns noisy.
+        is_turn_based = self.agent.spec.is_turn_based
+        is_cautious = self._needs_small_steps or is_turn_based
+        entropy_coef = 0.2 if is_turn_based else 0.02 if is_cautious else 0.01
         return {
-            "gamma": 0.99 if self._needs_small_steps else 0.995,
+            "gae_lambda": 0.7 if is_turn_based else 0.95,
+            "gamma": 0.99 if is_cautious else 0.995,
             "entropy_coef": 0.0 if spaces.boxes(self.agent.spec.action_space) else entropy_coef,
             "normalize_observations": self.agent.normalizes_by_default,
             "scale_actions": self.agent.own_module != "model",

@@ -61,12 +61,13 @@ class PPO(OnPolicy):
         if not (small_steps or self.agent.own_module):
             # Adam moves every weight by a similar amount, so one step changes a wider network more.
             lr = 1e-3 * (64 / max([64, *(self.agent.settings.hidden or ())])) ** 0.5
+        is_cautious = small_steps or self.agent.spec.is_turn_based
         return super().defaults() | {
             # At a constant rate, the best action in a rare state keeps flipping, and a few percent of final
             # policies get stuck in a loop. The rate ends above 0 so that a run can be extended.
             "lr": Linear(lr, lr / 10, self.planned_steps),
-            "epochs": 4 if small_steps else 10,
-            "minibatch_size": 256 if small_steps else 128,
+            "epochs": 4 if is_cautious else 10,
+            "minibatch_size": 256 if is_cautious else 128,
         }
 
     def loss(self, minibatch: Minibatch) -> LossAndStats:
