@@ -37,6 +37,7 @@ class GameEnv(SeatView):
     ) -> None:
         checks.known("seat", seats, game.seats)
         own = sorted({game.seats.index(name) for name in seats})
+        own = [] if len(own) == len(game.seats) else own
         if difference := seats_differ(game, own or range(len(game.seats))):
             raise UsageError(
                 f"One policy cannot play agents with different spaces: {difference}. Name alike agents with "
@@ -55,13 +56,15 @@ class GameEnv(SeatView):
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[object, Any]:
         match, first_seed = self.match, self.match.seed + 1 if seed is None else seed
-        for game_seed in range(first_seed, first_seed + MAX_UNPLAYED_GAMES):
-            match.begin(game_seed, game_seed, self._opponents(), options)
-            self.seat, self._paid = match.side[game_seed % len(match.side)], 0.0
+        for attempt in range(MAX_UNPLAYED_GAMES):
+            # A seat may stay empty in a game, so the others are tried before the next seed.
+            number = first_seed + attempt
+            match.begin(first_seed + attempt // len(match.game.seats), number, self._opponents(), options)
+            self.seat, self._paid = match.side[number % len(match.side)], 0.0
             self._last_turn: Turn | None = None
             if turn := self._play_others():
                 return turn.observation, turn.info
-            if not self.skips_unplayed_games:
+            if match.side_returns and not self.skips_unplayed_games:
                 raise UnplayedGame(match.side_return, match.result())
         raise UsageError(NEVER_MOVES)
 

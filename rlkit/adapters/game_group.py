@@ -239,10 +239,11 @@ class GameGroup(Group):
         slot.unplayed_games = 0 if slot.length else slot.unplayed_games + 1
         if slot.unplayed_games >= MAX_UNPLAYED_GAMES:
             raise UsageError(NEVER_MOVES)
-        info = values.copy_info(slot.last_info) if slot.length else {}
-        if result := match.result():
-            info |= result | {"opponent": match.opponent}
-        self._episodes.append(Episode(match.side_return, slot.length, info, slot.column, max(0, row - 1)))
+        if match.side_returns:
+            info = values.copy_info(slot.last_info) if slot.length else {}
+            if result := match.result():
+                info |= {**result, "opponent": match.opponent}
+            self._episodes.append(Episode(match.side_return, slot.length, info, slot.column, max(0, row - 1)))
         self._begin_game(slot, match.number + 1, self.source.opponents)
 
     def _write(self, row: int, i: int, slot: _Slot) -> None:

@@ -140,6 +140,10 @@ class SimultaneousGame(_PettingZooGame):
             is_truncated = truncated.get(agent, False)
             # An agent that has just vanished can expect nothing more.
             has_ended = terminated.get(agent, False) or not (is_truncated or agent in live)
+            if not (has_ended or agent in observations):
+                raise UsageError(
+                    f"there is no observation for {agent}. A truncated agent needs its last one too"
+                )
             results = rewards.get(agent, 0), has_ended, is_truncated, infos.get(agent)
             turns.append(self._turn(agent, observations.get(agent), *results))
         self._turns, self._actions, self._state = deque(turns), {}, None

@@ -1,6 +1,7 @@
 """A game in progress, with opponents in some of its seats."""
 
 import copy
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,9 @@ from rlkit.buffers import Array
 SELF = "self"
 """The name that stands for the policy itself among the opponents."""
 RESULTS = "win", "draw", "loss"
+OPPONENT_RETURN = "opponent_return"
+# A game ends after this many turns running of the opponent's alone, because it might go on for ever.
+_MAX_OPPONENT_TURNS = 10_000
 
 
 class Opponent(Protocol):
@@ -60,7 +64,7 @@ class Match:
     def __init__(self, game: Game, own_seats: Sequence[int], mask_key: str | None) -> None:
         """Without `own_seats`, the policy takes one seat against an opponent, and every seat otherwise."""
         self.game, self._own_seats, self._mask_key = game, own_seats, mask_key
-        self._seat_inputs: dict[int, tuple[EnvSpec, Callable[[], Array | None]]] = {}
+        self._seat_inputs: dict[tuple[int, bool], tuple[EnvSpec, Callable[[], Array | None]]] = {}
 
     def begin(self, seed: int, number: int, opponents: Opponents | str, options: Info | None = None) -> None:
         """Starts a game, against one drawn from `opponents` or named by it. `number` rotates the seats."""
@@ -72,6 +76,7 @@ class Match:
         self.memory: dict[int, Any] = {}
         """What the opponent keeps from turn to turn, by seat."""
         self.returns, self.has_acted = [0.0] * n_seats, [False] * n_seats
+        self.has_appeared, self._opponent_turns = [False] * n_seats, 0
         self._show(self.game.reset(seed, copy.deepcopy(options)))
 
     def step(self, action: object) -> None:
@@ -79,37 +84,53 @@ class Match:
         assert self.turn
         is_done = self.turn.is_done
         self.has_acted[self.turn.seat] = not is_done
-        self._show(self.game.step(None if is_done else action))
+        self._opponent_turns = 0 if self.turn.seat in self.side else self._opponent_turns + 1
+        turn = self.game.step(None if is_done else action)
+        self._show(turn if self._opponent_turns < _MAX_OPPONENT_TURNS else None)
 
-    def seat_inputs(self) -> tuple[EnvSpec, Array | None]:
+    def seat_inputs(self, takes_masks: bool = True) -> tuple[EnvSpec, Array | None]:
         """Returns the spec of the seat that is to move, and its flat mask."""
         assert self.turn
-        if self.turn.seat not in self._seat_inputs:
-            self._seat_inputs[self.turn.seat] = self._find_inputs(self.turn)
-        spec, read_mask = self._seat_inputs[self.turn.seat]
+        if (key := (self.turn.seat, takes_masks)) not in self._seat_inputs:
+            self._seat_inputs[key] = self._find_inputs(self.turn, takes_masks)
+        spec, read_mask = self._seat_inputs[key]
         return spec, read_mask()
 
     @property
-    def side_return(self) -> float:
-        """The mean return of the policy's seats."""
-        return sum(self.returns[seat] for seat in self.side) / len(self.side)
+    def side_returns(self) -> list[float]:
+        """The returns of the policy's seats, without any whose agent never joined the game."""
+        return [self.returns[seat] for seat in self.side if self.has_appeared[seat]]
 
-    def result(self) -> dict[str, bool]:
-        """Whether the policy's return is above, at or below the best opponent's. Empty in self-play."""
-        others = [total for seat, total in enumerate(self.returns) if seat not in self.side]
+    @property
+    def side_return(self) -> float:
+        return statistics.fmean(self.side_returns)
+
+    def result(self, is_cut: bool = False) -> dict[str, float]:
+        """Returns the flags in `RESULTS`, and the best opposing seat's return. Empty in self-play.
+
+        To share the highest return is a win unless all do, so that a teammate's equal return is no draw.
+        """
+        seats = range(len(self.returns))
+        others = [self.returns[seat] for seat in seats if self.has_appeared[seat] and seat not in self.side]
         if not others:
             return {}
-        own, best = self.side_return, max(others)
-        return dict(zip(RESULTS, (own > best, own == best, own < best), strict=True))
+        own = self.side_return
+        has_lost = own < max(others) and not is_cut
+        has_won = own > min(others) and not (has_lost or is_cut)
+        flags = has_won, not (has_won or has_lost), has_lost
+        return {**dict(zip(RESULTS, flags, strict=True)), OPPONENT_RETURN: max(others)}
 
     def _show(self, turn: Turn | None) -> None:
         self.turn = turn
         if turn:
             self.returns[turn.seat] += turn.reward
+            self.has_appeared[turn.seat] = True
 
-    def _find_inputs(self, turn: Turn) -> tuple[EnvSpec, Callable[[], Array | None]]:
+    def _find_inputs(self, turn: Turn, takes_masks: bool) -> tuple[EnvSpec, Callable[[], Array | None]]:
         view = SeatView(self.game, turn.seat)
-        source = masks.find_mask_source(view, turn.observation, turn.info, self._mask_key)
+        source = (
+            masks.find_mask_source(view, turn.observation, turn.info, self._mask_key) if takes_masks else None
+        )
         spec = EnvSpec.of(view, source, caps=(1, 1))
         if source is None:
             return spec, lambda: None

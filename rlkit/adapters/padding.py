@@ -25,8 +25,8 @@ def set_reader(
     read_padded = leaf_reader(space, path, batch)
 
     def read(value: Any) -> Array:
-        if isinstance(value, np.ndarray) and value.shape == (*batch, *space.shape):
-            return read_padded(value)  # type: ignore[no-any-return]
+        if getattr(value, "shape", None) == (*batch, *space.shape):
+            return _checked_padding(read_padded(value), path)
         if batch:
             raise UsageError(f"{path} must be padded to the shape {(*batch, *space.shape)}")
         return _padded(space, value, count_items(space, value, path), path, leaf_reader)
@@ -42,7 +42,7 @@ def graph_reader(
 
     def read(graph: Any) -> dict[str, Array]:
         if isinstance(graph, Mapping) and graph.keys() == readers.keys():
-            parts = {key: read_part(graph[key]) for key, read_part in readers.items()}
+            parts = {key: _checked_padding(read_part(graph[key]), path) for key, read_part in readers.items()}
             _check_links(parts["edges"][..., 1:3], space.nodes.cap, path)
             return parts
         if batch or not hasattr(graph, "edge_links"):
@@ -51,6 +51,8 @@ def graph_reader(
         links = as_numbers(() if graph.edge_links is None else graph.edge_links, f"{path}.edge_links")
         if links.size and links.shape[1:] != (2,):
             raise UsageError(f"{path}.edge_links has shape {links.shape}, but needs shape (edges, 2)")
+        if not links.size and graph.edges is not None and count_items(space.edges, graph.edges, path):
+            raise UsageError(f"{path} has edges, but no edge_links")
         links = links.reshape(-1, 2)
         _check_links(links, n_nodes, path)
         nodes = _padded(space.nodes, graph.nodes, n_nodes, f"{path}.nodes", leaf_reader)
@@ -86,6 +88,16 @@ def _padded(space: PaddedSet, value: Any, count: int, path: str, leaf_reader: Le
         features = _flattened(leaf, leaf_reader(leaf, path, (count,))(column).reshape(count, -1))
         rows[:count, start : start + features.shape[1]] = features
         start += features.shape[1]
+    return rows
+
+
+def _checked_padding(rows: Array, path: str) -> Array:
+    """Items with one feature too many have the padded form's shape, but hardly its values."""
+    if rows[rows[..., 0] != 1].any():
+        raise UsageError(
+            f"{path} has {rows.shape[-1]} values in each row, which is more than its space declares. In the "
+            "padded form, which has that many, each row starts with a 1 or is all 0"
+        )
     return rows
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from rlkit.adapters import spaces
-from rlkit.adapters.padded_spaces import PaddedEdges, PaddedGraph, PaddedSet
+from rlkit.adapters.mask_forms import part_sizes
+from rlkit.adapters.padded_spaces import PaddedGraph, PaddedSet
 from rlkit.adapters.padding import count_items
 from rlkit.adapters.spaces import Space
 from rlkit.adapters.spec import EnvSpec
@@ -38,7 +39,7 @@ def leaves_by_path(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 class Sizes:
     """Reads and changes the sizes that are free in `spec`: those of its padded sets and of the `pick`."""
 
-    def __init__(self, spec: EnvSpec, pick: Pick | None) -> None:
+    def __init__(self, spec: EnvSpec, pick: Pick | None, are_caps_free: bool = True) -> None:
         self._spec, self.pick = spec, pick
         if pick and not (
             len(getattr(dict(leaves_by_path(spec.observation_space)).get(pick.observation), "shape", ())) == 2
@@ -48,7 +49,7 @@ class Sizes:
         self.free: dict[Path, Box] = {
             path: leaf
             for path, leaf in leaves_by_path(spec.observation_space)
-            if isinstance(leaf, PaddedSet) or (pick and path == pick.observation)
+            if (are_caps_free and isinstance(leaf, PaddedSet)) or (pick and path == pick.observation)
         }
         self.current = tuple(leaf.shape[0] for leaf in self.free.values())
 
@@ -82,16 +83,16 @@ class Sizes:
     def to_hold(self, observation: object, is_batch: bool = False, mask: object = None) -> tuple[int, ...]:
         """Returns the sizes for a raw observation. A cap that is too small doubles until it suffices.
 
-        Where the whole action is a pick, the length of a flat `mask` is the number of candidates.
+        Where the pick has a `mask` of its own, that mask's length is the number of candidates.
         """
         sizes = []
-        for (path, leaf), size in zip(self.free.items(), self.current, strict=True):
+        for path, size in zip(self.free, self.current, strict=True):
             is_picked = self.pick and path == self.pick.observation
             # What cannot be read keeps its size, so that the reader explains what is wrong with it.
             with suppress(UsageError, LookupError, TypeError, ValueError, AttributeError):
-                count, is_exact = _count(observation, path, leaf, is_batch)
-                if is_picked and not is_exact and mask is not None and self.pick == Pick(path, ()):
-                    count, is_exact = max(count, len(mask[0] if is_batch else mask)), True  # type: ignore[index, arg-type]
+                count, is_exact = _count(observation, self._spec.observation_space, path, is_batch)
+                if is_picked and not is_exact and (n_actions := self._n_masked(mask, is_batch)):
+                    count, is_exact = max(count, n_actions), True
                 if is_exact and count:
                     size = count
                 while size < count:
@@ -99,27 +100,42 @@ class Sizes:
             sizes.append(size)
         return tuple(sizes)
 
+    def _n_masked(self, mask: Any, is_batch: bool) -> int:
+        """Returns the number of candidates that `mask` covers, or 0 if it does not tell."""
+        assert self.pick
+        with suppress(LookupError, TypeError, ValueError):
+            if is_batch and not isinstance(mask, Mapping | tuple):
+                mask, is_batch = mask[0], False
+            if not isinstance(mask, Mapping | tuple | list) or not self.pick.action:
+                parts = sum(part_sizes(self._spec.action_space))
+                others = parts - self.free[self.pick.observation].shape[0]
+                return 0 if self._spec.mask_given else max(0, np.shape(mask)[-1] - others)
+            part: Any = mask
+            for key in self.pick.action:
+                part = part[key]
+            return int(np.shape(part)[-1])
+        return 0
 
-def _count(value: Any, path: Path, leaf: Box, is_batch: bool) -> tuple[int, bool]:
+
+def _count(value: Any, space: Any, path: Path, is_batch: bool) -> tuple[int, bool]:
     """Returns the most items at `path` in `value`, and whether they fill an array that cannot be padded."""
-    if is_batch and (isinstance(value, list) or (not path and isinstance(value, tuple))):
-        # A list of tables must have one size, so the first tells it.
-        singles = value if isinstance(leaf, PaddedSet) else value[:1]
-        return max(_count(each, path, leaf, False) for each in singles)
+    if is_batch and (isinstance(value, list) or (isinstance(value, tuple) and not isinstance(space, Tuple))):
+        return max(_count(each, space, path, False) for each in value)
     if hasattr(value, "edge_links"):
-        if isinstance(leaf, PaddedEdges):
+        if path == ("edges",):
             return 0 if value.edge_links is None else len(value.edge_links), False
-        value, path = value.nodes, ()
+        return count_items(space.nodes, value.nodes, ""), False
     if path:
-        return _count(value[str(path[0]) if isinstance(value, Tree) else path[0]], path[1:], leaf, is_batch)
-    shape = tuple(
-        value.shape if hasattr(value, "shape") else () if isinstance(leaf, PaddedSet) else np.shape(value)
-    )
-    if len(shape) == 2 + is_batch and shape[-1] == leaf.shape[1]:
+        return _count(
+            value[str(path[0]) if isinstance(value, Tree) else path[0]], space[path[0]], path[1:], is_batch
+        )
+    is_set = isinstance(space, PaddedSet)
+    shape = tuple(getattr(value, "shape", ()) if is_set else np.shape(value))
+    if len(shape) == 2 + is_batch and shape[-1] == space.shape[1]:
         return shape[-2], True
-    if not isinstance(leaf, PaddedSet):
+    if not is_set:
         raise ValueError
-    return count_items(leaf, value[0] if is_batch else value, ""), False
+    return count_items(space, value[0] if is_batch else value, ""), False
 
 
 def _resized(space: Any, sizes: Mapping[Path, int], path: Path = ()) -> Any:

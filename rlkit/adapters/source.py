@@ -26,6 +26,7 @@ from rlkit.adapters.padded_spaces import PaddedEdges, PaddedSet
 from rlkit.adapters.registry import env_maker, factory_maker, for_device
 from rlkit.adapters.sb3 import FromVecEnv, is_vec_env
 from rlkit.adapters.simulator import FromSimulator, is_simulator
+from rlkit.adapters.sizes import Pick, Sizes
 from rlkit.adapters.spaces import Env, Info
 from rlkit.adapters.spec import EnvSpec, GameSpec, Unavailable
 from rlkit.adapters.vector import FirstOfVector, is_envpool
@@ -80,6 +81,8 @@ class EnvSource:
         self.env, self.settings, self._training = env, settings or EnvSettings(), training
         self.attributes = Attributes()
         """What `Sampler.set_attr` has set. Whoever resets a new env for training applies them first."""
+        self.pick: Pick | None = None
+        """If a padded set's items are picked, as a curriculum tells, its cap follows the action's size."""
         self.opponents = Opponents()
         """In a game, who plays the seats that the policy does not."""
         env_args, preprocess = self.settings.env_args, self.settings.preprocess
@@ -106,7 +109,7 @@ class EnvSource:
         """Returns a new source in which `env_args` override this source's env args."""
         env_args = {**self.settings.env_args, **env_args}
         source = EnvSource(self.env, replace(self.settings, env_args=env_args))
-        source.attributes, source.opponents = self.attributes, self.opponents
+        source.attributes, source.opponents, source.pick = self.attributes, self.opponents, self.pick
         return source
 
     def probe(self) -> EnvSpec:
@@ -186,7 +189,11 @@ class EnvSource:
             )
         )
         has_state = isinstance(env, GameEnv) and self.settings.critic_state and self._training
-        return spec.with_state(_state_space(env.match.game)) if has_state else spec  # type: ignore[attr-defined]
+        spec = spec.with_state(_state_space(env.match.game)) if has_state else spec  # type: ignore[attr-defined]
+        if self.pick and PaddedSet in kinds:
+            sizes = Sizes(spec, self.pick)
+            return sizes.spec_at(sizes.for_acting_in(spec))
+        return spec
 
     def _game_env(self, game: Game) -> GameEnv:
         return GameEnv(game, self.settings.seats, self.settings.mask_key, lambda: self.opponents)

@@ -48,7 +48,7 @@ class GameSpec:
     @property
     def has_other_seats(self) -> bool:
         """Whether some seats are only for opponents."""
-        return 0 < len(self.own_seats) < len(self.seats)
+        return bool(self.own_seats)
 
 
 @dataclass(frozen=True)

@@ -220,13 +220,15 @@ class ActorCriticAgent(NetworkAgent):
     def resize(self, sizes: tuple[int, ...]) -> None:
         before = self.spec
         super().resize(sizes)
-        if not self._candidates or self.spec is before:
+        if not self._candidates or self.spec.action_space == before.action_space:
             return
         self._candidates = self._candidates.for_spec(self.spec)
-        old, new = self.distribution, self.make_distribution().to(self.device)
+        old, new = self.distribution, self.make_distribution().to(self.device).eval()
         if isinstance(old, Mixed) and isinstance(new, Mixed):
-            new.continuous = old.continuous  # an optimiser may hold its weights
-        self.distribution = new.eval()
+            new.continuous = old.continuous  # the algo holds on to its bounds
+        # The very same tensors, which an optimiser may hold. A shape that has changed raises.
+        new.load_state_dict(old.state_dict(keep_vars=True), assign=True)
+        self.distribution = new
 
     def _picked_input(self) -> int | None:
         return self._policy_leaves.index(self._candidates.leaf) if self._candidates else None

@@ -105,6 +105,7 @@ class NetworkAgent(NotesArguments, Agent):
             self.settings.refuse_unused(self.unused_settings())
             self.encoder = None if encoder is None else self._built(encoder)
             self._build()
+            self._are_caps_free = not self.own_module or self._module_takes_any_cap()
         self.eval()
         self.useful_threads = self.settings.threads or (usable_cores() if self.is_large else 1)
         self.place(device)
@@ -350,7 +351,7 @@ class NetworkAgent(NotesArguments, Agent):
 
     def sizes(self, spec: EnvSpec | None = None) -> Sizes:
         """Returns the sizes that the weights do not depend on, in the agent's own spec or in `spec`."""
-        return Sizes(spec or self.spec, self.pick)
+        return Sizes(spec or self.spec, self.pick, self._are_caps_free)
 
     def misfit(self, spec: EnvSpec) -> str | None:
         """Like `EnvSpec.difference`, but allows any size that the weights do not depend on."""
@@ -448,15 +449,27 @@ class NetworkAgent(NotesArguments, Agent):
         return built(module, self.spec.without(critic_keys(self)), self.own_module)
 
     @torch.no_grad()
-    def _shapes_from(self, module: nn.Module) -> object:
+    def _shapes_from(self, module: nn.Module, more_items: int = 0) -> object:
         """Returns the shapes of a user's module's outputs for three blank observations."""
         blank = [
             torch.zeros(
-                (3, *leaf.shape), dtype=torch.int64 if isinstance(leaf, IndexInput) else torch.float32
+                (3, leaf.shape[0] + more_items, leaf.shape[1])
+                if isinstance(leaf, SetInput)
+                else (3, *leaf.shape),
+                dtype=torch.int64 if isinstance(leaf, IndexInput) else torch.float32,
             )
             for leaf in self.inputs
         ]
         return shapes_of(module.cpu().eval()(self._for_own_module(blank)))
+
+    def _module_takes_any_cap(self) -> bool:
+        if not any(isinstance(leaf, SetInput) for leaf in self.inputs):
+            return False
+        module = self.get_submodule(self.own_module or "")
+        try:
+            return self._shapes_from(module, more_items=1) == self._shapes_from(module)
+        except Exception:  # whatever a user's module raises at a size that it was not made for
+            return False
 
     def _encoder_width(self, encoder: nn.Module) -> int:
         match self._shapes_from(encoder):

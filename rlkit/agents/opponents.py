@@ -1,6 +1,7 @@
 """The players that take a game's other seats: a network, a function, or random play."""
 
 import copy
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from rlkit.adapters import EnvSpec, spaces, values
-from rlkit.adapters.matches import Match, Opponent
+from rlkit.adapters.matches import Match, Opponent, Opponents
 from rlkit.agents.base import Agent
 from rlkit.agents.network_agent import policy_spec
 from rlkit.agents.scripted import FunctionPolicy, RandomPolicy
@@ -35,6 +36,25 @@ def as_opponent(player: Any, stochastic: bool = True, frozen: bool = False) -> O
             f"An opponent is a policy, such as rlkit.load_policy(RUN), a function or 'random', not {player!r}"
         )
     return FunctionOpponent(player)
+
+
+def require_same_preprocessing(opponent: object, preprocess: object) -> None:
+    """All seats see one env, so a trained opponent must have learned under the same wrappers."""
+    if isinstance(spec := getattr(opponent, "spec", None), EnvSpec) and spec.preprocess != preprocess:
+        raise UsageError(
+            f"The opponent trained with the preprocessing {spec.preprocess or 'none'}, but the game has "
+            f"{preprocess or 'none'}. Use the same for both."
+        )
+
+
+def checksum(opponents: Opponents) -> int:
+    """Of the networks' weights, to notice that a fixed opponent has changed."""
+    networks = (
+        each.agent for _, each in sorted(opponents.players.items()) if isinstance(each, AgentOpponent)
+    )
+    return zlib.crc32(
+        b"".join(p.detach().float().numpy().tobytes() for each in networks for p in each.parameters())
+    )
 
 
 class AgentOpponent:
@@ -78,10 +98,13 @@ class AgentOpponent:
         return values.one_by_one(self._actions_for_env(action), self._spec.action_space)
 
     def _checked_mask(self, match: Match, seat: int) -> Array | None:
-        spec, mask = match.seat_inputs()
+        spec, mask = match.seat_inputs(self._spec.masks)
         if seat not in self._checked_seats:
             if difference := self._spec.difference(spec, with_caps=False):
-                raise UsageError(f"the opponent cannot play {match.game.seats[seat]}, where {difference}")
+                raise UsageError(
+                    f"the opponent cannot play {match.game.seats[seat]}, where {difference}. Choose one that "
+                    "trained for that seat. A league needs all seats to be alike"
+                )
             self._checked_seats.add(seat)
         return mask
 

@@ -30,8 +30,8 @@ _MAX_IMPORTANCE_WEIGHT = 2.0
 class OnPolicySettings(AlgoSettings):
     gamma: Fraction = AUTO
     """Discount for a step, or for a unit of time if the env gives durations. Default: 0.995. The cautious
-    default is 0.99, and applies if the agent is recurrent or large, has only discrete observations, or plays a
-    turn-based game."""
+    default is 0.99, and applies if the agent is recurrent or large, has only discrete observations, or plays
+    a turn-based game."""
     gae_lambda: Fraction = AUTO
     """0 trusts the value function, 1 trusts the sampled returns. Default: 0.95, or 0.7 in a turn-based
     game."""

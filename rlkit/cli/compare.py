@@ -84,10 +84,11 @@ def main(args: Sequence[str]) -> None:
             step_limit=settings.step_limit,
             n_envs=settings.n_envs,
             mask_key=settings.mask_key or configs[0].get("mask_key"),
-            **options | settings.game_options(configs[0]),
+            **options | settings.game_options(*configs),
         )
     if out:
         conditions = {key: options[key] for key in ("env", "env_args", "preprocess", "stochastic")}
+        conditions |= {key: name for key, name in settings.game_names(*configs).items() if name}
         results.write_comparison(out, json.loads(results.json_line(conditions)) | comparison, cases)
     _show(comparison)
 

@@ -68,13 +68,25 @@ class MatchFlags(EnvFlags):
     seats: tuple[str, ...] = ()
     """In a game, the agents that the policy plays. Default: those that it trained for, or each in turn."""
 
-    def game_options(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the keywords of `evaluate` for a game. Those that have no value are None."""
+    def game_options(self, *configs: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the keywords of `evaluate` for a game, which are None for any other env."""
+        names = self.game_names(*configs)
+        return names | {"opponent": load_player(names["opponent"], self.trust_code, [SELF])[0]}
+
+    def game_names(self, *configs: Mapping[str, Any]) -> dict[str, Any]:
+        """Like `game_options`, with the opponent by name. Several runs must agree on both."""
+        names, *others = map(self._names_for, configs)
+        if any(other != names for other in others):
+            raise UsageError(
+                "These runs had different opponents or seats. Settle them with --opponent and --seats."
+            )
+        return names
+
+    def _names_for(self, config: Mapping[str, Any]) -> dict[str, Any]:
         own = config if self.env in (None, config.get("env")) else {}
         key = "eval_opponent" if "eval_opponent" in {*own, *own.get("python_only", ())} else "opponent"
         if not self.opponent:
             trust.require(own, self.trust_code, [key])
             if key in own.get("python_only", ()):
                 raise UsageError("This run's opponent came from Python code. Name one with --opponent.")
-        opponent = load_player(self.opponent or own.get(key), self.trust_code, [SELF])[0]
-        return {"opponent": opponent, "seats": self.seats or own.get("seats") or None}
+        return {"opponent": self.opponent or own.get(key), "seats": self.seats or own.get("seats") or None}

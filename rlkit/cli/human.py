@@ -26,10 +26,16 @@ class Human:
                 f"A person types one number a move, so --human needs Discrete actions, not {others[0]}."
             )
         self._spaces: Mapping[str, Any] = action_spaces
+        self._actions = range(1)
+
+    def show_the_end(self, env: Any, step: Mapping[str, Any]) -> None:
+        """An `on_step` for `evaluate`, which sees the game from the policy's seat."""
+        if step["terminated"] or step["truncated"]:
+            print(f"\n{picture(env.env, step['next_observation'], self._actions, 'OX')}")
 
     def __call__(self, observation: object, mask: Array | None, env: Any, seat: str) -> int:
         space = self._spaces[seat]
-        actions = range(space.start, space.start + space.n)
+        actions = self._actions = range(space.start, space.start + space.n)
         legal = [str(action) for i, action in enumerate(actions) if mask is None or mask[i]]
         print(f"\n{picture(env, observation, actions, 'XO')}")
         while True:
@@ -48,7 +54,7 @@ def picture(env: Any, observation: Any, actions: range, marks: str) -> str:
     """Returns the env's own text, or else a board with `marks` for its two planes, or else the numbers."""
     if getattr(env, "render_mode", None) == "ansi":
         text = env.render()
-        return str(text if isinstance(text, str) else text[0])
+        return str(text[0] if isinstance(text, tuple) else text or "")  # None if it has printed
     seen = observation.get("observation", observation) if isinstance(observation, Mapping) else observation
     layout = grid_layout(seen.shape) if isinstance(seen, np.ndarray) else None
     if not (layout and layout[0] == 2):

@@ -14,7 +14,7 @@ from rlkit.adapters.game_env import GameEnv
 from rlkit.adapters.source import preprocessing_of
 from rlkit.checkpoints.contents import Checkpoint
 from rlkit.cli import env_choice, flags
-from rlkit.cli.human import Human, Quit, picture
+from rlkit.cli.human import Human, Quit
 from rlkit.errors import EnvError, UsageError
 from rlkit.evaluation import evaluate
 from rlkit.experiments.video import Video
@@ -90,19 +90,20 @@ def _play_against(checkpoint: Checkpoint, settings: PlayFlags, options: dict[str
         if not isinstance(env, GameEnv):
             raise UsageError(f"--human needs a game with several agents, and {source.name} has one.")
         game = env.match.game
-        human = Human({name: game.spaces(i)[1] for i, name in enumerate(game.seats) if name not in seats})
+        human = Human(
+            {
+                name: game.spaces(i)[1]
+                for i, name in enumerate(game.seats)
+                if name not in env.game_spec.own_seats
+            }
+        )
         if "ansi" in env.metadata.get("render_modes", ()):
             options["env_args"]["render_mode"] = "ansi"
-
-    def show_the_end(env: Any, step: dict[str, Any]) -> None:
-        if step["terminated"] or step["truncated"]:
-            actions = range(env.action_space.start, env.action_space.start + env.action_space.n)
-            print(f"\n{picture(env.env, step['next_observation'], actions, 'OX')}")
 
     with suppress(Quit):
         for seed in range(options.pop("seed"), settings.seed + settings.episodes):
             result = evaluate(
-                policy, episodes=1, seed=seed, opponent=human, seats=seats, on_step=show_the_end,
+                policy, episodes=1, seed=seed, opponent=human, seats=seats, on_step=human.show_the_end,
                 timeout=math.inf, step_limit=settings.step_limit, **options,
             )  # fmt: skip
             rates = result.results

@@ -20,6 +20,8 @@ S = TypeVar("S", bound=Settings)
 LEAGUE = "league"
 
 _IN_A_LEAGUE = OnlyIf(lambda run: run.opponent == LEAGUE, "without a league. Set opponent to league")
+EVAL_EPISODES, EVAL_GAMES = 20, 100
+
 _WITH_EVALUATION = OnlyIf(
     lambda run: (
         run.eval_every_steps
@@ -29,6 +31,10 @@ _WITH_EVALUATION = OnlyIf(
         or run.opponent == LEAGUE
     ),
     "without evaluations. Set eval_every_steps",
+)
+# Every run without evaluations records EVAL_EPISODES too.
+_IF_OTHER_EPISODES = _WITH_EVALUATION._replace(
+    applies=lambda run: _WITH_EVALUATION.applies(run) or run.eval_episodes == EVAL_EPISODES
 )
 
 
@@ -74,7 +80,7 @@ class GameSettings(Settings):
     """Who plays the other seats: self, league, random, a run, or module:function. Default: self, or random
     if seats leaves some out."""
     eval_opponent: EnvLike | None = None
-    """Whom evaluations play. It turns them on, with 100 games. Default: a fixed opponent of training; else
+    """Whom evaluations play. It turns them on. Default: a fixed opponent of training; else
     random, unless the seats are a team."""
     league_size: Annotated[Count, _IN_A_LEAGUE] = 8
     """The most past policies in the league."""
@@ -101,8 +107,8 @@ class RunnerSettings(GameSettings):
     """Evaluate on this env, whose score then picks the best checkpoint. Default: the training env."""
     eval_env_args: EnvArgs = field(default_factory=dict)
     """Keywords for the evaluation's env. Without eval_env, they override env_args."""
-    eval_episodes: Annotated[Count, _WITH_EVALUATION] = 20
-    """Episodes in each such evaluation."""
+    eval_episodes: Annotated[Count, _IF_OTHER_EPISODES] = AUTO
+    """Episodes in each such evaluation. Default: 20, or 100 games against an eval_opponent."""
     eval_workers: Annotated[CountOrZero, _WITH_EVALUATION] = 0
     """Processes for each such evaluation."""
     eval_step_limit: Count | None = None

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from rlkit.adapters import EnvSpec, spaces, values
 from rlkit.adapters.conversion import as_numbers, entries_of, with_shape
 from rlkit.adapters.mask_forms import part_sizes
-from rlkit.agents import Agent
+from rlkit.agents import Agent, NetworkAgent
 from rlkit.agents.probes import blank_observation
 from rlkit.buffers import Array, Tree, leaves
 from rlkit.errors import UsageError
 from rlkit.evaluation.batch_masks import BatchMaskReader, map_parts
+from rlkit.models.sets import HEAD_SIZE
 
 # A chunk has at most this many rows, and about this many activations.
 _MAX_ROWS, _MAX_ACTIVATIONS = 4096, 2**25
@@ -41,6 +42,10 @@ class BatchReader:
         n_inputs = sum(math.prod(leaf.shape or ()) for leaf in spaces.leaf_spaces(self._space))
         widths = sum(layer.out_features for layer in agent.modules() if isinstance(layer, nn.Linear))
         per_row = _ACTIVATIONS_PER_INPUT * n_inputs + widths + spec.mask_size + agent.state_size
+        if sizes := agent.sizes().current if isinstance(agent, NetworkAgent) else ():
+            # Each item is embedded, and in attention each head scores every pair of items.
+            width, has_attention = agent.settings.embedding_size, bool(agent.settings.attention)
+            per_row += sum(n * width * (4 + has_attention * n // HEAD_SIZE) for n in sizes)
         self._max_rows = max(1, min(_MAX_ROWS, _MAX_ACTIVATIONS // per_row))
 
     def read(

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from rlkit.adapters.source import EnvLike, preprocessing_of
-from rlkit.errors import RlkitError
+from rlkit.errors import RlkitError, UsageError
 from rlkit.evaluation import metrics
 from rlkit.evaluation.env_pool import EnvCache
 from rlkit.evaluation.episodes import Case, OnStep
@@ -43,6 +43,11 @@ def compare(
         preprocessing_of(spec, options.get("preprocess")) for spec in map(spec_of, policies.values()) if spec
     }
     options |= {"preprocess": wrappers.pop() or "none"} if len(wrappers) == 1 else {}
+    seats = {spec.game.own_seats for spec in map(spec_of, policies.values()) if spec and spec.game}
+    if seats and options.get("seats") is None:
+        if len(seats) > 1:
+            raise UsageError("These policies trained for different seats. Choose some, with seats (--seats).")
+        options["seats"] = seats.pop()
     results = {}
     with closing(EnvCache()) as cache:
         for name, policy in policies.items():

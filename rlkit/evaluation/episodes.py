@@ -271,7 +271,10 @@ class EpisodeLoop:
 
     def _result(self, episode: _Episode, is_cut: bool) -> Played:
         is_stalled = is_cut and episode.total <= episode.total_at_half
-        outcome = Outcome(episode.total, episode.steps, metrics.numbers_in(episode.info), is_cut, is_stalled)
+        info = metrics.numbers_in(episode.info)
+        if is_cut and isinstance(env := episode.slot.env, GameEnv):
+            info |= env.match.result(is_cut=True)
+        outcome = Outcome(episode.total, episode.steps, info, is_cut, is_stalled)
         return Played(outcome, zlib.crc32(episode.first_input + self._player.input_of(episode.row)))
 
     def _env_error(self, index: int, step: int, error: Exception) -> EnvError:

@@ -11,9 +11,10 @@ import numpy as np
 from rlkit import checks
 from rlkit.adapters import EnvSettings, EnvSource
 from rlkit.adapters.heartbeat import Stop, WatchedHeartbeat
-from rlkit.adapters.matches import RESULTS
+from rlkit.adapters.matches import OPPONENT_RETURN, RESULTS
 from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.agents import Agent
+from rlkit.agents.opponents import require_same_preprocessing
 from rlkit.buffers import Tree, require_memory
 from rlkit.errors import UsageError
 from rlkit.evaluation import metrics
@@ -68,7 +69,7 @@ class Evaluation:
     @property
     def results(self) -> dict[str, float]:
         """For games against an opponent: `win_rate`, `draw_rate` and `loss_rate`. Otherwise empty."""
-        has_results = any(info.keys() >= set(RESULTS) for info in self.infos)
+        has_results = any(info.keys() >= {*RESULTS, OPPONENT_RETURN} for info in self.infos)
         return {f"{key}_rate": metrics.mean(self.metric(key)) for key in RESULTS} if has_results else {}
 
     def metric(self, key: str) -> list[float]:
@@ -184,7 +185,9 @@ def evaluate(
     masks, mask_key = (
         (policy.spec.masks, policy.spec.mask_key) if isinstance(policy, Policy) else (True, mask_key)
     )
-    preprocess = preprocessing_of(spec_of(policy), preprocess)
+    if preprocess is None and (trained := spec_of(policy)):
+        require_same_preprocessing(opponent, trained.preprocess)
+    preprocess = preprocessing_of(spec_of(policy) or spec_of(opponent), preprocess)
     trained_game = policy.spec.game if isinstance(policy, Policy) else None
     seats = seats if seats is not None else trained_game.own_seats if trained_game else ()
     settings = EnvSettings(env_args or {}, preprocess, vectorized, masks, mask_key, seats=cast(Any, seats))

@@ -74,7 +74,7 @@ def export_onnx(
     default is all that the policy has, except a value that would need `critic_only` keys as inputs.
 
     Returns the dtype and shape of each input and then each output, by name. N stands for the batch
-    size, and n for the size of a set or list of candidates, which may be any.
+    size, n for any size of a set or list of candidates, and m for any number of edges.
     """
     runtime = import_onnxruntime()
     checks.extra("onnxscript", PACKAGES)
@@ -132,7 +132,7 @@ def export_onnx(
     free_axes["probabilities"] = range(1 + (agent.spec.action_space != larger.spec.action_space))
     described = {}
     for name, array in (inputs | expected).items():
-        free = ["N", "n"][: len(free_axes.get(name, [0]))]
+        free = ["N", "m" if name.endswith(".edges") else "n"][: len(free_axes.get(name, [0]))]
         described[name] = f"{array.dtype}[{', '.join(map(str, [*free, *array.shape[len(free) :]]))}]"
     return described
 

@@ -14,13 +14,14 @@ from rlkit.errors import EnvError, RlkitError, UsageError, describe
 from rlkit.system.working_folder import WorkingFolder
 
 _MIN_GAMES, _MAX_GAMES, _MAX_TURNS = 2, 16, 1_000
+_STANDARD_ERRORS, _OPPOSED_CORRELATION = 3, -0.7
 
 
 def opponents_for(env: object, policy: object, opponent: object, stochastic: bool) -> Opponents | None:
     """Returns the players of the other seats, or None if `env` is no game. A network opponent samples."""
     if not isinstance(env, GameEnv):
         if opponent is not None:
-            raise UsageError("This env has only one agent. Leave out the opponent.")
+            raise UsageError("This env has only one agent, so it takes no opponent, given or from the run.")
         return None
     if opponent is None:
         opponent = default_opponent(env)
@@ -31,8 +32,17 @@ def opponents_for(env: object, policy: object, opponent: object, stochastic: boo
 
 
 def default_opponent_in(source: EnvSource) -> str:
-    with WorkingFolder().active(), closing(source.make()) as env:
-        return default_opponent(env)
+    """Makes one more env, beside any that a sampler has."""
+    with WorkingFolder().active():
+        try:
+            env = source.make()
+        except Exception as error:
+            raise EnvError(
+                f"A second {source.name} failed to start ({describe(error)}). It was to show whether the "
+                "seats compete. For a team, pass eval_opponent='self' (--eval-opponent self)."
+            ) from error
+        with closing(env):
+            return default_opponent(env)
 
 
 def default_opponent(env: GameEnv) -> str:
@@ -52,15 +62,26 @@ def default_opponent(env: GameEnv) -> str:
 
 
 def seats_compete(returns: Sequence[Sequence[float]], is_turn_based: bool) -> bool:
-    """Whether the seats' returns in some games [games, seats] differ more than their total varies.
+    """Whether some games' returns [games, seats] show that one seat's gain is another's loss.
 
-    Then one seat's gain is another's loss. Without any such sign, a turn-based game counts as a contest.
+    Without any rewards, a turn-based game counts as a contest.
     """
-    table = np.array(returns)
+    table = np.array(returns, float)
     between_seats, between_games = table.var(1).mean() * table.shape[1], table.sum(1).var()
-    if table.shape[1] > 1 and not (between_seats or between_games):
+    if not (between_seats or between_games):
         return is_turn_based
-    return bool(between_games < between_seats / 2)
+    if between_games < between_seats / 2:
+        return True
+    # With sides of different sizes the total varies too. Then one seat steadily gains while another loses, or
+    # some seat's return moves against the first's.
+    means = table.mean(0)
+    lead = table[:, means.argmax()] - table[:, means.argmin()]
+    is_steady = lead.mean() * len(lead) ** 0.5 > _STANDARD_ERRORS * lead.std()
+    centred = table - means
+    sizes = np.linalg.norm(centred, axis=0)
+    moves_against = centred[:, 0] @ centred < _OPPOSED_CORRELATION * sizes[0] * sizes
+    is_opposed = (means.min() < 0 < means.max() and is_steady) or moves_against.any()
+    return bool(is_opposed and len(table) == _MAX_GAMES)
 
 
 def _random_returns(match: Match) -> list[list[float]]:

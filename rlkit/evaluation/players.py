@@ -61,7 +61,7 @@ class Player(Protocol):
         """Returns an action for `env.step` for each of `rows`."""
 
 
-def spec_of(policy: AnyPolicy) -> EnvSpec | None:
+def spec_of(policy: object) -> EnvSpec | None:
     """Returns a trained policy's env spec, or None for a function or random play."""
     return policy.spec if isinstance(policy, Policy | Agent) else None
 

@@ -225,12 +225,18 @@ class Policy:
         agent, sizes, game = self.agent, self._sizes, self._agent_spec.game
         if not (sizes and sizes.free and isinstance(agent, NetworkAgent)):
             return self
+        if mask is None and (source := self.spec.mask_source) and source.place == "observation":
+            one = observation[0] if isinstance(observation, list) and observation else observation
+            mask = one.get(source.key) if isinstance(one, Mapping) else None
+            mask = mask if one is observation or mask is None else [mask]
         if game and game.has_state and not has_state:
             observation = {OBSERVATION: observation}
         needed = sizes.to_hold(observation, is_batch, mask)
         if needed == sizes.current and agent.spec is self._agent_spec:  # a curriculum resizes the agent
             return self
-        if (sized := self._by_size.get(key := (needed, agent.device))) is None:
+        # A copy shares the agent's tensors, but not these.
+        key = needed, agent.device, agent.values_are_rescaled, has_state and agent.value_units is None
+        if (sized := self._by_size.get(key)) is None:
             sized = Policy(agent.resized(needed))
             sized._sizes = None
             kept = list(self._by_size.items())[1 - _MAX_SIZES :]

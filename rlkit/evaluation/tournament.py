@@ -27,7 +27,6 @@ class _Lineup(NamedTuple):
     """Plays all the other seats."""
 
 
-@checks.keywords
 def arena(
     players: Mapping[str, AnyPolicy],
     env: EnvLike,
@@ -73,8 +72,7 @@ def arena(
             except RlkitError as error:
                 error.args = (f"With {lineup.player} against {lineup.opponent}: {error}",)
                 raise
-            wins, _, losses = (round(sum(result.metric(key))) for key in RESULTS)
-            counts = wins, count - wins - losses, losses  # a game that was cut is a draw
+            counts = [round(sum(result.metric(key))) for key in RESULTS]
             label = (
                 ", ".join(lineup.seats) if lineup.player == first else f"all but {', '.join(lineup.seats)}"
             )
@@ -104,10 +102,11 @@ def _lineups(
     first: str, second: str, seats: tuple[str, ...], own_seats: Mapping[str, tuple[str, ...]]
 ) -> list[_Lineup]:
     """A policy that trained for certain seats keeps them. With three or more, each side plays alone."""
-    for player, opponent in ((first, second), (second, first)):
-        if player in own_seats:
-            return [_Lineup(player, own_seats[player], opponent)]
-    orders = [(first, second)] if len(seats) == 2 else [(first, second), (second, first)]
+    both = (first, second), (second, first)
+    if kept := [_Lineup(player, own_seats[player], other) for player, other in both if player in own_seats]:
+        fill_the_table = sorted(seat for lineup in kept for seat in lineup.seats) == sorted(seats)
+        return kept[:1] if fill_the_table else kept
+    orders = both[:1] if len(seats) == 2 else both
     return [_Lineup(player, (seat,), opponent) for player, opponent in orders for seat in seats]
 
 

@@ -25,7 +25,7 @@ from rlkit.system.files import PathLike
 from rlkit.system.resources import float32_by_default, torch_threads
 
 # An action with a log-probability below this was masked out.
-_ILLEGAL_LOG_PROB = -1e19
+_ILLEGAL_LOG_PROB = -1e8
 # Memory per step for its return, episode index and shuffled position, and their intermediate arrays.
 _BYTES_PER_STEP = 80
 
@@ -55,8 +55,9 @@ def clone(
     clone_settings, path = CloneSettings.from_keywords(settings), file_format.new_path(out) if out else None
     if not isinstance(agent, ActorCriticAgent):
         raise UsageError(f"Cloning fits an ActorCriticAgent, not {type(agent).__name__}.")
-    if difference := agent.spec.difference(demonstrations.spec):
+    if difference := agent.misfit(demonstrations.spec):
         raise UsageError(f"The agent was built for another env: in the demonstrations, {difference}.")
+    agent.resize(agent.sizes().of_spec(demonstrations.spec))
     with float32_by_default():
         means = _fit(agent, demonstrations.steps, clone_settings)
     stats = checked_stats(means, 0)

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlkit import checks
-from rlkit.adapters import EnvSettings, EnvSource, EnvSpec, values
+from rlkit.adapters import EnvSettings, EnvSource, EnvSpec, spaces, values
 from rlkit.adapters.group import step_example
 from rlkit.adapters.masks import MaskReader
+from rlkit.adapters.padded_spaces import PaddedSet
 from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.buffers import Array, Tree, leaves, map_leaves, require_memory
 from rlkit.buffers.tree import named_leaves
@@ -93,7 +94,8 @@ def record(
 ) -> Demonstrations:
     """Play whole episodes as `evaluate` does, and return them as demonstrations.
 
-    Sets are padded to `max_items` and `max_edges`. In a game, each episode is that of one seat.
+    Sets are padded to `max_items` and `max_edges`, by default a trained policy's.
+    In a game, each episode is that of one seat.
     """
     trained_spec = spec_of(policy)
     preprocess = preprocessing_of(trained_spec, preprocess)
@@ -101,6 +103,9 @@ def record(
     masks, mask_key = (trained_spec.masks, trained_spec.mask_key) if trained_spec else (True, mask_key)
     settings = EnvSettings(env_args or {}, preprocess, vectorized, masks, mask_key, duration_key)
     seats = seats or (trained_spec.game.own_seats if trained_spec and trained_spec.game else ())
+    trained_leaves = list(spaces.leaf_spaces(trained_spec.observation_space)) if trained_spec else []
+    caps = {leaf.setting: leaf.cap for leaf in trained_leaves if isinstance(leaf, PaddedSet)}
+    max_items, max_edges = max_items or caps.get("max_items"), max_edges or caps.get("max_edges")
     settings = replace(settings, max_items=max_items, max_edges=max_edges, seats=tuple(seats))
     source = EnvSource(env, settings, training=False)
     options: dict[str, Any] = {"seed": seed, "stochastic": stochastic, "step_limit": step_limit}

@@ -18,7 +18,7 @@ from rlkit.adapters.matches import SELF
 from rlkit.checkpoints import store
 from rlkit.checkpoints.contents import Checkpoint
 from rlkit.checkpoints.players import load_player
-from rlkit.config.run import LEAGUE, RunConfig
+from rlkit.config.run import RunConfig
 from rlkit.evaluation import Evaluation, evaluate
 from rlkit.runners.assembly import train_config
 from rlkit.runners.run_folder import CONFIG
@@ -142,6 +142,6 @@ def _evaluate_checkpoint(config: RunConfig, folder: Path, episodes: int) -> Eval
     options = {name: getattr(config, name) for name in ("vectorized", "preprocess", "timeout")}
     options |= {"n_envs": config.eval_n_envs, "step_limit": config.eval_step_limit}
     policy, env_args = Checkpoint.read(folder).policy(), config.env_args
-    opponent = config.eval_opponent or (None if config.opponent in (SELF, LEAGUE) else config.opponent)
-    options["opponent"] = load_player(opponent, False, [SELF])[0]
+    # Not training's opponent, which may differ between the runs that are ranked together.
+    options["opponent"] = load_player(config.eval_opponent, False, [SELF])[0]
     return evaluate(policy, config.env, episodes, env_args=env_args, **options)

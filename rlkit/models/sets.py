@@ -128,7 +128,7 @@ class CandidateScorer(nn.Module):
         self.width, self.key = width, orthogonal(nn.Linear(width, width))
 
     def forward(self, candidates: Candidates, query: Tensor) -> Tensor:
-        """Padding is never picked, even if the env's mask allows it."""
+        """Padding is not picked while any item is legal, even if the env's mask allows it."""
         keys, present = in_float32(self.key, candidates.embedded).relu(), candidates.present
         logits = (keys * query[:, None]).sum(2) / math.sqrt(self.width)
         return logits if present is None else torch.where(present, logits, _ABSENT_SCORE)

@@ -38,11 +38,14 @@ class Curriculum:
         `Runner` passes its `learner`, so that the overrides reach the samplers of all ranks.
         """
         self._envs, self._stages = learner or sampler, checked_stages("stages", stages)
+        sampler.source.pick = agent.pick if agent else None
         for number, stage in enumerate(self._stages if sampler.may_probe else (), 1):
             with WorkingFolder().active():
                 spec = sampler.source.with_args(stage["env_args"]).probe()
             if difference := agent.misfit(spec) if agent else sampler.spec.difference(spec):
                 raise UsageError(f"One agent must fit every stage, but in stage {number} {difference}.")
+            if spec.game != sampler.spec.game:
+                raise UsageError(f"Every stage must have the same agents, but stage {number} has others.")
         self._enter(0)
 
     @property

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from rlkit import user_code
+from rlkit.adapters.matches import SELF
 from rlkit.adapters.registry import name_in_a_config
 from rlkit.config import trust
-from rlkit.config.run import RunnerSettings
+from rlkit.config.run import EVAL_EPISODES, EVAL_GAMES, RunnerSettings
 from rlkit.errors import UsageError, warn
 from rlkit.key_values import env_args_as_text
 from rlkit.runners.self_play import with_opponents
@@ -15,6 +16,7 @@ from rlkit.samplers import Sampler
 
 _EVALUATION_ENV = "eval_env", "eval_env_args"
 _BATCHES_PER_EVALUATION, _MIN_STEPS_PER_EVALUATION = 10, 10_000
+_DEVICE_GAME_FACTOR = 10
 
 
 def resolved_settings(
@@ -46,11 +48,17 @@ def resolved_settings(
         every = max(
             _MIN_STEPS_PER_EVALUATION, _BATCHES_PER_EVALUATION * sampler.n_envs * sampler.n_rows * n_ranks
         )
+        # Games on tensors are evaluated one at a time, which is far slower than their training.
+        every *= _DEVICE_GAME_FACTOR if sampler.mode == "device" and sampler.spec.game else 1
         settings = replace(settings, eval_every_steps=every)
+    if settings.eval_episodes is None:
+        is_contest = settings.eval_opponent not in (None, SELF)
+        settings = replace(settings, eval_episodes=EVAL_GAMES if is_contest else EVAL_EPISODES)
     entries = config_entries(settings)
-    if recorded.get("eval_every_steps") and any(entries[key] != recorded.get(key) for key in _EVALUATION_ENV):
+    conditions = *_EVALUATION_ENV, "eval_opponent" if settings.eval_opponent else "opponent"
+    if recorded.get("eval_every_steps") and any(entries[key] != recorded.get(key) for key in conditions):
         warn(
-            "The evaluation's env has changed, but the best checkpoint so far keeps its score on the old one."
+            "The evaluation's env has changed, or its opponent, but the best checkpoint keeps its old score."
         )
     return settings
 

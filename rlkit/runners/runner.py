@@ -76,6 +76,7 @@ class Runner:
         self._learner.callbacks = Callbacks(callbacks, self)
         recorded = recorded_settings(run_dir) if resume and run_dir else {}
         self.settings = recording.resolved_settings(settings, recorded, sampler, self._learner.n_ranks)
+        sampler.source.pick = agent.pick  # here for every rank, because only the first has the curriculum
         self._trust_code = checks.flag("trust_code", trust_code)
         self._evaluator = self._make_evaluator()
         self.config_entries: dict[str, object] = {
@@ -91,7 +92,7 @@ class Runner:
         self._tags, self._loggers, self._console = tags, list(loggers), Console(quiet=quiet)
         for service, name in ((WandbLogger, self.settings.wandb), (MlflowLogger, self.settings.mlflow)):
             self._loggers += [service(name)] if name else []
-        self._tracker = Tracker(info_keys=self.settings.info_keys)
+        self._tracker = Tracker(info_keys=(*self.settings.info_keys, *self_play.result_keys(self.settings)))
         self._folder: RunFolder | None = None
         self._checkpointer: Checkpointer | None = None
         self._csv_logger: CsvLogger | None = None

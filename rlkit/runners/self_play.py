@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from rlkit.adapters.matches import SELF
+from rlkit.adapters.matches import RESULTS, SELF
 from rlkit.checkpoints.players import load_player, names_a_run
 from rlkit.config.run import LEAGUE, RunnerSettings
 from rlkit.errors import UsageError
@@ -13,7 +13,6 @@ from rlkit.runners.learner import Learner
 from rlkit.samplers import Sampler
 
 _WORDS = SELF, LEAGUE
-_EVALUATION_GAMES = 100
 
 
 def with_opponents(settings: RunnerSettings, sampler: Sampler) -> RunnerSettings:
@@ -30,9 +29,6 @@ def with_opponents(settings: RunnerSettings, sampler: Sampler) -> RunnerSettings
         eval_opponent = None if eval_opponent == SELF else eval_opponent
     if eval_opponent == LEAGUE:
         raise UsageError("Evaluation needs a fixed opponent: a run, module:function or random.")
-    if eval_opponent is not None and not settings.eval_every_steps:
-        is_default = settings.eval_episodes == RunnerSettings.eval_episodes
-        settings = replace(settings, eval_episodes=_EVALUATION_GAMES) if is_default else settings
     opponent, eval_opponent = (
         str(Path(name).expanduser().absolute()) if names_a_run(name, _WORDS) else name  # type: ignore[arg-type]
         for name in (opponent, eval_opponent)
@@ -59,9 +55,18 @@ def seat_opponents(settings: RunnerSettings, learner: Learner, trust_code: bool)
 
 def summary(settings: RunnerSettings) -> dict[str, object]:
     """Returns the lines about opponents that a run prints as it starts."""
-    named = {"opponent": settings.opponent, "evaluated vs": settings.eval_opponent}
+    is_team = settings.opponent == SELF and settings.eval_opponent in (None, SELF)
+    named = {
+        "opponent": "none: the seats are a team" if is_team else settings.opponent,
+        "evaluated vs": settings.eval_opponent,
+    }
     return {
         label: each if isinstance(each, str) else getattr(each, "__name__", type(each).__name__)
         for label, each in named.items()
         if each is not None
     }
+
+
+def result_keys(settings: RunnerSettings) -> tuple[str, ...]:
+    """Returns the info keys to log besides the user's. Only a fixed opponent gives results that compare."""
+    return () if settings.opponent in (None, *_WORDS) else RESULTS

@@ -18,7 +18,7 @@ from rlkit.adapters.heartbeat import Stop
 from rlkit.adapters.matches import SELF, Opponents
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import Agent, NetworkAgent
-from rlkit.agents.opponents import RANDOM, as_opponent
+from rlkit.agents.opponents import RANDOM, as_opponent, checksum, require_same_preprocessing
 from rlkit.buffers import Batch, Tree, allocate, leaves, pin
 from rlkit.errors import EnvError, OutOfRestarts, UsageError, WorkerError, warn
 from rlkit.samplers.collector import Report
@@ -200,6 +200,8 @@ class Sampler(ABC):
                 'Give the seats that the policy does not play an opponent other than "self": league, random, '
                 "a run or a function."
             )
+        for player in players.values():
+            require_same_preprocessing(player, self.spec.preprocess)
         opponents = Opponents({name: as_opponent(each, frozen=True) for name, each in players.items()}, odds)
         self._access(NewOpponents(opponents))
         self.source.opponents = self._making.opponents = opponents
@@ -221,7 +223,11 @@ class Sampler(ABC):
             "remade_from": self._remade_from,
             "attributes": self.source.attributes.state_dict(),
             **self._lengths.state_dict(),
-            **({"latest_turns": self._sorter.state_dict()} if self._sorter else {}),
+            **(
+                {"latest_turns": self._sorter.state_dict(), "opponents": checksum(self.source.opponents)}
+                if self._sorter
+                else {}
+            ),
             **{key: state for part in parts for key, state in part.items()},
         }
 
@@ -231,6 +237,8 @@ class Sampler(ABC):
         self._lengths.load_state_dict(state)
         if self._sorter:
             self._sorter.load_state_dict(state.get("latest_turns", []))
+            if state.get("opponents") not in (None, checksum(self.source.opponents)):
+                warn("The opponent's weights are not those that this run has played against so far.")
         args_changed = self._set_overrides(self._overrides.resumed(state.get("overrides")))
         # An env's constructor may use random numbers, so the envs must be made with the same seed as before.
         seed = state.get("remade_from")
@@ -317,7 +325,12 @@ class Sampler(ABC):
         self._shut_down()
         self._buffers = []  # free them first, so that the memory check does not count them twice
         self._remade_from, self._checked_spec = seed, None
+        game = self.spec.game
         self._start(seed)
+        if self.spec.game != game:
+            raise UsageError(
+                "A game's agents cannot change during a run. Start a new run from it, with --init."
+            )
 
     def _with_restarts(self, work: Callable[[], T]) -> T:
         """Returns `work()`. After a failure it remakes all envs and workers, and tries again."""

@@ -1,4 +1,5 @@
 import csv
+import importlib
 import io
 import json
 import math
@@ -12,8 +13,10 @@ import torch
 
 import rlkit as library
 from rlkit import UsageError, arena, evaluate, load_policy, train
+from rlkit.adapters.games import from_pettingzoo
+from rlkit.adapters.matches import Match
 from rlkit.errors import RlkitWarning
-from rlkit.evaluation.games import seats_compete
+from rlkit.evaluation.games import _random_returns, seats_compete
 from rlkit.evaluation.ratings import elo, wilson_interval
 from rlkit.runners.league import league_odds
 from tests.cli.conftest import rlkit  # noqa: F401
@@ -171,3 +174,51 @@ def test_pettingzoos_own_ids_and_parallel_envs_work():
     assert "eval_return_mean" not in log_of(run)[0]
     assert load_policy(run).spec.game.seats == ("agent_0", "agent_1")
     assert evaluate("random", "pettingzoo:classic/tictactoe-v3", 20, workers=2).results["win_rate"] > 0
+
+
+@pytest.mark.parametrize(
+    ("game", "opponent"),
+    [("simple_tag_v4", "random"), ("simple_adversary_v3", "random"), ("simple_spread_v4", "self")],
+)
+def test_uneven_sides_are_a_contest(game, opponent):
+    env = importlib.import_module(f"mpe2.{game}").parallel_env()
+    returns = _random_returns(Match(from_pettingzoo(env), (), None))
+    assert seats_compete(returns, False) == (opponent == "random")
+
+
+def test_teammates_and_empty_seats_do_not_take_a_win_away():
+    ends = dict.fromkeys(range(4), "terminated")
+    teams = partial(Scripted, [(seat, [0] * 4, {}) for seat in range(3)] + [(3, [1, -1, 1, -1], ends)], 4)
+    assert evaluate("random", teams, 4).metric("win") == [1, 0, 1, 0]
+
+    class WithASpare(Scripted):
+        def reset(self, seed=None, options=None):
+            super().reset(seed)
+            self.agents.remove("p2")
+
+    script = [(0, [0, 0, 0], {}), (1, [-1, -2, 0], {0: "terminated", 1: "terminated"})]
+    result = evaluate("random", partial(WithASpare, script), 3, opponent="random")
+    assert (result.returns, result.metric("win")) == ([-1, -2, -1], [1, 0, 1])
+
+
+def test_a_game_without_the_policy_cannot_go_on_for_ever():
+    script = [(0, [-1, 0], {0: "terminated"})] + [(1, [0, 0], {})] * 20_000
+    assert evaluate("random", partial(Scripted, script, 2), 1, seats=["p0"]).results["loss_rate"] == 1
+    assert evaluate("random", TIC_TAC_TOE, 4, step_limit=1).results["draw_rate"] == 1
+
+
+def test_conditions_that_differ_are_refused_or_reported(rlkit):  # noqa: F811
+    settings = {"env": TIC_TAC_TOE, "iterations": 1, **SMALL}
+    train("ppo", "unmasked", masks=False, **settings)
+    train("ppo", "first", seats=["player_1"], opponent="unmasked", **settings)
+    assert 0 <= float(log_of("first")[0]["win_mean"]) <= 1
+    assert "different opponents or seats" in rlkit("compare first unmasked")[2]
+    twins = {name: load_policy("first") for name in "ab"}
+    assert list(arena(twins, TIC_TAC_TOE, 2)["pairs"][0]["by_seat"]) == ["player_1", "all but player_1"]
+    train("ppo", "unmasked", resume=True, iterations=2, quiet=True)
+    with pytest.warns(RlkitWarning, match="opponent's weights are not those"):
+        train("ppo", "first", resume=True, iterations=2, quiet=True)
+    with pytest.raises(UsageError, match="opponent trained with the preprocessing none"):
+        train("ppo", preprocess="pettingzoo.utils:BaseWrapper", opponent="first", **settings)
+    with pytest.raises(UsageError, match="same agents"):
+        train("ppo", env=Scripted, iterations=1, stages=[{"env_args": {"n_seats": 2}, "steps": 9}])

@@ -204,3 +204,73 @@ def test_onnx_takes_any_size(is_graph):
     assert np.allclose(probabilities[:, : expected.shape[1]], expected, atol=1e-5)
     assert np.allclose(value, policy.values([observation], mask), atol=1e-3)
     assert probabilities[0, action[0]] == pytest.approx(expected.max(), abs=1e-5)
+
+
+def test_a_curriculum_grows_a_sequence_of_candidates():
+    stages = [{"env_args": {"size": size}, "steps": 32} for size in (2, 3)]
+    settings = {"env": PickLargest, "max_items": 5, "n_envs": 4, "horizon": 8, "agent": PICK, "quiet": True}
+    rlkit.train("ppo", "run", iterations=2, stages=stages, **settings)
+    assert rlkit.load_policy("run").spec.observation_space.shape == (3, 3)
+    rlkit.train("ppo", "run", resume=True, iterations=3, quiet=True)
+    assert rlkit.load_policy("run").spec.observation_space.shape == (5, 3)
+
+
+def test_masks_in_any_place_tell_the_number_of_candidates():
+    class TwoParts(PickLargest):
+        def __init__(self, size=5):
+            super().__init__(size)
+            self.action_space = Dict(item=Discrete(size), mode=Discrete(2))
+            self.observation_space = Dict(items=self.observation_space, action_mask=Box(0, 1, (size + 2,)))
+
+        def reset(self, **options):
+            self.mask = (np.arange(self.size + 2) != self.size).astype(np.float32)
+            return {"items": super().reset(**options)[0][:2], "action_mask": self.mask}, {}
+
+        def step(self, action):
+            return None, 0.0, True, False, {}
+
+    policy, (observation, _) = (
+        trained(TwoParts, {"max_items": 5}, candidates="items"),
+        TwoParts(9).reset(seed=0),
+    )
+    nested = {"item": np.ones(9), "mode": [0, 1]}
+    assert policy.act(observation) == policy.act(observation, nested)
+    assert policy.probabilities([observation]).shape == (1, 11)
+    assert policy.act_batch([observation] * 2, [nested] * 2)["mode"].tolist() == [1, 1]
+
+
+def test_other_forms_of_a_batch_and_a_feature_too_many():
+    graphs = gymnasium.vector.SyncVectorEnv([partial(PickNeighbour, 12)] * 4).reset(seed=0)[0]
+    policy = trained(PickNeighbour, GRAPH, **PICK)
+    assert policy.act_batch(graphs).tolist() == [policy.act(graph) for graph in graphs]
+    with pytest.raises(UsageError, match="more than its space declares"):
+        trained(Crowd, {"max_items": 5}).act(np.full((7, 3), 0.5))
+
+
+def test_a_module_that_depends_on_the_cap_keeps_it():
+    policy = trained(
+        Crowd, {"max_items": 5}, encoder=torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(15, 8))
+    )
+    with pytest.raises(UsageError, match="has 7 items, but is padded to 5"):
+        policy.act(np.ones((7, 2)))
+    assert rlkit.export_onnx(policy, "policy.onnx")["observation"] == "float32[N, 5, 3]"
+
+
+def test_a_resized_agent_shares_its_distributions_weights():
+    class Tempered(ActorCriticAgent):
+        def make_distribution(self):
+            distribution = super().make_distribution()
+            distribution.temperature = torch.nn.Parameter(torch.ones(()))
+            return distribution
+
+    with SerialSampler(TOUR) as sampler:
+        agent = Tempered(sampler.spec, **PICK)
+    assert agent.resized((30,)).distribution.temperature is agent.distribution.temperature
+
+
+def test_cloning_takes_other_caps_and_refuses_a_pick_of_padding():
+    policy = trained(PickLargest, {"max_items": 5}, **PICK)
+    assert rlkit.clone(policy.agent, rlkit.record(policy, PickLargest, 8), epochs=1)["log_prob"] > -3
+    careless = type("Careless", (PickLargest,), {"step": lambda *_: (None, 0, True, False, {})})
+    with pytest.raises(UsageError, match="mask"):
+        rlkit.clone(policy.agent, rlkit.record("random", partial(careless, 8), 20, max_items=8), epochs=1)
