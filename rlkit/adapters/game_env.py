@@ -1,13 +1,18 @@
 """A game as a single env, seen from one seat. Evaluation plays it, and a sampler reads its spec."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gymnasium.spaces import Box
+
 from rlkit import checks
-from rlkit.adapters.games import Game, Turn
+from rlkit.adapters.conversion import as_numbers
+from rlkit.adapters.games import Game, Turn, tensor_seats
 from rlkit.adapters.matches import SELF, Match, Opponents, SeatView, seats_differ
-from rlkit.adapters.spaces import Info
+from rlkit.adapters.spaces import Env, Info, Space
 from rlkit.adapters.spec import GameSpec
+from rlkit.adapters.vector import FirstOfVector
 from rlkit.errors import UsageError
 
 MAX_UNPLAYED_GAMES = 100
@@ -99,3 +104,20 @@ class GameEnv(SeatView):
                 return turn
             match.step(None if turn.is_done else players[name].act([match])[0])
         return None
+
+
+def game_of(env: Env) -> GameSpec | None:
+    if isinstance(env, GameEnv):
+        return env.game_spec
+    seats = tensor_seats(env.env) if isinstance(env, FirstOfVector) else ()
+    return GameSpec(seats) if seats else None
+
+
+def state_space(game: Game) -> Space:
+    try:
+        state = game.state()
+    except NotImplementedError:
+        raise UsageError("This game has no state(). Write one, or leave out critic_state.") from None
+    if (declared := getattr(game.env, "state_space", None)) is not None:
+        return declared  # type: ignore[no-any-return]
+    return Box(-math.inf, math.inf, as_numbers(state, "state()").shape)

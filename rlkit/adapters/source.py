@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -15,9 +14,8 @@ from gymnasium.vector import VectorEnv
 from rlkit import checks, seeding, user_code
 from rlkit.adapters import spaces, values, wrappers
 from rlkit.adapters.attributes import Attributes
-from rlkit.adapters.conversion import as_numbers
 from rlkit.adapters.env_state import EnvState
-from rlkit.adapters.game_env import GameEnv
+from rlkit.adapters.game_env import GameEnv, game_of, state_space
 from rlkit.adapters.games import Game, TensorGame, from_pettingzoo, is_pettingzoo, tensor_seats
 from rlkit.adapters.masks import find_mask_source, refuse_ambiguous_mask
 from rlkit.adapters.matches import Opponents
@@ -28,7 +26,7 @@ from rlkit.adapters.sb3 import FromVecEnv, is_vec_env
 from rlkit.adapters.simulator import FromSimulator, is_simulator
 from rlkit.adapters.sizes import Pick, Sizes
 from rlkit.adapters.spaces import Env, Info
-from rlkit.adapters.spec import EnvSpec, GameSpec, Unavailable
+from rlkit.adapters.spec import EnvSpec, Unavailable
 from rlkit.adapters.vector import FirstOfVector, is_envpool
 from rlkit.adapters.vector_info import InfoBatcher
 from rlkit.adapters.wrappers import is_a
@@ -172,7 +170,7 @@ class EnvSource:
             clipped_to=wrappers.hidden_action_bounds(env, env.action_space),
             normalizer=normalizer,
             normalizes_rewards=wrappers.normalizes_rewards(env),
-            game=_game_of(env),
+            game=game_of(env),
             preprocess=self._preprocess_name,
             saves_state=bool(EnvState(env, range(1))),
             step_info={key: values.info_shape(info, key) for key in self.settings.step_info_keys},
@@ -189,7 +187,7 @@ class EnvSource:
             )
         )
         has_state = isinstance(env, GameEnv) and self.settings.critic_state and self._training
-        spec = spec.with_state(_state_space(env.match.game)) if has_state else spec  # type: ignore[attr-defined]
+        spec = spec.with_state(state_space(env.match.game)) if has_state else spec  # type: ignore[attr-defined]
         if self.pick and PaddedSet in kinds:
             sizes = Sizes(spec, self.pick)
             return sizes.spec_at(sizes.for_acting_in(spec))
@@ -218,23 +216,6 @@ class EnvSource:
     def _acts_as_single(self, vector_env: Any) -> bool:
         """Whether to treat it as a single env: it holds one env, and the factory takes no `num_envs`."""
         return vector_env.num_envs == 1 and "num_envs" not in self._parameters
-
-
-def _game_of(env: Env) -> GameSpec | None:
-    if isinstance(env, GameEnv):
-        return env.game_spec
-    seats = tensor_seats(env.env) if isinstance(env, FirstOfVector) else ()
-    return GameSpec(seats) if seats else None
-
-
-def _state_space(game: Game) -> spaces.Space:
-    try:
-        state = game.state()
-    except NotImplementedError:
-        raise UsageError("This game has no state(). Write one, or leave out critic_state.") from None
-    if (declared := getattr(game.env, "state_space", None)) is not None:
-        return declared  # type: ignore[no-any-return]
-    return gymnasium.spaces.Box(-math.inf, math.inf, as_numbers(state, "state()").shape)
 
 
 def preprocessing_of(spec: EnvSpec | None, given: EnvLike | None) -> EnvLike | None:

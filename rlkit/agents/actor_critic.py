@@ -240,7 +240,7 @@ class ActorCriticAgent(NetworkAgent):
             super()._build()
             return
         self.model = self._built(model)
-        if (shapes := self._shapes_from(self.model)) not in ([[3, size], [3]], [[3, size], [3, 1]]):
+        if (shapes := self._probe(self.model).shapes()) not in ([[3, size], [3]], [[3, size], [3, 1]]):
             raise UsageError(
                 f"For 3 observations and {self.spec.action_space} the model must give a pair of tensors, "
                 f"[3, {size}] for the policy and [3] for the value, but gave {shapes}."

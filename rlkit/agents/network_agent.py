@@ -19,17 +19,17 @@ from rlkit.adapters.sizes import Pick, Sizes
 from rlkit.adapters.spec import OBSERVATION
 from rlkit.agents.acting import actor_of
 from rlkit.agents.base import ActFunction, Agent
-from rlkit.agents.own_modules import OwnModule, built, in_float32, shapes_of
+from rlkit.agents.own_modules import ModuleProbe, OwnModule, built, in_float32
 from rlkit.agents.settings import MemorySettings, NetworkSettings
-from rlkit.buffers import Array, ArrayOrTensor, Field, leaves, to_device
-from rlkit.buffers.arrays import Values, namespace, placed_like, to_host
+from rlkit.buffers import Array, leaves, to_device
+from rlkit.buffers.arrays import namespace
 from rlkit.buffers.tree import tensors_in
-from rlkit.capture import map_nested, uploaded
+from rlkit.capture import map_nested
 from rlkit.errors import UsageError
 from rlkit.models import Encoded, Features, Input, Memory, Past, input_for, user_modules
-from rlkit.models.inputs import CandidateInput, IndexInput, NormalizedInput, SetInput
+from rlkit.models.inputs import CandidateInput, NormalizedInput, SetInput
 from rlkit.models.layers import require_room_for
-from rlkit.models.recurrent import PreviousStep, find_cuts
+from rlkit.models.recurrent import PreviousStep
 from rlkit.models.sets import SetLayers
 from rlkit.settings import unused_unless
 from rlkit.system.devices import auto_device, resolve_device
@@ -105,7 +105,9 @@ class NetworkAgent(NotesArguments, Agent):
             self.settings.refuse_unused(self.unused_settings())
             self.encoder = None if encoder is None else self._built(encoder)
             self._build()
-            self._are_caps_free = not self.own_module or self._module_takes_any_cap()
+            self._are_caps_free = (
+                not self.own_module or self._probe(self.get_submodule(self.own_module)).takes_any_cap()
+            )
         self.eval()
         self.useful_threads = self.settings.threads or (usable_cores() if self.is_large else 1)
         self.place(device)
@@ -286,41 +288,6 @@ class NetworkAgent(NotesArguments, Agent):
         state = state if isinstance(state, Tensor) else to_device(state, self.device)
         return Past(state[:, : self.memory.hidden_size], state[:, self.memory.hidden_size :])
 
-    def past_along(
-        self,
-        state: ArrayOrTensor,
-        first: ArrayOrTensor,
-        action: Field | Tensor,
-        reward: Values,
-        placed_first: ArrayOrTensor | None = None,
-    ) -> Past:
-        """Returns the `Past` for n sequences of L rows that start from `state`.
-
-        `first` is [L, n], and `action` and `reward` cover all rows but the last. A caller that already has
-        `first` on the device of `state` can pass it as `placed_first`.
-        """
-        xp, size, (first,) = namespace(state), self.memory.hidden_size, to_host([first])
-        previous = xp.concatenate([state[None, :, size:], self.memory.previous.pack(leaves(action), reward)])
-        placed_first = placed_like(first, previous) if placed_first is None else placed_first
-        previous = xp.where(placed_first[..., None], 0, previous)
-        hidden, flat = uploaded(
-            [state[:, :size], previous.reshape(first.size, previous.shape[2])], self.device
-        )
-        return Past(hidden, flat, first)
-
-    def past_by_seat(self, state: Array, seat: Array, first: Array, action: Field, reward: Array) -> Past:
-        """Like `past_along`, for columns that hold one seat after another. `state` is [n, seats, size]."""
-        size, (n, n_seats) = self.memory.hidden_size, state.shape[:2]
-        past = self.past_along(np.zeros_like(state[:, 0]), first, action, reward)
-        rows, columns = np.nonzero(np.diff(seat, axis=0, prepend=-1))
-        resumed = uploaded([rows * n + columns, state[columns, seat[rows, columns], size:]], self.device)
-        owners = np.full(seat.shape, -1)
-        owners[rows, columns] = columns * n_seats + seat[rows, columns]
-        segment_owners = owners.T[first.T]  # in the order of `find_cuts`
-        cuts = find_cuts(first, False) | {"columns": segment_owners.clip(0), "goes_on": segment_owners >= 0}
-        (hidden,) = uploaded([state[:, :, :size].reshape(-1, size)], self.device)
-        return Past(hidden, past.previous.index_copy(0, *resumed), first, cuts=cuts)
-
     def next_state(self, hidden: Any, action: Any, reward: Any) -> Any:
         parts = action if type(action) is list else leaves(action)
         return namespace(hidden).concatenate([hidden, self.memory.previous.pack(parts, reward)], 1)
@@ -378,7 +345,7 @@ class NetworkAgent(NotesArguments, Agent):
     def _build(self) -> None:
         inputs = [self.inputs[i] for i in self._policy_leaves]
         if self.encoder is not None:
-            inputs = [Input((self._encoder_width(self.encoder),))]
+            inputs = [Input((self._probe(self.encoder).encoder_width(),))]
         recurrent = isinstance(self.settings, MemorySettings) and self.settings.recurrent
         if self.settings.hidden is None:
             only_cnns = all(leaf.is_image for leaf in inputs) and self._may_lack_hidden_layers()
@@ -448,35 +415,8 @@ class NetworkAgent(NotesArguments, Agent):
     def _built(self, module: OwnModule) -> nn.Module:
         return built(module, self.spec.without(critic_keys(self)), self.own_module)
 
-    @torch.no_grad()
-    def _shapes_from(self, module: nn.Module, more_items: int = 0) -> object:
-        """Returns the shapes of a user's module's outputs for three blank observations."""
-        blank = [
-            torch.zeros(
-                (3, leaf.shape[0] + more_items, leaf.shape[1])
-                if isinstance(leaf, SetInput)
-                else (3, *leaf.shape),
-                dtype=torch.int64 if isinstance(leaf, IndexInput) else torch.float32,
-            )
-            for leaf in self.inputs
-        ]
-        return shapes_of(module.cpu().eval()(self._for_own_module(blank)))
-
-    def _module_takes_any_cap(self) -> bool:
-        if not any(isinstance(leaf, SetInput) for leaf in self.inputs):
-            return False
-        module = self.get_submodule(self.own_module or "")
-        try:
-            return self._shapes_from(module, more_items=1) == self._shapes_from(module)
-        except Exception:  # whatever a user's module raises at a size that it was not made for
-            return False
-
-    def _encoder_width(self, encoder: nn.Module) -> int:
-        match self._shapes_from(encoder):
-            case [3, int(width)]:
-                return width
-            case shapes:
-                raise UsageError(f"For 3 observations the encoder must give [3, F], but gave {shapes}.")
+    def _probe(self, module: nn.Module) -> ModuleProbe:
+        return ModuleProbe(module, self.inputs, self._for_own_module)
 
 
 def critic_keys(agent: Agent) -> tuple[str, ...]:

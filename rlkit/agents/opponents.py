@@ -2,15 +2,16 @@
 
 import copy
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
+from rlkit import checks
 from rlkit.adapters import EnvSpec, spaces, values
-from rlkit.adapters.matches import Match, Opponent, Opponents
+from rlkit.adapters.matches import SELF, Match, Opponent, Opponents
 from rlkit.agents.base import Agent
 from rlkit.agents.network_agent import policy_spec
 from rlkit.agents.scripted import FunctionPolicy, RandomPolicy
@@ -36,6 +37,25 @@ def as_opponent(player: Any, stochastic: bool = True, frozen: bool = False) -> O
             f"An opponent is a policy, such as rlkit.load_policy(RUN), a function or 'random', not {player!r}"
         )
     return FunctionOpponent(player)
+
+
+def checked_opponents(
+    spec: EnvSpec, players: Mapping[str, object], odds: Mapping[str, float] | None
+) -> Opponents:
+    """Takes the arguments of `Sampler.set_opponents`."""
+    if not spec.game:
+        raise UsageError("This env has only one agent, so it takes no opponents.")
+    odds = dict.fromkeys(players, 1.0) if odds is None else odds
+    checks.known("opponent", odds, [*players, SELF])
+    odds = {name: checks.positive(f"the odds of {name}", each) for name, each in odds.items()}
+    if not odds or SELF in players or (SELF in odds and spec.game.has_other_seats):
+        raise UsageError(
+            'Give the seats that the policy does not play an opponent other than "self": league, random, '
+            "a run or a function."
+        )
+    for player in players.values():
+        require_same_preprocessing(player, spec.preprocess)
+    return Opponents({name: as_opponent(each, frozen=True) for name, each in players.items()}, odds)
 
 
 def require_same_preprocessing(opponent: object, preprocess: object) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlkit.agents import QAgent
+from rlkit.agents.history import past_along
 from rlkit.algos.dqn import DQN, DQNSettings
 from rlkit.algos.minibatch import Microbatch, Minibatch, Source
 from rlkit.algos.off_policy import laid_out
@@ -98,7 +99,7 @@ class R2D1(DQN):
             cuts = [find_cuts(first[:burn_in], True) if burn_in else None, find_cuts(first[burn_in:], False)]
             nest = self._on_device({"fields": fields, "inputs": inputs, "history": history, "cuts": cuts})
             state, placed_first, action, reward = nest["history"]
-            whole = agent.past_along(state, first, action, reward, placed_first)
+            whole = past_along(agent, state, first, action, reward, placed_first)
             inputs = map_nested(lambda array: to_device(array, agent.device), nest["inputs"], np.ndarray)
             steps = map_nested(lambda field: field[n_burn_in:], inputs)
             layout, arrays = laid_out(nest["fields"])

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlkit import distributed
 from rlkit.agents import NetworkAgent
+from rlkit.agents.history import past_along, past_by_seat
 from rlkit.agents.probes import bytes_per_sample
 from rlkit.algos import memory
 from rlkit.algos.minibatch import Microbatch, Minibatch, Source
@@ -235,10 +236,10 @@ class Rollout:
         first = batch.first[:length, columns]
         state, earlier = batch.state[columns], (batch.action[before], batch.reward[before])
         if batch.seat is None:
-            past = self._agent.past_along(state, first, *earlier)
+            past = past_along(self._agent, state, first, *earlier)
         else:
             seat = batch.seat[np.arange(length).clip(max=self._horizon - 1)][:, columns]
-            past = self._agent.past_by_seat(state, seat, first, *earlier)
+            past = past_by_seat(self._agent, state, seat, first, *earlier)
         return (np.arange(length)[:, None] * self._n_envs + columns).ravel(), past
 
 

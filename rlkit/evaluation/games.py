@@ -14,7 +14,7 @@ from rlkit.errors import EnvError, RlkitError, UsageError, describe
 from rlkit.system.working_folder import WorkingFolder
 
 _MIN_GAMES, _MAX_GAMES, _MAX_TURNS = 2, 16, 1_000
-_STANDARD_ERRORS, _OPPOSED_CORRELATION = 3, -0.7
+_STANDARD_ERRORS, _UNEVEN_CORRELATION, _EVEN_CORRELATION = 3, -0.2, -0.7
 
 
 def opponents_for(env: object, policy: object, opponent: object, stochastic: bool) -> Opponents | None:
@@ -72,16 +72,13 @@ def seats_compete(returns: Sequence[Sequence[float]], is_turn_based: bool) -> bo
         return is_turn_based
     if between_games < between_seats / 2:
         return True
-    # With sides of different sizes the total varies too. Then one seat steadily gains while another loses, or
-    # some seat's return moves against the first's.
+    # With sides of different sizes the total varies too, but one side's return moves against the other's.
+    # Less of that suffices if one seat is steadily ahead, as it would not be in a team of equals.
     means = table.mean(0)
-    lead = table[:, means.argmax()] - table[:, means.argmin()]
-    is_steady = lead.mean() * len(lead) ** 0.5 > _STANDARD_ERRORS * lead.std()
-    centred = table - means
-    sizes = np.linalg.norm(centred, axis=0)
-    moves_against = centred[:, 0] @ centred < _OPPOSED_CORRELATION * sizes[0] * sizes
-    is_opposed = (means.min() < 0 < means.max() and is_steady) or moves_against.any()
-    return bool(is_opposed and len(table) == _MAX_GAMES)
+    ahead, behind = table[:, means.argmax()], table[:, means.argmin()]
+    is_steady = (ahead - behind).mean() * len(table) ** 0.5 > _STANDARD_ERRORS * (ahead - behind).std()
+    limit = (_UNEVEN_CORRELATION if is_steady else _EVEN_CORRELATION) * ahead.std() * behind.std()
+    return bool(len(table) >= _MAX_GAMES // 2 and np.cov(ahead, behind, bias=True)[0, 1] < limit)
 
 
 def _random_returns(match: Match) -> list[list[float]]:

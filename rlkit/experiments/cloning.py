@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rlkit import seeding
 from rlkit.agents import ActorCriticAgent
+from rlkit.agents.history import past_along
 from rlkit.algos import memory, normalization
 from rlkit.algos.base import checked_stats
 from rlkit.algos.optimizer import Optimizer
@@ -193,7 +194,7 @@ class DemonstrationDataset:
         if agent.state_size:
             state, column = np.zeros((1, agent.state_size), np.float32), indices[:, None]
             before = column[:-1]
-            past = agent.past_along(state, steps.first[column], steps.action[before], steps.reward[before])
+            past = past_along(agent, state, steps.first[column], steps.action[before], steps.reward[before])
 
         def take(field: Array) -> Tensor:
             return to_device(field[indices], agent.device)

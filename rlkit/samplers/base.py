@@ -15,10 +15,10 @@ from rlkit.adapters.attributes import Assignment, Call, Request, copy_if_data
 from rlkit.adapters.game_group import NewOpponents
 from rlkit.adapters.group import step_example
 from rlkit.adapters.heartbeat import Stop
-from rlkit.adapters.matches import SELF, Opponents
+from rlkit.adapters.matches import Opponents
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import Agent, NetworkAgent
-from rlkit.agents.opponents import RANDOM, as_opponent, checksum, require_same_preprocessing
+from rlkit.agents.opponents import RANDOM, as_opponent, checked_opponents, checksum
 from rlkit.buffers import Batch, Tree, allocate, leaves, pin
 from rlkit.errors import EnvError, OutOfRestarts, UsageError, WorkerError, warn
 from rlkit.samplers.collector import Report
@@ -190,19 +190,7 @@ class Sampler(ABC):
                 policy plays every seat. Default: even among `players`. Games against others are dropped.
         """
         self._require_open()
-        if not (game := self.spec.game):
-            raise UsageError(f"{self.source.name} has only one agent, so it takes no opponents.")
-        odds = dict.fromkeys(players, 1.0) if odds is None else odds
-        checks.known("opponent", odds, [*players, SELF])
-        odds = {name: checks.positive(f"the odds of {name}", each) for name, each in odds.items()}
-        if not odds or SELF in players or (SELF in odds and game.has_other_seats):
-            raise UsageError(
-                'Give the seats that the policy does not play an opponent other than "self": league, random, '
-                "a run or a function."
-            )
-        for player in players.values():
-            require_same_preprocessing(player, self.spec.preprocess)
-        opponents = Opponents({name: as_opponent(each, frozen=True) for name, each in players.items()}, odds)
+        opponents = checked_opponents(self.spec, players, odds)
         self._access(NewOpponents(opponents))
         self.source.opponents = self._making.opponents = opponents
 

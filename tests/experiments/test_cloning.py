@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from rlkit import ActorCriticAgent, Demonstrations, UsageError, clone, evaluate, load_policy, record
+from rlkit.agents.history import past_along
 from rlkit.cli.main import main
 from rlkit.errors import NotEnoughMemoryError
 from tests.toys import ROOT, Counter, Masked, Orders, Remembers, run, weights
@@ -161,7 +162,7 @@ def test_a_recurrent_agent_bootstraps_from_its_memory_at_the_final_observation()
     agent = ActorCriticAgent(demonstrations.spec, recurrent="gru", previous_action=True, seed=0)
     loss = clone(agent, demonstrations, gamma=0.5, epochs=1, lr=0)["value_loss"]
     state, first = np.zeros((1, agent.state_size), np.float32), np.array([[True], [False]])
-    past = agent.past_along(state, first, np.array([[4]]), np.ones((1, 1), np.float32))
+    past = past_along(agent, state, first, np.array([[4]]), np.ones((1, 1), np.float32))
     start, final = agent([torch.ones(2, 1)], None, past)[1].tolist()
     assert start != final
     assert loss == pytest.approx((1 + 0.5 * final - start) ** 2, rel=1e-5)

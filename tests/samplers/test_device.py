@@ -13,6 +13,7 @@ from gymnasium.wrappers.vector import NormalizeReward, NumpyToTorch
 
 import rlkit
 from rlkit import PPO, ActorCriticAgent, DeviceSampler, Runner, SerialSampler
+from rlkit.agents.history import past_along
 from rlkit.buffers import leaves
 from rlkit.buffers.arrays import to_host
 from rlkit.config.classes import ALGORITHMS
@@ -172,7 +173,7 @@ def test_a_recurrent_state_is_the_one_that_learning_works_out():
         rollout, batch = rlkit.Rollout(agent, 64), sampler.collect(agent).numpy()
         for _ in range(4):
             rollout.load(batch)
-            past = agent.past_along(batch.state, batch.first[:-1], batch.action[:-1], batch.reward[:-1])
+            past = past_along(agent, batch.state, batch.first[:-1], batch.action[:-1], batch.reward[:-1])
             observation = [torch.as_tensor(leaf[:-1]).flatten(0, 1) for leaf in leaves(batch.observation)]
             hidden = agent(observation, None, past._replace(wants_hidden=True))[2].detach().numpy()
             expected = agent.next_state(hidden, batch.action[-1], batch.reward[-1])
