@@ -26,6 +26,7 @@ from rlkit.samplers.episode_lengths import EpisodeLengths
 from rlkit.samplers.overrides import Overrides
 from rlkit.samplers.seats import SeatSorter
 from rlkit.samplers.settings import Mode, SamplerSettings
+from rlkit.system.resources import torch_threads
 
 T = TypeVar("T")
 # Memory for what an algo computes per step: values, advantages, targets, log-probabilities and indices.
@@ -109,7 +110,8 @@ class Sampler(ABC):
             pin(self._buffers[0], agent.device)
         self._cut_short = bool(stop and stop() and not batch.valid[-1].all())
         if self._sorter:
-            batch = self._sorter(*self._turns_of(batch))
+            with torch_threads(1):  # these operations are too small to share
+                batch = self._sorter(*self._turns_of(batch))
         self.steps += batch.steps
         self._lengths.add(batch)
         if self._unseen_info:
