@@ -3,7 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from rlkit import seeding
@@ -140,13 +140,9 @@ class EnvGroup(Group):
     def _restore(self, state: Mapping[str, Any]) -> list[int]:
         restarted = []
         for i, slot in enumerate(self._slots):
-            self._heartbeat.enter(slot.column, Phase.RESET)
-            has_replayed = False
-            # An env that is not deterministic may refuse one of the replayed actions.
-            with suppress(Exception):
-                has_replayed = f"env {slot.column}" in state and self._replay(
-                    i, slot, state[f"env {slot.column}"]
-                )
+            has_replayed = self._try_replay(
+                i, partial(self._replay, i, slot), state.get(f"env {slot.column}")
+            )
             if has_replayed:
                 slot.state.load(state)  # which includes what `call` has changed, and no replay repeats
             else:

@@ -3,8 +3,8 @@
 import copy
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,11 +100,9 @@ class GameGroup(Group):
     def _restore(self, state: Mapping[str, Any]) -> list[int]:
         restarted = []
         for i, slot in enumerate(self._slots):
-            self._heartbeat.enter(slot.column, Phase.RESET)
-            has_replayed = False
-            # An env that is not deterministic may refuse one of the replayed actions.
-            with suppress(Exception):
-                has_replayed = self._replay(i, slot, state[f"game {slot.column}"])
+            has_replayed = self._try_replay(
+                i, partial(self._replay, i, slot), state.get(f"game {slot.column}")
+            )
             self._prepare(slot.match.game.env, range(slot.column, slot.column + 1), state)
             if not has_replayed:
                 slot.seed = self._seed_of(slot.column)

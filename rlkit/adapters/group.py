@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -171,6 +171,14 @@ class Group(ABC):
     @abstractmethod
     def _place(self) -> tuple[int | str, str]:
         """Returns the env in which a step failed, and a phrase that says when it failed."""
+
+    def _try_replay(self, i: int, replay: Callable[[Any], bool], saved: object) -> bool:
+        """Returns whether `replay(saved)` has brought env i back to where it was."""
+        self._heartbeat.enter(self.columns[i], Phase.RESET)
+        # An env that is not deterministic may refuse one of the replayed actions.
+        with suppress(Exception):
+            return saved is not None and replay(saved)
+        return False
 
     def _prepare(self, env: object, columns: range, saved: Mapping[str, object]) -> None:
         """Before an env's first reset: applies what `set_attr` has set, and then its own saved state."""

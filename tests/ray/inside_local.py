@@ -15,6 +15,7 @@ import torch
 from rlkit import PPO, ActorCriticAgent, EnvError, RaySampler, Runner, WorkerError, start_ray
 from rlkit.cli.main import main
 from tests.algos import test_matrix
+from tests.games.toys import TIC_TAC_TOE
 from tests.offline import is_offline
 from tests.samplers import test_users_code
 from tests.toys import ROOT, Counter, Jobs, Masked, failing, script, weights
@@ -131,3 +132,12 @@ def test_stop_cuts_a_slow_batch_short():
     assert (
         0 < collect(lambda: Counter(change=lambda *_: mark.touch() or time.sleep(1)), has_stepped).steps < 8
     )
+
+
+def test_a_league_plays_in_the_actors():
+    with RaySampler(TIC_TAC_TOE, 4, 16, seed=0, workers=2) as sampler:
+        agent = ActorCriticAgent(sampler.spec)
+        sampler.set_opponents({"past": agent}, {"past": 1, "self": 1})
+        batch = sampler.collect(agent)
+    assert {episode.info.get("opponent") for episode in batch.episodes} == {"past", None}
+    assert {1, -1} <= set(batch.reward[batch.terminated])
