@@ -31,7 +31,7 @@ class OnPolicySettings(AlgoSettings):
     gamma: Fraction = AUTO
     """Discount for a step, or for a unit of time if the env gives durations. Default: 0.995. The cautious
     default is 0.99, and applies if the agent is recurrent or large, has only discrete observations, or plays
-    a turn-based game."""
+    a turn-based game. In a game whose agents act at once it is 0.95."""
     gae_lambda: Fraction = AUTO
     """0 trusts the value function, 1 trusts the sampled returns. Default: 0.95, or 0.7 in a turn-based
     game."""
@@ -83,9 +83,11 @@ class OnPolicy(Algo):
         is_turn_based = self.agent.spec.is_turn_based
         is_cautious = self._needs_small_steps or is_turn_based
         entropy_coef = 0.2 if is_turn_based else 0.02 if is_cautious else 0.01
+        # Where agents act at once, the later rewards owe more to the others than to one agent's action.
+        is_simultaneous = self.agent.spec.game and not is_turn_based
         return {
             "gae_lambda": 0.7 if is_turn_based else 0.95,
-            "gamma": 0.99 if is_cautious else 0.995,
+            "gamma": 0.95 if is_simultaneous else 0.99 if is_cautious else 0.995,
             "entropy_coef": 0.0 if spaces.boxes(self.agent.spec.action_space) else entropy_coef,
             "normalize_observations": self.agent.normalizes_by_default,
             "scale_actions": self.agent.own_module != "model",
