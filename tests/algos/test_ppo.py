@@ -134,7 +134,7 @@ def test_a_lagging_batch_without_its_log_probabilities_is_refused():
         ({"gamma": 1.5}, "gamma must be a finite number from 0 to 1"),
         ({"lr": -1}, "lr must be"),
         ({"lr": float("nan")}, "lr must be"),
-        ({"gae_lambda": None}, "gae_lambda must be"),
+        ({"gae_lambda": "high"}, "gae_lambda must be"),
         ({"normalize_rewards": "no"}, "true or false"),
     ],
 )
