@@ -40,8 +40,7 @@ def save_files(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python") or commands(page)], ids=lambda page: page.name
 )
-def test_samples_run(page, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_samples_run(page, tmp_path):
     Path("sample.py").write_text(program := save_files(page))
     for command in [["python", "sample.py"]] * bool(program) + commands(page):
         if command[0] == "rlkit":
