@@ -14,13 +14,12 @@ from rlkit.adapters.episode_record import EpisodeRecord
 from rlkit.adapters.group import Group
 from rlkit.adapters.heartbeat import Heartbeat, Phase
 from rlkit.adapters.masks import KEY, METHOD, refuse_late_masks
-from rlkit.adapters.old_gym import innermost
 from rlkit.adapters.source import reset_with_seed
 from rlkit.adapters.spaces import Env, Info
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.wrappers import OwnRewards, step_for_scoring
 from rlkit.buffers import Episode, leaves
-from rlkit.errors import Terminated, UsageError
+from rlkit.errors import Terminated
 
 _Seeded = tuple[EnvSpec, object, Info]
 """An env's spec, and its first observation and info."""
@@ -43,7 +42,6 @@ class _Slot:
 class EnvGroup(Group):
     def probe(self, first_env: Env) -> EnvSpec:
         self._slots: list[_Slot] = []
-        self._identities: set[int] = set()
         self._probed = self._open(0, first_env, self._seed)
         return self._probed[0]
 
@@ -215,10 +213,7 @@ class EnvGroup(Group):
         return self._open(i, self.source.make(), seed)
 
     def _open(self, i: int, env: Env, seed: int) -> _Seeded:
-        if id(innermost(env)) in self._identities:
-            raise UsageError("The factory returned the same env twice. It must make a new one at each call.")
-        self._identities.add(id(innermost(env)))
-        self._unclosed[self.columns[i]] = env
+        self._adopt(self.columns[i], env)
         return self._reseed(i, env, seed, {})
 
     def _reseed(self, i: int, env: Env, seed: int, saved: Mapping[str, object]) -> _Seeded:
@@ -254,9 +249,7 @@ class EnvGroup(Group):
         if self._heartbeat.phase is Phase.STEP:
             self._valid[old.first_row : row + 1, i] = False
             self._reward[old.first_row : row + 1, i] = 0
-        self._identities.discard(id(innermost(old.env)))
-        self._close_one(old.column)
-        self._seed = seeding.next_seed(self._seed)
+        self._discard(old.column)
         self._begin_first_episode(row + 1, i, self._make(i, self._seed))
         self._heartbeat.cells[Heartbeat.PHASE] = Phase.STEP
 

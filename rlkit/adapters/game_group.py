@@ -158,9 +158,7 @@ class GameGroup(Group):
 
     def _open(self, i: int, env: GameEnv) -> EnvSpec:
         column = self.columns[i]
-        if any(env.unwrapped is getattr(other, "unwrapped", None) for other in self._unclosed.values()):
-            raise UsageError("The factory returned the same env twice. It must make a new one at each call.")
-        self._unclosed[column] = env
+        self._adopt(column, env)
         self._heartbeat.enter(column, Phase.RESET)
         self._prepare(env.env, range(column, column + 1), {})
         spec = self.source.spec_of(env, *reset_with_seed(env, self._seed_of(column)))
@@ -191,7 +189,7 @@ class GameGroup(Group):
         while waiting:
             self._heartbeat.cells[Heartbeat.BEATS] += 1
             matches = [self._slots[i].match for i in waiting]
-            actions = opponents_actions(matches, [each.opponent for each in matches], self.source.opponents)
+            actions = opponents_actions(matches, self.source.opponents)
             moves = zip(waiting, actions, strict=True)
             waiting = [still for i, action in moves for still in self._play(row, i, [action])]
 
@@ -208,8 +206,7 @@ class GameGroup(Group):
             if isinstance(error, Terminated) or len(self.failures) >= self.restarts_left:
                 raise
             self._note_failure(error)
-        self._close_one(slot.column)
-        self._seed = seeding.next_seed(self._seed)
+        self._discard(slot.column)
         self._make(i)
         self._begin_game(self._slots[i], slot.column, self.source.opponents)
         self._heartbeat.cells[Heartbeat.PHASE] = Phase.STEP
@@ -247,7 +244,6 @@ class GameGroup(Group):
     def _write(self, row: int, i: int, slot: _Slot) -> None:
         match, state, spec = slot.match, self._state, self.spec
         assert match.turn
-        assert spec.game
         seat, observation, reward, terminated, truncated, info = match.turn
         slot.last_info, is_first = info, not match.has_acted[seat]
         self._first[row, i], state["seat"][row, i], state["reward"][row, i] = is_first, seat, reward
@@ -262,9 +258,7 @@ class GameGroup(Group):
         if terminated:  # nothing is learned from this observation, so it may be missing or odd
             self._observation[row, i] = self._observation[before, i]
         else:
-            seen = (
-                {OBSERVATION: observation, STATE: match.game.state()} if spec.game.has_state else observation
-            )
+            seen = {OBSERVATION: observation, STATE: match.game.state()} if spec.has_state else observation
             self._observation[row, i] = self._read_observation(seen)
         if slot.get_mask:
             raw = None if terminated else slot.get_mask(observation, info)

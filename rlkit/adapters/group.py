@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from rlkit import seeding
 from rlkit.adapters import spaces, values
 from rlkit.adapters.attributes import Request
 from rlkit.adapters.env_state import EnvState, prepared
 from rlkit.adapters.heartbeat import Heartbeat, Phase
 from rlkit.adapters.masks import MaskReader
+from rlkit.adapters.old_gym import innermost
 from rlkit.adapters.source import EnvSource
 from rlkit.adapters.spec import EnvSpec
 from rlkit.buffers import Array, Episode, Field, Tree, allocate
@@ -58,6 +60,7 @@ class Group(ABC):
         self.source, self.columns, self._seed, self._heartbeat = source, columns, seed, heartbeat
         self._unclosed: dict[int, spaces.Env | spaces.VectorEnv] = {}
         self._states: dict[int, EnvState] = {}
+        self._identities: set[int] = set()
 
     @abstractmethod
     def probe(self, first_env: Any) -> EnvSpec:
@@ -171,6 +174,19 @@ class Group(ABC):
     @abstractmethod
     def _place(self) -> tuple[int | str, str]:
         """Returns the env in which a step failed, and a phrase that says when it failed."""
+
+    def _adopt(self, column: int, env: spaces.Env) -> None:
+        """Takes ownership of a single env."""
+        if id(innermost(env)) in self._identities:
+            raise UsageError("The factory returned the same env twice. It must make a new one at each call.")
+        self._identities.add(id(innermost(env)))
+        self._unclosed[column] = env
+
+    def _discard(self, column: int) -> None:
+        """Closes a failed single env, and moves to the seed for its replacement."""
+        self._identities.discard(id(innermost(cast(spaces.Env, self._unclosed[column]))))
+        self._close_one(column)
+        self._seed = seeding.next_seed(self._seed)
 
     def _try_replay(self, i: int, replay: Callable[[Any], bool], saved: object) -> bool:
         """Returns whether `replay(saved)` has brought env i back to where it was."""

@@ -143,11 +143,11 @@ class Match:
         return spec, read_mask
 
 
-def opponents_actions(matches: Sequence[Match], names: Sequence[str], opponents: Opponents) -> list[object]:
-    """Returns the action of the player `names[i]` in `matches[i]`. Each player acts once, on a batch."""
+def opponents_actions(matches: Sequence[Match], opponents: Opponents) -> list[object]:
+    """Returns each match's opponent's action. Each player acts once, on a batch."""
     by_name, actions = defaultdict(list), dict[int, object]()
-    for i, name in enumerate(names):
-        by_name[name].append(i)
+    for i, match in enumerate(matches):
+        by_name[match.opponent].append(i)
     for name, indices in by_name.items():
         actions.update(zip(indices, opponents.players[name].act([matches[i] for i in indices]), strict=True))
     return [actions[i] for i in range(len(matches))]
@@ -161,7 +161,8 @@ def seats_differ(game: Game, seats: Sequence[int]) -> str | None:
         return f"observes {spaces.outline(observations)} and acts in {actions}"
 
     first, *others = seats
+    expected = outline(first)
     for seat in others:
-        if outline(seat) != outline(first):
-            return f"{game.seats[first]} {outline(first)}, but {game.seats[seat]} {outline(seat)}"
+        if (found := outline(seat)) != expected:
+            return f"{game.seats[first]} {expected}, but {game.seats[seat]} {found}"
     return None

@@ -1,6 +1,6 @@
 """The sizes of a spec's sets and lists, which weights that are shared among the items do not depend on."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,13 +12,10 @@ from rlkit.adapters import spaces
 from rlkit.adapters.mask_forms import part_sizes
 from rlkit.adapters.padded_spaces import PaddedGraph, PaddedSet
 from rlkit.adapters.padding import count_items
-from rlkit.adapters.spaces import Space
+from rlkit.adapters.spaces import Path, Space, leaves_by_path
 from rlkit.adapters.spec import EnvSpec
 from rlkit.buffers import Tree
 from rlkit.errors import UsageError
-
-Path = tuple[str | int, ...]
-"""The keys that lead to one leaf of a space."""
 
 
 class Pick(NamedTuple):
@@ -26,14 +23,6 @@ class Pick(NamedTuple):
 
     observation: Path
     action: Path
-
-
-def leaves_by_path(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    parts = spaces.children(space)
-    if parts is None:
-        yield path, space
-    for key, part in parts or ():
-        yield from leaves_by_path(part, (*path, key))
 
 
 class Sizes:
@@ -105,7 +94,7 @@ class Sizes:
         assert self.pick
         with suppress(LookupError, TypeError, ValueError):
             if is_batch and not isinstance(mask, Mapping | tuple):
-                mask, is_batch = mask[0], False
+                mask = mask[0]
             if not isinstance(mask, Mapping | tuple | list) or not self.pick.action:
                 parts = sum(part_sizes(self._spec.action_space))
                 others = parts - self.free[self.pick.observation].shape[0]

@@ -18,6 +18,8 @@ Env = gymnasium.Env[Any, Any]
 VectorEnv = gymnasium.vector.VectorEnv[Any, Any, Any]
 Info = Mapping[Any, object]
 """An env's info, whose keys need not be strings."""
+Path = tuple[Any, ...]
+"""The keys that lead to one leaf of a space."""
 
 _KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Box", "Dict", "Tuple")
 
@@ -113,6 +115,14 @@ def leaf_spaces(space: Space) -> Iterator[Space]:
         yield space
     for _, part in parts or ():
         yield from leaf_spaces(part)
+
+
+def leaves_by_path(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    parts = children(space)
+    if parts is None:
+        yield path, space
+    for key, part in parts or ():
+        yield from leaves_by_path(part, (*path, key))
 
 
 def nest(space: Space, leaves: Iterator[object]) -> Any:

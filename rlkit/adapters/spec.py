@@ -45,11 +45,6 @@ class GameSpec:
         for name in ("seats", "own_seats"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
 
-    @property
-    def has_other_seats(self) -> bool:
-        """Whether some seats are only for opponents."""
-        return bool(self.own_seats)
-
 
 @dataclass(frozen=True)
 class EnvSpec:
@@ -121,6 +116,16 @@ class EnvSpec:
     def is_turn_based(self) -> bool:
         """Whether it is a game in which the agents take turns."""
         return self.game is not None and self.game.is_turn_based
+
+    @property
+    def has_state(self) -> bool:
+        """Whether it is a game whose observations come with its `state()`."""
+        return self.game is not None and self.game.has_state
+
+    @property
+    def own_seats(self) -> tuple[str, ...]:
+        """In a game, the seats that the policy is confined to, if any."""
+        return self.game.own_seats if self.game else ()
 
     @property
     def mask_size(self) -> int:

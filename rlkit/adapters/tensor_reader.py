@@ -1,6 +1,5 @@
 """Reading the outputs of a torch vector env without waiting for its device."""
 
-import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 from rlkit.adapters import spaces
 from rlkit.adapters.conversion import as_numbers
 from rlkit.adapters.masks import MaskReader
-from rlkit.adapters.spaces import Info, Space
+from rlkit.adapters.spaces import Info, Path, leaves_by_path
 from rlkit.adapters.spec import EnvSpec
 from rlkit.adapters.vector_info import FINAL_INFO, FINAL_OBSERVATION
 from rlkit.buffers import to_device
@@ -21,9 +20,6 @@ from rlkit.errors import UsageError
 
 # ManiSkill uses the second key.
 _FINAL_KEYS = FINAL_OBSERVATION, "final_observation"
-
-_Path = tuple[Any, ...]
-"""The keys and indices that lead to one leaf of a nested value."""
 
 
 class TensorReader:
@@ -35,7 +31,9 @@ class TensorReader:
         self._n_envs, self._device, self._mask_method = n_envs, device, mask_method
         self._mask_source, self._mask_size = spec.mask_source, spec.mask_size
         self._mask_reader: Any = spec.mask_source and MaskReader(spec.action_space, spec.mask_source)
-        self._paths, self._part_paths = _paths(spec.observation_space), _paths(spec.action_space)
+        self._paths, self._part_paths = (
+            list(dict(leaves_by_path(space))) for space in (spec.observation_space, spec.action_space)
+        )
         arrays = [
             np.zeros(leaf.shape or (), leaf.dtype) for leaf in spaces.leaf_spaces(spec.observation_space)
         ]
@@ -157,14 +155,7 @@ class TensorReader:
         return to_device(np.array(as_numbers(value, name)), self._device)
 
 
-def _paths(space: Space) -> list[_Path]:
-    """Returns the path of keys to each leaf."""
-    if (parts := spaces.children(space)) is None:
-        return [()]
-    return list(itertools.chain(*([(key, *path) for path in _paths(part)] for key, part in parts)))
-
-
-def _at(nest: Any, path: _Path, name: str) -> object:
+def _at(nest: Any, path: Path, name: str) -> object:
     for key in path:
         if not (
             key in nest if isinstance(nest, Mapping) else isinstance(nest, tuple | list) and key < len(nest)
@@ -174,7 +165,7 @@ def _at(nest: Any, path: _Path, name: str) -> object:
     return nest
 
 
-def _name(whole: str, path: _Path) -> str:
+def _name(whole: str, path: Path) -> str:
     return whole + "".join([f"[{key!r}]" for key in path])
 
 

@@ -10,7 +10,8 @@ from rlkit.adapters import EnvSpec, spaces
 from rlkit.adapters.mask_forms import part_sizes
 from rlkit.adapters.masks import mask_shapes, mask_spans
 from rlkit.adapters.padded_spaces import PaddedEdges, PaddedSet
-from rlkit.adapters.sizes import Pick, leaves_by_path
+from rlkit.adapters.sizes import Pick
+from rlkit.adapters.spaces import leaves_by_path
 from rlkit.buffers import Array, ArrayOrTensor, Tree
 from rlkit.buffers.tree import named_leaves
 from rlkit.distributions import Beta, Categorical, Distribution, Gaussian, Mixed, SquashedGaussian

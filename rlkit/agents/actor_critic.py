@@ -71,7 +71,7 @@ class ActorCriticAgent(NetworkAgent):
     distribution: Distribution
 
     def __init__(self, spec: EnvSpec, *, model: OwnModule | None = None, **options: Any) -> None:
-        if getattr(getattr(spec, "game", None), "has_state", False):
+        if isinstance(spec, EnvSpec) and spec.has_state:
             if set(options.get("critic_only") or ()) - {STATE}:
                 raise UsageError(
                     "With critic_state, the critic's extra input is the state. Leave out critic_only."

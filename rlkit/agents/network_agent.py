@@ -114,7 +114,7 @@ class NetworkAgent(NotesArguments, Agent):
 
     def _split_leaves(self) -> tuple[list[int], list[int]]:
         """Returns the indices of the observation leaves that the policy sees, and of the critic-only ones."""
-        if self.spec.game and self.spec.game.has_state:
+        if self.spec.has_state:
             raise UsageError("critic_state is for PPO and A2C, whose value function is apart. Leave it out.")
         return list(range(len(list(spaces.leaf_spaces(self.spec.observation_space))))), []
 
@@ -402,7 +402,7 @@ class NetworkAgent(NotesArguments, Agent):
 
     def _for_own_module(self, leaves: Sequence[Tensor | None]) -> object:
         nested, hidden_keys = self.nested(leaves), critic_keys(self)
-        if self.spec.game and self.spec.game.has_state:
+        if self.spec.has_state:
             return nested[OBSERVATION]
         return (
             {key: part for key, part in nested.items() if key not in hidden_keys} if hidden_keys else nested

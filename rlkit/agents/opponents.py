@@ -48,7 +48,7 @@ def checked_opponents(
     odds = dict.fromkeys(players, 1.0) if odds is None else odds
     checks.known("opponent", odds, [*players, SELF])
     odds = {name: checks.positive(f"the odds of {name}", each) for name, each in odds.items()}
-    if not odds or SELF in players or (SELF in odds and spec.game.has_other_seats):
+    if not odds or SELF in players or (SELF in odds and spec.game.own_seats):
         raise UsageError(
             'Give the seats that the policy does not play an opponent other than "self": league, random, '
             "a run or a function."
@@ -177,7 +177,7 @@ class RandomOpponent:
 
     def _act_in(self, match: Match, spec: EnvSpec, mask: Array | None) -> object:
         space, generator = spec.action_space, match.generator
-        if isinstance(space, Discrete):  # ten times as fast as the general way
+        if isinstance(space, Discrete):  # without the calls into torch that the general way takes
             legal = np.arange(space.n) if mask is None else mask.nonzero()[0]
             return space.start + legal[generator.integers(len(legal))]
         assert match.turn

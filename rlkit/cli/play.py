@@ -81,7 +81,7 @@ def _play_against(checkpoint: Checkpoint, settings: PlayFlags, options: dict[str
             "With --human you are the opponent, in the terminal. Leave out --out and --opponent."
         )
     policy = checkpoint.policy(trust_code=settings.trust_code)
-    seats = settings.seats or (policy.spec.game.own_seats if policy.spec.game else ())
+    seats = settings.seats or policy.spec.own_seats
     preprocess = preprocessing_of(policy.spec, options["preprocess"])
     source = EnvSource(
         options["env"], EnvSettings(options["env_args"], preprocess, seats=seats), training=False

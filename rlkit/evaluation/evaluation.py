@@ -188,8 +188,8 @@ def evaluate(
     if preprocess is None and (trained := spec_of(policy)):
         require_same_preprocessing(opponent, trained.preprocess)
     preprocess = preprocessing_of(spec_of(policy) or spec_of(opponent), preprocess)
-    trained_game = policy.spec.game if isinstance(policy, Policy) else None
-    seats = seats if seats is not None else trained_game.own_seats if trained_game else ()
+    if seats is None:
+        seats = policy.spec.own_seats if isinstance(policy, Policy) else ()
     settings = EnvSettings(env_args or {}, preprocess, vectorized, masks, mask_key, seats=cast(Any, seats))
     source = EnvSource(env, settings, training=False)
     if (

@@ -47,7 +47,7 @@ def default_opponent_in(source: EnvSource) -> str:
 
 def default_opponent(env: GameEnv) -> str:
     """Returns "random" if the seats compete or the policy has only some, and "self" for a team."""
-    if env.game_spec.has_other_seats:
+    if env.game_spec.own_seats:
         return RANDOM
     try:
         with seeding.GlobalStreams(0).active():

@@ -205,9 +205,9 @@ class BatchPlayer:
 
     def _make_room(self, observation: object) -> None:
         """Raises the caps of the sets that are larger than any so far. The action fixes the candidates'."""
-        sizes, before, game = self._sizes, self._leaves, self._agent.spec.game
+        sizes, before = self._sizes, self._leaves
         assert sizes
-        needed = sizes.to_hold({OBSERVATION: observation} if game and game.has_state else observation)
+        needed = sizes.to_hold({OBSERVATION: observation} if self._agent.spec.has_state else observation)
         is_picked = [bool(sizes.pick and path == sizes.pick.observation) for path in sizes.free]
         grown = tuple(
             old if is_fixed else max(old, new)

@@ -222,14 +222,14 @@ class Policy:
         self, observation: object, mask: object, is_batch: bool, has_state: bool = False
     ) -> "Policy":
         """Returns this policy, or one with the same weights whose sets are as large as these."""
-        agent, sizes, game = self.agent, self._sizes, self._agent_spec.game
+        agent, sizes = self.agent, self._sizes
         if not (sizes and sizes.free and isinstance(agent, NetworkAgent)):
             return self
         if mask is None and (source := self.spec.mask_source) and source.place == "observation":
             one = observation[0] if isinstance(observation, list) and observation else observation
             mask = one.get(source.key) if isinstance(one, Mapping) else None
             mask = mask if one is observation or mask is None else [mask]
-        if game and game.has_state and not has_state:
+        if agent.spec.has_state and not has_state:
             observation = {OBSERVATION: observation}
         needed = sizes.to_hold(observation, is_batch, mask)
         if needed == sizes.current and agent.spec is self._agent_spec:  # a curriculum resizes the agent

@@ -52,9 +52,7 @@ def arena(
     if len(wrappers) > 1:
         raise UsageError("The players trained with different preprocessing. Choose one (--preprocess).")
     options["preprocess"] = (wrappers.pop() if wrappers else options.get("preprocess")) or "none"
-    own_seats = {
-        name: spec.game.own_seats for name, spec in specs.items() if spec.game and spec.game.has_other_seats
-    }
+    own_seats = {name: spec.own_seats for name, spec in specs.items() if spec.own_seats}
     seats = _seats_of(env, options, next(iter(own_seats.values()), ()))
 
     pairs = []

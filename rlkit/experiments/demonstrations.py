@@ -102,7 +102,7 @@ def record(
     duration_key = duration_key or (trained_spec.duration_key if trained_spec else None)
     masks, mask_key = (trained_spec.masks, trained_spec.mask_key) if trained_spec else (True, mask_key)
     settings = EnvSettings(env_args or {}, preprocess, vectorized, masks, mask_key, duration_key)
-    seats = seats or (trained_spec.game.own_seats if trained_spec and trained_spec.game else ())
+    seats = seats or (trained_spec.own_seats if trained_spec else ())
     trained_leaves = list(spaces.leaf_spaces(trained_spec.observation_space)) if trained_spec else []
     caps = {leaf.setting: leaf.cap for leaf in trained_leaves if isinstance(leaf, PaddedSet)}
     max_items, max_edges = max_items or caps.get("max_items"), max_edges or caps.get("max_edges")

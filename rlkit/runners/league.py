@@ -57,7 +57,7 @@ class League:
         self._every = checks.count("every_steps", every_steps or _BATCHES_PER_MEMBER * batch_size)
         self._interval = Interval(self._every, self._envs.steps)
         # A policy that holds only some seats never meets its present self.
-        self._self_play = 0.0 if sampler.spec.game and sampler.spec.game.has_other_seats else _SELF_PLAY
+        self._self_play = 0.0 if sampler.spec.own_seats else _SELF_PLAY
         self._members: dict[str, _Member] = {}
         self._add_member()
 

@@ -23,7 +23,7 @@ def with_opponents(settings: RunnerSettings, sampler: Sampler) -> RunnerSettings
             raise UsageError(f"{sampler.source.name} has only one agent. Leave out the opponents.")
         return settings
     if opponent is None:
-        opponent = "random" if game.has_other_seats else SELF
+        opponent = "random" if game.own_seats else SELF
     if eval_opponent is None and opponent in _WORDS:
         eval_opponent = "random" if opponent == LEAGUE else default_opponent_in(sampler.source)
         eval_opponent = None if eval_opponent == SELF else eval_opponent
