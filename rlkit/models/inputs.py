@@ -165,7 +165,9 @@ class ImageInput(NormalizedInput):
         if self.interleave and raw.is_cpu:
             # Changes only the memory layout. Doing so before the cast to float32 is five times faster.
             raw, mean, std = (torch.stack(each.unbind(-3), -1).movedim(-1, -3) for each in (raw, mean, std))
-        return raw.to(torch.float32, copy=True).sub_(mean).div_(std).clamp_(-self.limit, self.limit)
+        pixels = raw.to(torch.float32, copy=True).sub_(mean).div_(std)
+        # On a CPU, one clamp with tensors for both bounds is not vectorised, and takes up to 9 times as long.
+        return pixels.clamp_(min=-self.limit).clamp_(max=self.limit)
 
 
 class CandidateInput(NormalizedInput):

@@ -1,16 +1,18 @@
 """Captured acting and learning equal eager torch. `make cuda` runs the cases that need a GPU."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from torch import nn
 
-from rlkit import A2C, DDPG, DQN, PPO, R2D1, SAC, TD3
+from rlkit import A2C, DDPG, DQN, PPO, R2D1, SAC, TD3, SerialSampler
 from rlkit.errors import RlkitWarning
 from tests.agents.test_actor_critic import Own
 from tests.capture.pairs import Pair, boxed, graphs, make
+from tests.sets.toys import Crowd, PickNeighbour
 from tests.toys import NESTED, VECTOR, Masked, Orders, Sampled
 
 pytestmark = pytest.mark.filterwarnings("error::rlkit.errors.RlkitWarning")
@@ -20,6 +22,9 @@ IMAGE = Box(0, 255, (3, 36, 40), np.uint8)
 FED = {"previous_action": True, "previous_reward": True}
 PRIORITIZED = {"prioritized": True, "n_step": 3, "normalize_observations": True}
 SHARP = {"lr": 3e-3, "clip_range": 0.02, "entropy_coef": 0.3, "value_coef": 0.7}
+PICK = {"candidates": "observation", "attention": 1, "embedding_size": 16}
+PADS_ITEMS = {"sampler": partial(SerialSampler, max_items=5)}
+PADS_GRAPHS = {"sampler": partial(SerialSampler, max_items=5, max_edges=5)}
 
 
 def encoder(_):
@@ -59,6 +64,11 @@ SLOW = {
     "ppo-lstm": (PPO, Orders, {"recurrent": "lstm", **FED}, {}),
     "ppo-gru": (PPO, Masked, {"recurrent": "gru"}, {}),
     "ppo-model": (PPO, Masked, {"model": lambda _: Own(n_actions=5)}, {}),
+    "ppo-grid": (PPO, lambda: Sampled(Box(0, 1, (6, 7, 2))), {}, {}),
+    "ppo-ported": (PPO, Masked, {"value_hidden": [4, 4]}, {"weight_decay": 0.1, "value_clip_range": 0.01}),
+    "ppo-tour": (PPO, "rlkit_envs:TravellingSalesman-v0", PICK, {}),
+    "ppo-graph": (PPO, PickNeighbour, PICK, PADS_GRAPHS),
+    "dqn-sequence": (DQN, Crowd, {}, PADS_ITEMS),
     "dqn-nested": (DQN, lambda: Sampled(NESTED, Discrete(3, start=-1)), {}, {"double": False}),
     "dqn-categorical": (DQN, Masked, {"dueling": True, "categorical": True}, {"value_rescaling": True}),
     "dqn-encoder": (DQN, Masked, {"encoder": encoder}, {"epsilon_spread": 2}),
@@ -78,6 +88,7 @@ ON_CUDA_ALONE = {
     "dqn-images": (DQN, lambda: Sampled(IMAGE), {}, {}),
     "ppo-bfloat16": (PPO, Masked, {"bfloat16": True}, {}),
 }
+ON_SETS = "ppo-tour", "ppo-graph", "dqn-sequence"
 CASES = QUICK | SLOW | PARTLY_EAGER | ON_CUDA_ALONE
 
 
@@ -110,7 +121,7 @@ def test_what_is_partly_captured_equals_eager(name):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("name", [*QUICK, "ppo-lstm", "dqn-categorical", "ddpg", "td3"])
+@pytest.mark.parametrize("name", [*QUICK, "ppo-lstm", "dqn-categorical", "ddpg", "td3", *ON_SETS])
 def test_each_algorithm_learns_on_cuda_as_on_the_cpu(name, compile):
     kind, env, agent, settings = CASES[name]
     pair = Pair(kind, env, agent, tolerance=2e-2, **settings)

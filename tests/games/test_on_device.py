@@ -77,6 +77,9 @@ def test_uneven_turns_worked_out_by_hand(device, horizon):
     [
         {"env": "rlkit_envs:TensorConnectFour-v0", "env_args": {"players": 2}, "mode": "device"},
         {"env": "tests.games.toys:Scripted", "opponent": "league", "agent": {"recurrent": "gru"}},
+        {"env": "tests.games.toys:Scripted", "opponent": "league", "mode": "async", "workers": 2},
+        {"env": "tests.games.toys:Scripted", "opponent": "random", "mode": "gpu", "workers": 2},
+        {"env": "tests.games.toys:Relay", "critic_state": True},
         {
             "env": "tests.sets.toys:PickNeighbour",
             "max_items": 5,
@@ -86,7 +89,7 @@ def test_uneven_turns_worked_out_by_hand(device, horizon):
     ],
 )
 def test_games_and_graphs_train_and_resume_on_a_gpu(device, settings):
-    if "toys:Scripted" in settings["env"]:
+    if "games.toys" in settings["env"]:
         pytest.importorskip("pettingzoo")
     options = {
         "n_envs": 4,
@@ -99,3 +102,15 @@ def test_games_and_graphs_train_and_resume_on_a_gpu(device, settings):
     before = rlkit.load_policy("run").agent
     rlkit.train("ppo", "run", resume=True, iterations=3, quiet=True)
     assert not all(map(torch.equal, before.parameters(), rlkit.load_policy("run").agent.parameters()))
+
+
+@pytest.mark.parametrize("device", [ON_CUDA])
+def test_an_arena_on_a_gpu_has_the_cpus_results(device):
+    env = "rlkit_envs:TensorConnectFour-v0"
+    options = {"env_args": {"players": 2}, "seed": 0}
+    run = rlkit.train("ppo", env=env, mode="device", device=device, iterations=1, quiet=True, **options)
+    here, there = (
+        rlkit.arena({"a": rlkit.load_policy(run, device=where), "b": "random"}, env, 10, **options)
+        for where in ("cpu", device)
+    )
+    assert here == there
