@@ -1,7 +1,7 @@
 """Encoders of sets and graphs. Neither the order of the items nor any padding affects their outputs."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -57,8 +57,10 @@ class SetEncoder(nn.Module):
         mask = torch.ones_like(features[..., :1]).bool() if present is None else present[..., None]
         # Padding may hold any values, so it is zeroed before it can overflow.
         items = self.embed(torch.where(mask, features, 0), None)
-        for layer in self.messages:
-            items = layer(items, edges)
+        if edges is not None and self.messages:
+            routes = Routes.of(edges, items.shape[1])
+            for layer in self.messages:
+                items = layer(items, routes)
         if self.attention:
             bias = (~mask).transpose(1, 2)[:, None] * _ABSENT_SCORE
             for layer in self.attention:
@@ -83,9 +85,36 @@ class Attention(nn.Module):
         """`bias` [N, 1, 1, n] is added to the scores, and hides the padding."""
         heads = _each(self.project, items).unflatten(2, (3 * self._heads, HEAD_SIZE)).transpose(1, 2)
         query, key, value = heads.chunk(3, 1)
-        weights = (query @ key.transpose(2, 3) * HEAD_SIZE**-0.5 + bias).softmax(3)
+        weights = (query * HEAD_SIZE**-0.5 @ key.transpose(2, 3) + bias).softmax(3)
         items = items + _each(self.merge, (weights @ value).transpose(1, 2).flatten(2))
         return items + _each(self.narrow, _each(self.widen, items).relu())
+
+
+class Routes(NamedTuple):
+    """Where the messages of a batch of graphs go. Each edge carries two, one in each direction.
+
+    A node has a slot for each direction: number 2 * node + direction, with the nodes of all graphs counted
+    together. Padding sends its messages to one extra slot after these, which nothing reads.
+    """
+
+    senders: Tensor
+    receivers: Tensor
+    """`senders` and `receivers` hold a slot for each message."""
+    counts: Tensor
+    """[slots, 1]: the number of messages that each slot receives."""
+    edge_features: Tensor
+
+    @classmethod
+    def of(cls, edges: Tensor, n_nodes: int) -> "Routes":
+        """`edges` are `PaddedEdges` [N, m, 3 + E], between up to `n_nodes` nodes in each graph."""
+        n_slots, direction = 2 * edges.shape[0] * n_nodes, torch.arange(2, device=edges.device)
+        first_node = torch.arange(edges.shape[0], device=edges.device)[:, None, None] * n_nodes
+        ends = edges[..., 1:3].long() + first_node
+        senders = 2 * ends + direction
+        receivers = 2 * torch.cat([ends[..., 1:], ends[..., :1]], 2) + direction
+        receivers = torch.where(edges[..., :1] != 0, receivers, n_slots).flatten()
+        counts = _summed(edges.new_ones((receivers.shape[0], 1)), receivers, n_slots)
+        return cls(senders.flatten(), receivers, counts, edges[..., 3:].flatten(0, 1))
 
 
 class MessagePassing(nn.Module):
@@ -96,23 +125,23 @@ class MessagePassing(nn.Module):
 
     def __init__(self, width: int, n_edge_features: int) -> None:
         super().__init__()
-        self.send: Any = nn.ModuleList(
-            orthogonal(nn.Linear(width + n_edge_features, width)) for _ in range(2)
-        )
+        # A message is linear in its sender and its edge. Most graphs have fewer nodes than edges, so the
+        # sender's term is worked out once for each node.
+        self.send = orthogonal(nn.Linear(width, 2 * width), 2.0)
+        self.edge = orthogonal(nn.Linear(n_edge_features, 2 * width)) if n_edge_features else None
         self.widen = orthogonal(nn.Linear(3 * width + 2, width))
         self.narrow = orthogonal(nn.Linear(width, width), _BRANCH_GAIN)
 
-    def forward(self, nodes: Tensor, edges: Tensor) -> Tensor:
-        present, ends, features = edges[..., :1], edges[..., 1:3].long(), edges[..., 3:]
-        first_node = torch.arange(nodes.shape[0], device=nodes.device)[:, None, None] * nodes.shape[1]
-        flat_nodes, (starts, stops) = nodes.flatten(0, 1), (ends + first_node).flatten(0, 1).unbind(1)
-        present, features, inputs = present.flatten(0, 1), features.flatten(0, 1), [flat_nodes]
-        for send, senders, receivers in zip(self.send, (starts, stops), (stops, starts), strict=True):
-            messages = linear(send, torch.cat([flat_nodes.index_select(0, senders), features], 1)).relu()
-            counted = torch.cat([present, messages * present], 1)
-            empty = counted.new_zeros((flat_nodes.shape[0], counted.shape[1]))
-            sums = empty.scatter_add(0, receivers[:, None].expand_as(counted), counted)
-            inputs += sums[:, 1:] / sums[:, :1].clamp(min=1), (sums[:, :1] + 1).log()
+    def forward(self, nodes: Tensor, routes: Routes) -> Tensor:
+        flat_nodes, width, counts = nodes.flatten(0, 1), nodes.shape[2], routes.counts
+        sent = linear(self.send, flat_nodes)
+        if self.edge is None:
+            messages = sent.relu().reshape(-1, width).index_select(0, routes.senders)
+        else:
+            from_edges = linear(self.edge, routes.edge_features).reshape(-1, width)
+            messages = (sent.reshape(-1, width).index_select(0, routes.senders) + from_edges).relu()
+        means = _summed(messages.float(), routes.receivers, counts.shape[0]) / counts.clamp(min=1)
+        inputs = flat_nodes, means.reshape(-1, 2 * width), (counts + 1).log().reshape(-1, 2)
         update = linear(self.narrow, linear(self.widen, torch.cat(inputs, 1)).relu())
         return nodes + update.reshape(nodes.shape)
 
@@ -137,3 +166,9 @@ class CandidateScorer(nn.Module):
 def _each(layer: nn.Linear, items: Tensor) -> Tensor:
     """Applies `layer` to items [N, n, F] as one matrix, which the fast paths need."""
     return linear(layer, items.flatten(0, 1)).reshape(items.shape[0], items.shape[1], layer.out_features)
+
+
+def _summed(messages: Tensor, receivers: Tensor, n_slots: int) -> Tensor:
+    """Not by `index_add`, which is exported as an operation whose threads race in onnxruntime."""
+    empty = messages.new_zeros((n_slots + 1, messages.shape[1]))
+    return empty.scatter_add(0, receivers[:, None].expand_as(messages), messages)[:-1]

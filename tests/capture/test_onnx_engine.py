@@ -41,6 +41,22 @@ def test_rewrites_for_many_short_rows_keep_nan_infinity_and_large_logits():
     torch.testing.assert_close(captured(function, x), function(x), equal_nan=True)
 
 
+@pytest.mark.parametrize("columns", [12, 11])  # whole rows, and only a part of each
+def test_a_graph_networks_gather_and_scatter_with_repeated_indices(columns):
+    torch.manual_seed(0)
+    nodes, links = nn.Parameter(torch.randn(200, 12)), torch.randint(200, (2, 900))
+    nodes.grad = torch.zeros(200, 12)
+
+    def loss(links):
+        senders, receivers = (each[:, None].expand(-1, columns) for each in links)
+        sums = nodes.tanh().scatter_add(0, receivers, nodes.gather(0, senders).sin())
+        return sums.square().sum(), sums.detach()
+
+    found, (total, sums) = captured(loss, links, parameters=[nodes]), loss(links)
+    torch.testing.assert_close(found, sums)
+    torch.testing.assert_close(nodes.grad, torch.autograd.grad(total, nodes)[0], rtol=1e-4, atol=1e-4)
+
+
 def test_the_exporter_lists_its_operations_once_and_is_left_as_it_was():
     moved = "torch's exporter has changed. Update or delete its patch in private_apis"
     try:

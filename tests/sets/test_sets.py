@@ -11,6 +11,7 @@ from rlkit import DQN, PPO, ActorCriticAgent, EnvError, Policy, QAgent, SerialSa
 from rlkit.adapters.padded_spaces import padded
 from rlkit.adapters.values import observation_reader
 from rlkit.capture.onnx_runtime import import_onnxruntime
+from rlkit.models.sets import MessagePassing, Routes
 from tests.conftest import MODES
 from tests.sets.toys import Crowd, PickLargest, PickNeighbour
 
@@ -88,6 +89,22 @@ def test_the_order_of_nodes_and_edges_does_not_matter(seed):
     assert np.allclose(first[nodes], second, atol=1e-6)
     assert first.std() > 1e-4
     assert np.ptp(policy.values([graph, shuffled])) < 1e-5
+
+
+@pytest.mark.parametrize("n_edge_features", [0, 1])
+def test_messages_worked_out_by_hand(n_edge_features):
+    layer = MessagePassing(1, n_edge_features)
+    weights = {"send": [[1], [10]], "widen": [[0, 1, 100, 0, 0]], "narrow": [[1]], "edge": [[2], [0]]}
+    for name, linear in layer.named_children():
+        linear.weight.data = torch.tensor(weights[name], dtype=torch.float32)
+    # The first graph has 0 -> 2 and 1 -> 2, and the second only 1 -> 0. The last value is an edge's feature.
+    edges = torch.tensor([[[1.0, 0, 2, 1], [1, 1, 2, 3]], [[1, 1, 0, 5], [0, 0, 0, 0]]])
+    routes = Routes.of(edges[..., : 3 + n_edge_features], 3)
+    nodes = torch.tensor([[1.0, 2, 4], [8, 16, 32]])[..., None]
+    along = [[0, 0, 1.5 + 4 * n_edge_features], [16 + 10 * n_edge_features, 0, 0]]
+    against = [[40, 40, 0], [0, 80, 0]]
+    assert routes.counts.view(2, 3, 2).tolist() == [[[0, 1], [0, 1], [2, 0]], [[1, 0], [0, 1], [0, 0]]]
+    assert (layer(nodes, routes) - nodes)[..., 0].tolist() == (along + 100 * np.array(against)).tolist()
 
 
 def test_attention_lets_a_candidate_depend_on_the_others():
