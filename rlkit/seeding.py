@@ -39,6 +39,11 @@ def derive_seeds(seed: int, stream: Stream, column: int = 0, count: int = 1) -> 
     return [int(word) >> 1 for word in words]
 
 
+def env_seed(seed: int, column: int = 0) -> int:
+    """Returns the seed for the first reset of the env in `column`."""
+    return derive_seeds(seed, Stream.ENV, column)[0]
+
+
 def next_seed(seed: int, salt: int = 0) -> int:
     """Returns a new seed for envs that must restart without repeating the episodes from `seed`."""
     return derive_seeds(seed, Stream.RESTARTS, salt)[0]

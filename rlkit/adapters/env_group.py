@@ -220,7 +220,7 @@ class EnvGroup(Group):
         """Puts `env` in slot i, and resets it with a seed derived from the group's `seed` and its column."""
         column = self.columns[i]
         self._heartbeat.enter(column, Phase.RESET)
-        (env_seed,) = seeding.derive_seeds(seed, seeding.Stream.ENV, column)
+        env_seed = seeding.env_seed(seed, column)
         self._prepare(env, range(column, column + 1), saved)
         state, attributes = (
             self._states[column],

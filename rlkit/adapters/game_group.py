@@ -105,7 +105,7 @@ class GameGroup(Group):
             )
             self._prepare(slot.match.game.env, range(slot.column, slot.column + 1), state)
             if not has_replayed:
-                slot.seed = self._seed_of(slot.column)
+                slot.seed = seeding.env_seed(self._seed, slot.column)
                 restarted.append(i)
         self._restart(restarted)
         return [self.columns[i] for i in restarted]
@@ -149,21 +149,19 @@ class GameGroup(Group):
         slot = self._slots[self._heartbeat.env - self.columns.start]
         return slot.column, f"in turn {len(slot.actions)} of the game with seed {slot.match.seed}"
 
-    def _seed_of(self, column: int) -> int:
-        return seeding.derive_seeds(self._seed, seeding.Stream.ENV, column)[0]
-
     def _make(self, i: int) -> None:
         self._heartbeat.enter(self.columns[i], Phase.CONSTRUCTOR)
         self._require_alike(self._open(i, self.source.make()))
 
     def _open(self, i: int, env: GameEnv) -> EnvSpec:
         column = self.columns[i]
+        seed = seeding.env_seed(self._seed, column)
         self._adopt(column, env)
         self._heartbeat.enter(column, Phase.RESET)
         self._prepare(env.env, range(column, column + 1), {})
-        spec = self.source.spec_of(env, *reset_with_seed(env, self._seed_of(column)))
+        spec = self.source.spec_of(env, *reset_with_seed(env, seed))
         get_mask = spec.mask_source.getter(env) if spec.mask_source else None
-        self._slots[i : i + 1] = [_Slot(column, env.match, get_mask, self._seed_of(column))]
+        self._slots[i : i + 1] = [_Slot(column, env.match, get_mask, seed)]
         return spec
 
     def _restart(self, indices: Iterable[int]) -> None:

@@ -123,6 +123,11 @@ class EnvSpec:
         return self.game is not None and self.game.has_state
 
     @property
+    def n_own_seats(self) -> int:
+        """The most seats that the policy plays at once. It is 1 outside a game."""
+        return len(self.game.own_seats or self.game.seats) if self.game else 1
+
+    @property
     def own_seats(self) -> tuple[str, ...]:
         """In a game, the seats that the policy is confined to, if any."""
         return self.game.own_seats if self.game else ()

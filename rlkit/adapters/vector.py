@@ -44,7 +44,7 @@ def reset_with_seeds(env: VectorEnv, seed: int, columns: range) -> tuple[Any, In
     takes_a_list = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv | FromVecEnv)
     is_ale = hasattr(env.unwrapped, "ale")
     seeded = columns if takes_a_list or is_ale or local_envs(env) else columns[:1]
-    seeds = [seeding.derive_seeds(seed, seeding.Stream.ENV, column)[0] for column in seeded]
+    seeds = [seeding.env_seed(seed, column) for column in seeded]
     reset_seed: int | list[int] | Array | None
     if is_envpool(env):
         reset_seed = None  # envpool is seeded at construction

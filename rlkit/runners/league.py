@@ -8,6 +8,7 @@ from typing import Any
 from rlkit import checks
 from rlkit.adapters.matches import SELF
 from rlkit.agents import NetworkAgent
+from rlkit.agents.opponents import as_opponent
 from rlkit.buffers import Batch
 from rlkit.runners.learner import Learner
 from rlkit.runners.stopping import Interval
@@ -109,7 +110,9 @@ class League:
 
     def _seat(self, odds: Mapping[str, float]) -> None:
         self._odds = dict(odds)
-        self._envs.set_opponents({name: each.agent for name, each in self._members.items()}, self._odds)
+        # As opponents they are not copied again, which is safe because a member never changes.
+        opponents = {name: as_opponent(each.agent) for name, each in self._members.items()}
+        self._envs.set_opponents(opponents, self._odds)
 
 
 def league_odds(scores: Mapping[str, float], self_play: float) -> dict[str, float]:

@@ -19,18 +19,16 @@ from rlkit.adapters.matches import Opponents
 from rlkit.adapters.source import EnvLike
 from rlkit.agents import Agent, NetworkAgent
 from rlkit.agents.opponents import RANDOM, as_opponent, checked_opponents, checksum
-from rlkit.buffers import Batch, Tree, allocate, leaves, pin
+from rlkit.buffers import Batch, Tree, pin
 from rlkit.errors import EnvError, OutOfRestarts, UsageError, WorkerError, warn
-from rlkit.samplers.collector import Report
 from rlkit.samplers.episode_lengths import EpisodeLengths
+from rlkit.samplers.host_buffers import allocate_buffers
 from rlkit.samplers.overrides import Overrides
 from rlkit.samplers.seats import SeatSorter
 from rlkit.samplers.settings import Mode, SamplerSettings
 from rlkit.system.resources import torch_threads
 
 T = TypeVar("T")
-# Memory for what an algo computes per step: values, advantages, targets, log-probabilities and indices.
-_LEARNER_BYTES_PER_STEP = 64
 
 
 class Sampler(ABC):
@@ -121,8 +119,7 @@ class Sampler(ABC):
     @property
     def n_rows(self) -> int:
         """The steps of each env in a batch. In a game, that is `horizon` for each of the policy's seats."""
-        game = self.spec.game
-        return self.horizon * (len(game.own_seats or game.seats) if game else 1)
+        return self.horizon * self.spec.n_own_seats
 
     @property
     def seed(self) -> int:
@@ -350,49 +347,12 @@ class Sampler(ABC):
         return batch
 
     def _allocate(self, spec: EnvSpec, shared: bool) -> None:
-        self.spec = spec
-        example = step_example(spec)
+        self.spec, self._step_example = spec, step_example(spec)
         if self._runs_ahead:
             # Batches will lag behind the weights, so the algo needs the behaviour log-probabilities.
-            example["log_prob"] = np.float32(0)
-        self._step_example = example
-        if self._n_buffers > 1:
-            example = {f"buffer {i + 1}": example for i in range(self._n_buffers)}
-        n_steps, n_seats = self.n_rows * self.n_envs, self.n_rows // self.horizon
-        reserve = {"(the algo's working arrays)": _LEARNER_BYTES_PER_STEP * n_steps}
-        if spec.game:
-            step_bytes = sum(np.asarray(leaf).nbytes for leaf in leaves(Tree(self._step_example)))
-            reserve["(the turns, sorted by seat)"] = step_bytes * (
-                n_steps + 3 * len(spec.game.seats) * self.n_envs
-            )
-        tree = allocate(
-            example,
-            (self.n_rows + 1, self.n_envs),
-            shared=shared,
-            reserve=reserve,
-            describe=lambda shape: f"n_envs={shape[1]}, horizon={(shape[0] - 1) // n_seats}",
-        )
-        self._buffers = [tree[name] for name in tree] if self._n_buffers > 1 else [tree]
-
-    def _batch(self, buffer_index: int, reports: list[Report], waiting: float) -> Batch:
-        fields = dict(self._buffers[buffer_index].items())
-        episodes = [episode for report in reports for episode in report.episodes]
-        states = sorted(item for report in reports for item in report.states.items())
-        if "info" in fields:
-            fields["info"][~fields["valid"]] = 0
-        return Batch(
-            observation=fields.pop("observation"),
-            mask=fields.pop("mask", None),
-            first=fields.pop("first"),
-            state=np.concatenate([state for _, state in states]) if states else None,
-            episodes=sorted(episodes, key=lambda episode: (episode.row, episode.env)),
-            failures=[failure for report in reports for failure in report.failures],
-            seconds={
-                "env": max(report.env_seconds for report in reports),
-                "inference": max(report.inference_seconds for report in reports),
-                "waiting": waiting,
-            },
-            **{name: field[:-1] for name, field in fields.items()},
+            self._step_example["log_prob"] = np.float32(0)
+        self._buffers = allocate_buffers(
+            spec, self._step_example, self.horizon, self.n_envs, self._n_buffers, shared
         )
 
     def _require_open(self) -> None:

@@ -135,7 +135,7 @@ class Collector:
     def _open(self, columns: range) -> EnvSpec:
         with naming_the_env(self._source, self._heartbeat):
             self._heartbeat.enter(columns[0], Phase.CONSTRUCTOR)
-            (seed,) = seeding.derive_seeds(self._seed, seeding.Stream.ENV, columns[0])
+            seed = seeding.env_seed(self._seed, columns[0])
             env = self._source.make(len(columns), seed)
             kind = (
                 VectorGroup

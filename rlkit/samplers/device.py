@@ -76,7 +76,7 @@ class DeviceSampler(Sampler):
         self._global_streams = seeding.GlobalStreams(seed, device=self.device)
         with self._calling_envs(), naming_the_env(self._making, self._heartbeat):
             self._heartbeat.enter(0, Phase.CONSTRUCTOR)
-            (env_seed,) = seeding.derive_seeds(seed, seeding.Stream.ENV)
+            env_seed = seeding.env_seed(seed)
             self._env = self._making.make(self.n_envs, env_seed, self.device)
             self._heartbeat.enter(0, Phase.RESET)
             self._group = TensorGroup(self._making, self._env, self.n_envs, self.device, seed)

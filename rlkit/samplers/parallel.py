@@ -21,6 +21,7 @@ from rlkit.buffers import Batch, Tree, leaves
 from rlkit.samplers.action_server import ActionServer, Links
 from rlkit.samplers.base import Sampler
 from rlkit.samplers.collector import Report
+from rlkit.samplers.host_buffers import batch_in
 from rlkit.samplers.workers import AgentCopy, EnvWorker, ServerWorker
 from rlkit.system.resources import usable_cores
 from rlkit.workers.pickling import pickled
@@ -79,7 +80,11 @@ class ParallelSampler(Sampler):
         self._filling, self._is_under_way = (filled + 1) % len(self._buffers), False
         if self._runs_ahead and not (stop and stop()):
             self._start_batch(agent, stop)
-        return replace(self._batch(filled, reports, waiting), lag=lag, free_cores=self._learner_cores)
+        batch = self._batch(self._buffers[filled], reports, waiting)
+        return replace(batch, lag=lag, free_cores=self._learner_cores)
+
+    def _batch(self, buffer: Tree, reports: list[Report], waiting: float) -> Batch:
+        return batch_in(buffer, reports, waiting)
 
     def _start_batch(self, agent: Agent, stop: Stop | None) -> None:
         """The workers are idle here, which is why none ever reads weights that are half written."""
@@ -259,10 +264,10 @@ class RaySampler(ParallelSampler):
             self._stored_weights = copy.deepcopy(weights), self._supervisor.transport.share(weights)
         return self._stored_weights[1]
 
-    def _batch(self, buffer_index: int, reports: list[Report], waiting: float) -> Batch:
+    def _batch(self, buffer: Tree, reports: list[Report], waiting: float) -> Batch:
         for columns, report in zip(_split_evenly(self.n_envs, len(reports)), reports, strict=True):
-            self._buffers[buffer_index][:, columns.start : columns.stop] = report.buffer
-        return super()._batch(buffer_index, reports, waiting)
+            buffer[:, columns.start : columns.stop] = report.buffer
+        return super()._batch(buffer, reports, waiting)
 
     def _collect_with_restarts(self, agent: Agent, stop: Stop | None) -> Batch:
         batch = super()._collect_with_restarts(agent, stop)

@@ -12,6 +12,7 @@ from rlkit.buffers import Batch
 from rlkit.samplers.actor import Actor
 from rlkit.samplers.base import Sampler
 from rlkit.samplers.collector import Collector
+from rlkit.samplers.host_buffers import batch_in
 from rlkit.system.resources import torch_threads
 from rlkit.system.working_folder import WorkingFolder
 
@@ -35,7 +36,7 @@ class SerialSampler(Sampler):
             stop = self._folder.outside(stop) if stop and self._folder.has_moved() else stop
             self._actor.begin(self._buffers[0], agent, stop)
             report = self._collector.collect(self._buffers[0], self._actor, stop, self._restarts_left)
-        return self._batch(0, [report], waiting=0.0)
+        return batch_in(self._buffers[0], [report], waiting=0.0)
 
     def _call_components(self, method: str, *args: object) -> list[Any]:
         with self._calling_envs(self.settings.timeout):
