@@ -27,7 +27,7 @@ from rlkit.buffers.tree import tensors_in
 from rlkit.capture import map_nested
 from rlkit.errors import UsageError
 from rlkit.models import Encoded, Features, Input, Memory, Past, input_for, user_modules
-from rlkit.models.inputs import CandidateInput, NormalizedInput, SetInput
+from rlkit.models.inputs import CandidateInput, SetInput
 from rlkit.models.layers import require_room_for
 from rlkit.models.recurrent import PreviousStep
 from rlkit.models.sets import SetLayers
@@ -291,21 +291,6 @@ class NetworkAgent(NotesArguments, Agent):
     def next_state(self, hidden: Any, action: Any, reward: Any) -> Any:
         parts = action if type(action) is list else leaves(action)
         return namespace(hidden).concatenate([hidden, self.memory.previous.pack(parts, reward)], 1)
-
-    def normalizers(self) -> list[NormalizedInput]:
-        remembered = [self.memory.previous.normalizer] if self.state_size else []
-        return [leaf for leaf in (*self.inputs, *remembered) if isinstance(leaf, NormalizedInput)]
-
-    @property
-    def takes_raw_values(self) -> bool:
-        """Whether the weights were trained on unnormalised observations."""
-        is_raw = [] if self.is_untrained else [normalizer.is_raw for normalizer in self.normalizers()]
-        return bool(is_raw) and all(is_raw)
-
-    @property
-    def normalizes_by_default(self) -> bool:
-        """False for a user's module, which may rely on raw values such as zeros that mark padding."""
-        return not (self.own_module or self.takes_raw_values)
 
     def values_to_observe(self, leaf: Input, raw: Array, mask: Array | None) -> Array:
         """Returns the part of these raw observations that is added to the normaliser's statistics."""

@@ -15,14 +15,24 @@ _CHUNK_VALUES = 2**20
 _MAX_IMAGES = 32
 
 
+def normalizers(agent: NetworkAgent) -> list[NormalizedInput]:
+    remembered = [agent.memory.previous.normalizer] if agent.state_size else []
+    return [leaf for leaf in (*agent.inputs, *remembered) if isinstance(leaf, NormalizedInput)]
+
+
+def normalizes_by_default(agent: NetworkAgent) -> bool:
+    """False for a user's module, which may rely on raw values such as zeros that mark padding."""
+    return not (agent.own_module or _takes_raw_values(agent))
+
+
 def prepare(agent: NetworkAgent, normalizes: bool) -> None:
     """Resets an untrained agent's normalisers. It first acts on zeros, because raw values may be huge.
 
     A trained agent keeps the normalisation that it was trained with.
     """
-    for normalizer in agent.normalizers() if agent.is_untrained else ():
+    for normalizer in normalizers(agent) if agent.is_untrained else ():
         normalizer.reset(normalizes)
-    if normalizes and agent.takes_raw_values:
+    if normalizes and _takes_raw_values(agent):
         warn("These weights were trained on raw observations, and so go on getting them.")
 
 
@@ -31,13 +41,13 @@ def begin(agent: NetworkAgent, batch: Batch) -> None:
 
     The batch stays usable, because the initial weights would have acted much the same on normalised inputs.
     """
-    if any(normalizer.is_blank for normalizer in agent.normalizers()):
+    if any(normalizer.is_blank for normalizer in normalizers(agent)):
         observe(agent, batch)
         forget(agent)  # the batch is counted later, like any other
 
 
 def forget(agent: NetworkAgent) -> None:
-    for normalizer in agent.normalizers():
+    for normalizer in normalizers(agent):
         normalizer.forget()
 
 
@@ -71,6 +81,12 @@ def observe_previous(agent: NetworkAgent, action: list[Values], reward: Values, 
     if agent.state_size and (normalizer := (previous := agent.memory.previous).normalizer):
         values = previous.real_values([leaf[indices] for leaf in action], reward[indices])
         _add(normalizer, [Moments.of(values)] if len(indices) else [])
+
+
+def _takes_raw_values(agent: NetworkAgent) -> bool:
+    """Whether the weights were trained on unnormalised observations."""
+    is_raw = [] if agent.is_untrained else [normalizer.is_raw for normalizer in normalizers(agent)]
+    return bool(is_raw) and all(is_raw)
 
 
 def _add(normalizer: NormalizedInput, moments: list[Moments]) -> None:

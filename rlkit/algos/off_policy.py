@@ -20,7 +20,7 @@ from rlkit.agents.probes import bytes_per_sample
 from rlkit.algos import memory
 from rlkit.algos.base import Algo, AlgoSettings
 from rlkit.algos.minibatch import Microbatch, Source
-from rlkit.algos.normalization import observe
+from rlkit.algos.normalization import normalizes_by_default, observe
 from rlkit.algos.objective import PRIORITY, Objective
 from rlkit.algos.reward_statistics import RewardSize
 from rlkit.algos.schedules import FractionSchedule, Schedule, value_at
@@ -99,7 +99,7 @@ class OffPolicy(Algo):
 
     def defaults(self) -> dict[str, object]:
         return {
-            "normalize_observations": self.agent.normalizes_by_default,
+            "normalize_observations": normalizes_by_default(self.agent),
             "normalize_rewards": not self._needs_raw_rewards(),
         }
 

@@ -12,6 +12,7 @@ from rlkit.agents import ActorCriticAgent
 from rlkit.agents.probes import training_effects
 from rlkit.algos.base import Algo, AlgoSettings, checked_stats
 from rlkit.algos.minibatch import Minibatch
+from rlkit.algos.normalization import normalizes_by_default
 from rlkit.algos.returns import explained_variance, gae
 from rlkit.algos.reward_statistics import RewardScale
 from rlkit.algos.rollout import Rollout
@@ -89,7 +90,7 @@ class OnPolicy(Algo):
             "gae_lambda": 0.7 if is_turn_based else 0.95,
             "gamma": 0.95 if is_simultaneous else 0.99 if is_cautious else 0.995,
             "entropy_coef": 0.0 if spaces.boxes(self.agent.spec.action_space) else entropy_coef,
-            "normalize_observations": self.agent.normalizes_by_default,
+            "normalize_observations": normalizes_by_default(self.agent),
             "scale_actions": self.agent.own_module != "model",
         }
 

@@ -75,7 +75,7 @@ def _fit(agent: ActorCriticAgent, steps: Tree, settings: CloneSettings) -> dict[
     needs = {"returns and indices": len(steps.valid) * _BYTES_PER_STEP}
     require_memory("cloning", needs, "Record fewer episodes: {:.0%} of these would fit.".format)
     agent.settle()
-    normalization.prepare(agent, agent.normalizes_by_default)
+    normalization.prepare(agent, normalization.normalizes_by_default(agent))
     agent.is_untrained = False
     memory.require_room_to_learn(agent, has_target=False)
     dataset = DemonstrationDataset(steps, agent)

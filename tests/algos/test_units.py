@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 import rlkit
 from rlkit.algos import ALGORITHMS
 from rlkit.algos.action_range import share_explained
+from rlkit.algos.normalization import normalizers
 from rlkit.algos.reward_statistics import RewardSize
 from rlkit.cli.main import main
 
@@ -213,7 +214,7 @@ def test_a_clone_learns_from_the_previous_reward():
     demonstrations = rlkit.record(lambda observation, mask=None: 1, Signal, 8)
     agent = rlkit.ActorCriticAgent(demonstrations.spec, recurrent="gru", previous_reward=True)
     rlkit.clone(agent, demonstrations, epochs=1)
-    assert [each.count for each in agent.normalizers()] == [32, 32]
+    assert [each.count for each in normalizers(agent)] == [32, 32]
 
 
 @pytest.mark.parametrize(("flag", "value"), [("normalize-rewards", True), ("no-normalize-rewards", False)])
