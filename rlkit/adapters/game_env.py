@@ -36,6 +36,10 @@ class GameEnv(SeatView):
 
     skips_unplayed_games = True
     """If false, `reset` raises `UnplayedGame` instead of going on to the next seed."""
+    step_limit = math.inf
+    """The game is cut once a teammate has taken this many turns since the seat's last one."""
+    own_reward = 0.0
+    """What the seat itself got from the last step."""
 
     def __init__(
         self, game: Game, seats: Sequence[str], mask_key: str | None, opponents: Callable[[], Opponents]
@@ -70,19 +74,25 @@ class GameEnv(SeatView):
             if turn := self._play_others():
                 return turn.observation, turn.info
             if match.side_returns and not self.skips_unplayed_games:
-                raise UnplayedGame(match.side_return, match.result())
+                raise UnplayedGame(match.side_return, match.result(self.is_cut))
         raise UsageError(NEVER_MOVES)
 
     def step(self, action: object) -> tuple[object, float, bool, bool, Any]:
         match, self._last_turn = self.match, self.match.turn
         match.step(action)
         if turn := self._play_others():
-            self._paid += turn.reward
+            self._paid, self.own_reward = self._paid + turn.reward, turn.reward
             return turn.observation, turn.reward, False, False, turn.info
         last = self._last_turn
         assert last
-        flags = not last.truncated, last.truncated
-        return last.observation, match.side_return - self._paid, *flags, {**last.info, **match.result()}
+        self.own_reward, truncated = match.returns[self.seat] - self._paid, last.truncated or self.is_cut
+        info = {**last.info, **match.result(self.is_cut)}
+        return last.observation, match.side_return - self._paid, not truncated, truncated, info
+
+    @property
+    def is_cut(self) -> bool:
+        """After an episode, whether its game was still going on."""
+        return self.match.turn is not None
 
     def render(self) -> Any:
         return self.env.render()
@@ -91,8 +101,9 @@ class GameEnv(SeatView):
         self.env.close()
 
     def _play_others(self) -> Turn | None:
-        """Returns the seat's next turn to act, or None once the game is over."""
+        """Returns the seat's next turn to act, or None once the game is over or cut."""
         match, players = self.match, self._opponents().players
+        turns_taken = [0] * len(match.game.seats)
         while turn := match.turn:
             if turn.seat == self.seat and not turn.is_done:
                 return turn
@@ -102,6 +113,9 @@ class GameEnv(SeatView):
             if not (turn.is_done or name in players):
                 self.seat = turn.seat  # only the spec is being read, for which any seat of the side will do
                 return turn
+            turns_taken[turn.seat] += name == SELF and not turn.is_done
+            if turns_taken[turn.seat] > self.step_limit:
+                return None
             match.step(None if turn.is_done else players[name].act([match])[0])
         return None
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +12,8 @@ import numpy as np
 
 from rlkit import seeding
 from rlkit.adapters import values
-from rlkit.adapters.attributes import Request
+from rlkit.adapters.attributes import Assignment, Request
+from rlkit.adapters.env_state import prepared
 from rlkit.adapters.episode_record import MAX_STEPS
 from rlkit.adapters.game_env import MAX_UNPLAYED_GAMES, NEVER_MOVES, GameEnv
 from rlkit.adapters.group import Group
@@ -44,10 +46,22 @@ class _Slot:
     """With a game's number, it gives that game's seed."""
     actions: list[object] = field(default_factory=list)
     env_state: dict[str, object] = field(default_factory=dict)
+    attributes: list[Assignment] = field(default_factory=list)
+    """What `set_attr` had set when the game began."""
+    changes: list[tuple[int, Assignment]] = field(default_factory=list)
+    """What it has set since, each after so many turns."""
     length: int = 0
     """The policy's actions in this game."""
     unplayed_games: int = 0
     last_info: Info = field(default_factory=dict)
+
+
+def _applied(request: Request, slot: _Slot) -> list[object]:
+    """Returns the request's results, and records an assignment for the game's replay."""
+    results = request.on(slot.match.game.env, 1)
+    if isinstance(request, Assignment) and len(slot.actions) < MAX_STEPS:
+        slot.changes.append((len(slot.actions), request))
+    return results
 
 
 class GameGroup(Group):
@@ -92,10 +106,16 @@ class GameGroup(Group):
             self._restart([i for i, slot in enumerate(self._slots) if slot.match.opponent not in odds])
             return []
         results = []
-        for slot in self._slots:
+        for i, slot in enumerate(self._slots):
             self._heartbeat.enter(slot.column, Phase.CALL)
-            results += request.for_columns(range(slot.column, slot.column + 1)).on(slot.match.game.env, 1)
+            results += _applied(request.for_columns(range(slot.column, slot.column + 1)), slot)
+            if request.may_change_the_env:
+                self._refresh_mask(i, slot)
         return results
+
+    def _refresh_mask(self, i: int, slot: _Slot) -> None:
+        if self.spec.has_mask_method and slot.get_mask and not (slot.match.turn and slot.match.turn.is_done):
+            self._mask[0, i] = self._read_mask(slot.get_mask(None, {}))
 
     def _restore(self, state: Mapping[str, Any]) -> list[int]:
         restarted = []
@@ -103,8 +123,10 @@ class GameGroup(Group):
             has_replayed = self._try_replay(
                 i, partial(self._replay, i, slot), state.get(f"game {slot.column}")
             )
-            self._prepare(slot.match.game.env, range(slot.column, slot.column + 1), state)
-            if not has_replayed:
+            if has_replayed:
+                self._states[slot.column].load(state)  # which includes what `call` has changed
+            else:
+                self._prepare(slot.match.game.env, range(slot.column, slot.column + 1), state)
                 slot.seed = seeding.env_seed(self._seed, slot.column)
                 restarted.append(i)
         self._restart(restarted)
@@ -118,6 +140,8 @@ class GameGroup(Group):
             "opponent": match.opponent,
             "actions": list(slot.actions) if len(slot.actions) < MAX_STEPS else None,
             "env_state": slot.env_state,
+            "attributes": [tuple(each) for each in slot.attributes if is_storable(each)],
+            "changes": [(turns, tuple(each)) for turns, each in slot.changes if is_storable(each)],
             "generator": match.generator.bit_generator.state,
             "memory": list(match.memory.items()),
             "length": slot.length,
@@ -127,14 +151,23 @@ class GameGroup(Group):
     def _replay(self, i: int, slot: _Slot, saved: Mapping[str, Any]) -> bool:
         """Replays the saved game, and returns whether it has reached the saved turn."""
         match, slot.seed = slot.match, saved["seed"]
-        self._prepare(match.game.env, range(slot.column, slot.column + 1), saved["env_state"])
+        attributes = [Assignment(*each) for each in saved["attributes"]]
+        prepared(match.game.env, range(slot.column, slot.column + 1), attributes, saved["env_state"])
         self._begin_game(slot, saved["number"], saved["opponent"])
-        for action in saved["actions"]:
+        slot.attributes, changes = attributes, defaultdict(list)
+        for turns, assignment in saved["changes"]:
+            changes[turns].append(Assignment(*assignment))
+        for turns, action in enumerate(saved["actions"]):
             self._heartbeat.cells[Heartbeat.BEATS] += 1
+            for assignment in changes.get(turns, ()):
+                _applied(assignment, slot)
             self._take_turn(slot, action)
         match.generator.bit_generator.state, match.memory = saved["generator"], dict(saved["memory"])
         slot.length = saved["length"]
         self._write(0, i, slot)
+        for assignment in changes[len(saved["actions"])]:
+            _applied(assignment, slot)
+        self._refresh_mask(i, slot)
         return saved["opponent"] in self.source.opponents.odds and bool(self._digest(i) == saved["digest"])
 
     def _digest(self, i: int) -> str:
@@ -176,6 +209,8 @@ class GameGroup(Group):
     def _begin_game(self, slot: _Slot, number: int, opponents: Opponents | str) -> None:
         """Every game is seeded, because PettingZoo has no standard generator whose state could be saved."""
         slot.env_state, slot.actions, slot.length = self._states[slot.column].save(), [], 0
+        slot.attributes = self.source.attributes.for_columns(range(slot.column, slot.column + 1))
+        slot.changes = []
         slot.match.begin(seeding.next_seed(slot.seed, number), number, opponents)
 
     def _take_turn(self, slot: _Slot, action: object) -> None:

@@ -98,7 +98,12 @@ class TurnBasedGame(_PettingZooGame):
         self.env.step(action)
         if agent is not None and agent in self.env.agents and agent == self.env.agent_selection:
             raise UsageError(f"{agent} is done, so step(None) must remove it. Call _was_dead_step there")
-        return self._next_turn()
+        if (turn := self._next_turn()) is None and action is not None:
+            raise UsageError(
+                "the agents vanished before their last turns, in which they get their last rewards. Set "
+                "terminations or truncations, and let _was_dead_step remove them"
+            )
+        return turn
 
     def _next_turn(self) -> Turn | None:
         return self._turn(self.env.agent_selection, *self.env.last()) if self.env.agents else None

@@ -1,16 +1,32 @@
 """The fixed-size spaces that stand for gymnasium's `Sequence` and `Graph` in buffers and networks."""
 
-from typing import Any, Self
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Graph, Sequence, Tuple, flatdim
 
+from rlkit import checks
 from rlkit.buffers import Array
 from rlkit.errors import UsageError
+from rlkit.key_values import parse_env_args
 
 # Node numbers are stored as float32, which holds whole numbers exactly up to here.
 _MAX_NODES = 2**24
+
+
+def _checked_cap(name: str, value: object) -> int | dict[str, int]:
+    if isinstance(value, str) and "=" in value:
+        value = parse_env_args(value.split(","))
+    if isinstance(value, Mapping):
+        return {str(key): checks.count(f"{name} of {key}", cap) for key, cap in value.items()}
+    return checks.count(name, value)
+
+
+Cap = Annotated[int | dict[str, int], _checked_cap]
+"""One cap for all sets, or one for each, by its key in the observation."""
 
 
 class PaddedSet(Box):
@@ -58,31 +74,68 @@ class PaddedGraph(Dict):
         return {"nodes": nodes, "edges": edges}
 
 
-def padded(space: Any, max_items: int | None, max_edges: int | None, path: str = "observation") -> Any:
+def padded(space: Any, max_items: Cap | None, max_edges: Cap | None) -> Any:
     """Returns `space` with each `Sequence` and `Graph` in it replaced by its padded form."""
-    if isinstance(space, Sequence):
-        if max_items is None:
-            raise UsageError(
-                f"The {path} is a Sequence. Say how many items it may have, with max_items (--max-items N)."
+    caps, names = {"max_items": max_items, "max_edges": max_edges}, defaultdict(list)
+
+    def cap_of(setting: str, name: str, what: str) -> int:
+        names[setting].append(name := name or "observation")
+        cap = caps[setting]
+        if (cap := cap.get(name) if isinstance(cap, dict) else cap) is None:
+            example = f"{name}=N" if caps[setting] else "N"
+            flag = f"--{setting.replace('_', '-')} {example}"
+            raise UsageError(f"Say how many {what} {name!r} may have, with {setting} ({flag}).")
+        return cap
+
+    def convert(part: Any, name: str) -> Any:
+        if isinstance(part, Sequence):
+            cap = cap_of("max_items", name, "items the Sequence")
+            return PaddedSet(cap, _checked_item(part.feature_space, name), part.stack)
+        if isinstance(part, Graph):
+            nodes, edges = (_checked_item(item, name) for item in (part.node_space, part.edge_space))
+            return PaddedGraph(
+                PaddedSet(cap_of("max_items", name, "nodes the Graph"), nodes),
+                PaddedEdges(cap_of("max_edges", name, "edges the Graph"), edges),
             )
-        return PaddedSet(max_items, _checked_item(space.feature_space, path), space.stack)
-    if isinstance(space, Graph):
-        if max_items is None or max_edges is None:
-            raise UsageError(
-                f"The {path} is a Graph. Say how many nodes and edges it may have, with max_items and "
-                "max_edges (--max-items N --max-edges M)."
-            )
-        nodes, edges = (_checked_item(item, path) for item in (space.node_space, space.edge_space))
-        return PaddedGraph(PaddedSet(max_items, nodes), PaddedEdges(max_edges, edges))
-    if isinstance(space, Dict) and not space.is_np_flattenable:
-        items = space.spaces.items()
-        return Dict([(key, padded(part, max_items, max_edges, f"{path}[{key!r}]")) for key, part in items])
-    if isinstance(space, Tuple) and not space.is_np_flattenable:
-        return Tuple(padded(part, max_items, max_edges, f"{path}[{i}]") for i, part in enumerate(space))
-    return space
+        if not isinstance(part, Dict | Tuple) or part.is_np_flattenable:
+            return part
+        parts = [(key, convert(each, child)) for key, child, each in _children(part, name)]
+        return Dict(parts) if isinstance(part, Dict) else Tuple(each for _, each in parts)
+
+    result = convert(space, "")
+    for setting, cap in caps.items():
+        checks.known(f"key of {setting}", cap if isinstance(cap, dict) else (), names[setting])
+    return result
 
 
-def _checked_item(item: Space[Any] | None, path: str) -> Space[Any] | None:
+def caps_in(space: Space[Any]) -> tuple[Cap | None, Cap | None]:
+    """Returns the `max_items` and `max_edges` that `space` was padded with."""
+    items: dict[str, int] = {}
+    edges: dict[str, int] = {}
+
+    def visit(part: Space[Any], name: str) -> None:
+        if isinstance(part, PaddedGraph):
+            items[name], edges[name] = part.nodes.cap, part.edges.cap
+        elif isinstance(part, PaddedSet):
+            items[name] = part.cap
+        elif isinstance(part, Dict | Tuple):
+            for _, child, each in _children(part, name):
+                visit(each, child)
+
+    def as_setting(caps: dict[str, int]) -> Cap | None:
+        return caps if len(set(caps.values())) > 1 else next(iter(caps.values()), None)
+
+    visit(space, "")
+    return as_setting(items), as_setting(edges)
+
+
+def _children(space: Dict | Tuple[Any], name: str) -> list[tuple[Any, str, Space[Any]]]:
+    """Returns each part's key, dotted name and space."""
+    parts = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
+    return [(key, f"{name}.{key}" if name else str(key), part) for key, part in parts]
+
+
+def _checked_item(item: Space[Any] | None, name: str) -> Space[Any] | None:
     if item is not None and not item.is_np_flattenable:
-        raise UsageError(f"The items of the {path} must have a fixed size, unlike {item}.")
+        raise UsageError(f"The items of {name or 'the observation'} must have a fixed size, unlike {item}.")
     return item

@@ -13,7 +13,7 @@ from rlkit.adapters.mask_forms import part_sizes
 from rlkit.adapters.padded_spaces import PaddedGraph, PaddedSet
 from rlkit.adapters.padding import count_items
 from rlkit.adapters.spaces import Path, Space, leaves_by_path
-from rlkit.adapters.spec import EnvSpec
+from rlkit.adapters.spec import OBSERVATION, EnvSpec
 from rlkit.buffers import Tree
 from rlkit.errors import UsageError
 
@@ -88,6 +88,14 @@ class Sizes:
                     size = count if is_picked else 2 * size
             sizes.append(size)
         return tuple(sizes)
+
+    def grown_for(self, observation: object) -> tuple[int, ...]:
+        """Raises the caps that are too small for what a policy observes. The action fixes the candidates'."""
+        needed = self.to_hold({OBSERVATION: observation} if self._spec.has_state else observation)
+        return tuple(
+            old if self.pick and path == self.pick.observation else max(old, new)
+            for path, old, new in zip(self.free, self.current, needed, strict=True)
+        )
 
     def _n_masked(self, mask: Any, is_batch: bool) -> int:
         """Returns the number of candidates that `mask` covers, or 0 if it does not tell."""

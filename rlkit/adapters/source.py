@@ -20,7 +20,7 @@ from rlkit.adapters.games import Game, TensorGame, from_pettingzoo, is_pettingzo
 from rlkit.adapters.masks import find_mask_source, refuse_ambiguous_mask
 from rlkit.adapters.matches import Opponents
 from rlkit.adapters.old_gym import as_gymnasium
-from rlkit.adapters.padded_spaces import PaddedEdges, PaddedSet
+from rlkit.adapters.padded_spaces import Cap, PaddedEdges, PaddedSet
 from rlkit.adapters.registry import env_maker, factory_maker, for_device
 from rlkit.adapters.sb3 import FromVecEnv, is_vec_env
 from rlkit.adapters.simulator import FromSimulator, is_simulator
@@ -32,7 +32,7 @@ from rlkit.adapters.vector_info import InfoBatcher
 from rlkit.adapters.wrappers import is_a
 from rlkit.errors import UsageError
 from rlkit.key_values import EnvArgs
-from rlkit.settings import Count, OnlyIf, Settings, unused_unless
+from rlkit.settings import OnlyIf, Settings, unused_unless
 from rlkit.system.working_folder import WorkingFolder
 
 EnvLike = str | Callable[..., Any]
@@ -62,9 +62,10 @@ class EnvSettings(Settings):
     """The key of info with each step's duration, if the env's metadata does not name it."""
     step_info_keys: tuple[str, ...] = ()
     """Keys of each step's info to keep in batch.info, for your own callback or loss."""
-    max_items: Count | None = None
-    """The most items that a Sequence observation may have, or nodes that a Graph may have."""
-    max_edges: Count | None = None
+    max_items: Cap | None = None
+    """The most items that a Sequence observation may have, or nodes that a Graph may have. Sets of
+    different sizes may each have their own, as in jobs=3,machines=6."""
+    max_edges: Cap | None = None
     """The most edges that a Graph observation may have."""
     seats: tuple[str, ...] = ()
     """In a game, the agents that the policy plays. Default: all, or against an opponent one at a time."""

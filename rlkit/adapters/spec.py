@@ -11,7 +11,7 @@ from rlkit import checks
 from rlkit.adapters import spaces
 from rlkit.adapters.mask_forms import Given
 from rlkit.adapters.masks import MaskSource, mask_shapes, mask_spans
-from rlkit.adapters.padded_spaces import padded
+from rlkit.adapters.padded_spaces import Cap, padded
 from rlkit.adapters.spaces import Space
 from rlkit.adapters.wrappers import refuse_observation_normalizer
 from rlkit.errors import UsageError
@@ -87,7 +87,7 @@ class EnvSpec:
         cls,
         env: Any,
         mask_source: MaskSource | None,
-        caps: tuple[int | None, int | None] = (None, None),
+        caps: tuple[Cap | None, Cap | None] = (None, None),
         **options: Any,
     ) -> "EnvSpec":
         """`caps` are the settings `max_items` and `max_edges`."""

@@ -12,6 +12,7 @@ from rlkit.adapters.masks import mask_shapes, mask_spans
 from rlkit.adapters.padded_spaces import PaddedEdges, PaddedSet
 from rlkit.adapters.sizes import Pick
 from rlkit.adapters.spaces import leaves_by_path
+from rlkit.adapters.spec import STATE
 from rlkit.buffers import Array, ArrayOrTensor, Tree
 from rlkit.buffers.tree import named_leaves
 from rlkit.distributions import Beta, Categorical, Distribution, Gaussian, Mixed, SquashedGaussian
@@ -41,7 +42,8 @@ class CandidateSet:
     """Links the observation leaf that lists the candidates to the Discrete action that picks one."""
 
     def __init__(self, spec: EnvSpec, name: str) -> None:
-        observed = _by_name(spec.observation_space, "observation")
+        # A game's state comes after the observation's leaves, and is no part of their names.
+        observed = _by_name(spec.without((STATE,) * spec.has_state).observation_space, "observation")
         lists = [
             key
             for key, leaf in observed.items()
@@ -59,7 +61,8 @@ class CandidateSet:
         actions = _by_name(spec.action_space, "action")
         matching = [key for key, leaf in actions.items() if isinstance(leaf, Discrete) and leaf.n == count]
         if len(matching) != 1 and name not in matching:
-            fix = " Set max_items to the action's size." * isinstance(observed[picked], PaddedSet)
+            fix = f" Set max_items to the action's size, or among several sets to {name}=SIZE."
+            fix *= isinstance(observed[picked], PaddedSet)
             raise UsageError(
                 f"{count} candidates need one Discrete({count}) in the action, or else one with the key "
                 f"{name!r}, but the action is {spec.action_space}.{fix}"

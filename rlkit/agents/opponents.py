@@ -13,7 +13,7 @@ from rlkit import checks
 from rlkit.adapters import EnvSpec, spaces, values
 from rlkit.adapters.matches import SELF, Match, Opponent, Opponents
 from rlkit.agents.base import Agent
-from rlkit.agents.network_agent import policy_spec
+from rlkit.agents.network_agent import NetworkAgent, policy_spec
 from rlkit.agents.scripted import FunctionPolicy, RandomPolicy
 from rlkit.buffers import Array, allocate, leaves
 from rlkit.errors import UsageError
@@ -86,11 +86,15 @@ class AgentOpponent:
         self._actions_for_env = values.actions_for_env(self._spec.action_space)
         self._observation = allocate(spaces.example(self._spec.observation_space), (1,))
         self._checked_seats: set[int] = set()
+        self._sizes = agent.sizes() if isinstance(agent, NetworkAgent) else None
+        self._by_size: dict[tuple[int, ...], AgentOpponent] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Agent, bool]]:
         return AgentOpponent, (self.agent, self._stochastic)
 
     def act(self, matches: Sequence[Match]) -> list[object]:
+        if (sized := self._sized_for(matches)) is not self:
+            return sized.act(matches)
         agent, n = self.agent, len(matches)
         if n > len(leaves(self._observation)[0]):
             self._observation = allocate(spaces.example(self._spec.observation_space), (2 * n,))
@@ -116,6 +120,19 @@ class AgentOpponent:
             for match, turn, next_state in zip(matches, turns, states, strict=True):
                 match.memory[turn.seat] = next_state
         return values.one_by_one(self._actions_for_env(action), self._spec.action_space)
+
+    def _sized_for(self, matches: Sequence[Match]) -> "AgentOpponent":
+        """Returns this opponent, or one with the same weights whose sets are as large as the matches'."""
+        agent, sizes = self.agent, self._sizes
+        if not (sizes and sizes.free and isinstance(agent, NetworkAgent)):
+            return self
+        needed = sizes.for_acting_in(matches[0].seat_inputs(self._spec.masks)[0])
+        if needed == sizes.current:
+            each_match = (sizes.grown_for(match.turn.observation) for match in matches if match.turn)
+            needed = tuple(map(max, zip(*each_match, strict=True)))
+        if needed != sizes.current and needed not in self._by_size:
+            self._by_size[needed] = AgentOpponent(agent.resized(needed), self._stochastic)
+        return self._by_size.get(needed, self)
 
     def _checked_mask(self, match: Match, seat: int) -> Array | None:
         spec, mask = match.seat_inputs(self._spec.masks)

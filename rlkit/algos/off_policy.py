@@ -73,7 +73,7 @@ class OffPolicy(Algo):
     Settings: ClassVar[type[OffPolicySettings]]
     takes_tensors = True
     settings: OffPolicySettings
-    fixed_for_a_run = "n_envs", "horizon", "ranks", "algo.compress"
+    fixed_for_a_run = "n_envs", "horizon", "ranks", "algo.compress", "max_items", "max_edges"
     """The config keys that cannot change when a run is resumed."""
 
     def __init__(self, agent: NetworkAgent, **settings: Any) -> None:

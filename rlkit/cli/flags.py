@@ -22,7 +22,13 @@ S = TypeVar("S", bound=Settings)
 
 # argparse takes -1e3 for a flag, unless it has a space in front.
 _NEGATIVE_NUMBER = re.compile(r"-(inf|\.?\d[\d_.]*(e[-+]?\d+)?)", re.IGNORECASE)
-_METAVARS: dict[object, str] = {int: "N", float: "X", Path: "PATH", float | Linear | Function: "SCHEDULE"}
+_METAVARS: dict[object, str] = {
+    int: "N",
+    int | dict[str, int]: "N",
+    float: "X",
+    Path: "PATH",
+    float | Linear | Function: "SCHEDULE",
+}
 
 
 class Option(NamedTuple):

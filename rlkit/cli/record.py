@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+from rlkit.adapters.padded_spaces import Cap
 from rlkit.checkpoints.players import load_player
 from rlkit.cli import env_choice, flags
 from rlkit.experiments.demonstrations import FIRST_SEED, record
 from rlkit.saving.file_format import new_path
-from rlkit.settings import Count, Flag, Seed
+from rlkit.settings import Flag, Seed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +28,9 @@ class RecordFlags(env_choice.MatchFlags):
     """The mask's key, for a function. Default: action_mask."""
     duration_key: str | None = None
     """The key of info with each step's duration, if the env's metadata does not name it."""
-    max_items: Count | None = None
+    max_items: Cap | None = None
     """The most items of a Sequence, or nodes of a Graph. Default: that of the run."""
-    max_edges: Count | None = None
+    max_edges: Cap | None = None
     """The most edges of a Graph. Default: that of the run."""
 
 

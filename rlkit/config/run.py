@@ -147,7 +147,7 @@ class StartSettings(Settings):
 
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps. auto takes a GPU for images, for large models and in device mode."""
-    init: str | None = None
+    init: Annotated[str, checks.path] | None = None
     """A run or checkpoint to take the first weights from."""
     tags: Tags = field(default_factory=dict)
     """Your own versions, such as reward_version=2, which checkpoints record and check."""

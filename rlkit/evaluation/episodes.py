@@ -192,7 +192,7 @@ class EpisodeLoop:
         case, env = self._cases[index], slot.env
         self._heartbeat.enter(slot.number, Phase.RESET)
         if isinstance(env, GameEnv):
-            env.skips_unplayed_games = False
+            env.skips_unplayed_games, env.step_limit = False, self._limit
         try:
             observation, info = reset_with_seed(env, *case)
         except UnplayedGame:
@@ -270,10 +270,10 @@ class EpisodeLoop:
         return ended
 
     def _result(self, episode: _Episode, is_cut: bool) -> Played:
-        is_stalled = is_cut and episode.total <= episode.total_at_half
         info = metrics.numbers_in(episode.info)
-        if is_cut and isinstance(env := episode.slot.env, GameEnv):
+        if isinstance(env := episode.slot.env, GameEnv) and (is_cut := env.is_cut):
             info |= env.match.result(is_cut=True)
+        is_stalled = is_cut and episode.total <= episode.total_at_half
         outcome = Outcome(episode.total, episode.steps, info, is_cut, is_stalled)
         return Played(outcome, zlib.crc32(episode.first_input + self._player.input_of(episode.row)))
 

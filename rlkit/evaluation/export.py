@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from rlkit import checks
 from rlkit.adapters import spaces
 from rlkit.adapters.masks import mask_shapes
+from rlkit.adapters.spec import OBSERVATION
 from rlkit.agents import ActorCriticAgent, NetworkAgent
 from rlkit.agents.network_agent import critic_keys, policy_spec
 from rlkit.buffers import Array, Tree, allocate
@@ -176,7 +177,9 @@ def _expected_outputs(
         space, (array for name, array in inputs.items() if name.startswith("observation"))
     )
     others: dict[str, Any] = {name: inputs.get(name) for name in ("mask", "state", "reward")}
-    acted = policy.act_batch(observation, **others)
+    has_state = policy.agent.spec.has_state and "value" in outputs
+    seen = observation[OBSERVATION] if has_state else observation
+    acted = policy.act_batch(seen, **others)
     action, next_state = acted if policy.agent.state_size else (acted, None)
     expected: dict[str, Array] = {}
     if "action" in outputs:
@@ -184,7 +187,7 @@ def _expected_outputs(
     if "next_state" in outputs and next_state is not None:
         expected["next_state"] = next_state
     if "probabilities" in outputs:
-        expected["probabilities"] = policy.probabilities(observation, **others)
+        expected["probabilities"] = policy.probabilities(seen, **others)
     if "value" in outputs:
         expected["value"] = policy.values(observation, **others)
     return expected

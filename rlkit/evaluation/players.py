@@ -17,7 +17,6 @@ from rlkit.adapters.game_env import GameEnv
 from rlkit.adapters.masks import MaskReader
 from rlkit.adapters.padded_spaces import PaddedSet
 from rlkit.adapters.spaces import Env, Info
-from rlkit.adapters.spec import OBSERVATION
 from rlkit.agents import Agent, NetworkAgent
 from rlkit.agents.network_agent import critic_keys, policy_spec
 from rlkit.agents.scripted import FunctionPolicy, RandomPolicy
@@ -204,16 +203,10 @@ class BatchPlayer:
         return difference
 
     def _make_room(self, observation: object) -> None:
-        """Raises the caps of the sets that are larger than any so far. The action fixes the candidates'."""
+        """Raises the caps of the sets that are larger than any so far."""
         sizes, before = self._sizes, self._leaves
         assert sizes
-        needed = sizes.to_hold({OBSERVATION: observation} if self._agent.spec.has_state else observation)
-        is_picked = [bool(sizes.pick and path == sizes.pick.observation) for path in sizes.free]
-        grown = tuple(
-            old if is_fixed else max(old, new)
-            for old, new, is_fixed in zip(sizes.current, needed, is_picked, strict=True)
-        )
-        if grown != sizes.current:
+        if (grown := sizes.grown_for(observation)) != sizes.current:
             self._use(cast(NetworkAgent, self._agent).resized(grown))
             for new, old in zip(self._leaves, before, strict=True):
                 new[tuple(map(slice, old.shape))] = old

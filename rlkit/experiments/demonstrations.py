@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlkit import checks
-from rlkit.adapters import EnvSettings, EnvSource, EnvSpec, spaces, values
+from rlkit.adapters import EnvSettings, EnvSource, EnvSpec, values
 from rlkit.adapters.group import step_example
 from rlkit.adapters.masks import MaskReader
-from rlkit.adapters.padded_spaces import PaddedSet
+from rlkit.adapters.padded_spaces import Cap, caps_in
 from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.buffers import Array, Tree, leaves, map_leaves, require_memory
 from rlkit.buffers.tree import named_leaves
@@ -85,8 +85,8 @@ def record(
     preprocess: EnvLike | None = None,
     mask_key: str | None = None,
     duration_key: str | None = None,
-    max_items: int | None = None,
-    max_edges: int | None = None,
+    max_items: Cap | None = None,
+    max_edges: Cap | None = None,
     opponent: Any = None,
     seats: Sequence[str] | None = None,
     stochastic: bool = False,
@@ -103,9 +103,8 @@ def record(
     masks, mask_key = (trained_spec.masks, trained_spec.mask_key) if trained_spec else (True, mask_key)
     settings = EnvSettings(env_args or {}, preprocess, vectorized, masks, mask_key, duration_key)
     seats = seats or (trained_spec.own_seats if trained_spec else ())
-    trained_leaves = list(spaces.leaf_spaces(trained_spec.observation_space)) if trained_spec else []
-    caps = {leaf.setting: leaf.cap for leaf in trained_leaves if isinstance(leaf, PaddedSet)}
-    max_items, max_edges = max_items or caps.get("max_items"), max_edges or caps.get("max_edges")
+    trained_items, trained_edges = caps_in(trained_spec.observation_space) if trained_spec else (None, None)
+    max_items, max_edges = max_items or trained_items, max_edges or trained_edges
     settings = replace(settings, max_items=max_items, max_edges=max_edges, seats=tuple(seats))
     source = EnvSource(env, settings, training=False)
     options: dict[str, Any] = {"seed": seed, "stochastic": stochastic, "step_limit": step_limit}
@@ -118,22 +117,27 @@ def record(
         "seats": seats,
     }
     with closing(EnvCache()) as cache:
-        spec = replace(cache.probe(source, checks.seed("seed", seed)), game=None)
+        probed = cache.probe(source, checks.seed("seed", seed))
+        spec = replace(probed, game=None)
         recording = Recording(step_example(spec), checks.count("episodes", episodes))
-        evaluate(policy, env, episodes, on_step=_recorder(spec, recording), kept=cache, **options)
+        on_step = _recorder(spec, recording, is_game=bool(probed.game))
+        evaluate(policy, env, episodes, on_step=on_step, kept=cache, **options)
     trust.note_own(config := describe_env(source))  # a clone's checkpoint names the same env
     return Demonstrations(spec, config, recording.finish())
 
 
-def _recorder(spec: EnvSpec, recording: "Recording") -> OnStep:
+def _recorder(spec: EnvSpec, recording: "Recording", is_game: bool) -> OnStep:
     read_observation, read_action = map(
         values.observation_reader, (spec.observation_space, spec.action_space)
     )
     mask_reader = MaskReader(spec.action_space, spec.mask_source) if spec.mask_source else None
 
-    def record_step(_: object, step: dict[str, Any]) -> None:
+    def record_step(env: Any, step: dict[str, Any]) -> None:
         row = {"observation": read_observation(step["observation"]), "action": read_action(step["action"])}
-        row |= {"first": step["step"] == 1, "reward": step["reward"], "valid": True}
+        row |= {"first": step["step"] == 1, "valid": True}
+        row["reward"] = (
+            env.own_reward if is_game else step["reward"]
+        )  # whose last evens out the team's return
         row |= {"terminated": step["terminated"], "truncated": step["truncated"] and not step["terminated"]}
         if mask_reader:
             row["mask"] = mask_reader.read(step["mask"])

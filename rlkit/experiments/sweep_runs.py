@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from rlkit.adapters import EnvSettings, EnvSource
 from rlkit.adapters.matches import SELF
 from rlkit.checkpoints import store
 from rlkit.checkpoints.contents import Checkpoint
@@ -21,6 +22,7 @@ from rlkit.checkpoints.players import load_player
 from rlkit.config.run import RunConfig
 from rlkit.evaluation import Evaluation, evaluate
 from rlkit.runners.assembly import train_config
+from rlkit.runners.evaluator import evaluation_source
 from rlkit.runners.run_folder import CONFIG
 from rlkit.runners.runner import Runner
 from rlkit.samplers import DeviceSampler
@@ -121,7 +123,8 @@ def _run(
 
     def evaluate_on_sampler(runner: Runner) -> None:
         """Reuse the sampler's env, because a simulator may allow only one. A stage's env may be easier."""
-        if isinstance(runner.sampler, DeviceSampler) and not (config.stages or runner.sampler.spec.game):
+        is_another_task = config.stages or config.eval_env or config.eval_env_args
+        if isinstance(runner.sampler, DeviceSampler) and not (is_another_task or runner.sampler.spec.game):
             results.append(
                 evaluate(runner.agent, runner.sampler, episodes, step_limit=config.eval_step_limit)
             )
@@ -139,9 +142,11 @@ def _run(
 
 def _evaluate_checkpoint(config: RunConfig, folder: Path, episodes: int) -> Evaluation:
     assert config.env
-    options = {name: getattr(config, name) for name in ("vectorized", "preprocess", "timeout")}
+    training = EnvSource(config.env, EnvSettings(config.env_args, vectorized=config.vectorized))
+    source = evaluation_source(training, config.eval_env, config.eval_env_args)
+    options = {name: getattr(config, name) for name in ("preprocess", "timeout")}
+    options |= {name: getattr(source.settings, name) for name in ("env_args", "vectorized")}
     options |= {"n_envs": config.eval_n_envs, "step_limit": config.eval_step_limit}
-    policy, env_args = Checkpoint.read(folder).policy(), config.env_args
     # Not training's opponent, which may differ between the runs that are ranked together.
     options["opponent"] = load_player(config.eval_opponent, False, [SELF])[0]
-    return evaluate(policy, config.env, episodes, env_args=env_args, **options)
+    return evaluate(Checkpoint.read(folder).policy(), source.env, episodes, **options)

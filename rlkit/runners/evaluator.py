@@ -48,7 +48,7 @@ class Evaluator:
         self._step_limit, self._n_envs, self._opponent = step_limit, n_envs, opponent
         self._sampler, self._agent, self._info_keys = sampler, agent, info_keys
         self._episodes = episode_count("eval_episodes", episodes) if every_steps else episodes
-        self._workers, self._source = workers, _source_for(sampler.source, env, env_args or {})
+        self._workers, self._source = workers, evaluation_source(sampler.source, env, env_args or {})
         is_the_samplers = self._source is sampler.source
         self._lender = _lender_of(sampler, workers, n_envs) if every_steps and is_the_samplers else None
         # Check another env now, and not after the first stretch of training.
@@ -110,7 +110,8 @@ class Evaluator:
         }
 
 
-def _source_for(training: EnvSource, env: EnvLike | None, env_args: Mapping[str, object]) -> EnvSource:
+def evaluation_source(training: EnvSource, env: EnvLike | None, env_args: Mapping[str, object]) -> EnvSource:
+    """Returns the envs to evaluate on. Without an `env`, `env_args` override those of training."""
     if env is None and not env_args:
         return training
     settings = training.settings

@@ -1,6 +1,7 @@
 """Self-play against a league of the policy's past selves."""
 
 import copy
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -70,7 +71,7 @@ class League:
     def add(self, batch: Batch) -> dict[str, float]:
         """Call after each update. Counts results, adds any member that is due, and returns figures to log."""
         for info in (episode.info for episode in batch.episodes):
-            if member := self._members.get(info.get("opponent", SELF)):
+            if member := self._members.get(str(info.get("opponent"))):
                 member.points += info["win"] + info["draw"] / 2
                 member.games += 1
         row = {"league_score": min(self.scores.values()), "league_members": float(len(self._members))}
@@ -91,21 +92,26 @@ class League:
         for name, (weights, points, games) in state["members"].items():
             self._members[name] = _Member(self._snapshot(), points, games)
             self._members[name].agent.load_state_dict(weights)
-        self._interval = Interval(self._every, state["steps"])
-        self._seat(state["odds"])
+        self._interval, odds = Interval(self._every, state["steps"]), state["odds"]
+        while len(self._members) > self._size:
+            del self._members[self._easiest()]
+            odds = league_odds(self.scores, self._self_play)
+        self._seat(odds)
+
+    def _easiest(self) -> str:
+        return max(self._members, key=lambda name: self._members[name].score)
 
     def _snapshot(self) -> NetworkAgent:
         return copy.deepcopy(self._agent).cpu().requires_grad_(False)
 
     def _add_member(self) -> None:
-        members, scores = self._members, self.scores
+        members = self._members
+        unused = (name for i in itertools.count(1) if (name := f"member {i}") not in members)
+        # A newcomer takes over the name of the member that it replaces, and so any games under way.
+        place = next(unused) if len(members) < self._size else self._easiest()
         for member in members.values():
             member.points, member.games = _KEPT_RESULTS * member.points, _KEPT_RESULTS * member.games
-        # A newcomer takes over the name of the member that it replaces, and so any games under way.
-        name = (
-            f"member {len(members) + 1}" if len(members) < self._size else max(scores, key=scores.__getitem__)
-        )
-        members[name] = _Member(self._snapshot())
+        members[place] = _Member(self._snapshot())
         self._seat(league_odds(self.scores, self._self_play))
 
     def _seat(self, odds: Mapping[str, float]) -> None:

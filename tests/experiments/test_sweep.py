@@ -55,6 +55,14 @@ def test_a_grid_goes_on_past_a_failure_and_takes_more_seeds_later(capsys):
     assert "other settings (steps)" in capsys.readouterr().err
 
 
+def test_runs_are_ranked_on_the_evaluation_env():
+    base = BASE.replace('"FrozenLake-v1"', '"tests.toys:Jobs"\neval_env_args = {level = 100}')
+    write("seeds = [0]", base.replace("2048", "1"))
+    assert main(["sweep", "s.toml"]) == 0
+    (result,) = Path("runs/s").glob("*/result.json")
+    assert 500 < json.loads(result.read_text())["return_mean"] < 505
+
+
 def test_a_mistyped_env_is_shown_and_can_be_mended_in_place(capsys):
     write("seeds = [0]", BASE.replace("FrozenLake", "FrozenLak"))
     assert main(["sweep", "s.toml"]) == 1

@@ -11,6 +11,7 @@ from rlkit import DQN, PPO, ActorCriticAgent, EnvError, Policy, QAgent, SerialSa
 from rlkit.adapters.padded_spaces import padded
 from rlkit.adapters.values import observation_reader
 from rlkit.capture.onnx_runtime import import_onnxruntime
+from rlkit.cli.main import main
 from rlkit.models.sets import MessagePassing, Routes
 from tests.conftest import MODES
 from tests.sets.toys import Crowd, PickLargest, PickNeighbour
@@ -291,3 +292,34 @@ def test_cloning_takes_other_caps_and_refuses_a_pick_of_padding():
     careless = type("Careless", (PickLargest,), {"step": lambda *_: (None, 0, True, False, {})})
     with pytest.raises(UsageError, match="mask"):
         rlkit.clone(policy.agent, rlkit.record("random", partial(careless, 8), 20, max_items=8), epochs=1)
+
+
+class Shop(gymnasium.Env):
+    """One of 3 jobs is picked, beside a set of 6 machines."""
+
+    observation_space = Dict({key: Sequence(Box(0, 1, (1,)), stack=True) for key in ("jobs", "machines")})
+    action_space = Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        return {"jobs": np.ones((3, 1), np.float32), "machines": np.ones((6, 1), np.float32)}, {}
+
+    def step(self, action):
+        return self.reset()[0], 1.0, True, False, {}
+
+
+def test_each_set_may_have_a_cap_of_its_own():
+    line = "train ppo --env tests.sets.test_sets:Shop --agent.candidates jobs --iterations 1 --horizon 4"
+    assert main([*line.split(), "--max-items", "jobs=3,machines=6", "--run-dir", "run"]) == 0
+    assert main(["resume", "run", "--steps", "64"]) == 0
+    steps = rlkit.record(rlkit.load_policy("run"), Shop, 1).steps
+    assert (steps.observation["jobs"].shape, steps.observation["machines"].shape) == ((1, 3, 2), (1, 6, 2))
+    with pytest.raises(UsageError, match="--max-items machines=N"):
+        SerialSampler(Shop, max_items={"jobs": 3})
+    with pytest.raises(UsageError, match="tools"):
+        SerialSampler(Shop, max_items={"jobs": 3, "machines": 6, "tools": 1})
+
+
+def test_a_replay_keeps_its_caps():
+    run = rlkit.train("dqn", env=Crowd, max_items=5, iterations=1, quiet=True)
+    with pytest.raises(UsageError, match="stored with max_items = 5, not 9"):
+        rlkit.train("dqn", run, resume=True, max_items=9, iterations=2)
