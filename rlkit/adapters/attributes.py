@@ -3,17 +3,15 @@
 import copy
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from gymnasium.vector import AsyncVectorEnv
 from torch import Tensor
 
 from rlkit import checks
+from rlkit.adapters.array_attributes import array_like
 from rlkit.adapters.wrappers import all_layers, is_a, local_envs, remote_caller, wrapper_chain
-from rlkit.buffers import to_device
 from rlkit.buffers.storable import is_storable
 from rlkit.errors import UsageError, warn
 
@@ -103,10 +101,8 @@ class Assignment(NamedTuple):
             if not all(np.array_equal(each, value[0]) for each in value):
                 raise UsageError(f"the envs of this vector env share one {self.name}. Give a single value")
             value = value[0]
-        if isinstance(current, Tensor):
-            value = _tensor_like(current, value, self.per_env and has_entries)
-        elif isinstance(current, np.ndarray):
-            value = _tensor_like(torch.tensor(current), value, self.per_env and has_entries).numpy()
+        if isinstance(current, Tensor | np.ndarray):
+            value = array_like(current, value, self.per_env and has_entries, has_entries)
         elif has_entries and not self.per_env:
             value = [value] * n_envs
         setattr(env, self.name, value)
@@ -180,21 +176,3 @@ def _is_remote(env: object, name: str) -> bool:
 def _has_an_entry_per_env(value: object, n_envs: int) -> bool:
     shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", None) or ()
     return tuple(shape[:1]) == (n_envs,)
-
-
-def _tensor_like(current: Tensor, value: Any, stack: bool) -> Tensor:
-    """Writes into `current` where no value is lost, so that a captured step need not be captured again."""
-
-    def as_tensor(each: object) -> Tensor:
-        return (
-            each.to(current.device) if isinstance(each, Tensor) else to_device(np.array(each), current.device)
-        )
-
-    tensor = torch.stack(list(map(as_tensor, value))) if stack else as_tensor(value)
-    if stack:
-        tensor = tensor.reshape(*tensor.shape, *[1] * (current.ndim - tensor.ndim))
-    with suppress(RuntimeError):  # a value of another shape replaces the attribute
-        tensor = tensor.broadcast_to(current.shape)
-    if tensor.shape == current.shape and torch.can_cast(tensor.dtype, current.dtype):
-        return current.copy_(tensor)
-    return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True).contiguous()

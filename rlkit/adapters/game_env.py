@@ -85,7 +85,8 @@ class GameEnv(SeatView):
             return turn.observation, turn.reward, False, False, turn.info
         last = self._last_turn
         assert last
-        self.own_reward, truncated = match.returns[self.seat] - self._paid, last.truncated or self.is_cut
+        self.own_reward = match.returns[self.seat] - self._paid
+        truncated = last.truncated or (self.is_cut and not last.terminated)
         info = {**last.info, **match.result(self.is_cut)}
         return last.observation, match.side_return - self._paid, not truncated, truncated, info
 

@@ -161,6 +161,9 @@ class EnvSpec:
         kept = Dict([item for item in self.observation_space.items() if item[0] not in keys])
         return replace(self, observation_space=kept, ignored_keys=keys)
 
+    def without_state(self) -> "EnvSpec":
+        return self.without((STATE,)) if self.has_state else self
+
     def with_state(self, state_space: Space) -> "EnvSpec":
         assert self.game
         state_space = spaces.from_json(spaces.to_json(state_space, "state_space"))

@@ -12,7 +12,6 @@ from rlkit.adapters.masks import mask_shapes, mask_spans
 from rlkit.adapters.padded_spaces import PaddedEdges, PaddedSet
 from rlkit.adapters.sizes import Pick
 from rlkit.adapters.spaces import leaves_by_path
-from rlkit.adapters.spec import STATE
 from rlkit.buffers import Array, ArrayOrTensor, Tree
 from rlkit.buffers.tree import named_leaves
 from rlkit.distributions import Beta, Categorical, Distribution, Gaussian, Mixed, SquashedGaussian
@@ -43,7 +42,7 @@ class CandidateSet:
 
     def __init__(self, spec: EnvSpec, name: str) -> None:
         # A game's state comes after the observation's leaves, and is no part of their names.
-        observed = _by_name(spec.without((STATE,) * spec.has_state).observation_space, "observation")
+        observed = _by_name(spec.without_state().observation_space, "observation")
         lists = [
             key
             for key, leaf in observed.items()

@@ -1,7 +1,7 @@
 """Finds the useful part of a Box action space whose declared bounds are too loose."""
 
 import math
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, Self, TypedDict
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -9,13 +9,15 @@ from gymnasium.spaces import Box
 from rlkit import distributed
 from rlkit.adapters import spaces
 from rlkit.agents import NetworkAgent
-from rlkit.buffers import Array, Batch, leaves
+from rlkit.buffers import Array, Batch, Field, leaves
 from rlkit.buffers.arrays import Moments, to_host
 from rlkit.distributions.box import Bounds
 
 # Bounds count as loose while the actions' magnitudes alone explain this fraction of the reward's variance.
 _LOOSE = 0.65
 _NARROWING, _MIN_REACH = 3.0, 1e-6
+# A range that is fitted to demonstrations reaches this many times as far as they do.
+_MARGIN = 1.5
 # Rewards that differ by less than this fraction count as equal, allowing for float32 rounding.
 _ROUNDING = 1e-5
 # The range widens by _WIDENING after each window in which too many actions lie beyond _EDGE of it.
@@ -54,9 +56,24 @@ class ActionRange:
         self._pending = np.zeros((0, bounds.size + 1))
         """The steps of the unfinished window: each step's action magnitudes, then its reward."""
 
+    @classmethod
+    def of(cls, agent: NetworkAgent) -> Self | None:
+        """Returns None for an agent without Box actions."""
+        bounds = next((each for each in agent.modules() if isinstance(each, Bounds)), None)
+        return None if bounds is None else cls(agent, bounds)
+
     def start_from(self, agent: NetworkAgent) -> None:
         """Call before the first update. Trained weights keep their range."""
         self.is_searching, self.reach = agent.is_untrained, self._bounds.reach()
+
+    def fit_to(self, action: Field, valid: Array) -> None:
+        """Narrows the dimensions whose bounds lie far beyond all of these demonstrated actions."""
+        boxes = [leaf for leaf, is_box in zip(leaves(action), self._is_box, strict=True) if is_box]
+        ends = (np.hstack([end(box[valid], 0).ravel() for box in boxes]) for end in (np.min, np.max))
+        sizes = np.maximum(*(self._bounds.sizes(each.astype(float)) for each in ends))
+        # A dimension that is never used shows no scale, so it takes that of the others.
+        reach = np.maximum(_MARGIN * np.where(sizes > 0, sizes, sizes.max() or 1), self._min_reach)
+        self._set_reach(np.where(reach < 1 / _NARROWING, reach.clip(_MIN_REACH), 1))
 
     def rejects(self, batch: Batch) -> bool:
         """Call before learning. Returns whether the steps so far used a range that has been replaced."""

@@ -21,7 +21,6 @@ from rlkit.algos.rollout import Rollout
 from rlkit.algos.schedules import Function, Schedule, as_plain, is_function_text, learning_rate
 from rlkit.buffers import Batch
 from rlkit.capture import Captured
-from rlkit.distributions.box import Bounds
 from rlkit.errors import NonFiniteError, UsageError
 from rlkit.settings import AUTO, Count, Limit, NonNegative, Seed, Settings
 from rlkit.system.resources import float32_by_default, reuse_freed_memory, torch_threads, usable_cores
@@ -115,8 +114,7 @@ class Algo(NotesArguments, ABC):
             if isinstance(schedule, Function):
                 schedule.check()
         normalization.prepare(agent, getattr(self.settings, "normalize_observations", False))
-        bounds = [layer for layer in agent.modules() if isinstance(layer, Bounds)]
-        self._action_range = ActionRange(agent, bounds[0]) if bounds else None
+        self._action_range = ActionRange.of(agent)
         self.steps = 0
         """The env steps learned from. Inside `learn`, it does not yet include that batch."""
         self.updates = 0

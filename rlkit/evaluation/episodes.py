@@ -270,11 +270,11 @@ class EpisodeLoop:
         return ended
 
     def _result(self, episode: _Episode, is_cut: bool) -> Played:
-        info = metrics.numbers_in(episode.info)
+        info, total = metrics.numbers_in(episode.info), episode.total
         if isinstance(env := episode.slot.env, GameEnv) and (is_cut := env.is_cut):
-            info |= env.match.result(is_cut=True)
+            info, total = info | env.match.result(is_cut=True), env.match.side_return
         is_stalled = is_cut and episode.total <= episode.total_at_half
-        outcome = Outcome(episode.total, episode.steps, info, is_cut, is_stalled)
+        outcome = Outcome(total, episode.steps, info, is_cut, is_stalled)
         return Played(outcome, zlib.crc32(episode.first_input + self._player.input_of(episode.row)))
 
     def _env_error(self, index: int, step: int, error: Exception) -> EnvError:

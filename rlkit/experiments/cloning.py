@@ -13,6 +13,7 @@ from rlkit import seeding
 from rlkit.agents import ActorCriticAgent
 from rlkit.agents.history import past_along
 from rlkit.algos import memory, normalization
+from rlkit.algos.action_range import ActionRange
 from rlkit.algos.base import checked_stats
 from rlkit.algos.optimizer import Optimizer
 from rlkit.algos.returns import gae
@@ -43,6 +44,8 @@ class CloneSettings(Settings):
     """Weight of an entropy bonus, which leaves PPO something to explore with."""
     gamma: Fraction = 0.99
     """The discount of the returns that the value is fitted to. Use that of the run to come."""
+    scale_actions: bool = True
+    """Narrow a new agent's Box actions to the demonstrated ones, if their bounds are far wider."""
 
 
 def clone(
@@ -76,6 +79,9 @@ def _fit(agent: ActorCriticAgent, steps: Tree, settings: CloneSettings) -> dict[
     require_memory("cloning", needs, "Record fewer episodes: {:.0%} of these would fit.".format)
     agent.settle()
     normalization.prepare(agent, normalization.normalizes_by_default(agent))
+    scales_actions = settings.scale_actions and agent.is_untrained and agent.own_module != "model"
+    if scales_actions and (action_range := ActionRange.of(agent)):
+        action_range.fit_to(steps.action, steps.valid)
     agent.is_untrained = False
     memory.require_room_to_learn(agent, has_target=False)
     dataset = DemonstrationDataset(steps, agent)

@@ -18,9 +18,10 @@ from rlkit.runners.run_folder import PROGRESS, recorded_settings
 
 _SEEDS = ("seed", "agent.seed", "algo.seed")
 # Runs that differ only in these are repeats of one experiment.
-_INCIDENTAL = {*_SEEDS, *Limits.declared(), "algo.planned_steps", "timeout", *RunnerSettings.declared()} - {
-    "stages"
-}
+_INCIDENTAL = {*_SEEDS, *Limits.declared(), "algo.planned_steps", "timeout", *RunnerSettings.declared()}
+_INCIDENTAL -= {"stages", "opponent", "league_size", "league_every_steps"}
+# These change only what evaluations measure.
+_OF_EVALUATIONS = {"eval_env", "eval_env_args", "eval_opponent"}
 _POINTS = 500
 Settings = Mapping[str, Any]
 
@@ -44,7 +45,7 @@ def curves(paths: Iterable[Path], x: str = "steps", y: str = "return_mean") -> l
     groups: dict[str, tuple[dict[str, object], list[Path]]] = {}
     seeds: set[tuple[str, str]] = set()
     for run in _runs_in(paths):
-        settings, seed = _settings_of(run)
+        settings, seed = _settings_of(run, y)
         if (repr(sorted(settings.items())), seed) in seeds:
             settings["name"] = run  # with the same seed, the runs must differ in some unrecorded way
         seeds.add((key := repr(sorted(settings.items())), seed))
@@ -134,8 +135,8 @@ def _runs_in(paths: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(runs))
 
 
-def _settings_of(run: Path) -> tuple[dict[str, object], str]:
-    """Returns the settings that distinguish experiments, and the run's seeds as a string."""
+def _settings_of(run: Path, y: str) -> tuple[dict[str, object], str]:
+    """Returns the settings that distinguish experiments in a curve of `y`, and the run's seeds as text."""
     settings = flat_settings(recorded_settings(run))
     if "init" in settings:
         settings["init"] = "yes"  # each seed may start from a different checkpoint
@@ -143,7 +144,8 @@ def _settings_of(run: Path) -> tuple[dict[str, object], str]:
         # The config cannot tell two scripts apart, so use the folder's name without its trailing seed.
         settings["name"] = run.name.rstrip("0123456789-_") or run.parent.name
     seeds = repr([settings.get(key) for key in _SEEDS])
-    return {key: value for key, value in settings.items() if key not in _INCIDENTAL}, seeds
+    incidental = _INCIDENTAL - _OF_EVALUATIONS if y.startswith("eval_") else _INCIDENTAL
+    return {key: value for key, value in settings.items() if key not in incidental}, seeds
 
 
 def labels_for(experiments: Sequence[Settings]) -> list[str]:

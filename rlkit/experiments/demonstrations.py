@@ -21,7 +21,7 @@ from rlkit.buffers.tree import named_leaves
 from rlkit.config import trust
 from rlkit.config.tables import describe_env
 from rlkit.errors import UsageError
-from rlkit.evaluation import evaluate
+from rlkit.evaluation import Policy, evaluate
 from rlkit.evaluation.env_pool import EnvCache
 from rlkit.evaluation.episodes import OnStep
 from rlkit.evaluation.players import AnyPolicy, spec_of
@@ -103,8 +103,10 @@ def record(
     masks, mask_key = (trained_spec.masks, trained_spec.mask_key) if trained_spec else (True, mask_key)
     settings = EnvSettings(env_args or {}, preprocess, vectorized, masks, mask_key, duration_key)
     seats = seats or (trained_spec.own_seats if trained_spec else ())
-    trained_items, trained_edges = caps_in(trained_spec.observation_space) if trained_spec else (None, None)
-    max_items, max_edges = max_items or trained_items, max_edges or trained_edges
+    # The agent's spec also has any sets that only the critic sees.
+    if agent_spec := spec_of(policy.agent if isinstance(policy, Policy) else policy):
+        trained_items, trained_edges = caps_in(agent_spec.without_state().observation_space)
+        max_items, max_edges = max_items or trained_items, max_edges or trained_edges
     settings = replace(settings, max_items=max_items, max_edges=max_edges, seats=tuple(seats))
     source = EnvSource(env, settings, training=False)
     options: dict[str, Any] = {"seed": seed, "stochastic": stochastic, "step_limit": step_limit}

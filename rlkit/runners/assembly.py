@@ -21,6 +21,7 @@ from rlkit.config.tables import flat_settings, merged, resolve
 from rlkit.errors import UsageError
 from rlkit.runners.callbacks import Callback
 from rlkit.runners.loggers import Logger
+from rlkit.runners.recording import still_applying
 from rlkit.runners.run_folder import check_unused, recorded_settings
 from rlkit.runners.runner import Runner
 from rlkit.samplers import SAMPLERS, Sampler
@@ -62,7 +63,7 @@ def train(
     trust_code, recorded = checks.flag("trust_code", trust_code), {}
     if checks.flag("resume", resume):
         given = [*flat_settings(merged(table)), *["callbacks"] * (callbacks is not None)]
-        recorded = _recorded_beneath(run_dir, given, trust_code)
+        recorded = still_applying(_recorded_beneath(run_dir, given, trust_code), table)
     return train_config(
         *resolve(recorded, table),
         run_dir,

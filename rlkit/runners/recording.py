@@ -24,10 +24,10 @@ def resolved_settings(
 ) -> RunnerSettings:
     """Returns the `given` settings over those that a resumed run has `recorded`."""
     inherited = {
-        key: recorded[key] for key in RunnerSettings.declared() if key in recorded and key not in given
+        key: value
+        for key, value in still_applying(recorded, given).items()
+        if key in RunnerSettings.declared() and key not in given
     }
-    if "eval_env" in given and name_in_a_config(given["eval_env"]) != recorded.get("eval_env"):
-        inherited.pop("eval_env_args", None)  # they were for the other env
     missing = [
         key
         for key in (*_EVALUATION_ENV, *trust.OPPONENT_KEYS)
@@ -54,13 +54,25 @@ def resolved_settings(
     if settings.eval_episodes is None:
         is_contest = settings.eval_opponent not in (None, SELF)
         settings = replace(settings, eval_episodes=EVAL_GAMES if is_contest else EVAL_EPISODES)
-    entries = config_entries(settings)
-    conditions = *_EVALUATION_ENV, "eval_opponent" if settings.eval_opponent else "opponent"
-    if recorded.get("eval_every_steps") and any(entries[key] != recorded.get(key) for key in conditions):
+    if has_another_evaluation(settings, recorded):
         warn(
             "The evaluation's env has changed, or its opponent, but the best checkpoint keeps its old score."
         )
     return settings
+
+
+def still_applying(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `recorded` without its `eval_env_args`, if they were for another env than the one `given`."""
+    is_replaced = "eval_env" in given and name_in_a_config(given["eval_env"]) != recorded.get("eval_env")
+    return {key: value for key, value in recorded.items() if not (is_replaced and key == "eval_env_args")}
+
+
+def has_another_evaluation(settings: RunnerSettings, recorded: Mapping[str, Any]) -> bool:
+    """Whether a resumed run's earlier scores were on another env, or against another opponent."""
+    entries = config_entries(settings)
+    conditions = *_EVALUATION_ENV, "eval_opponent" if settings.eval_opponent else "opponent"
+    has_changed = any(entries[key] != recorded.get(key) for key in conditions)
+    return has_changed and bool(recorded.get("eval_every_steps"))
 
 
 def config_entries(settings: RunnerSettings, *python_only: str) -> dict[str, object]:

@@ -10,7 +10,7 @@ from rlkit import ActorCriticAgent, Demonstrations, UsageError, clone, evaluate,
 from rlkit.agents.history import past_along
 from rlkit.cli.main import main
 from rlkit.errors import NotEnoughMemoryError
-from tests.toys import ROOT, Counter, Masked, Orders, Remembers, run, weights
+from tests.toys import ROOT, Counter, Masked, Orders, Remembers, Sampled, run, weights
 
 
 def last_legal(observation, mask):
@@ -209,3 +209,13 @@ def test_the_steps_are_held_once(tmp_path):
         result = run([sys.executable, "-c", MEASURED, command, tmp_path / "demos"], ROOT)
         assert result.returncode == 0, result.stderr
         assert float(result.stdout) < 1.25 * (10_100 * 30_000 / 2**20) + 50
+
+
+@pytest.mark.parametrize(("bound", "radius"), [(2, 2), (1000, 1.5)])
+def test_loose_bounds_are_narrowed_to_the_demonstrations(bound, radius):
+    def env():
+        return Sampled(action_space=gymnasium.spaces.Box(-bound, bound, (2,)))
+
+    demonstrations = record(lambda observation: [-1, 0], env, 2, step_limit=5)
+    clone(agent := ActorCriticAgent(demonstrations.spec, seed=0), demonstrations, epochs=1)
+    assert agent.distribution.bounds.radius.tolist() == pytest.approx([radius, radius])

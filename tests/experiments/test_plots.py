@@ -179,3 +179,15 @@ def test_runs_too_short_for_unbiased_rows_are_drawn_with_a_warning():
     for runs, ends in (([a], [9, 5]), ([a, b], [5, 4]), ([b, c], [1, 3])):
         with pytest.warns(UserWarning, match="leans towards short episodes"):
             assert curves(runs)[0].mean[[0, -1]].tolist() == ends
+
+
+@pytest.mark.parametrize(
+    ("key", "y", "n_curves"),
+    [("opponent", "return_mean", 2), ("eval_env", "return_mean", 1), ("eval_env", "eval_return_mean", 2)],
+)
+def test_runs_that_measure_other_things_are_not_seeds_of_one(key, y, n_curves):
+    for seed, name in enumerate("ab"):
+        Path(name).mkdir()
+        Path(name, "config.toml").write_text(f'seed = {seed}\n{key} = "{name}"')
+        Path(name, "progress.csv").write_text(f"steps,{y}\n1,5\n2,6\n")
+    assert len(curves([Path("a"), Path("b")], y=y)) == n_curves

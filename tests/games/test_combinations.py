@@ -132,9 +132,11 @@ def test_the_value_of_a_critic_with_a_state_is_exported():
 
 
 def test_the_step_limit_cuts_a_teammate_that_never_leaves():
-    result = evaluate(lambda seat: 1 - seat, Exits, 1, seed=0, opponent="self", step_limit=10)
-    # The first agent has paid for one step, and its teammate for ten.
-    assert (result.returns, result.cut) == ([-5.5], [True])
+    options = {"seed": 0, "opponent": "self", "step_limit": 10}
+    result = evaluate(lambda observation: 1 - observation, Exits, 2, **options)
+    # From either seat: the first agent has paid for one step, and its teammate for ten.
+    assert (result.returns, result.cut) == ([-5.5, -5.5], [True, True])
+    assert rlkit.record(lambda observation: 1 - observation, Exits, 1, **options).steps.terminated[0]
 
 
 def test_a_recording_has_its_seats_own_rewards():

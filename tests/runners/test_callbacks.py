@@ -254,3 +254,13 @@ def test_slips_of_a_ported_program_get_a_hint():
         runner.train(iterations=1)
     with pytest.raises(UsageError, match=r"spec\.observation_space"):
         ActorCriticAgent(runner.sampler.spec, encoder=lambda space: torch.nn.Linear(space.shape[0], 4))
+
+
+def test_a_resume_with_another_evaluation_env_drops_the_old_ones_args_and_score():
+    options = {"quiet": True, "n_envs": 2, "horizon": 8, "eval_every_steps": 4, "eval_episodes": 1}
+    run = rlkit.train("ppo", env=Jobs, eval_env_args={"level": 100}, iterations=1, **options)
+    rows = []
+    options |= {"eval_env": Jobs, "callbacks": [lambda runner, batch, row: rows.append(row)]}
+    with pytest.warns(match="evaluation's env has changed"):
+        rlkit.train("ppo", run, resume=True, target_return=50, iterations=2, **options)
+    assert [5 < row["eval_return_mean"] < 10 for row in rows] == [True]
