@@ -61,7 +61,7 @@ def test_every_space_trains_saves_and_acts(spaces):
     ("spaces", "named"),
     [
         ((Dict({"deep": Tuple((VECTOR, Text(5)))}), None), r"Text space at observation_space\['deep'\]\[1\]"),
-        ((Sequence(VECTOR), None), "is a Sequence"),
+        ((Sequence(VECTOR), None), "items the Sequence"),
         ((VECTOR, Dict({1: Discrete(2)})), "Dict at action_space must be strings"),
     ],
 )
