@@ -11,8 +11,9 @@ ENV = "rlkit_envs:ConnectFour-v0"
 def main() -> None:
     for sampler_class in (SerialSampler, CpuSampler, GpuSampler, AsyncSampler):
         with sampler_class(ENV, n_envs=256, horizon=16, seed=0) as sampler:
-            agent = ActorCriticAgent(sampler.spec, device="auto", seed=0)
-            algo = PPO(agent, lr=2e-3, minibatch_size=1024)
+            # This env is cheap, so a plain network and few epochs learn most in a given time.
+            agent = ActorCriticAgent(sampler.spec, grid_cnn=False, device="auto", seed=0)
+            algo = PPO(agent, lr=2e-3, epochs=4, minibatch_size=1024)
             summary = Runner(sampler, agent, algo, quiet=True).train(steps=200_000)
 
         score = evaluate(agent, ENV, episodes=200).return_mean
