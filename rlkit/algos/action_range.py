@@ -68,7 +68,7 @@ class ActionRange:
 
     def fit_to(self, action: Field, valid: Array) -> None:
         """Narrows the dimensions whose bounds lie far beyond all of these demonstrated actions."""
-        boxes = [leaf for leaf, is_box in zip(leaves(action), self._is_box, strict=True) if is_box]
+        boxes = self._boxes_in(action)
         ends = (np.hstack([end(box[valid], 0).ravel() for box in boxes]) for end in (np.min, np.max))
         sizes = np.maximum(*(self._bounds.sizes(each.astype(float)) for each in ends))
         # A dimension that is never used shows no scale, so it takes that of the others.
@@ -121,7 +121,7 @@ class ActionRange:
 
     def _next_window(self, batch: Batch) -> _Window | None:
         """Collects the batch's valid steps, and returns them as a window once there are enough."""
-        boxes = [leaf for leaf, is_box in zip(leaves(batch.action), self._is_box, strict=True) if is_box]
+        boxes = self._boxes_in(batch.action)
         valid, *columns = to_host([batch.valid, *boxes, batch.reward])
         steps = np.hstack([each.reshape(valid.size, -1)[valid.ravel()] for each in columns], dtype=float)
         steps[:, :-1] = self._bounds.sizes(steps[:, :-1])
@@ -130,6 +130,9 @@ class ActionRange:
             return None
         self._pending = pending[:0]
         return _Window(pending[:, :-1], pending[:, -1])
+
+    def _boxes_in(self, action: Field) -> list[Array]:
+        return [leaf for leaf, is_box in zip(leaves(action), self._is_box, strict=True) if is_box]
 
     def _set_reach(self, reach: Array) -> None:
         self.reach = reach

@@ -136,10 +136,9 @@ def _recorder(spec: EnvSpec, recording: "Recording", is_game: bool) -> OnStep:
 
     def record_step(env: Any, step: dict[str, Any]) -> None:
         row = {"observation": read_observation(step["observation"]), "action": read_action(step["action"])}
-        row |= {"first": step["step"] == 1, "valid": True}
-        row["reward"] = (
-            env.own_reward if is_game else step["reward"]
-        )  # whose last evens out the team's return
+        # A game's last reward makes the sum equal the team's mean return, so it is not the seat's own.
+        reward = env.own_reward if is_game else step["reward"]
+        row |= {"first": step["step"] == 1, "reward": reward, "valid": True}
         row |= {"terminated": step["terminated"], "truncated": step["truncated"] and not step["terminated"]}
         if mask_reader:
             row["mask"] = mask_reader.read(step["mask"])
