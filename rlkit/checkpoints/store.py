@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from rlkit.errors import DamagedCheckpoint, UsageError, describe, warn
 from rlkit.saving import file_format
@@ -20,8 +20,12 @@ _NAME = re.compile(r"step_(\d+)(?:_(\d+))?")
 _SCORES = _EARLY, _TRAINED, _EVALUATED = "early_return_mean", "return_mean", "eval_return_mean"
 
 
-Score = tuple[int, float]
-"""The index of a score's kind, and its value. A more reliable kind always outranks a less reliable one."""
+class Score(NamedTuple):
+    task: str
+    """From `scored_task`. Scores on different tasks are never compared."""
+    kind: int
+    """An index into `_SCORES`. A more reliable kind always outranks a less reliable one."""
+    value: float
 
 
 class _SavedScore(TypedDict):
@@ -57,8 +61,18 @@ def score_of(row: Mapping[str, float]) -> _SavedScore | None:
     return next(finite, None)
 
 
-def rank_of(score: _SavedScore) -> Score:
-    return _SCORES.index(score["of"]), float(score["value"])
+def scored_task(config: Mapping[str, Any]) -> str:
+    """Identifies the env and the opponent that a run with this config is scored on."""
+    env_args = [] if config.get("eval_env") else list(config.get("env_args") or ())
+    args = dict(text.partition("=")[::2] for text in [*env_args, *(config.get("eval_env_args") or ())])
+    env, opponent = (config.get(f"eval_{key}") or config.get(key) for key in ("env", "opponent"))
+    return repr((env, sorted(args.items()), opponent))
+
+
+def _score_in(meta: Mapping[str, Any]) -> Score | None:
+    if not (score := meta["score"]):
+        return None
+    return Score(scored_task(meta["config"]), _SCORES.index(score["of"]), float(score["value"]))
 
 
 def scores(folder: Path) -> dict[Path, Score]:
@@ -66,18 +80,19 @@ def scores(folder: Path) -> dict[Path, Score]:
     by_path = {}
     for path in listed(folder):
         try:
-            if score := json.loads((path / META).read_bytes())["score"]:
-                by_path[path] = rank_of(score)
-        except (OSError, ValueError, LookupError, TypeError) as error:
+            if score := _score_in(json.loads((path / META).read_bytes())):
+                by_path[path] = score
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             if path.exists():  # otherwise a live run has just deleted it
                 warn(f"{DamagedCheckpoint(path, describe(error))}. It may have been the best.")
     return by_path
 
 
 def ranked(folder: Path) -> list[Path]:
-    """Returns the checkpoints that have a score, from worst to best."""
+    """Returns the checkpoints that have a score, from worst to best. Later tasks rank above earlier."""
     by_path = scores(folder)
-    return sorted(by_path, key=by_path.__getitem__)
+    last_use = {score.task: i for i, score in enumerate(by_path.values())}
+    return sorted(by_path, key=lambda path: (last_use[by_path[path].task], by_path[path]))
 
 
 def candidates(path: Path) -> list[Path]:
@@ -112,26 +127,31 @@ class CheckpointStore:
         self._integrity: dict[Path, tuple[object, bool]] = {}
         """For each verified checkpoint: the `_stamp` of its files, and whether it was intact."""
 
-    def add(self, path: Path, row: Mapping[str, float]) -> None:
-        self._note_score(path, score_of(row))
+    def add(self, path: Path, row: Mapping[str, float], config: Mapping[str, Any]) -> None:
+        self._note_score(path, {"score": score_of(row), "config": config})
         self._known.add(path)
         self._integrity[path] = _stamp(path), True
 
-    def best_evaluation(self) -> float:
-        if not (best := self._best()):
+    @property
+    def latest_task(self) -> str | None:
+        return self._scores[max(self._scores)].task if self._scores else None
+
+    def best_evaluation(self, task: str) -> float:
+        if not (best := self.best(task)):
             return -math.inf
-        kind, value = self._scores[best]
+        _, kind, value = self._scores[best]
         return value if _SCORES[kind] == _EVALUATED else -math.inf
 
     def prune(self, keep: int) -> None:
-        """Delete all but the last `keep` checkpoints and the best intact one. Known damaged ones are kept."""
+        """Delete all but the last `keep` checkpoints and each task's best. Known damaged ones are kept."""
         paths = listed(self.folder)
         if not self._known.issuperset(paths):  # some were saved by the `RunFolder` directly
             self._known, self._scores = set(paths), scores(self.folder)
         old = [path for path in paths[:-keep] if path in self._scores or self._is_intact(path)]
-        best = self._best() if old else None
+        tasks = {self._scores[path].task for path in old if path in self._scores}
+        best = {self.best(task) for task in tasks}
         for path in old:
-            if path != best and self._integrity.get(path, (None, True))[1]:
+            if path not in best and self._integrity.get(path, (None, True))[1]:
                 try:
                     files.remove_folder(path)
                 except OSError as error:
@@ -141,9 +161,10 @@ class CheckpointStore:
                     self._scores.pop(path, None)
                     self._integrity.pop(path, None)
 
-    def _best(self) -> Path | None:
-        """Returns the best intact checkpoint. Ties go to the latest, as for RUN/best."""
-        ranked = sorted(self._scores, key=lambda path: (self._scores[path], path.name), reverse=True)
+    def best(self, task: str) -> Path | None:
+        """Returns the best intact checkpoint on `task`. Ties go to the latest, as for RUN/best."""
+        on_task = [path for path, score in self._scores.items() if score.task == task]
+        ranked = sorted(on_task, key=lambda path: (self._scores[path], path.name), reverse=True)
         return next(filter(self._is_intact, ranked), None)
 
     def _is_intact(self, path: Path) -> bool:
@@ -152,13 +173,13 @@ class CheckpointStore:
         if path not in self._integrity or self._integrity[path][0] != stamp:
             self._integrity[path] = stamp, False
             with suppress(UsageError, OSError):
-                self._note_score(path, file_format.read(path)[0]["score"])
+                self._note_score(path, file_format.read(path)[0])
                 self._integrity[path] = stamp, True
         return self._integrity[path][1]
 
-    def _note_score(self, path: Path, score: _SavedScore | None) -> None:
-        if score:
-            self._scores[path] = rank_of(score)
+    def _note_score(self, path: Path, meta: Mapping[str, Any]) -> None:
+        if score := _score_in(meta):
+            self._scores[path] = score
 
 
 def _stamp(checkpoint: Path) -> object:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rlkit import checks
-from rlkit.checkpoints.store import CheckpointStore
+from rlkit.checkpoints.store import CheckpointStore, scored_task
 from rlkit.errors import warn
 from rlkit.runners.run_folder import RunFolder
 from rlkit.runners.stopping import Interval
@@ -27,12 +27,18 @@ class Checkpointer:
         self._folder, self._keep = folder, checks.count("keep", keep)
         self._every_seconds, self._every_iterations = every_seconds, every_iterations
         self._step_interval, self._last_attempt_time = Interval(every_steps, folder.steps), time.monotonic()
-        self._store = CheckpointStore(folder.checkpoints)
+        self._store, self._task = CheckpointStore(folder.checkpoints), scored_task(folder.config)
+        earlier_task = self._store.latest_task
+        if earlier_task and earlier_task != self._task and (best := self._store.best(earlier_task)):
+            warn(
+                "The run is now scored on another env, or against another opponent, so its best checkpoint "
+                f"is chosen anew. The earlier best is kept as {best}."
+            )
 
     @property
     def best_evaluation(self) -> float:
-        """The highest evaluation return of any undamaged checkpoint."""
-        return self._store.best_evaluation()
+        """The highest evaluation return of any undamaged checkpoint that was scored on the present task."""
+        return self._store.best_evaluation(self._task)
 
     def log(self, row: Mapping[str, float]) -> None:
         """Save if a checkpoint is due. Call it after the loggers, so the log is never behind a checkpoint.
@@ -64,7 +70,7 @@ class Checkpointer:
             finally:
                 self._last_attempt_time = time.monotonic()
             self._follow_folder()
-            self._store.add(checkpoint, row or {})
+            self._store.add(checkpoint, row or {}, self._folder.config)
         if prune:
             self._follow_folder()
             self._store.prune(self._keep)

@@ -9,7 +9,7 @@ from rlkit.adapters.matches import SELF
 from rlkit.adapters.registry import name_in_a_config
 from rlkit.config import trust
 from rlkit.config.run import EVAL_EPISODES, EVAL_GAMES, RunnerSettings
-from rlkit.errors import UsageError, warn
+from rlkit.errors import UsageError
 from rlkit.key_values import env_args_as_text
 from rlkit.runners.self_play import with_opponents
 from rlkit.samplers import Sampler
@@ -54,10 +54,6 @@ def resolved_settings(
     if settings.eval_episodes is None:
         is_contest = settings.eval_opponent not in (None, SELF)
         settings = replace(settings, eval_episodes=EVAL_GAMES if is_contest else EVAL_EPISODES)
-    if has_another_evaluation(settings, recorded):
-        warn(
-            "The evaluation's env has changed, or its opponent, but the best checkpoint keeps its old score."
-        )
     return settings
 
 
@@ -65,14 +61,6 @@ def still_applying(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dic
     """Returns `recorded` without its `eval_env_args`, if they were for another env than the one `given`."""
     is_replaced = "eval_env" in given and name_in_a_config(given["eval_env"]) != recorded.get("eval_env")
     return {key: value for key, value in recorded.items() if not (is_replaced and key == "eval_env_args")}
-
-
-def has_another_evaluation(settings: RunnerSettings, recorded: Mapping[str, Any]) -> bool:
-    """Whether a resumed run's earlier scores were on another env, or against another opponent."""
-    entries = config_entries(settings)
-    conditions = *_EVALUATION_ENV, "eval_opponent" if settings.eval_opponent else "opponent"
-    has_changed = any(entries[key] != recorded.get(key) for key in conditions)
-    return has_changed and bool(recorded.get("eval_every_steps"))
 
 
 def config_entries(settings: RunnerSettings, *python_only: str) -> dict[str, object]:

@@ -76,7 +76,6 @@ class Runner:
         self._learner.callbacks = Callbacks(callbacks, self)
         recorded = recorded_settings(run_dir) if resume and run_dir else {}
         self.settings = recording.resolved_settings(settings, recorded, sampler, self._learner.n_ranks)
-        self._has_stale_best = recording.has_another_evaluation(self.settings, recorded)
         sampler.source.pick = agent.pick  # here for every rank, because only the first has the curriculum
         self._trust_code = checks.flag("trust_code", trust_code)
         self._evaluator = self._make_evaluator()
@@ -184,7 +183,7 @@ class Runner:
         learner, curriculum, evaluator = self._learner, self._curriculum, self._evaluator
         evaluator.restart_interval()
         self._tracker.restart_clock()
-        best = math.nan if self._has_stale_best else checkpointer.best_evaluation
+        best = checkpointer.best_evaluation
         reason = stopper.limit_reached({**self._judged_row(), "eval_return_mean": best})
         while not reason:
             batch = learner.collect(stopper.at_once)

@@ -3,6 +3,7 @@
 import json
 import sys
 import tomllib
+import warnings
 from pathlib import Path
 
 import gymnasium
@@ -143,7 +144,7 @@ def test_other_arguments_go_over_the_training_envs_and_last_a_resume():
     assert [
         (float(row["return_mean"]) // 2, float(row["eval_return_mean"]) // 2) for row in log_of("run")
     ] == [(3, 40)] * 2
-    with pytest.warns(RlkitWarning, match="evaluation's env has changed"):
+    with pytest.warns(RlkitWarning, match="best checkpoint is chosen anew"):
         rlkit.train("ppo", "run", resume=True, iterations=3, eval_env_args={"level": 4}, quiet=True)
 
 
@@ -261,6 +262,27 @@ def test_a_resume_with_another_evaluation_env_drops_the_old_ones_args_and_score(
     run = rlkit.train("ppo", env=Jobs, eval_env_args={"level": 100}, iterations=1, **options)
     rows = []
     options |= {"eval_env": Jobs, "callbacks": [lambda runner, batch, row: rows.append(row)]}
-    with pytest.warns(match="evaluation's env has changed"):
+    with pytest.warns(match="best checkpoint is chosen anew"):
         rlkit.train("ppo", run, resume=True, target_return=50, iterations=2, **options)
     assert [5 < row["eval_return_mean"] < 10 for row in rows] == [True]
+
+
+@pytest.mark.parametrize("changed", ["eval_env_args", "env_args"])
+def test_scores_on_an_earlier_task_never_compete_and_its_best_is_kept(changed):
+    def train(level, iterations, resume=True, **limits):
+        sampler = rlkit.SerialSampler(Jobs, 2, 8, env_args={"level": level} if changed == "env_args" else {})
+        agent = ActorCriticAgent(sampler.spec)
+        options = {"eval_env_args": {"level": level}} if changed == "eval_env_args" else {}
+        options |= {"eval_every_steps": 1, "eval_episodes": 1, "keep_checkpoints": 1, "quiet": True}
+        with sampler:
+            runner = Runner(sampler, agent, rlkit.PPO(agent), "run", resume=resume, **options)
+            return runner.train(iterations=iterations, **limits)
+
+    train(100, 1, resume=False)
+    [earlier_best] = Path("run/checkpoints").absolute().iterdir()
+    with pytest.warns(RlkitWarning, match=f"earlier best is kept as {earlier_best}"):
+        train(1, 3)
+    assert earlier_best.exists()
+    assert 5 <= load_policy("run/best").origin["score"]["value"] < 10
+    with warnings.catch_warnings(action="error"):
+        assert train(1, 4, target_return=50)["stop_reason"] == "iterations"
