@@ -122,6 +122,19 @@ class EnvSource:
 
         If `device` is None, the factory's default applies, or the CPU if it has no default.
         """
+        made = self._env_or_game(num_envs, seed, device)
+        if isinstance(made, Game):
+            return GameEnv(made, self.settings.seats, self.settings.mask_key, lambda: self.opponents)
+        return made
+
+    def all_seats(self) -> tuple[str, ...]:
+        """Makes one env, returns the names of its seats and closes it. They are empty unless it is a game."""
+        with WorkingFolder().active():
+            made = self._env_or_game(1, 0, None)
+            with closing(made.env if isinstance(made, Game) else made):
+                return made.seats if isinstance(made, Game) else ()
+
+    def _env_or_game(self, num_envs: int, seed: int, device: torch.device | None) -> Any:
         offered: dict[str, object] = (
             {"num_envs": num_envs, "seed": seed} if "num_envs" in self._parameters else {}
         )
@@ -142,12 +155,12 @@ class EnvSource:
                 f"The preprocessing {self.settings.preprocess} must return the env that it wraps."
             )
         if is_pettingzoo(wrapped):
-            return self._game_env(from_pettingzoo(wrapped))
+            return from_pettingzoo(wrapped)
         if tensor_seats(wrapped) and not device:
             if wrapped.num_envs == 1 or num_envs == 1:
-                return self._game_env(TensorGame(wrapped))
+                return TensorGame(wrapped)
             wrapped.close()  # outside device mode, each game has an env of its own
-            return self.make(1, seed)
+            return self._env_or_game(1, seed, None)
         return self._adapted(wrapped) if is_vec_env(wrapped) or isinstance(wrapped, VectorEnv) else wrapped
 
     def spec_of(self, env: Env, observation: object, info: Info) -> EnvSpec:
@@ -193,9 +206,6 @@ class EnvSource:
             sizes = Sizes(spec, self.pick)
             return sizes.spec_at(sizes.for_acting_in(spec))
         return spec
-
-    def _game_env(self, game: Game) -> GameEnv:
-        return GameEnv(game, self.settings.seats, self.settings.mask_key, lambda: self.opponents)
 
     def _adapted(self, env: Any) -> Any:
         """Returns `env` as a gymnasium env or a gymnasium vector env."""

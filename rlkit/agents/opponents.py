@@ -15,6 +15,7 @@ from rlkit.adapters.matches import SELF, Match, Opponent, Opponents
 from rlkit.agents.base import Agent
 from rlkit.agents.network_agent import NetworkAgent, policy_spec
 from rlkit.agents.scripted import FunctionPolicy, RandomPolicy
+from rlkit.agents.size_cache import SizeCache
 from rlkit.buffers import Array, allocate, leaves
 from rlkit.errors import UsageError
 from rlkit.system.resources import torch_threads
@@ -87,7 +88,7 @@ class AgentOpponent:
         self._observation = allocate(spaces.example(self._spec.observation_space), (1,))
         self._checked_seats: set[int] = set()
         self._sizes = agent.sizes() if isinstance(agent, NetworkAgent) else None
-        self._by_size: dict[tuple[int, ...], AgentOpponent] = {}
+        self._by_size = SizeCache[AgentOpponent]()
 
     def __reduce__(self) -> tuple[type, tuple[Agent, bool]]:
         return AgentOpponent, (self.agent, self._stochastic)
@@ -130,9 +131,9 @@ class AgentOpponent:
         if needed == sizes.current:
             each_match = (sizes.grown_for(match.turn.observation) for match in matches if match.turn)
             needed = tuple(map(max, zip(*each_match, strict=True)))
-        if needed != sizes.current and needed not in self._by_size:
-            self._by_size[needed] = AgentOpponent(agent.resized(needed), self._stochastic)
-        return self._by_size.get(needed, self)
+        if needed == sizes.current:
+            return self
+        return self._by_size.get(needed, lambda: AgentOpponent(agent.resized(needed), self._stochastic))
 
     def _checked_mask(self, match: Match, seat: int) -> Array | None:
         spec, mask = match.seat_inputs(self._spec.masks)

@@ -14,6 +14,7 @@ from rlkit.adapters.masks import MaskReader
 from rlkit.adapters.spec import OBSERVATION
 from rlkit.agents import ActorCriticAgent, Agent, NetworkAgent
 from rlkit.agents.network_agent import critic_keys, policy_spec
+from rlkit.agents.size_cache import SizeCache
 from rlkit.buffers import Array, Field, Tree, allocate, leaves, to_device
 from rlkit.errors import NonFiniteError, UsageError
 from rlkit.evaluation.batch_inputs import BatchReader, Chunk
@@ -21,9 +22,6 @@ from rlkit.evaluation.estimates import values_of, why_no_probabilities, why_no_v
 from rlkit.saving import policy_file
 from rlkit.system.files import PathLike
 from rlkit.system.resources import torch_threads
-
-# The most sizes of sets for which a policy keeps an agent ready.
-_MAX_SIZES = 64
 
 
 class Policy:
@@ -51,7 +49,7 @@ class Policy:
         )
         self._generator = np.random.default_rng()
         self._agent_spec, self._sizes = agent.spec, agent.sizes() if isinstance(agent, NetworkAgent) else None
-        self._by_size: dict[object, Policy] = {}
+        self._by_size = SizeCache[Policy]()
         self.reset()
 
     def __getstate__(self) -> dict[str, object]:
@@ -236,12 +234,8 @@ class Policy:
             return self
         # A copy shares the agent's tensors, but not these.
         key = needed, agent.device, agent.values_are_rescaled, has_state and agent.value_units is None
-        if (sized := self._by_size.get(key)) is None:
-            sized = Policy(agent.resized(needed))
-            sized._sizes = None
-            kept = list(self._by_size.items())[1 - _MAX_SIZES :]
-            self._by_size = dict([*kept, (key, sized)])
-        sized._generator = self._generator
+        sized = self._by_size.get(key, lambda: Policy(agent.resized(needed)))
+        sized._sizes, sized._generator = None, self._generator
         return sized
 
     @cached_property

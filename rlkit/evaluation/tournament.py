@@ -2,14 +2,12 @@
 
 import itertools
 from collections.abc import Mapping
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlkit import checks
 from rlkit.adapters import EnvSettings, EnvSource
-from rlkit.adapters.game_env import GameEnv
 from rlkit.adapters.matches import RESULTS
 from rlkit.adapters.source import EnvLike, preprocessing_of
 from rlkit.agents.opponents import as_opponent
@@ -17,7 +15,6 @@ from rlkit.errors import RlkitError, UsageError
 from rlkit.evaluation import ratings
 from rlkit.evaluation.evaluation import episode_count, evaluate
 from rlkit.evaluation.players import AnyPolicy, spec_of
-from rlkit.system.working_folder import WorkingFolder
 
 
 class _Lineup(NamedTuple):
@@ -53,7 +50,7 @@ def arena(
         raise UsageError("The players trained with different preprocessing. Choose one (--preprocess).")
     options["preprocess"] = (wrappers.pop() if wrappers else options.get("preprocess")) or "none"
     own_seats = {name: spec.own_seats for name, spec in specs.items() if spec.own_seats}
-    seats = _seats_of(env, options, next(iter(own_seats.values()), ()))
+    seats = _seats_of(env, options)
 
     pairs = []
     for first, second in itertools.combinations(players, 2):
@@ -85,15 +82,12 @@ def arena(
 _COUNTS = "wins", "draws", "losses"
 
 
-def _seats_of(env: EnvLike, options: Mapping[str, Any], some_seats: tuple[str, ...]) -> tuple[str, ...]:
+def _seats_of(env: EnvLike, options: Mapping[str, Any]) -> tuple[str, ...]:
     preprocess = preprocessing_of(None, options["preprocess"])
-    settings = EnvSettings(
-        options.get("env_args") or {}, preprocess, options.get("vectorized", False), seats=some_seats
-    )
-    with WorkingFolder().active(), closing(EnvSource(env, settings, training=False).make()) as made:
-        if not isinstance(made, GameEnv) or len(made.game_spec.seats) < 2:
-            raise UsageError("An arena needs a game with several agents. For one agent, use compare.")
-        return made.game_spec.seats
+    settings = EnvSettings(options.get("env_args") or {}, preprocess, options.get("vectorized", False))
+    if len(seats := EnvSource(env, settings, training=False).all_seats()) < 2:
+        raise UsageError("An arena needs a game with several agents. For one agent, use compare.")
+    return seats
 
 
 def _lineups(

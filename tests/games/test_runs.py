@@ -136,6 +136,11 @@ def test_a_game_that_ends_before_the_policys_turn_counts():
         library.SerialSampler(fold, seats=["p1"])
 
 
+def test_untrained_players_take_seats_with_different_spaces_in_the_arena():
+    (pair,) = arena({"a": "random", "b": lambda observation: 0}, partial(Relay, sizes=(2, 2, 5)), 6)["pairs"]
+    assert [seat["games"] for seat in pair["by_seat"].values()] == [1] * 6
+
+
 def test_the_arena_plays_both_seats():
     players = {"a": first_legal, "b": first_legal}
     (pair,) = arena(players, TIC_TAC_TOE, 10)["pairs"]  # whoever opens takes a diagonal
