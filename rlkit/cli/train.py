@@ -17,7 +17,7 @@ from rlkit.config.run import RunConfig
 from rlkit.config.tables import read_config, resolve
 from rlkit.errors import UsageError, warn
 from rlkit.runners.assembly import train_config
-from rlkit.runners.run_folder import CONFIG, is_config_of_a_run
+from rlkit.runners.run_paths import CONFIG, is_config_of_a_run
 from rlkit.samplers.settings import Mode
 from rlkit.settings import Count, Flag, Limit, Settings
 

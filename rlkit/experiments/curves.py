@@ -14,7 +14,7 @@ from rlkit.config.tables import flat_settings
 from rlkit.errors import UsageError, warn
 from rlkit.evaluation import metrics
 from rlkit.runners import log_file
-from rlkit.runners.run_folder import PROGRESS, recorded_settings
+from rlkit.runners.run_paths import PROGRESS, recorded_settings
 
 _SEEDS = ("seed", "agent.seed", "algo.seed")
 # Runs that differ only in these are repeats of one experiment.

@@ -15,7 +15,7 @@ from rlkit.config.tables import resolve
 from rlkit.errors import UsageError
 from rlkit.runners import Runner
 from rlkit.runners.assembly import assembled
-from rlkit.runners.run_folder import CONFIG, PROGRESS
+from rlkit.runners.run_paths import CONFIG, PROGRESS
 from rlkit.system import files
 
 _Base: Any = checks.extra("ray.tune", '"ray[tune]"').Trainable

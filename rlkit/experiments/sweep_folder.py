@@ -16,7 +16,7 @@ from rlkit.experiments.plots import CURVES, is_our_plot
 from rlkit.experiments.search import STUDY, TRIAL_NAME
 from rlkit.experiments.sweep_plan import SweepPlan, folder_name
 from rlkit.experiments.sweep_runs import OUTPUT, RESULT
-from rlkit.runners.run_folder import check_unused
+from rlkit.runners.run_paths import check_unused
 from rlkit.system import files
 
 TABLE = "results.csv"

@@ -23,7 +23,7 @@ from rlkit.config.run import RunConfig
 from rlkit.evaluation import Evaluation, evaluate
 from rlkit.runners.assembly import train_config
 from rlkit.runners.evaluator import evaluation_source
-from rlkit.runners.run_folder import CONFIG
+from rlkit.runners.run_paths import CONFIG
 from rlkit.runners.runner import Runner
 from rlkit.samplers import DeviceSampler
 from rlkit.system import files

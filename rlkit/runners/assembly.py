@@ -22,7 +22,7 @@ from rlkit.errors import UsageError
 from rlkit.runners.callbacks import Callback
 from rlkit.runners.loggers import Logger
 from rlkit.runners.recording import still_applying
-from rlkit.runners.run_folder import check_unused, recorded_settings
+from rlkit.runners.run_paths import check_unused, recorded_settings
 from rlkit.runners.runner import Runner
 from rlkit.samplers import SAMPLERS, Sampler
 from rlkit.samplers.settings import SamplerSettings

@@ -2,8 +2,6 @@
 
 import copy
 import json
-import os
-import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -25,45 +23,30 @@ from rlkit.checkpoints.resuming import (
     warn_of_overridden_env_args,
 )
 from rlkit.config import trust
-from rlkit.config.tables import describe_run, read_table, to_toml
+from rlkit.config.tables import describe_run, to_toml
 from rlkit.errors import UsageError, warn
 from rlkit.runners.curriculum import Curriculum
-from rlkit.runners.folder_lock import FolderLock, make_fresh_folder
+from rlkit.runners.folder_lock import FolderLock
 from rlkit.runners.learner import Learner
 from rlkit.runners.log_file import set_aside
 from rlkit.runners.loggers import CsvLogger
+from rlkit.runners.run_paths import (
+    CONFIG,
+    PROGRESS,
+    SUMMARY,
+    check_unused,
+    has_trained,
+    new_folder,
+    run_to_resume,
+)
 from rlkit.runners.tracker import Tracker
 from rlkit.samplers import Sampler
 from rlkit.saving import description, file_format
 from rlkit.system import files, signals
 from rlkit.system.files import PathLike
 
-CONFIG, PROGRESS, SUMMARY = "config.toml", "progress.csv", "summary.json"
 # After a signal, a save waits only this long for the envs' state, because an env may be stuck.
 _ENV_STATE_TIMEOUT_SECONDS = 3.0
-
-
-def check_unused(path: PathLike) -> Path:
-    """Returns `path` as an absolute path. Raises UsageError if it already holds a run."""
-    path = Path(path).expanduser()
-    existing = [name for name in (CONFIG, PROGRESS, SUMMARY) if os.path.lexists(path / name)]
-    if existing or any((path / store.FOLDER).glob("*")):
-        raise UsageError(
-            f"{path} already holds a run (it has {[*existing, store.FOLDER][0]}). "
-            "Choose another run folder, or go on with that run (rlkit resume, or resume=True)."
-        )
-    return path.absolute()
-
-
-def is_config_of_a_run(path: Path) -> bool:
-    folder = path.parent
-    return path.name == CONFIG and bool((folder / PROGRESS).exists() or store.listed(folder / store.FOLDER))
-
-
-def recorded_settings(run: PathLike) -> dict[str, Any]:
-    """Returns the contents of a run's config.toml, or an empty dict if it has none."""
-    path = Path(run).expanduser() / CONFIG
-    return read_table(path) if path.exists() else {}
 
 
 class Stateful(Protocol):
@@ -104,7 +87,7 @@ class RunFolder:
         self.sampler, self._agent, self._algo = sampler, agent, algo
         self._parts, self._tags = dict(parts or {}), checks.tags("tags", tags or {})
         self.resumed_from: Path | None = None
-        folder = _run_to_resume(path) if resume else _new_folder(path, sampler.source.name)
+        folder = run_to_resume(path) if resume else new_folder(path, sampler.source.name)
         self._lock = FolderLock(folder, self._populate)
         self._state_at_close: tuple[set[str], int] | None = None
         """The checkpoint names and the log's size when the folder was last closed."""
@@ -285,7 +268,7 @@ class RunFolder:
             self._last_checkpoint = checkpoint.path, self.steps, self._algo.updates
             for damaged in checkpoints[checkpoints.index(checkpoint.path) + 1 :]:
                 damaged.rename(damaged.with_name(f"damaged_{damaged.name}_{time.time_ns()}"))
-        elif _has_trained(self.path):
+        elif has_trained(self.path):
             raise UsageError(
                 f"{self.path} holds a run whose checkpoints are gone, so it cannot go on. "
                 f"To start it again, delete its {SUMMARY}."
@@ -332,28 +315,3 @@ def _shards_in(state: object) -> Iterator[Shard]:
     elif isinstance(state, Mapping | list | tuple):
         for part in state.values() if isinstance(state, Mapping) else state:
             yield from _shards_in(part)
-
-
-def _has_trained(run: Path) -> bool:
-    """Reads the run's summary. Even a damaged summary shows that the run reached an end."""
-    try:
-        return bool(json.loads((run / SUMMARY).read_bytes())["updates"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return (run / SUMMARY).exists()
-
-
-def _new_folder(path: PathLike | None, env_name: str) -> Path:
-    folder = Path("runs").absolute() if path is None else check_unused(path)
-    name = re.sub(r"[^\w-]+", "-", env_name).strip("-") + time.strftime("-%Y%m%d-%H%M%S")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        return make_fresh_folder(folder, name) if path is None else folder
-    except OSError as error:
-        raise UsageError(f"Cannot make the run folder {folder}: {error.strerror}. Choose another.") from None
-
-
-def _run_to_resume(path: PathLike | None) -> Path:
-    folder = Path(path or "").expanduser()
-    if path is None or not ((folder / CONFIG).exists() or store.listed(folder / store.FOLDER)):
-        raise UsageError(f"There is no run to resume in {path}. Give the folder that has its {CONFIG}.")
-    return folder.absolute()

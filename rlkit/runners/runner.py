@@ -23,7 +23,8 @@ from rlkit.runners.evaluator import Evaluator, without_stalled_evaluation
 from rlkit.runners.learner import CallbackStates, learner_for
 from rlkit.runners.loggers import CsvLogger, Logger, ProgressBar, TensorBoardLogger, is_a_logger
 from rlkit.runners.mlflow_logger import MlflowLogger
-from rlkit.runners.run_folder import RunFolder, Stateful, check_unused, recorded_settings
+from rlkit.runners.run_folder import RunFolder, Stateful
+from rlkit.runners.run_paths import check_unused, recorded_settings
 from rlkit.runners.stopping import Stopper
 from rlkit.runners.tracker import Tracker
 from rlkit.runners.wandb_logger import WandbLogger

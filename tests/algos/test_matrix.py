@@ -94,7 +94,7 @@ def test_every_preset_resolves_and_flags_override_it():
         main(["train", "ppo", "--preset", "pendulum", "--steps", "1", "--algo.epochs", "2", "--run-dir", "a"])
         == 0
     )
-    config = rlkit.runners.run_folder.recorded_settings("a")
+    config = rlkit.runners.run_paths.recorded_settings("a")
     assert (config["env"], config["algo"]["epochs"], config["algo"]["gamma"]) == ("Pendulum-v1", 2, 0.95)
     assert config["algo"]["lr"].endswith(":1")
     with pytest.raises(rlkit.UsageError, match="Did you mean 'pendulum'"):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rlkit as api
-from rlkit.runners.run_folder import recorded_settings
+from rlkit.runners.run_paths import recorded_settings
 from tests.toys import run, weights
 
 MODULE = """

@@ -6,7 +6,7 @@ import torch
 
 from rlkit import PPO, ActorCriticAgent, Runner, SerialSampler, UsageError, load_policy, load_weights, train
 from rlkit.cli.main import main
-from rlkit.runners.run_folder import recorded_settings
+from rlkit.runners.run_paths import recorded_settings
 from tests.runners.own_code import Flipped, Leaning, WithBonus
 from tests.toys import ROOT, run, weights
 
