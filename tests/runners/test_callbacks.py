@@ -234,8 +234,10 @@ def test_longer_episodes_of_the_evaluations_env_are_not_cut():
 
 def test_another_evaluation_env_does_not_inherit_the_args():
     runner_for(eval_env=Jobs, eval_env_args={"level": 2}).train(iterations=1)
-    with pytest.warns(RlkitWarning, match="has changed"):
-        assert not runner_for(resume=True, eval_env=None).settings.eval_env_args
+    resumed = runner_for(resume=True, eval_env=None)
+    assert not resumed.settings.eval_env_args
+    with pytest.warns(RlkitWarning, match="best checkpoint is chosen anew"):
+        resumed.train(iterations=2)
 
 
 def test_a_newer_env_arg_is_not_silently_undone_by_set_attr():
